@@ -1,0 +1,33 @@
+"""The errors that tcsched raises on purpose. The command line prints them without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class TcschedError(Exception):
+    """Base of every error that tcsched raises on purpose."""
+
+
+class Refused(TcschedError, ValueError):
+    """The input was refused (exit status 2). The message gives the values and the way out."""
+
+
+class IllegalWorkload(Refused):
+    """This workload may not run on this GPU's tensor cores."""
+
+
+class IllegalConfig(Refused):
+    """This config cannot serve this workload on this GPU."""
+
+
+class Failed(TcschedError, RuntimeError):
+    """The input was accepted, but a build, a run or a check failed (exit status 1)."""
+
+
+def unknown(what: str, given: object, known: Iterable[str]) -> str:
+    """Words for a name that is not among the known ones, with the nearest one if any is near."""
+    names = list(known)
+    by_lower = {name.lower(): name for name in names}
+    nearest = difflib.get_close_matches(str(given).lower(), by_lower, n=1)
+    hint = f" Did you mean {by_lower[nearest[0]]!r}?" if nearest else ""
+    return f"unknown {what} {given!r}.{hint} Choose from: {', '.join(names)}."
