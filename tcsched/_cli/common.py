@@ -1,0 +1,45 @@
+"""Options and printing that the commands share. A command returns its exit status, or raises a TcschedError."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+targets_argument = click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
+gpu_option = click.option(
+    "--gpu", required=True, help="A name (a100), an arch (sm_86), a TVM tag, or 'local' for this machine's GPU."
+)
+log_option = click.option(
+    "--log", type=click.Path(dir_okay=False, path_type=Path), help="A tuning log, read before the shipped ones."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object on standard output.")
+shape_option = click.option(
+    "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="The shape of a model's input. May be repeated."
+)
+cast_option = click.option(
+    "--cast", type=click.Choice(["float16"]), help="Narrow the operands of a model's float32 products."
+)
+
+
+def print_json(document: dict[str, Any]) -> None:
+    click.echo(json.dumps(document, indent=2, allow_nan=False))
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Cells stay text, and are never cut: in a pipe the table takes the width that it needs."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for column in columns:
+        table.add_column(Text(column), overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(str(cell)) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000
+    console.print(table)

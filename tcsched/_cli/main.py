@@ -1,0 +1,54 @@
+"""The `tcsched` command. Each subcommand lives in its own module, which imports heavy things only when it runs."""
+
+import importlib
+import json
+import sys
+from collections.abc import Sequence
+
+import click
+
+from tcsched._errors import Refused, TcschedError
+from tcsched._version import VERSION
+
+# Each is a module of this package that defines `command`.
+_COMMANDS = ("compile", "run", "tune", "verify", "explain", "bench", "export", "pack", "measure", "log", "doctor")
+
+EXIT_FAILED, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 130
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return importlib.import_module(f"tcsched._cli.{cmd_name}").command if cmd_name in _COMMANDS else None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="tcsched")
+def cli() -> None:
+    """Put float16 and int8 products and convolutions on NVIDIA tensor cores.
+
+    Exit status: 0 done, 1 a check or a run failed, 2 the input was refused.
+    """
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = list(sys.argv[1:] if argv is None else argv)
+    try:
+        return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return _fail(error.format_message(), error.exit_code, args)
+    except TcschedError as error:
+        click.echo(f"tcsched: {error}", err=True)
+        return _fail(str(error), EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED, args)
+    except click.Abort:
+        click.echo("tcsched: interrupted", err=True)
+        return _fail("interrupted", EXIT_INTERRUPTED, args)
+
+
+def _fail(message: str, status: int, args: Sequence[str]) -> int:
+    if "--json" in args:
+        click.echo(json.dumps({"error": message, "status": status}))
+    return status

@@ -1,0 +1,1 @@
+"""What each template accepts, its search space and its defaults. No TVM."""

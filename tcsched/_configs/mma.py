@@ -1,0 +1,51 @@
+"""The `mma` template's rules."""
+
+from tcsched._configs.copies import copy_registers, plan_copy
+from tcsched._configs.rules import TemplateRules, accumulator_registers, is_power_of_two
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._workloads.views import GemmView
+
+MMA_M, MMA_N = 16, 8
+MMA_K_BYTES = 32  # m16n8k16 for float16, m16n8k32 for int8
+MAX_K_BYTES = 512
+MAX_STAGES = 16
+_LOOP_REGISTERS = 24
+
+
+class MmaRules(TemplateRules):
+    name = "mma"
+    version = 1
+    priority = 20
+
+    def why_not(self, view: GemmView, gpu: Gpu) -> str | None:
+        if gpu.capability < 80:
+            return f"mma needs cp.async and the m16n8k16 instruction, from sm_80; {gpu} is {gpu.arch}."
+        return None
+
+    def tiling_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        for key in ("block_m", "block_n", "block_k", "warps_m", "warps_n"):
+            if not is_power_of_two(config[key]):
+                return f"{key}={config[key]} must be a power of two."
+        least, most = MMA_K_BYTES // view.a.itemsize, MAX_K_BYTES // view.a.itemsize
+        if not least <= config["block_k"] <= most:
+            return f"block_k={config['block_k']} must be from {least} to {most} for {view.workload.dtype}."
+        for side in "mn":
+            block, warps = config[f"block_{side}"], config[f"warps_{side}"]
+            if block < warps * MMA_M:
+                return f"block_{side}={block} must give each of warps_{side}={warps} at least {MMA_M}, for ldmatrix."
+        if not 2 <= config["stages"] <= MAX_STAGES:
+            return f"stages={config['stages']} must be from 2 to {MAX_STAGES}: one is filled while another is read."
+        return None
+
+    def shared_bytes(self, view: GemmView, config: Config) -> int:
+        return config["stages"] * (config["block_m"] + config["block_n"]) * config["block_k"] * view.a.itemsize
+
+    def registers(self, view: GemmView, config: Config) -> int:
+        warp_m, warp_n = config["block_m"] // config["warps_m"], config["block_n"] // config["warps_n"]
+        fragments = 2 * 4 * (warp_m + warp_n) // MMA_M
+        copies = sum(
+            copy_registers(access, role, plan_copy(access, role, config[key], config["block_k"], self.threads(config)))
+            for (access, role), key in zip(view.operands, ("block_m", "block_n"), strict=True)
+        )
+        return accumulator_registers(view, config) + fragments + copies + _LOOP_REGISTERS

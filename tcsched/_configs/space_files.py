@@ -1,0 +1,102 @@
+"""Reading the TOML files that hold each template's search space and defaults."""
+
+import functools
+import math
+import os
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tcsched._configs.rules import TemplateRules
+from tcsched._configs.templates import TEMPLATES, rules_of
+from tcsched._errors import Refused, unknown
+
+SPACE_FORMAT = 1
+SHIPPED_SPACES = Path(__file__).parents[1] / "_shipped" / "schedules"
+MAX_KNOB = 4096
+MAX_COMBINATIONS = 2_000_000
+_DTYPES = ("float16", "int8")
+
+SpacePaths: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None"
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    rules: TemplateRules
+    values: Mapping[str, Mapping[str, tuple[int, ...]]]  # by dtype, then by key
+    defaults: Mapping[str, Mapping[str, int]]
+
+
+def load_spaces(paths: SpacePaths = None) -> tuple[Space, ...]:
+    """The spaces in these files, or else the shipped one of every template."""
+    files = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+    return tuple(map(_read_user_space, map(Path, files))) if files else tuple(map(shipped_space, TEMPLATES))
+
+
+@functools.cache
+def shipped_space(template: str) -> Space:
+    return _space_from(_read_toml(SHIPPED_SPACES / f"{template}.toml"), base=None)
+
+
+def is_knob_value(value: object) -> bool:
+    return type(value) is int and 1 <= value <= MAX_KNOB
+
+
+def _read_user_space(path: Path) -> Space:
+    try:
+        document = _read_toml(path)
+        return _space_from(document, base=shipped_space(rules_of(document.get("template")).name))
+    except Refused as error:
+        raise Refused(f"{path}: {error}") from None
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        raw = path.read_bytes()
+        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+    except OSError as error:
+        raise Refused(f"cannot read the space: {error.strerror}.") from None
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise Refused(f"the space is not valid TOML: {error}.") from None
+
+
+def _space_from(document: Mapping[str, Any], base: Space | None) -> Space:
+    """What the document leaves out is taken from `base`."""
+    sections = ("format", "template", "space", "default")
+    for section in document:
+        if section not in sections:
+            raise Refused(unknown("entry", section, sections))
+    if document.get("format", SPACE_FORMAT) != SPACE_FORMAT:
+        raise Refused(f"it has format {document['format']!r}, and this tcsched reads {SPACE_FORMAT}. Upgrade tcsched.")
+    rules = rules_of(document["template"])
+    values, defaults = {}, {}
+    for dtype in _DTYPES:
+        values[dtype] = {**(base.values[dtype] if base else {}), **_table(document, "space", dtype, rules)}
+        chosen = {key: listed[0] for key, listed in _table(document, "default", dtype, rules).items()}
+        defaults[dtype] = {**(base.defaults[dtype] if base else {}), **chosen}
+        if (size := math.prod(map(len, values[dtype].values()))) > MAX_COMBINATIONS:
+            raise Refused(f"the space has {size:,} combinations; the limit is {MAX_COMBINATIONS:,}.")
+    return Space(rules, values, defaults)
+
+
+def _table(document: Mapping[str, Any], section: str, dtype: str, rules: TemplateRules) -> dict[str, tuple[int, ...]]:
+    """A section's keys, overridden by those of its table for `dtype`."""
+    table = document.get(section, {})
+    if not isinstance(table, dict) or not isinstance(table.get(dtype, {}), dict):
+        raise Refused(f"[{section}] and [{section}.{dtype}] must be tables.")
+    result = {}
+    for key, given in {**{key: table[key] for key in table if key not in _DTYPES}, **table.get(dtype, {})}.items():
+        if key not in rules.keys:
+            raise Refused(unknown(f"{rules.name} key", key, rules.keys))
+        listed = given if isinstance(given, list) and section == "space" else [given]
+        if not listed or not all(map(is_knob_value, listed)):
+            raise Refused(f"{section}.{key} = {given!r} needs whole numbers from 1 to {MAX_KNOB}.")
+        result[key] = tuple(sorted(set(listed)))
+    return result

@@ -1,0 +1,1 @@
+"""The kernel record, and the devices that run it. No TVM."""

@@ -1,0 +1,1 @@
+"""Kernel templates. Each schedules an implicit-GEMM view and knows no operator."""

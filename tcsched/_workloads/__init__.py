@@ -1,0 +1,1 @@
+"""What to compute: records, spec strings, implicit-GEMM views and NumPy references. No TVM."""

@@ -1,0 +1,156 @@
+"""How the indices of an implicit GEMM reach one tensor.
+
+Each GEMM index (batch, row, column, reduction) is a mixed-radix number: a conv's row is image, height, width. A tensor's
+offset is linear in those digits, and so is each coordinate that can leave the tensor, as a padded conv's height can.
+"""
+
+import enum
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.records import TensorSpec
+from tcsched._workloads.sizes import Size, Symbolic, bind, known_factor, product
+
+VECTOR_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it
+
+
+class Role(enum.IntEnum):
+    BATCH = 0
+    ROW = 1
+    COLUMN = 2
+    REDUCTION = 3
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """One digit of a GEMM index, as an operator names it."""
+
+    extent: Size
+
+
+@dataclass(frozen=True)
+class Index:
+    """`start` plus a multiple of each of some axes."""
+
+    terms: Mapping[Axis, int]
+    start: int = 0
+
+    def stays_below(self, limit: Size) -> bool:
+        if isinstance(limit, Symbolic):
+            return True  # a run-time extent is only ever indexed by its own axis
+        reaches = [step * (known_factor(axis.extent) - 1) for axis, step in self.terms.items()]
+        low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
+        return self.start + low >= 0 and self.start + high < limit
+
+
+@dataclass(frozen=True)
+class Digit:
+    extent: Size
+    # What one more of this digit adds to the offset, and then to each bounded coordinate.
+    steps: tuple[Size, ...]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """A coordinate must lie in [0, limit). Elsewhere an operand reads as zero, and the output is not written."""
+
+    limit: int
+    # A mask guards the value alone. The address is safe without it, so a vector may be loaded and then masked.
+    is_mask: bool = False
+
+
+@dataclass(frozen=True)
+class Access:
+    """A position is a tuple: the offset in elements, then one coordinate for each bound."""
+
+    tensor: TensorSpec
+    origin: tuple[int, ...]
+    bounds: tuple[Bound, ...]
+    digits: tuple[tuple[Digit, ...], ...]  # by role, outermost first; neighbours that act as one are merged
+
+    @property
+    def itemsize(self) -> int:
+        return itemsize(self.tensor.dtype)
+
+    def stride(self, role: Role) -> Size | None:
+        """The offset between neighbours along `role`, or None if that is not one unbounded step."""
+        digits = self.digits[role]
+        if not digits:
+            return 0
+        return digits[0].steps[0] if len(digits) == 1 and not any(digits[0].steps[1:]) else None
+
+    def varies_with(self, role: Role) -> bool:
+        return any(any(digit.steps) for digit in self.digits[role])
+
+    def is_contiguous_along(self, role: Role) -> bool:
+        return bool(self.digits[role]) and self.digits[role][-1].steps[0] == 1
+
+    def vector_length(self, role: Role, *, can_mask: bool = False) -> int:
+        """How many neighbours along `role` make an aligned vector that is all inside the bounds or all outside."""
+        if not self.is_contiguous_along(role):
+            return 1
+        inner = self.digits[role][-1]
+        others = [digit for digits in self.digits for digit in digits if digit is not inner]
+        multiples = [inner.extent, self.origin[0], *(digit.steps[0] for digit in others)]
+        for slot, bound in enumerate(self.bounds, start=1):
+            if inner.steps[slot] == 0 or (bound.is_mask and can_mask):
+                continue
+            if inner.steps[slot] != 1:
+                return 1
+            multiples += [bound.limit, self.origin[slot], *(digit.steps[slot] for digit in others)]
+        return math.gcd(VECTOR_BYTES // self.itemsize, *map(known_factor, multiples))
+
+    def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
+        """The digits of an index, which may be a number, an array or a TVM expression. The first does not wrap."""
+        values = []
+        for digit in reversed(self.digits[role][1:]):
+            extent = bind(digit.extent, extents)
+            values.append(index % extent)
+            index = index // extent
+        return [index, *reversed(values)] if self.digits[role] else []
+
+
+def make_access(
+    tensor: TensorSpec,
+    indices: Sequence[Index],
+    axes: Sequence[Sequence[Axis]],
+    *,
+    shape: Sequence[Size] | None = None,
+    masks: Sequence[tuple[Index, int]] = (),
+) -> Access:
+    """The access `tensor[indices]`, where `axes` lists each role's digits. `shape` may reshape the tensor."""
+    shape = tensor.shape if shape is None else shape
+    strides = [product(shape[dim + 1 :]) for dim in range(len(shape))]
+    checked = [
+        (index, Bound(known_factor(size)))
+        for index, size in zip(indices, shape, strict=True)
+        if not index.stays_below(size)
+    ] + [(index, Bound(limit, is_mask=True)) for index, limit in masks]
+
+    def digit(axis: Axis) -> Digit:
+        # An axis indexes at most one dimension of a tensor.
+        steps = [
+            index.terms[axis] * stride for index, stride in zip(indices, strides, strict=True) if axis in index.terms
+        ]
+        return Digit(axis.extent, (steps[0] if steps else 0, *(index.terms.get(axis, 0) for index, _ in checked)))
+
+    offset = sum(index.start * known_factor(stride) for index, stride in zip(indices, strides, strict=True))
+    return Access(
+        tensor=tensor,
+        origin=(offset, *(index.start for index, _ in checked)),
+        bounds=tuple(bound for _, bound in checked),
+        digits=tuple(_merged([digit(axis) for axis in group if axis.extent != 1]) for group in axes),
+    )
+
+
+def _merged(digits: list[Digit]) -> tuple[Digit, ...]:
+    merged: list[Digit] = []
+    for digit in digits:
+        if merged and merged[-1].steps == tuple(step * digit.extent for step in digit.steps):
+            merged[-1] = Digit(merged[-1].extent * digit.extent, digit.steps)
+        else:
+            merged.append(digit)
+    return tuple(merged)

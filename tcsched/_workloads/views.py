@@ -1,0 +1,175 @@
+"""Every operator as one implicit GEMM: out[batch, row, column] = sum of a[batch, row, k] × b[batch, column, k]."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from tcsched._workloads.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
+from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.records import Conv, Matmul, TensorSpec, Workload
+from tcsched._workloads.sizes import Size, bind, ceil_div, product, round_up
+
+MIN_ASYNC_BYTES = 4  # the narrowest cp.async
+
+_Axes = tuple[tuple[Axis, ...], ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GemmView:
+    workload: Workload
+    axes: _Axes  # by role
+    a: Access
+    b: Access
+    out_indices: tuple[Index, ...]
+
+    def extent(self, role: Role) -> Size:
+        return product(axis.extent for axis in self.axes[role])
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """Batch, rows, columns and reduction, with run-time extents at their typical values."""
+        return tuple(bind(self.extent(role), self.workload.extents) for role in Role)
+
+    @functools.cached_property
+    def out(self) -> Access:
+        return make_access(self.workload.output, self.out_indices, self.axes)
+
+    @property
+    def operands(self) -> tuple[tuple[Access, Role], tuple[Access, Role]]:
+        return (self.a, Role.ROW), (self.b, Role.COLUMN)
+
+    def beside_output(self, tensor: TensorSpec, dims: Sequence[int | None]) -> Access:
+        """An epilogue's tensor. `dims` gives the output dimension that each of its own follows; None stays at 0."""
+        return make_access(tensor, [Index({}) if dim is None else self.out_indices[dim] for dim in dims], self.axes)
+
+
+@functools.lru_cache(maxsize=1024)
+def view_of(workload: Workload) -> GemmView:
+    if isinstance(workload, Matmul):
+        return _matmul_view(workload)
+    assert isinstance(workload, Conv)
+    view = _transposed_conv_view(workload) if workload.transposed else _conv_view(workload)
+    # Templates store vectors along columns, so the output's contiguous axis must be one.
+    return view if workload.channels_last else _swapped(view)
+
+
+def _matmul_view(matmul: Matmul) -> GemmView:
+    batch = () if matmul.b is None else (Axis(matmul.size("b")),)
+    m, n, k = (Axis(matmul.size(key)) for key in "mnk")
+    axes = (batch, (m,), (n,), (k,))
+    x, w = matmul.inputs[:2]
+
+    def indices(*order: Axis) -> tuple[Index, ...]:
+        return tuple(Index({axis: 1}) for axis in (*batch, *order))
+
+    a = make_access(x, indices(k, m) if matmul.transpose_a else indices(m, k), axes)
+    b = make_access(w, indices(n, k) if matmul.transpose_b else indices(k, n), axes)
+    return GemmView(matmul, axes, a, b, indices(m, n))
+
+
+class _ConvAxes:
+    """The axes that convolutions of both directions have, and the indices that they make."""
+
+    def __init__(self, conv: Conv) -> None:
+        self.conv = conv
+        self.group, self.image = Axis(conv.groups), Axis(conv.size("n"))
+        self.ci, self.co = Axis(conv.ci // conv.groups), Axis(conv.co // conv.groups)
+
+    def in_group(self, channel: Axis) -> Index:
+        return Index({self.group: bind(channel.extent, {}), channel: 1})
+
+    def image_indices(self, spatial: Sequence[Index], channel: Axis) -> tuple[Index, ...]:
+        image, channels = Index({self.image: 1}), self.in_group(channel)
+        return (image, *spatial, channels) if self.conv.channels_last else (image, channels, *spatial)
+
+    def weight_indices(self, taps: Sequence[Index]) -> list[Index]:
+        by_letter = dict(zip(self.conv.spatial, taps, strict=True))
+        if self.conv.transposed:
+            by_letter.update(I=self.in_group(self.ci), O=Index({self.co: 1}))
+        else:
+            by_letter.update(I=Index({self.ci: 1}), O=self.in_group(self.co))
+        return [by_letter[letter] for letter in self.conv.kernel_layout]
+
+    def reduction(self, taps: Sequence[Axis]) -> tuple[Axis, ...]:
+        return (*taps, self.ci) if self.conv.channels_last else (self.ci, *taps)
+
+
+def _conv_view(conv: Conv) -> GemmView:
+    named = _ConvAxes(conv)
+    positions, taps = [Axis(size) for size in conv.output_image], [Axis(size) for size in conv.kernel]
+    axes = ((named.group,), (named.image, *positions), (named.co,), named.reduction(taps))
+    window = [
+        Index({positions[dim]: conv.stride[dim], taps[dim]: conv.dilation[dim]}, -conv.pad[dim])
+        for dim in range(conv.rank)
+    ]
+    x, w = conv.inputs[:2]
+    x_indices = named.image_indices(window, named.ci)
+    w_indices = named.weight_indices([Index({tap: 1}) for tap in taps])
+    out_indices = named.image_indices([Index({position: 1}) for position in positions], named.co)
+    view = GemmView(conv, axes, make_access(x, x_indices, axes), make_access(w, w_indices, axes), out_indices)
+    return _with_whole_window_rows(view, conv, x_indices, w_indices)
+
+
+def _with_whole_window_rows(view: GemmView, conv: Conv, x_indices: Sequence[Index], w_indices: list[Index]) -> GemmView:
+    """Where a pixel is too small for a wide load, as a three-channel one is, load along the window's whole row.
+
+    A row of the window is contiguous, and it moves by stride × channels. If its start is still too poorly aligned for
+    an asynchronous copy, the row grows to aligned ends, and the elements that it gains are masked.
+    """
+    widest = VECTOR_BYTES // itemsize(conv.dtype)
+    step, start, length = conv.stride[-1] * conv.ci, -conv.pad[conv.rank - 1] * conv.ci, conv.kernel[-1] * conv.ci
+    possible = math.gcd(widest, step, conv.image[-1] * conv.ci)
+    contiguous = conv.channels_last and conv.groups == conv.dilation[-1] == 1 and "WI" in conv.kernel_layout
+    if not contiguous or possible <= math.gcd(widest, conv.ci):
+        return view
+    natural = math.gcd(possible, start, length)
+    vector = natural if natural * itemsize(conv.dtype) >= MIN_ASYNC_BYTES else possible
+    lead = start % vector
+    row = Axis(round_up(lead + length, vector))
+    axes = (*view.axes[: Role.REDUCTION], (*view.axes[Role.REDUCTION][:-2], row))
+    in_window = Index({row: 1}, -lead)
+    x, w = conv.inputs[:2]
+    a = make_access(
+        x,
+        [*x_indices[:-2], Index({view.axes[Role.ROW][-1]: step, row: 1}, start - lead)],
+        axes,
+        shape=(*x.shape[:-2], product(x.shape[-2:])),
+        masks=[] if in_window.stays_below(length) else [(in_window, length)],
+    )
+    dim = conv.kernel_layout.index("WI")
+    w_shape = (*w.shape[:dim], length, *w.shape[dim + 2 :])
+    b = make_access(w, [*w_indices[:dim], in_window, *w_indices[dim + 2 :]], axes, shape=w_shape)
+    return replace(view, axes=axes, a=a, b=b)
+
+
+def _transposed_conv_view(conv: Conv) -> GemmView:
+    """One GEMM for each phase of the stride, so that no product is spent on the zeros between inputs.
+
+    Input i and tap t reach output i × stride + t × dilation − pad. Write t = tap × stride + phase, and that output is
+    position × stride + phase × dilation − pad, with position = i + tap × dilation. The phases cover every output once
+    as long as stride and dilation share no factor, which the legality rule demands.
+    """
+    named = _ConvAxes(conv)
+    phases, positions, taps, x_spatial, w_spatial, out_spatial = [], [], [], [], [], []
+    for dim, size in enumerate(conv.output_image):
+        stride, dilation, pad = conv.stride[dim], conv.dilation[dim], conv.pad[dim]
+        first, last = ceil_div(pad - (stride - 1) * dilation, stride), (size - 1 + pad) // stride
+        phase, position, tap = Axis(stride), Axis(last - first + 1), Axis(ceil_div(conv.kernel[dim], stride))
+        phases.append(phase)
+        positions.append(position)
+        taps.append(tap)
+        x_spatial.append(Index({position: 1, tap: -dilation}, first))
+        w_spatial.append(Index({tap: stride, phase: 1}))
+        out_spatial.append(Index({position: stride, phase: dilation}, first * stride - pad))
+    axes = ((named.group, *phases), (named.image, *positions), (named.co,), named.reduction(taps))
+    x, w = conv.inputs[:2]
+    a = make_access(x, named.image_indices(x_spatial, named.ci), axes)
+    b = make_access(w, named.weight_indices(w_spatial), axes)
+    return GemmView(conv, axes, a, b, named.image_indices(out_spatial, named.co))
+
+
+def _swapped(view: GemmView) -> GemmView:
+    order = (Role.BATCH, Role.COLUMN, Role.ROW, Role.REDUCTION)
+    a, b = (replace(access, digits=tuple(access.digits[role] for role in order)) for access in (view.b, view.a))
+    return replace(view, axes=tuple(view.axes[role] for role in order), a=a, b=b)
