@@ -1,0 +1,32 @@
+"""The TVM release that tcsched is built for. With another `apache-tvm-ffi`, it crashes the process without a word."""
+
+import functools
+from importlib import metadata
+
+from tcsched._errors import Refused
+
+PINNED = {"apache-tvm": "0.27.0.post1", "apache-tvm-ffi": "0.1.14.post1"}
+PIN_REMEDY = "pip install " + " ".join(f"{package}=={version}" for package, version in PINNED.items())
+
+
+def installed_version(package: str) -> str | None:
+    """Read from the package's metadata, so nothing is imported. A build's local label (`+cu130`) is dropped."""
+    try:
+        return metadata.version(package).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def pin_fault(package: str) -> str | None:
+    found = installed_version(package)
+    if found == PINNED[package]:
+        return None
+    state = "is not installed" if found is None else f"is at {found}"
+    return f"{package} {state}, and tcsched needs exactly {PINNED[package]}"
+
+
+@functools.cache
+def require_pinned_tvm() -> None:
+    """Call this before importing TVM."""
+    if faults := list(filter(None, map(pin_fault, PINNED))):
+        raise Refused(f"{'; '.join(faults)}. Other releases can crash the process. Run: {PIN_REMEDY}")
