@@ -1,0 +1,1 @@
+"""Searching for the fastest config of a workload."""
