@@ -1,0 +1,71 @@
+"""What a command's TARGET can be: a spec, a named suite, a file of workloads or a model."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tcsched._errors import Refused, unknown
+from tcsched._gpus import Gpu
+from tcsched._workloads.files import read_workload_file
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import OPERATORS, as_workload
+from tcsched._workloads.suites import SUITES
+
+_MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth")
+_SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
+
+
+def workloads_of(targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None) -> list[tuple[Workload, int]]:
+    """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
+
+    Of a model, only the workloads that can run on `gpu`'s tensor cores are given. The others are not checked here.
+    """
+    counts: Counter[Workload] = Counter()
+    for target in as_list(targets, shapes, cast):
+        found = _model_workloads(target, gpu, shapes, cast) if is_model(target) else listed_workloads(target)
+        for workload, count in found:
+            counts[workload] += count
+    return list(counts.items())
+
+
+def as_list(targets: Any, shapes: Any, cast: str | None) -> list[Any]:
+    """The targets, once it is sure that no option for models would be ignored."""
+    listed = list(targets) if isinstance(targets, list | tuple) else [targets]
+    if not listed:
+        raise Refused("no target was given. Give a spec, a suite's name, a file of workloads or a model.")
+    if (shapes or cast) and not any(map(is_model, listed)):
+        raise Refused("--shape and --cast apply to models, and no target is one. A spec gives its own sizes and dtype.")
+    return listed
+
+
+def is_model(target: Any) -> bool:
+    if isinstance(target, str | os.PathLike):
+        return Path(target).suffix.lower() in _MODEL_SUFFIXES
+    return not isinstance(target, Workload)
+
+
+def listed_workloads(target: str | os.PathLike[str] | Workload) -> Iterable[tuple[Workload, int]]:
+    """The workloads of any target but a model. A file wins over a suite of the same name."""
+    if isinstance(target, Workload):
+        return [(target, 1)]
+    # Unlike pathlib's, these two answer False for a spec that is too long to be a file's name.
+    if not isinstance(target, str) or (os.path.exists(target) and not os.path.isdir(target)):  # noqa: PTH110, PTH112
+        return read_workload_file(Path(target))
+    name = target.strip().lower()
+    if name in SUITES:
+        return [(as_workload(spec), count) for spec, count in SUITES[name]]
+    if _SPEC.match(target) or name in OPERATORS:
+        return [(as_workload(target), 1)]
+    if "/" in target or "." in target:
+        return read_workload_file(Path(target))
+    raise Refused(unknown("suite", target, SUITES) + " A spec, a file of workloads or a model also serves.")
+
+
+def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> Iterable[tuple[Workload, int]]:
+    from tcsched._relax import model_workloads
+    from tcsched._relax.importers import load_model
+
+    return model_workloads(load_model(model, shapes=shapes, cast=cast), gpu)

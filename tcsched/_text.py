@@ -1,0 +1,33 @@
+"""Reading text files as editors, shells and spreadsheets save them."""
+
+import codecs
+from pathlib import Path
+
+from tcsched._errors import Refused
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def decode(data: bytes) -> str:
+    """The text with LF line ends and no byte-order mark. A byte that cannot be decoded becomes U+FFFD."""
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+    text = data.decode(encoding, errors="replace")
+    # Files that were joined with `cat` have marks in the middle too.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path, *, max_bytes: int | None = None) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+    except OSError as error:
+        raise Refused(f"cannot read {path}: {error.strerror}.") from None
+    if max_bytes is not None and len(data) > max_bytes:
+        raise Refused(f"{path} is too large: the limit is {max_bytes:,} bytes.")
+    return decode(data)

@@ -1,0 +1,141 @@
+"""Files of workloads: one spec a line, or a table with a column for each key."""
+
+import csv
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from tcsched._errors import Refused, unknown
+from tcsched._text import read_text
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import OPERATORS, as_workload, from_keys
+
+MAX_FILE_BYTES = 16 * 2**20
+
+_KEYS = tuple(dict.fromkeys(key for required, optional in OPERATORS.values() for key in required + optional))
+_COLUMNS = ("op", "workload", "count", *_KEYS)
+_COLUMN_ALIASES = {"operator": "op", "spec": "workload"}
+_LABEL_COLUMNS = ("name", "label", "layer", "model", "set", "note", "notes", "comment")  # for people; not read
+_DELIMITERS = ",;\t|"
+_PADDING = _DELIMITERS + " \xa0\"'"
+
+_COMMENT_LINE = re.compile(r"#|//|sep=.?$", re.IGNORECASE)
+_TRAILING_COMMENT = re.compile(r"\s(#|//).*")
+_KEY_AND_VALUE = re.compile(rf"\b({'|'.join(_KEYS)})\s*=", re.IGNORECASE)
+_OPERATOR_AND_COLON = re.compile(rf"({'|'.join(OPERATORS)})\s*:", re.IGNORECASE)
+_GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,'’_\s])\d{3}(\1\d{3})*")  # noqa: RUF001
+_ZERO_FRACTION = re.compile(r"(\d+)[.,]0+")
+_THOUSANDS_OR_FRACTION = re.compile(r"([1-9]\d{0,2})[.,]000")
+
+
+@dataclass(frozen=True)
+class _Header:
+    delimiter: str
+    columns: tuple[str, ...]
+
+
+def read_workload_file(path: Path) -> list[tuple[Workload, int]]:
+    """Each workload of the file with its count, in order."""
+    text = read_text(path, max_bytes=MAX_FILE_BYTES)
+    if "\0" in text:
+        raise Refused(f"{path} is not text. Save a spreadsheet as CSV, and give a model as .onnx or .pt2.")
+    found: list[tuple[Workload, int]] = []
+    header = None
+    for number, line in enumerate(text.split("\n"), start=1):
+        bare = line.strip().strip(_PADDING)
+        if not bare or _COMMENT_LINE.match(bare):
+            continue
+        try:
+            if new_header := _as_header(line):
+                header = new_header
+            elif header and ("workload" in header.columns or not _OPERATOR_AND_COLON.match(bare)):
+                found.append(_read_row(header, line))
+            elif found or not _is_title(bare):
+                found.append((as_workload(_TRAILING_COMMENT.sub("", bare).strip(_PADDING)), 1))
+        except (Refused, csv.Error) as error:
+            raise Refused(f"{path}, line {number}: {error}") from None
+    if not found:
+        raise Refused(
+            f"{path} holds no workload. Write one spec a line, such as dense:m=128,n=1000,k=512, "
+            "or CSV under a header such as op,m,n,k."
+        )
+    return found
+
+
+def _is_title(line: str) -> bool:
+    """Whether a line above the first workload is prose. What may be a mistyped workload is never passed over."""
+    if sum(cell.strip(_PADDING).isdigit() for cell in re.split(f"[{_DELIMITERS}]", line)) >= 3:
+        raise Refused("a row of numbers needs a header above it that names each column, such as op,m,n,k.")
+    return not (_KEY_AND_VALUE.search(line) or _OPERATOR_AND_COLON.match(line))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [
+        cell.strip().strip("'\"").strip()
+        for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    ]
+
+
+def _column_name(cell: str) -> str:
+    name = re.sub(r"[\s-]+", "_", cell.lower())
+    return _COLUMN_ALIASES.get(name, name)
+
+
+def _as_header(line: str) -> _Header | None:
+    if "=" in line:
+        return None
+    candidates = (_Header(delimiter, tuple(map(_column_name, _cells(line, delimiter)))) for delimiter in _DELIMITERS)
+    header = max(candidates, key=lambda candidate: len(set(candidate.columns) & set(_COLUMNS)))
+    known = [column for column in header.columns if column in _COLUMNS]
+    if len(known) < 2 and "workload" not in known:
+        return None
+    for column in header.columns:
+        if column and column not in _COLUMNS + _LABEL_COLUMNS:
+            raise Refused(unknown("column", column, _COLUMNS + _LABEL_COLUMNS))
+        if known.count(column) > 1:
+            raise Refused(f"the column {column!r} stands twice.")
+    return header
+
+
+def _read_row(header: _Header, line: str) -> tuple[Workload, int]:
+    if header.columns == ("workload",):
+        return as_workload(line.strip(_PADDING)), 1
+    cells = _cells(
+        line if '"' in line or set(header.columns) & set(_LABEL_COLUMNS) else _TRAILING_COMMENT.sub("", line),
+        header.delimiter,
+    )
+    if any(cells[len(header.columns) :]):
+        raise Refused(
+            f"it has {len(cells)} cells under {len(header.columns)} columns. "
+            f"Put quotes around a value that holds {header.delimiter!r}."
+        )
+    values = {
+        column: _plain_number(column, cell)
+        for column, cell in zip(header.columns, cells, strict=False)
+        if cell and column in _COLUMNS
+    }
+    count = values.pop("count", "1")
+    if not re.fullmatch(r"0*[1-9][0-9]{0,8}", count):
+        raise Refused(f"count needs a whole number from 1 to 999,999,999, not {count[:40]!r}.")
+    if "workload" not in values:
+        return from_keys(values.pop("op", "") or _implied_operator(values), values), int(count)
+    spec = values.pop("workload")
+    if values:
+        raise Refused(f"it gives both a whole spec and {', '.join(values)}. Keep one or the other.")
+    return as_workload(spec), int(count)
+
+
+def _implied_operator(values: dict[str, str]) -> str:
+    if values.keys() & {"ci", "co", "kernel"}:
+        return "conv3d" if "d" in values else "conv2d"
+    return "batch_matmul" if "b" in values else "dense"
+
+
+def _plain_number(column: str, cell: str) -> str:
+    """Undo a spreadsheet's number format. Every number here is whole, so only `1,000` can be read two ways."""
+    if both := _THOUSANDS_OR_FRACTION.fullmatch(cell):
+        raise Refused(f"{column}={cell} may mean {both[1]} or {both[1]}000. Write it with no separator.")
+    if _GROUPED_DIGITS.fullmatch(cell):
+        return re.sub(r"\D", "", cell)
+    whole = _ZERO_FRACTION.fullmatch(cell)
+    return whole[1] if whole else cell
