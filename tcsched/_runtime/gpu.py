@@ -1,0 +1,85 @@
+"""A GPU as a device: its primary context, which PyTorch, CuPy and TVM also use, a stream and memory."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from tcsched._cuda import checked, driver, local_device
+
+
+class Device:
+    """Addresses and streams are plain integers. Copies and fills are ordered on `stream`."""
+
+    def __init__(self, ordinal: int) -> None:
+        self.info = local_device(ordinal)
+        self.cuda = driver()
+        handle = checked(self.cuda.cuDeviceGet(ordinal), f"opening GPU {ordinal}")
+        self.context = checked(self.cuda.cuDevicePrimaryCtxRetain(handle), f"opening GPU {ordinal}")
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Makes the context this thread's current one, and then puts the caller's back."""
+        checked(self.cuda.cuCtxPushCurrent(self.context), "entering the GPU's context")
+        try:
+            yield
+        finally:
+            self.cuda.cuCtxPopCurrent()
+
+    @functools.cached_property
+    def stream(self) -> int:
+        """A stream of our own, which does not wait for the default one."""
+        with self.current():
+            flags = int(self.cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            return int(checked(self.cuda.cuStreamCreate(flags), "making a stream"))
+
+    def allocate(self, nbytes: int) -> int:
+        with self.current():
+            return int(checked(self.cuda.cuMemAlloc(nbytes), f"allocating {nbytes:,} bytes on the GPU"))
+
+    def free(self, address: int) -> None:
+        self.release(self.cuda.cuMemFree, address)
+
+    def release(self, destroy: Callable[[Any], object], handle: Any) -> None:
+        """Calls one of the driver's destructors. It reports nothing, since it also runs after a kernel's fault."""
+        if not self.cuda.cuCtxPushCurrent(self.context)[0]:
+            destroy(handle)
+            self.cuda.cuCtxPopCurrent()
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        source = np.ascontiguousarray(array)
+        with self.current():
+            result = self.cuda.cuMemcpyHtoDAsync(address, source.ctypes.data, source.nbytes, self.stream)
+            checked(result, "copying to the GPU")
+        self.synchronize()
+
+    def download(self, address: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+        array = np.empty(shape, dtype)
+        with self.current():
+            result = self.cuda.cuMemcpyDtoHAsync(array.ctypes.data, address, array.nbytes, self.stream)
+            checked(result, "copying from the GPU")
+        self.synchronize()
+        return array
+
+    def copy(self, target: int, source: int, nbytes: int) -> None:
+        with self.current():
+            checked(self.cuda.cuMemcpyDtoDAsync(target, source, nbytes, self.stream), "copying on the GPU")
+
+    def fill(self, address: int, byte: int, nbytes: int) -> None:
+        with self.current():
+            checked(self.cuda.cuMemsetD8Async(address, byte, nbytes, self.stream), "filling GPU memory")
+
+    def synchronize(self, stream: int | None = None) -> None:
+        """Waits for our stream, or the given one. This is where a kernel's fault shows."""
+        with self.current():
+            checked(self.cuda.cuStreamSynchronize(self.stream if stream is None else stream), "running on the GPU")
+
+
+_DEVICES: dict[int, Device] = {}
+
+
+def open_device(ordinal: int = 0) -> Device:
+    """The one Device for a GPU. Raises NoGpu."""
+    return _DEVICES.get(ordinal) or _DEVICES.setdefault(ordinal, Device(ordinal))

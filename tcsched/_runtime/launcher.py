@@ -1,0 +1,165 @@
+"""Launching a kernel on raw device addresses. A repeat launch only rewrites a few words and calls the driver."""
+
+import ctypes
+import functools
+import struct
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from tcsched._cuda import DRIVER_LIBRARY, LocalDevice, checked, error_of
+from tcsched._errors import Refused
+from tcsched._runtime.arguments import ALIGNMENT
+from tcsched._runtime.gpu import Device
+from tcsched._runtime.kernel import WORKSPACE, Extent, Kernel, Pointer, TensorMap
+from tcsched._workloads.sizes import round_up
+
+# The driver's CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion. A copy has no use for a sign.
+TENSOR_MAP_DTYPES = {"int8": 0, "uint8": 0, "int32": 3, "float16": 6, "float32": 7}
+TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
+TENSOR_MAP_L2_PROMOTION = 2
+_TENSOR_MAP_BYTES = 128  # also its alignment
+
+
+def tensor_names(kernel: Kernel) -> list[str]:
+    """The tensors whose addresses a launch takes, in order."""
+    names = [tensor.name for tensor in (*kernel.workload.inputs, kernel.workload.output)]
+    return [*names, WORKSPACE] if kernel.workspace_bytes else names
+
+
+def require_fit(kernel: Kernel, device: LocalDevice) -> None:
+    """Machine code runs on its own arch, and on later ones of the same major version."""
+    built, found = kernel.gpu.capability, device.capability
+    shared_bytes = max(launch.shared_bytes for launch in kernel.launches)
+    if built // 10 != found // 10 or built > found:
+        fault = f"is for {kernel.gpu.arch}, and the {device.name} is sm_{found}"
+    elif shared_bytes > device.shared_bytes_per_block:
+        fault = (
+            f"needs {shared_bytes:,} bytes of shared memory, and the {device.name} "
+            f"has {device.shared_bytes_per_block:,}"
+        )
+    else:
+        return
+    raise Refused(f"this kernel, built for {kernel.gpu}, {fault}. Build it with gpu='local'.")
+
+
+class LoadedKernel:
+    """A kernel's code on one GPU, until `unload`. Threads may share it."""
+
+    def __init__(self, device: Device, kernel: Kernel) -> None:
+        require_fit(kernel, device.info)
+        self.device, self.kernel = device, kernel
+        cuda = device.cuda
+        image = kernel.ptx.encode() + b"\0" if device.info.is_stand_in else kernel.cubin
+        with device.current():
+            self._module = checked(cuda.cuModuleLoadData(image), f"loading the kernel for {kernel.workload}")
+            self._functions = [self._function(launch.name, launch.shared_bytes) for launch in kernel.launches]
+        self._context = int(device.context)
+        self._get_context, self._launch = cuda.cuCtxGetCurrent, cuda.cuLaunchKernel
+        self._of_thread = threading.local()
+
+    def _function(self, name: str, shared_bytes: int) -> Any:
+        cuda = self.device.cuda
+        function = checked(cuda.cuModuleGetFunction(self._module, name.encode()), f"finding {name}")
+        if shared_bytes:  # static shared memory also counts towards the 48 KiB that need no opt-in
+            attribute = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cuda.cuFuncSetAttribute(function, attribute, shared_bytes), f"giving {name} its shared memory")
+        return function
+
+    def launch(self, addresses: Sequence[int], stream: int = 0, extents: Sequence[int] = ()) -> None:
+        """Enqueue the kernel. `addresses` follows `tensor_names`, and `extents` follows `workload.dynamic`."""
+        if int(self._get_context()[1] or 0) != self._context:
+            with self.device.current():
+                self.launch(addresses, stream, extents)
+            return
+        try:
+            parameters = self._of_thread.parameters
+        except AttributeError:
+            parameters = self._of_thread.parameters = _Parameters(self.kernel, self._functions)
+        parameters.write(addresses, extents)
+        for head, table in parameters.calls:
+            (status,) = self._launch(*head, stream, table, 0)
+            if status:
+                raise error_of(status, f"launching the kernel for {self.kernel.workload}")
+
+    def unload(self) -> None:
+        """Call it once the kernel's launches have finished."""
+        self.device.release(self.device.cuda.cuModuleUnload, self._module)
+
+
+class _Parameters:
+    """One thread's launch arguments. The driver copies them during the call, so the next launch may reuse them."""
+
+    def __init__(self, kernel: Kernel, functions: Sequence[Any]) -> None:
+        self._kernel, self._functions = kernel, functions
+        self._names = tensor_names(kernel)
+        self._layout = struct.Struct(f"{len(self._names)}Q{len(kernel.workload.dynamic)}i")
+        self._values = (ctypes.c_uint64 * (len(self._names) + len(kernel.workload.dynamic)))()
+        self._maps: list[tuple[int, _EncodedMap]] = []
+        self._tables = [
+            (ctypes.c_void_p * len(launch.args))(*map(self._place_of, launch.args)) for launch in kernel.launches
+        ]
+        self._set_extents(tuple(kernel.workload.extents.values()))
+
+    def _place_of(self, argument: Pointer | Extent | TensorMap) -> int:
+        values = ctypes.addressof(self._values)
+        if isinstance(argument, Extent):
+            return values + 8 * len(self._names) + 4 * self._kernel.workload.dynamic.index(argument.key)
+        index = self._names.index(argument.tensor)
+        if isinstance(argument, Pointer):
+            return values + 8 * index
+        self._maps.append((index, _EncodedMap(argument)))
+        return self._maps[-1][1].place
+
+    def _set_extents(self, extents: Sequence[int]) -> None:
+        named = dict(zip(self._kernel.workload.dynamic, extents, strict=True))
+        self.calls = [
+            ((function, *launch.grid_at(named), *launch.block, launch.shared_bytes), ctypes.addressof(table))
+            for function, launch, table in zip(self._functions, self._kernel.launches, self._tables, strict=True)
+        ]
+        self._extents = tuple(extents)
+
+    def write(self, addresses: Sequence[int], extents: Sequence[int]) -> None:
+        self._layout.pack_into(self._values, 0, *addresses, *extents)
+        for address in addresses:
+            if address % ALIGNMENT or not address:
+                name = self._names[addresses.index(address)]
+                raise Refused(f"{name} is at {address:#x}; a kernel needs an address aligned to {ALIGNMENT} bytes.")
+        for index, encoded in self._maps:
+            if encoded.address != addresses[index]:
+                encoded.point_at(addresses[index])
+        if extents != self._extents:
+            self._set_extents(extents)
+
+
+class _EncodedMap:
+    """A CUtensorMap. It is encoded through ctypes, so that we choose its alignment and convert its shape once."""
+
+    def __init__(self, spec: TensorMap) -> None:
+        rank = len(spec.dims)
+        self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        self.place = round_up(ctypes.addressof(self._storage), _TENSOR_MAP_BYTES)
+        self.address = 0
+        self._before = (ctypes.c_void_p(self.place), TENSOR_MAP_DTYPES[spec.dtype], rank)
+        no_interleave = zero_fill = 0
+        self._after = (
+            (ctypes.c_uint64 * rank)(*spec.dims),
+            (ctypes.c_uint64 * rank)(*spec.stride_bytes),
+            (ctypes.c_uint32 * rank)(*spec.box),
+            (ctypes.c_uint32 * rank)(*[1] * rank),
+            no_interleave,
+            TENSOR_MAP_SWIZZLES[spec.swizzle_bytes],
+            TENSOR_MAP_L2_PROMOTION,
+            zero_fill,
+        )
+
+    def point_at(self, address: int) -> None:
+        self.address = 0
+        if status := _encode_tiled()(*self._before, ctypes.c_void_p(address), *self._after):
+            raise error_of(status, "encoding a tensor map")
+        self.address = address
+
+
+@functools.cache
+def _encode_tiled() -> Any:
+    return ctypes.CDLL(DRIVER_LIBRARY).cuTensorMapEncodeTiled

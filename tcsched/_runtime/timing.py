@@ -1,0 +1,107 @@
+"""Timing work on a GPU with CUDA events.
+
+Before each sample the L2 cache is overwritten. That also keeps the GPU busy while the host enqueues the sample, so the
+host's delay is not counted. A pair of events costs microseconds, so short work is captured several times in one
+graph, each time on its own copy of the tensors, which therefore are all still cold.
+"""
+
+import contextlib
+import functools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tcsched._cuda import checked
+from tcsched._errors import Refused
+from tcsched._runtime.gpu import Device
+
+Call: TypeAlias = Callable[[], object]  # enqueues the work once, on the device's stream
+Capture: TypeAlias = Callable[[Device, Sequence[Call]], AbstractContextManager[Call]]
+
+_LEAST_FLUSH_BYTES = 256 * 2**20
+_SAMPLE_SECONDS = 200e-6  # work shorter than this is repeated in a graph until it is this long
+_MOST_COPIES = 32
+_FEWEST_SAMPLES, _MOST_SAMPLES = 5, 200
+_PROBES = 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float  # the median
+    spread: float  # the interquartile range, as a share of the median
+    samples: int
+    calls_per_sample: int  # above 1, they were replayed as a graph
+
+
+@contextlib.contextmanager
+def captured(device: Device, calls: Sequence[Call]) -> Iterator[Call]:
+    """A call that replays `calls` as one CUDA graph."""
+    cuda, stream = device.cuda, device.stream
+    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+    with contextlib.ExitStack() as held:
+        checked(cuda.cuStreamBeginCapture(stream, mode), "starting a graph")
+        try:
+            for call in calls:
+                call()
+        finally:
+            ended = cuda.cuStreamEndCapture(stream)
+        graph = checked(ended, "capturing a graph")
+        held.callback(cuda.cuGraphDestroy, graph)
+        runnable = checked(cuda.cuGraphInstantiate(graph, 0), "building a graph")
+        held.callback(cuda.cuGraphExecDestroy, runnable)
+        yield lambda: checked(cuda.cuGraphLaunch(runnable, stream), "replaying a graph")
+
+
+def time_calls(
+    device: Device, call_on_copy: Callable[[int], Call], *, budget_seconds: float = 0.05, capture: Capture = captured
+) -> Timing:
+    """Time one call. `call_on_copy(i)` gives it on the i-th copy of its tensors, and is asked once for each i."""
+    if device.info.is_stand_in:
+        raise Refused(f"the {device.info.name} is the emulator, which gives no times. Measure on a real GPU.")
+    with device.current(), contextlib.ExitStack() as held:
+        calls = [call_on_copy(0)]
+        calls[0]()  # the first launch also loads the code
+        probes, cycle = _sample(device, calls[0], _PROBES)
+        copies = min(_MOST_COPIES, math.ceil(_SAMPLE_SECONDS / max(min(probes), 1e-6)))
+        work = calls[0]
+        if copies > 1:
+            calls += map(call_on_copy, range(1, copies))
+            work = held.enter_context(capture(device, calls))
+            cycle += _SAMPLE_SECONDS
+        count = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(budget_seconds / cycle)))
+        warm_up = 1 + count // 4  # lets the clocks rise
+        samples = _sample(device, work, warm_up + count)[0][warm_up:]
+    low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
+    return Timing(median / copies, (high - low) / median, count, copies)
+
+
+def _sample(device: Device, work: Call, count: int) -> tuple[list[float], float]:
+    """The seconds of `count` cold runs, and the seconds from the end of one to the end of the next."""
+    cuda, stream = device.cuda, device.stream
+    flush_address, flush_bytes = _flush_buffer(device)
+    with contextlib.ExitStack() as held:
+        events = []
+        for _ in range(2 * count):
+            events.append(checked(cuda.cuEventCreate(0), "making an event"))
+            held.callback(cuda.cuEventDestroy, events[-1])
+        pairs = list(zip(events[::2], events[1::2], strict=True))
+        for start, end in pairs:
+            checked(cuda.cuMemsetD32Async(flush_address, 0, flush_bytes // 4, stream), "flushing the L2 cache")
+            checked(cuda.cuEventRecord(start, stream), "recording an event")
+            work()
+            checked(cuda.cuEventRecord(end, stream), "recording an event")
+        device.synchronize()
+        return [_seconds_between(device, *pair) for pair in pairs], _seconds_between(device, events[-3], events[-1])
+
+
+def _seconds_between(device: Device, start: Any, end: Any) -> float:
+    return checked(device.cuda.cuEventElapsedTime(start, end), "reading an event's time") / 1000
+
+
+@functools.cache
+def _flush_buffer(device: Device) -> tuple[int, int]:
+    nbytes = max(_LEAST_FLUSH_BYTES, 2 * device.info.l2_bytes)
+    return device.allocate(nbytes), nbytes
