@@ -1,0 +1,127 @@
+"""What the logs say about one workload on one GPU. Every record is checked again here, before it can serve."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from tcsched._configs.complete import complete_config, describe
+from tcsched._configs.templates import TEMPLATES
+from tcsched._errors import Refused
+from tcsched._gpus import GPUS, Gpu
+from tcsched._log.read import Log
+from tcsched._log.record import DEFECTS, MEASURED, OK, Record, config_key
+from tcsched._runtime.kernel import Config
+from tcsched._workloads.records import Workload
+
+
+class Entry(NamedTuple):
+    """A record, where it stands, and its config made complete."""
+
+    log: Log
+    record: Record
+    config: Config
+
+    @property
+    def place(self) -> str:
+        return f"{self.log.path.name}:{self.record.line}"
+
+    @property
+    def is_of_older_template(self) -> bool:
+        return self.record.template_version < TEMPLATES[self.config["template"]].version
+
+
+@dataclass
+class Evidence:
+    usable: list[Entry] = field(default_factory=list)
+    rejected: list[tuple[Entry, str]] = field(default_factory=list)  # with the reason
+    failures: dict[object, Entry] = field(default_factory=dict)  # those that still stand, by `config_key`
+
+    def failure_of(self, config: Mapping[str, Any]) -> Entry | None:
+        return self.failures.get(config_key(config)) if self.failures else None
+
+
+def gather(workload: Workload, gpu: Gpu, logs: Iterable[Log]) -> Evidence:
+    evidence = Evidence()
+    by_config = defaultdict(list)
+    for log in logs:
+        for record in log.records_of(workload):
+            checked = checked_config(record, workload, gpu)
+            if isinstance(checked, str):
+                evidence.rejected.append((Entry(log, record, record.config), checked))
+            else:
+                by_config[config_key(checked)].append(Entry(log, record, checked))
+    for key, entries in by_config.items():
+        if failure := _standing_failure(entries):
+            evidence.failures[key] = failure
+            evidence.rejected.append((failure, why_failed(failure)))
+        else:
+            evidence.usable += [entry for entry in entries if entry.record.status == OK]
+    return evidence
+
+
+def checked_config(record: Record, workload: Workload, gpu: Gpu) -> Config | str:
+    """The record's complete config, or the reason why it cannot serve on this GPU."""
+    if not same_arch(record.arch, gpu.arch):
+        return f"it is for {record.arch}, and {gpu} is {gpu.arch}."
+    completed = _completed(workload, gpu, config_key(record.config))
+    return completed if isinstance(completed, str) else dict(completed)
+
+
+def same_arch(one: str, other: str) -> bool:
+    return one.rstrip("af") == other.rstrip("af")
+
+
+def why_failed(failure: Entry) -> str:
+    detail = f" ({failure.record.detail})" if failure.record.detail else ""
+    return f"{describe(failure.config)} is logged as {failure.record.status}{detail}."
+
+
+def fastest_first(entries: Iterable[Entry]) -> list[Entry]:
+    """One entry for each config, among the measurements of one GPU.
+
+    A config's time is that of its newest template, then of its longest timing, then its latest. So when finalists are
+    timed again, a lucky first time no longer counts.
+    """
+    trusted: dict[object, Entry] = {}
+    for entry in sorted(entries, key=lambda entry: _trust(entry.record)):
+        trusted[config_key(entry.config)] = entry
+    return sorted(trusted.values(), key=lambda entry: entry.record.seconds or 0.0)
+
+
+def measurements(entries: Iterable[Entry], gpu: Gpu, own: Log | None) -> Iterator[Entry]:
+    """The measured entries in the order of lookup, where `own` is the user's log. Only one GPU's times are compared."""
+    groups: defaultdict[tuple[bool, bool, float, str], list[Entry]] = defaultdict(list)
+    for entry in entries:
+        if entry.record.origin == MEASURED:
+            name = entry.record.gpu
+            unlikeness = abs(GPUS[name].sms - gpu.sms) if name in GPUS else math.inf
+            groups[name != gpu.name, entry.log is not own, unlikeness, name].append(entry)
+    for group in sorted(groups):
+        yield from fastest_first(groups[group])
+
+
+def _trust(record: Record) -> tuple[int, int, str, int]:
+    return record.template_version, record.samples, record.date or "", record.line
+
+
+def _standing_failure(entries: list[Entry]) -> Entry | None:
+    """A defect stands until the config passes on a newer template. Any pass clears a mishap of the machine's."""
+    passed_at = max((entry.record.template_version for entry in entries if entry.record.status == OK), default=None)
+    standing = [
+        entry
+        for entry in entries
+        if entry.record.status != OK
+        and (passed_at is None or (entry.record.status in DEFECTS and entry.record.template_version >= passed_at))
+    ]
+    return max(standing, key=lambda entry: (entry.record.status in DEFECTS, _trust(entry.record)), default=None)
+
+
+@functools.lru_cache(maxsize=16384)
+def _completed(workload: Workload, gpu: Gpu, key: tuple[tuple[str, Any], ...]) -> Config | str:
+    try:
+        return complete_config(workload, gpu, dict(key))
+    except Refused as error:
+        return str(error)

@@ -1,0 +1,177 @@
+"""Reading logs. A line that is no record is passed over with a warning, and the others serve."""
+
+import contextlib
+import fcntl
+import functools
+import gc
+import json
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from tcsched._errors import Refused
+from tcsched._log.append import UTF16_MARKS
+from tcsched._log.record import BadRecord, NewerFormat, Record, record_from_json
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import as_workload
+
+SHIPPED_LOGS = Path(__file__).parents[1] / "_shipped" / "tuning_logs"
+
+LogPath: TypeAlias = "str | os.PathLike[str]"
+
+_COMMENT_MARKS = ("#", "//")
+_MOST_LINES_NAMED = 5
+_EXTENT = re.compile(r"\b(?:[bmnkdhw]|c[io])\s*=\s*\+?([0-9]{1,30})", re.IGNORECASE)
+
+
+class LogWarning(UserWarning):
+    """Some lines of a log could not be read."""
+
+
+class BadLine(NamedTuple):
+    line: int
+    reason: str
+
+
+@dataclass(frozen=True, eq=False)
+class Log:
+    path: Path
+    records: list[Record] = field(repr=False)
+    bad_lines: list[BadLine] = field(repr=False)
+
+    def records_of(self, workload: Workload) -> list[Record]:
+        """In the order in which they were written, however each spells the spec."""
+        alike = self._by_extents.get(_extents(str(workload)), [])
+        return [record for record in alike if workload_of(record) == workload]
+
+    @functools.cached_property
+    def _by_extents(self) -> dict[tuple[int, ...], list[Record]]:
+        # Parsing every spec would take longer than reading the file, so only those with the right numbers are parsed.
+        index = defaultdict(list)
+        extents = functools.cache(_extents)
+        with _no_garbage_collection():
+            for record in self.records:
+                index[extents(record.workload)].append(record)
+        return index
+
+
+def workload_of(record: Record) -> Workload | None:
+    """None if this tcsched cannot read the spec, as when a later one has added an operator."""
+    try:
+        return as_workload(record.workload)
+    except Refused:
+        return None
+
+
+def open_log(path: LogPath) -> Log:
+    """The log as it stands now. It is read again, and warned about again, only when the file has changed."""
+    if not isinstance(path, str | os.PathLike):
+        raise Refused(f"a log is named by its path, not by {path!r:.60}.")
+    file = Path(path).expanduser()
+    try:
+        status = file.stat()
+        return _open_version(file, (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns))
+    except OSError as error:
+        raise _unreadable(file, error) from None
+
+
+def shipped_logs() -> list[Log]:
+    return [open_log(path) for path in sorted(SHIPPED_LOGS.glob("*.jsonl"))]
+
+
+def read_log(path: Path) -> Log:
+    """Read the file afresh, and leave its bad lines to the caller."""
+    try:
+        text = _read_text(path)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    records, bad_lines = [], []
+    only_torn_lines = True
+    with _no_garbage_collection():
+        for number, line in _numbered_lines(text):
+            try:
+                records.append(record_from_json(_decoded(line), number))
+            except BadRecord as error:
+                bad_lines.append(BadLine(number, str(error)))
+                only_torn_lines = only_torn_lines and _may_start_a_record(line)
+            except NewerFormat as error:
+                raise NewerFormat(f"{path}, line {number}: {error}") from None
+    if not records and not only_torn_lines:
+        line_number, reason = bad_lines[0]
+        raise Refused(f"{path} is not a tuning log, which has one record on each line. Line {line_number}: {reason}.")
+    return Log(path, records, bad_lines)
+
+
+@functools.lru_cache(maxsize=16)
+def _open_version(path: Path, version: tuple[int, ...]) -> Log:
+    log = read_log(path)
+    if log.bad_lines:
+        named = "; ".join(f"line {line}: {reason}" for line, reason in log.bad_lines[:_MOST_LINES_NAMED])
+        more = len(log.bad_lines) - _MOST_LINES_NAMED
+        rest = f"; and {more} more, which `tcsched log check` lists" if more > 0 else ""
+        warnings.warn(f"{path}: passed over {named}{rest}.", LogWarning, stacklevel=3)
+    return log
+
+
+def _unreadable(path: Path, error: OSError) -> Refused:
+    if isinstance(error, FileNotFoundError):
+        return Refused(f"there is no log at {path}. Write one with `tcsched tune`, or name none.")
+    return Refused(f"cannot read the log {path}: {error.strerror}.")
+
+
+def _read_text(path: Path) -> str:
+    with path.open("rb") as file:
+        with contextlib.suppress(OSError):  # without locks, the worst is a warning about a line being written
+            fcntl.flock(file, fcntl.LOCK_SH)
+        raw = file.read()
+    return raw.decode("utf-16" if raw[:2] in UTF16_MARKS else "utf-8", errors="replace")
+
+
+def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
+    if "\r" in text:
+        text = re.sub(r"\r+\n|\r", "\n", text)
+    for number, raw in enumerate(text.split("\n"), 1):
+        # A byte-order mark can start any line of logs that were joined, and a power cut can leave zeros.
+        line = raw.strip().strip("\ufeff\0\x1a \t")
+        if line and not line.startswith(_COMMENT_MARKS):
+            yield number, line
+
+
+_decode_start = json.JSONDecoder().raw_decode
+
+
+def _decoded(line: str) -> object:
+    try:
+        value, end = _decode_start(line)
+    except (ValueError, RecursionError):
+        raise BadRecord("it is cut short" if _may_start_a_record(line) else "it is not JSON") from None
+    rest = line[end:].lstrip(", \t")
+    if rest and not rest.startswith(_COMMENT_MARKS):
+        raise BadRecord("something follows its JSON value")
+    return value
+
+
+def _may_start_a_record(line: str) -> bool:
+    start = '{"format":'
+    return start.startswith(line[: len(start)])
+
+
+def _extents(spec: str) -> tuple[int, ...]:
+    return tuple(sorted(map(int, _EXTENT.findall(spec))))
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Records hold no cycles, and searching them for some would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -1,0 +1,1 @@
+"""The registry of implementations, and the choice among them. No TVM."""

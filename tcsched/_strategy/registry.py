@@ -1,0 +1,127 @@
+"""Each operator's implementations: the templates, and what users have registered, pinned and barred."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tcsched._configs.complete import complete_config
+from tcsched._configs.templates import TEMPLATES
+from tcsched._errors import IllegalConfig, Refused, unknown
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import OPERATORS
+from tcsched._workloads.views import view_of
+
+EVERY_OPERATOR = "*"
+# wgmma and mma share a level, so that the estimate decides between them: mma often wins on small shapes.
+_TEMPLATE_PRIORITIES = {"wgmma": 20, "mma": 20, "wmma": 10}
+ABOVE_TEMPLATES = 30
+
+Condition: TypeAlias = Callable[[Any, Any], object]
+ConfigSource: TypeAlias = Mapping[str, Any] | Callable[[Any, Any], Mapping[str, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Implementation:
+    """A template with its whole space, or else a user's rule that gives one config."""
+
+    name: str
+    priority: int
+    config: ConfigSource | None = None
+    condition: Condition | None = None
+
+    @property
+    def is_template(self) -> bool:
+        return self.config is None
+
+    def why_not(self, workload: Workload, gpu: Gpu) -> str | None:
+        if self.is_template:
+            return TEMPLATES[self.name].why_not(view_of(workload), gpu)
+        if self.condition is not None and not self.condition(workload, gpu):
+            return "its condition does not hold."
+        try:
+            self.config_for(workload, gpu)
+        except IllegalConfig as error:
+            return str(error)
+        return None
+
+    def config_for(self, workload: Workload, gpu: Gpu) -> Config:
+        """A user's config made complete, or a template's default."""
+        given = self.config(workload, gpu) if callable(self.config) else self.config
+        if given is None and not self.is_template:
+            raise IllegalConfig("its function gave no config.")
+        return complete_config(workload, gpu, {"template": self.name} if given is None else given)
+
+
+@dataclass(frozen=True, eq=False)
+class Change:
+    """A registration, a pin or a bar. It holds until `undo()`, or to the end of a `with` block."""
+
+    _kind: str
+    _op: str
+    _implementation: Implementation
+
+    def undo(self) -> None:
+        if self in _changes:
+            _changes.remove(self)
+
+    def __enter__(self) -> "Change":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+
+_changes: list[Change] = []
+
+
+def make_change(kind: str, op: str, implementation: Implementation) -> Change:
+    _changes.append(change := Change(kind, op, implementation))
+    return change
+
+
+def checked_operator(op: object) -> str:
+    if not isinstance(op, str) or (op not in OPERATORS and op != EVERY_OPERATOR):
+        raise Refused(unknown("operator", op, [*OPERATORS, EVERY_OPERATOR]))
+    return op
+
+
+def implementations_of(op: str) -> list[Implementation]:
+    """The highest priority first. Within a level, the latest registered comes first, and the templates last."""
+    templates = [Implementation(name, _TEMPLATE_PRIORITIES[name]) for name in TEMPLATES]
+    return sorted([*reversed(_changed("register", op)), *templates], key=lambda one: -one.priority)
+
+
+@dataclass(frozen=True)
+class Shortlist:
+    """The implementations that may serve one workload, and why the others may not."""
+
+    open: list[Implementation]  # the highest priority first
+    closed: dict[str, str]
+    pinned: str | None  # the name of the only open one, if a pin made it so
+
+
+def shortlist(workload: Workload, gpu: Gpu) -> Shortlist:
+    every = implementations_of(workload.op)
+    barred = {one.name for one in _changed("bar", workload.op)}
+    reasons = {one.name: "it is barred." if one.name in barred else one.why_not(workload, gpu) for one in every}
+    # The latest pin that can serve holds. So a model still builds where a pinned template lacks one of its layers.
+    pinned = None
+    for name in (one.name for one in reversed(_changed("pin", workload.op)) if one.name in reasons):
+        if reasons[name] is None:
+            pinned = name
+            break
+        reasons[name] = f"it is pinned, but {reasons[name]}"
+    unpinned = {name for name, reason in reasons.items() if pinned and name != pinned and reason is None}
+    reasons.update(dict.fromkeys(unpinned, f"{pinned} is pinned."))
+    closed = {name: reason for name, reason in reasons.items() if reason}
+    return Shortlist([one for one in every if one.name not in closed], closed, pinned)
+
+
+def _changed(kind: str, op: str) -> list[Implementation]:
+    return [
+        change._implementation
+        for change in _changes
+        if change._kind == kind and (op == change._op or EVERY_OPERATOR in (op, change._op))
+    ]
