@@ -125,3 +125,8 @@ def _changed(kind: str, op: str) -> list[Implementation]:
         for change in _changes
         if change._kind == kind and (op == change._op or EVERY_OPERATOR in (op, change._op))
     ]
+
+
+def state() -> tuple[Change, ...]:
+    """A key for caches of choices: it differs whenever the registry does."""
+    return tuple(_changes)
