@@ -3,12 +3,12 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tcsched._errors import Refused, unknown
+from tcsched._errors import IllegalWorkload, Refused, unknown
 from tcsched._gpus import Gpu
+from tcsched._legality import why_illegal
 from tcsched._workloads.files import read_workload_file
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload
@@ -18,20 +18,28 @@ _MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth")
 _SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
 
 
-def workloads_of(targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None) -> list[tuple[Workload, int]]:
+def workloads_of(
+    targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None, *, keep_illegal: bool = False
+) -> list[tuple[Workload, int]]:
     """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
 
-    Of a model, only the workloads that can run on `gpu`'s tensor cores are given. The others are not checked here.
+    One that may not run on `gpu`'s tensor cores is refused if it was listed, and left out if it is a model's.
     """
     counts: Counter[Workload] = Counter()
-    for target in as_list(targets, shapes, cast):
-        found = _model_workloads(target, gpu, shapes, cast) if is_model(target) else listed_workloads(target)
+    for target in _as_list(targets, shapes, cast):
+        if is_model(target):
+            found = _model_workloads(target, gpu, shapes, cast)
+            found = found if keep_illegal else _legal_part(found, gpu)
+        else:
+            found = _listed_workloads(target)
         for workload, count in found:
+            if not keep_illegal and (reason := why_illegal(workload, gpu)):
+                raise IllegalWorkload(f"{workload}: {reason}")
             counts[workload] += count
     return list(counts.items())
 
 
-def as_list(targets: Any, shapes: Any, cast: str | None) -> list[Any]:
+def _as_list(targets: Any, shapes: Any, cast: str | None) -> list[Any]:
     """The targets, once it is sure that no option for models would be ignored."""
     listed = list(targets) if isinstance(targets, list | tuple) else [targets]
     if not listed:
@@ -47,7 +55,7 @@ def is_model(target: Any) -> bool:
     return not isinstance(target, Workload)
 
 
-def listed_workloads(target: str | os.PathLike[str] | Workload) -> Iterable[tuple[Workload, int]]:
+def _listed_workloads(target: str | os.PathLike[str] | Workload) -> list[tuple[Workload, int]]:
     """The workloads of any target but a model. A file wins over a suite of the same name."""
     if isinstance(target, Workload):
         return [(target, 1)]
@@ -64,8 +72,17 @@ def listed_workloads(target: str | os.PathLike[str] | Workload) -> Iterable[tupl
     raise Refused(unknown("suite", target, SUITES) + " A spec, a file of workloads or a model also serves.")
 
 
-def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> Iterable[tuple[Workload, int]]:
-    from tcsched._relax import model_workloads
+def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> list[tuple[Workload, int]]:
     from tcsched._relax.importers import load_model
+    from tcsched._relax.survey import model_workloads
 
     return model_workloads(load_model(model, shapes=shapes, cast=cast), gpu)
+
+
+def _legal_part(found: list[tuple[Workload, int]], gpu: Gpu) -> list[tuple[Workload, int]]:
+    if legal := [(workload, count) for workload, count in found if not why_illegal(workload, gpu)]:
+        return legal
+    if not found:
+        raise Refused("the model has no matrix product and no convolution.")
+    first = found[0][0]
+    raise IllegalWorkload(f"no product of the model can run on tensor cores. {first}: {why_illegal(first, gpu)}")

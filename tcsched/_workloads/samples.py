@@ -1,7 +1,9 @@
 """Seeded inputs for checking a kernel, and the check itself."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
@@ -11,15 +13,26 @@ from tcsched._workloads.reference import allowed_range
 
 _INT8_SPREAD = 74  # the standard deviation of uniform int8 values
 
+Draw: TypeAlias = Callable[..., np.ndarray]  # from a shape or a count to that many values
 
-def sample_inputs(workload: Workload, *, exact: bool, seed: int = 0) -> list[np.ndarray]:
-    """Small integers if `exact`, whose sums have no rounding, or else random reals. int8 takes its full range."""
+
+def sample_inputs(
+    workload: Workload,
+    *,
+    exact: bool,
+    seed: int = 0,
+    make: Callable[[tuple[int, ...], str, Draw], np.ndarray] = lambda shape, _, draw: draw(shape),
+) -> list[np.ndarray]:
+    """Small integers if `exact`, whose sums have no rounding, or else random reals. int8 takes its full range.
+
+    `make(shape, dtype, draw)` builds each input. One that repeats a few drawn values makes a huge input cheap.
+    """
     generator = np.random.default_rng([seed, exact])
     inputs = []
     rescaled = False
     for tensor in workload.inputs:
-        shape = tensor.shape_at(workload.extents)
-        inputs.append(sample_values(workload, tensor, shape, generator, exact=exact, rescaled=rescaled))
+        draw = functools.partial(sample_values, workload, tensor, generator=generator, exact=exact, rescaled=rescaled)
+        inputs.append(make(tensor.shape_at(workload.extents), tensor.dtype, draw))
         rescaled = rescaled or _is_multiplier(tensor)
     return inputs
 
@@ -58,7 +71,10 @@ def mismatch(workload: Workload, inputs: Sequence[np.ndarray], output: np.ndarra
     return outside_range(output, *allowed_range(workload, inputs, exact=exact))
 
 
-def outside_range(output: np.ndarray, low: np.ndarray, high: np.ndarray) -> str | None:
+def outside_range(
+    output: np.ndarray, low: np.ndarray, high: np.ndarray, where: Sequence[np.ndarray] = ()
+) -> str | None:
+    """If `output` is a flat sample, `where` has its coordinates in the whole output, one array an axis."""
     if (output.shape, output.dtype) != (low.shape, low.dtype):
         return f"the output is {output.dtype}{list(output.shape)}, not {low.dtype}{list(low.shape)}"
     wrong = ~((low <= output) & (output <= high))
@@ -66,7 +82,8 @@ def outside_range(output: np.ndarray, low: np.ndarray, high: np.ndarray) -> str 
         return None
     first = np.unravel_index(wrong.argmax(), wrong.shape)
     expected = f"{low[first]}" if low[first] == high[first] else f"{low[first]} to {high[first]}"
+    place = [axis[first] for axis in where] or first
     return (
-        f"{wrong.sum()} of {wrong.size} outputs are wrong; the first, at {list(map(int, first))}, "
+        f"{wrong.sum()} of {wrong.size} outputs are wrong; the first, at {list(map(int, place))}, "
         f"is {output[first]} instead of {expected}"
     )

@@ -1,0 +1,149 @@
+"""Checking a kernel against NumPy on a device: whole if the workload is small, and by sample if it is large.
+
+There are two inputs. Small integers must match exactly, and with random reals every output must lie within its bound.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tcsched._cuda import CudaError
+from tcsched._errors import Failed
+from tcsched._runtime.arguments import POISON
+from tcsched._runtime.call import call_kernel
+from tcsched._runtime.kernel import Kernel
+from tcsched._workloads.dtypes import is_integer
+from tcsched._workloads.points import allowed_range_at, spread_points
+from tcsched._workloads.records import TensorSpec, Workload
+from tcsched._workloads.reference import allowed_range
+from tcsched._workloads.samples import Draw, outside_range, sample_inputs
+from tcsched._workloads.tiles import Tiles
+from tcsched._workloads.views import view_of
+
+# About a second of the emulator or of NumPy, for each input.
+MACS_AT_MOST = 2**30
+_ELEMENTS_AT_MOST = 2**23
+_SAMPLE_SIDE = 256  # on a GPU, this many positions by this many channels are compared
+_PERIOD = 1_000_003  # a prime, so that no slip of a power of two lands on the same values
+
+
+@dataclass(frozen=True)
+class Check:
+    device: str
+    fault: str | None  # None if the kernel passed
+    sampled: bool
+    # At the typical extents, for the input that had the fewest compared.
+    outputs_checked: int
+    outputs_total: int
+
+    def __str__(self) -> str:
+        if self.fault:
+            return f"FAILED: {self.fault}"
+        if self.sampled:
+            return f"ok, sampled {self.outputs_checked:,} of {self.outputs_total:,} outputs"
+        return f"ok, all {self.outputs_total:,} outputs"
+
+
+def check_kernel(kernel: Kernel, device: str = "emulator", *, seed: int = 0, macs: int = MACS_AT_MOST) -> Check:
+    """Run `kernel` on "emulator" or "gpu", and compare. A workload of more than `macs` is sampled.
+
+    A fault that the emulator finds is a failed check. A CudaError is raised, since it has spoilt the process.
+    """
+    total = _elements(kernel.workload.at().output)
+    checked, sampled = total, False
+    for extents, exact in _trials(kernel.workload):
+        try:
+            count = _compare(kernel, device, extents, exact=exact, seed=seed, macs=macs)
+        except CudaError:
+            raise
+        except Failed as error:
+            at = "".join(f" and {key}={value}" for key, value in extents.items())
+            fault = f"with {'small integers' if exact else 'random values'}{at}, {error}"
+            return Check(device, fault, sampled, 0, total)
+        sampled = sampled or count < _elements(kernel.workload.at(**extents).output)
+        checked = min(checked, count) if extents == kernel.workload.extents else checked
+    return Check(device, None, sampled, checked, total)
+
+
+def large_inputs(workload: Workload, *, exact: bool, seed: int = 0) -> list[np.ndarray]:
+    """Inputs of any size for a GPU. Drawing costs more than copying, so a large one repeats its values."""
+    return sample_inputs(workload, exact=exact, seed=seed, make=_repeating)
+
+
+def _repeating(shape: tuple[int, ...], dtype: str, draw: Draw) -> np.ndarray:
+    return np.resize(draw(min(math.prod(shape), _PERIOD)), shape)
+
+
+def _trials(workload: Workload) -> Iterator[tuple[dict[str, int], bool]]:
+    """The run-time extents and the kind of input of each run. Extents are also tried at 1, and past the typical."""
+    yield workload.extents, True
+    yield workload.extents, False
+    if workload.dynamic:
+        yield dict.fromkeys(workload.dynamic, 1), True
+        yield {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}, True
+
+
+def _elements(tensor: TensorSpec) -> int:
+    return math.prod(tensor.shape_at({}))
+
+
+def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: bool, seed: int, macs: int) -> int:
+    """Run once, and give the number of outputs that were compared. Raises Failed if one is wrong."""
+    workload = kernel.workload.at(**extents)
+    tiles = Tiles(view_of(workload), kernel.config)
+    cost = tiles.count * tiles.macs_each if device == "emulator" else workload.macs
+    if cost <= macs and sum(map(_elements, (*workload.inputs, workload.output))) <= _ELEMENTS_AT_MOST:
+        inputs, low, high = _whole_case(workload, exact, seed)
+        if fault := outside_range(call_kernel(kernel, inputs, device), low, high):
+            raise Failed(fault)
+        return low.size
+    if device == "emulator":
+        # A pack carries this module, but not the emulator.
+        from tcsched._runtime.check_blocks import run_sample
+        from tcsched.emulator._arrays import lazy_random
+
+        inputs = sample_inputs(workload, exact=exact, seed=seed, make=lazy_random)
+        sample = run_sample(kernel, tiles, extents, inputs, macs=macs, seed=seed + exact)
+        output, points = sample.output, sample.points
+        low, high = allowed_range_at(workload, inputs, points, exact=exact)
+    else:
+        inputs, points, low, high = _sampled_case(workload, exact, seed)
+        output = call_kernel(kernel, inputs, device)
+        _require_written(output)
+    _require_within(output, points, low, high)
+    return len(points)
+
+
+# A tuner checks many kernels of one workload in a row, so these two keep that workload's cases.
+@functools.lru_cache(maxsize=4)
+def _whole_case(workload: Workload, exact: bool, seed: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    inputs = sample_inputs(workload, exact=exact, seed=seed)
+    return inputs, *allowed_range(workload, inputs, exact=exact)
+
+
+@functools.lru_cache(maxsize=2)
+def _sampled_case(
+    workload: Workload, exact: bool, seed: int
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
+    inputs = large_inputs(workload, exact=exact, seed=seed)
+    points = spread_points(workload, _SAMPLE_SIDE, seed + exact)
+    return inputs, points, *allowed_range_at(workload, inputs, points, exact=exact)
+
+
+def _require_written(output: np.ndarray) -> None:
+    """Outside the sample too. The poison that an output starts with is a NaN, but as an integer it may be right."""
+    if is_integer(output.dtype.name):
+        return
+    bits = output.view(f"uint{8 * output.itemsize}")
+    poisoned = bits == int.from_bytes(bytes([POISON]) * output.itemsize, "little")
+    if poisoned.any():
+        raise Failed(f"{np.count_nonzero(poisoned)} of {output.size} outputs were not written")
+
+
+def _require_within(output: np.ndarray, points: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    where = np.unravel_index(points, output.shape)
+    if fault := outside_range(output[where], low, high, where):
+        raise Failed(fault)

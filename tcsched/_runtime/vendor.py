@@ -1,0 +1,167 @@
+"""The same workload on cuBLAS or cuDNN, through PyTorch, timed by the method that times our kernels.
+
+PyTorch gets the layout that the workload has, sums in float32 as we do, and picks its own fastest algorithm. What it
+cannot fuse runs as further kernels, so the time of the bare product is given as well.
+"""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tcsched._errors import Failed
+from tcsched._runtime.check import large_inputs
+from tcsched._runtime.gpu import Device, open_device
+from tcsched._runtime.timing import Call, Timing, time_calls
+from tcsched._workloads.epilogue import Step
+from tcsched._workloads.records import Conv, Matmul, Workload
+
+
+@dataclass(frozen=True)
+class VendorTiming:
+    library: str  # "cuBLAS" or "cuDNN"
+    torch_version: str
+    timing: Timing  # with the epilogue
+    product_timing: Timing  # without it
+
+
+def why_no_vendor(workload: Workload) -> str | None:
+    """Why PyTorch has nothing that computes the same; None if it has."""
+    if workload.accumulate == "float16":
+        return "PyTorch has no call that sums in float16"
+    if workload.dtype == "int8":
+        if not isinstance(workload, Matmul) or workload.b is not None:
+            return "PyTorch's only int8 product on a GPU is a 2-D one"
+        if workload.m <= 16 or workload.n % 8 or workload.k % 8:
+            return "PyTorch's int8 product needs m above 16, and n and k in multiples of 8"
+    elif workload.out != workload.dtype:
+        return f"PyTorch would round the sums to {workload.dtype}"
+    if isinstance(workload, Conv) and workload.pad[: workload.rank] != workload.pad[workload.rank :]:
+        return "PyTorch pads both sides alike"
+    return None
+
+
+def why_no_torch() -> str | None:
+    if importlib.util.find_spec("torch") is None:
+        return "PyTorch is not installed"
+    import torch
+
+    return None if torch.cuda.is_available() else "this PyTorch cannot use the GPU"
+
+
+def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTiming | None:
+    """None if `why_no_vendor` or `why_no_torch` has a reason. Raises Failed if PyTorch fails."""
+    workload = workload.at()
+    if why_no_vendor(workload) or why_no_torch():
+        return None
+    import torch
+
+    device = open_device()
+    arrays = large_inputs(workload, exact=False)
+
+    def timed(variant: Workload) -> Timing:
+        def call_on_copy(_: int) -> Call:
+            return torch_call(variant, arrays[: len(variant.inputs)], "cuda")
+
+        return time_calls(device, call_on_copy, budget_seconds=budget_seconds, capture=_captured)
+
+    try:
+        with _fair_settings(), torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(device.stream)):
+            timing = timed(workload)
+            bare = timed(replace(workload, epilogue=(), out="")) if workload.epilogue else timing
+    except RuntimeError as error:  # the base of PyTorch's errors, out of memory among them
+        raise Failed(f"PyTorch could not run {workload}: {str(error).strip().splitlines()[0]}") from error
+    finally:
+        torch.cuda.empty_cache()
+    return VendorTiming("cuDNN" if isinstance(workload, Conv) else "cuBLAS", str(torch.__version__), timing, bare)
+
+
+def torch_call(workload: Workload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
+    """A call that computes the workload in PyTorch, on copies of `arrays`. Layouts are converted before, not in it."""
+    import torch
+
+    x, w, *extras = (torch.tensor(array, device=device) for array in arrays)
+    steps = list(workload.epilogue)
+    fuses_bias = workload.dtype == "float16" and workload.op != "batch_matmul" and steps[:1] == [Step("bias")]
+    bias = extras.pop(0) if fuses_bias else None
+    product = _conv(workload, x, w, bias) if isinstance(workload, Conv) else _matmul(workload, x, w, bias)
+    trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
+    tensors = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras)
+    rest = [(step, next(tensors) if step.takes_tensor else None) for step in steps[fuses_bias:]]
+    out_dtype = getattr(torch, workload.out)
+
+    def call() -> Any:
+        value = product()
+        for step, tensor in rest:
+            value = _apply(step, value, tensor)
+        return value.to(out_dtype)
+
+    return call
+
+
+def _matmul(matmul: Workload, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
+    import torch
+
+    assert isinstance(matmul, Matmul)
+    x, w = x.mT if matmul.transpose_a else x, w.mT if matmul.transpose_b else w
+    if matmul.dtype == "int8":
+        return functools.partial(torch._int_mm, x, w)
+    return functools.partial(torch.matmul, x, w) if bias is None else functools.partial(torch.addmm, bias, x, w)
+
+
+def _conv(conv: Conv, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
+    from torch.nn import functional
+
+    w = w.permute([conv.kernel_layout.index(letter) for letter in ("IO" if conv.transposed else "OI") + conv.spatial])
+    w = w.movedim(1, -1).contiguous().movedim(-1, 1) if conv.channels_last else w.contiguous()
+    x = x.movedim(conv.channel_axis, 1)
+    window = {"stride": conv.stride, "padding": conv.pad[: conv.rank], "dilation": conv.dilation, "groups": conv.groups}
+    if conv.transposed:
+        window["output_padding"] = conv.output_pad
+    function = getattr(functional, f"conv{'_transpose' if conv.transposed else ''}{conv.rank}d")
+    return lambda: function(x, w, bias, **window).movedim(1, conv.channel_axis)
+
+
+def _apply(step: Step, value: Any, tensor: Any) -> Any:
+    from torch.nn import functional
+
+    if step.name in ("bias", "residual"):
+        return value.add_(tensor)
+    if step.name == "scale":
+        return value * (step.args[0] if tensor is None else tensor)
+    if step.name == "requantize":
+        return (value * tensor).round_().add_(step.zero_point).clamp_(-128, 127)
+    if step.name == "clip":
+        return value.clamp_(*(step.args if value.is_floating_point() else map(int, step.args)))
+    if step.name.startswith("gelu"):
+        return functional.gelu(value, approximate="none" if step.name == "gelu" else "tanh")
+    return functional.silu(value, inplace=True) if step.name == "silu" else getattr(value, f"{step.name}_")()
+
+
+@contextlib.contextmanager
+def _fair_settings() -> Iterator[None]:
+    import torch
+
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction
+    cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction = True, False
+    try:
+        yield
+    finally:
+        cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction = before
+
+
+@contextlib.contextmanager
+def _captured(device: Device, calls: Sequence[Call]) -> Iterator[Call]:
+    """PyTorch must do the capture itself, so that its allocator knows of it."""
+    import torch
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.ExternalStream(device.stream)):
+        results = [call() for call in calls]  # held, so that each call writes an output of its own
+    yield graph.replay
+    del results
