@@ -40,6 +40,7 @@ _STEP = re.compile(r"(\w+)\s*(?:\((.*)\))?")
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^(]*\))")
 _FLOAT32_MAX = 3.4028235e38
 MAX_STEPS = 16
+MAX_ACTIVATIONS = 3  # each one uses its input several times, so the expression grows as their power
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,11 @@ def parse_epilogue(text: str) -> tuple[Step, ...]:
         parts.pop()
     if len(parts) > MAX_STEPS:
         raise Refused(f"the epilogue has {len(parts)} steps; the limit is {MAX_STEPS}.")
-    return tuple(_parse_step(part) for part in parts)
+    steps = tuple(_parse_step(part) for part in parts)
+    activations = sum(step.name in ("relu", "clip", *SMOOTH_ACTIVATIONS) for step in steps)
+    if activations > MAX_ACTIVATIONS:
+        raise Refused(f"the epilogue has {activations} activations; the limit is {MAX_ACTIVATIONS}.")
+    return steps
 
 
 def _parse_step(text: str) -> Step:

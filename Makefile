@@ -1,0 +1,42 @@
+# Every target sets up what it needs in .venv. None needs a GPU, a driver or a CUDA toolkit.
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest -n auto
+NATIVE_SOURCES := $(shell find tcsched -name '*.cpp' -o -name '*.h')
+
+.PHONY: install demo test test-full test-peers lint clean
+
+install: .venv/.native
+
+.venv/.dev: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+.venv/.native: .venv/.dev setup.py $(NATIVE_SOURCES)
+	$(BIN)/python setup.py --quiet build_ext --inplace
+	touch $@
+
+.venv/.peers .venv/.models: .venv/.%: .venv/.native
+	$(BIN)/python -m pip install --quiet --editable '.[dev,$*]'
+	touch $@
+
+demo: install
+	$(BIN)/python tutorials/demo.py
+
+test: install
+	$(PYTEST) -m 'not (full or peers or relay)'
+
+test-full: .venv/.models
+	$(PYTEST) -m 'not (peers or relay)'
+
+test-peers: .venv/.peers
+	$(PYTEST) -m peers
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .venv-* build dist

@@ -1,0 +1,131 @@
+"""Compute definitions: the maths of each operator and of each epilogue step, as `te.compute` stages."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from tvm import te, tirx
+
+from tcsched._workloads.dtypes import is_integer
+from tcsched._workloads.epilogue import Step
+from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.sizes import bind
+
+WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the product's stage, with the workload's spec
+
+
+def placeholders(workload: Workload) -> list[Any]:
+    extents = {key: tirx.Var(key, "int32") for key in workload.dynamic}
+    return [
+        te.placeholder([bind(size, extents) for size in tensor.shape], tensor.dtype, tensor.name)
+        for tensor in workload.inputs
+    ]
+
+
+def define(workload: Workload, tensors: Sequence[Any]) -> Any:
+    """The output of `workload`, given a tensor for each of its inputs."""
+    x, w, *extras = tensors
+    if isinstance(workload, Matmul):
+        shape, term = _matmul(workload, x, w)
+    else:
+        assert isinstance(workload, Conv)
+        shape, term = _conv(workload, x, w)
+    product = te.compute(shape, term, name="product", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
+
+    def finish(*index: Any) -> Any:
+        values = (extra[index[workload.channel_axis]] if len(extra.shape) == 1 else extra(*index) for extra in extras)
+        return _epilogue(workload, product(*index), values)
+
+    return te.compute(shape, finish, name="out")
+
+
+def _matmul(matmul: Matmul, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
+    *batch, rows, depth = x.shape
+    if matmul.transpose_a:
+        rows, depth = depth, rows
+    k = te.reduce_axis((0, depth), "k")
+
+    def term(*index: Any) -> Any:
+        *b, i, j = index
+        left = x(*b, k, i) if matmul.transpose_a else x(*b, i, k)
+        right = w(*b, j, k) if matmul.transpose_b else w(*b, k, j)
+        return te.sum(left.astype(matmul.accumulate) * right.astype(matmul.accumulate), axis=k)
+
+    return [*batch, rows, w.shape[-2 if matmul.transpose_b else -1]], term
+
+
+def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
+    taps = [te.reduce_axis((0, size), f"tap_{letter}") for size, letter in zip(conv.kernel, conv.spatial, strict=True)]
+    group_ci, group_co = conv.ci // conv.groups, conv.co // conv.groups
+    c = te.reduce_axis((0, group_ci), "channel")
+
+    def term(*index: Any) -> Any:
+        out = dict(zip(conv.layout, index, strict=True))
+        pixel = {"N": out["N"], "C": out["C"] // group_co * group_ci + c}
+        inside = []
+        for dim, letter in enumerate(conv.spatial):
+            shift = taps[dim] * conv.dilation[dim] - conv.pad[dim]
+            if conv.transposed:
+                inside.append(tirx.EQ((out[letter] - shift) % conv.stride[dim], 0))
+                pixel[letter] = (out[letter] - shift) // conv.stride[dim]
+            else:
+                pixel[letter] = out[letter] * conv.stride[dim] + shift
+            inside += [pixel[letter] >= 0, pixel[letter] < conv.image[dim]]
+        weight = dict(zip(conv.spatial, taps, strict=True))
+        weight.update({"I": pixel["C"], "O": out["C"] % group_co} if conv.transposed else {"I": c, "O": out["C"]})
+        left = tirx.if_then_else(tirx.all(*inside), x(*map(pixel.get, conv.layout)), tirx.const(0, conv.dtype))
+        right = w(*map(weight.get, conv.kernel_layout))
+        return te.sum(left.astype(conv.accumulate) * right.astype(conv.accumulate), axis=[*taps, c])
+
+    return [x.shape[0], *conv.output_shape[1:]], term
+
+
+def _epilogue(workload: Workload, total: Any, tensor_values: Iterator[Any]) -> Any:
+    value = total if is_integer(workload.accumulate) else total.astype("float32")
+    for step in workload.epilogue:
+        if step.leaves_integers:
+            value = value.astype("float32")
+        operand = next(tensor_values).astype(value.ty.dtype) if step.takes_tensor else None
+        value = _step(step, value, operand)
+    return value.astype(workload.out)
+
+
+def _step(step: Step, value: Any, operand: Any) -> Any:
+    if step.name in ("bias", "residual"):
+        return value + operand
+    if step.name == "scale":
+        return value * (step.args[0] if operand is None else operand)
+    if step.name == "requantize":
+        # Saturating first keeps the conversion defined, whatever the multiplier.
+        zero = step.zero_point
+        saturated = tirx.min(tirx.max(value * operand, -128.0 - zero), 127.0 - zero)
+        return tirx.nearbyint(saturated).astype("int32") + zero
+    if step.name == "relu":
+        return _clamped(value, 0, None)
+    if step.name == "clip":
+        return _clamped(value, *step.args)
+    return _ACTIVATIONS[step.name](value)
+
+
+def _clamped(value: Any, low: float, high: float | None) -> Any:
+    dtype = str(value.ty.dtype)
+    if is_integer(dtype):
+        value = tirx.max(value, int(low))
+        return value if high is None else tirx.min(value, int(high))
+    # Comparisons keep a NaN, as NumPy and PyTorch do; CUDA's max and min would hide it.
+    floor = tirx.const(float(low), dtype)
+    ceiling = None if high is None else tirx.const(high, dtype)
+    return tirx.Select(value < floor, floor, value if high is None else tirx.Select(value > ceiling, ceiling, value))
+
+
+def _sigmoid(value: Any) -> Any:
+    return 1.0 / (1.0 + tirx.exp(-value))
+
+
+_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
+    "gelu": lambda v: 0.5 * v * (1.0 + tirx.erf(v * math.sqrt(0.5))),
+    "gelu_tanh": lambda v: 0.5 * v * (1.0 + tirx.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))),
+    "silu": lambda v: v * _sigmoid(v),
+    "sigmoid": _sigmoid,
+    "tanh": tirx.tanh,
+}

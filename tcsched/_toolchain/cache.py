@@ -1,0 +1,44 @@
+"""The cache of compiled code on disk. It only saves time: an entry that is damaged, or cannot be stored, is rebuilt."""
+
+import contextlib
+import hashlib
+import json
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("TCSCHED_CACHE_DIR") or platformdirs.user_cache_dir("tcsched"))
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def load(kind: str, key: str) -> Any | None:
+    """The stored JSON value. zlib's checksum shows damage, and the key inside shows a misplaced file."""
+    try:
+        stored_key, value = json.loads(zlib.decompress(_path(kind, key).read_bytes()))
+    except (OSError, zlib.error, ValueError, TypeError):
+        return None
+    return value if stored_key == key else None
+
+
+def store(kind: str, key: str, value: Any) -> None:
+    path = _path(kind, key)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # Renaming is atomic, so another process sees the whole entry or none.
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder) / key
+            draft.write_bytes(zlib.compress(json.dumps([key, value]).encode(), level=1))
+            draft.replace(path)
+
+
+def _path(kind: str, key: str) -> Path:
+    return cache_dir() / kind / key
