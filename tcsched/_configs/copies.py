@@ -50,6 +50,12 @@ class CopyPlan:
     tile: tuple[int, int]
     patch: tuple[int, int]
     grid: tuple[int, int]
+    threads: int
+
+    @property
+    def working_threads(self) -> int:
+        """Fewer than all, if the tile is too small to give each a patch."""
+        return self.grid[0] * self.grid[1]
 
     @property
     def passes(self) -> tuple[int, int]:
@@ -72,7 +78,7 @@ def plan_copy(access: Access, role: Role, extent: int, block_k: int, threads: in
     else:
         patch = (1, VECTOR_BYTES // access.itemsize)
     along = min(threads, tile[1] // patch[1])
-    return CopyPlan(kind, tile, patch, (min(threads // along, tile[0] // patch[0]), along))
+    return CopyPlan(kind, tile, patch, (min(threads // along, tile[0] // patch[0]), along), threads)
 
 
 def copy_registers(access: Access, role: Role, plan: CopyPlan) -> int:

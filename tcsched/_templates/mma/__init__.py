@@ -1,0 +1,1 @@
+"""The `mma` template: mma.sync, ldmatrix and cp.async, from sm_80."""

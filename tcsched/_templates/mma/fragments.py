@@ -1,0 +1,83 @@
+"""A warp's registers: the operands' fragments, and the sums."""
+
+from typing import Any
+
+from tcsched._configs.mma import MMA_K_BYTES, MMA_M, MMA_N
+from tcsched._templates.tirx import ptx
+from tcsched._templates.tirx.builder import KernelBuilder
+from tcsched._templates.tirx.operand_copy import OperandCopy
+from tcsched._workloads.access import Role
+
+_MMA_BY_ACCUMULATOR = {
+    "float32": "m16n8k16.row.col.f32.f16.f16.f32",
+    "float16": "m16n8k16.row.col.f16.f16.f16.f16",
+    "int32": "m16n8k32.row.col.s32.s8.s8.s32",
+}
+_MATRIX = 8  # ldmatrix moves matrices of 8 lines of 16 bytes
+
+
+class Fragments:
+    """One operand's fragments for a warp, twice over: one set is multiplied while the next is loaded."""
+
+    def __init__(self, kernel: KernelBuilder, copy: OperandCopy, lane: Any, warp_start: Any, warp_extent: int) -> None:
+        self.kernel, self.copy = kernel, copy
+        self._starts = range(0, warp_extent, MMA_M)
+        name = "a" if copy.role == Role.ROW else "b"
+        self.sets = [[kernel.registers(f"{name}_fragment", 4, "uint32") for _ in self._starts] for _ in range(2)]
+        # Each group of eight lanes names the lines of one matrix. mma wants A's four with rows changing first, and
+        # B's with K changing first.
+        first, second = lane // _MATRIX % 2, lane // (2 * _MATRIX)
+        own_half, k_half = (first, second) if copy.role == Role.ROW else (second, first)
+        line, byte = self._line_and_byte(warp_start + own_half * _MATRIX, k_half * (MMA_K_BYTES // 2))
+        self._offset = kernel.let(f"{name}_offset", copy.swizzle.offset(line + lane % _MATRIX, byte))
+
+    def load(self, into: int, stage: Any, k_step: int) -> None:
+        turn = "" if self.copy.kind.k_major else ".trans"
+        for fragment, start in zip(self.sets[into], self._starts, strict=True):
+            address = self.copy.swizzle.moved(stage, self._offset, *self._line_and_byte(start, k_step * MMA_K_BYTES))
+            text = f"ldmatrix.sync.aligned.m8n8.x4{turn}.shared.b16 {{fragment}}, [{{address}}];"
+            ptx.instruction(self.kernel, text, fragment=ptx.Written(fragment), address=address)
+
+    def take_second_set(self) -> None:
+        """For a K tile of a single step, whose next trip starts from the first set again."""
+        for first, second in zip(*self.sets, strict=True):
+            for register, value in zip(first, second, strict=True):
+                self.kernel.assign(register, value)
+
+    def _line_and_byte(self, own: Any, k_byte: Any) -> tuple[Any, Any]:
+        size = self.copy.access.itemsize
+        return (own, k_byte) if self.copy.kind.k_major else (k_byte // size, own * size)
+
+
+class Sums:
+    """A warp's 16×8 tiles of sums. In each, a lane holds two neighbouring columns of two rows that lie 8 apart."""
+
+    def __init__(self, kernel: KernelBuilder, dtype: str, warp_m: int, warp_n: int) -> None:
+        self.kernel, self.dtype = kernel, dtype
+        count, register = (2, "uint32") if dtype == "float16" else (4, dtype)
+        self._tiles = [
+            [kernel.registers("sum", count, register) for _ in range(warp_n // MMA_N)] for _ in range(warp_m // MMA_M)
+        ]
+        for row in self._tiles:
+            for tile in row:
+                for value in tile:
+                    kernel.assign(value, 0)
+
+    def multiply(self, a: list[list[Any]], b: list[list[Any]]) -> None:
+        text = f"mma.sync.aligned.{_MMA_BY_ACCUMULATOR[self.dtype]} {{sums}}, {{a}}, {{b}}, {{sums}};"
+        rows = list(enumerate(self._tiles))
+        for j in range(len(self._tiles[0])):
+            # Down one column and up the next, so that each mma shares an operand with the last: the register file
+            # keeps that one at hand.
+            for i, row in reversed(rows) if j % 2 else rows:
+                sums = ptx.Written(row[j], also_read=True)
+                ptx.instruction(self.kernel, text, sums=sums, a=a[i], b=b[j // 2][j % 2 * 2 :][:2])
+
+    def pair(self, row: int, tile: int) -> list[Any]:
+        """The registers of this lane's two columns in a tile, `row` rows below its first: 0, 8, 16 and so on."""
+        registers = self._tiles[row // MMA_M][tile]
+        half = len(registers) // 2
+        return registers[half:] if row % MMA_M else registers[:half]
+
+    def values(self, registers: list[Any]) -> list[Any]:
+        return ptx.unpack(registers, "float16", 2 * len(registers)) if self.dtype == "float16" else registers

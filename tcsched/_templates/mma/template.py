@@ -1,0 +1,141 @@
+"""The `mma` kernel: a ring of shared-memory stages filled by cp.async, one barrier a K tile, the epilogue in registers."""
+
+from typing import Any
+
+from tcsched._configs.copies import plan_copy
+from tcsched._configs.mma import MMA_K_BYTES, MMA_N, MmaRules
+from tcsched._configs.rules import WARP
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.mma.columns import QUAD, ColumnRuns
+from tcsched._templates.mma.fragments import Fragments, Sums
+from tcsched._templates.problem import Problem, Program
+from tcsched._templates.tirx import ptx
+from tcsched._templates.tirx.builder import KernelBuilder, select
+from tcsched._templates.tirx.operand_copy import OperandCopy, commit_copies, wait_for_copies
+from tcsched._templates.tirx.output import Epilogue, Runs, assemble, plane_of, product_sink
+from tcsched._templates.tirx.places import Place
+from tcsched._templates.tirx.tiles import locate_tile, tiling
+from tcsched._workloads.access import Role
+
+_ROWS_AT_ONCE = WARP // QUAD  # a warp's quads hold eight neighbouring rows
+
+
+def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
+    view, rules = problem.view, MmaRules()
+    kernel = KernelBuilder(name, rules.threads(config), view.workload.dynamic)
+    block = _Block(kernel, problem, config)
+    block.fill_pipeline()
+    block.multiply()
+    block.write_output()
+    product = kernel.finish(tiling(view, config), view.workload.extents, rules.shared_bytes(view, config))
+    return assemble(problem, config, gpu.arch, product)
+
+
+class _Block:
+    def __init__(self, kernel: KernelBuilder, problem: Problem, config: Config) -> None:
+        self.kernel, self.view, self.config = kernel, problem.view, config
+        self.sink, self.stages = product_sink(problem, config), config["stages"]
+        self.warp_m, self.warp_n = config["block_m"] // config["warps_m"], config["block_n"] // config["warps_n"]
+        self.tile = locate_tile(kernel, self.view, config, kernel.block)
+        self.lane, warp = kernel.let("lane", kernel.thread % WARP), kernel.thread // WARP
+        self.warp_row = kernel.let("warp_row", warp // config["warps_n"] * self.warp_m)
+        self.warp_column = kernel.let("warp_column", warp % config["warps_n"] * self.warp_n)
+
+        a, b = self.view.operands
+        a_plan = plan_copy(*a, config["block_m"], config["block_k"], kernel.threads)
+        b_plan = plan_copy(*b, config["block_n"], config["block_k"], kernel.threads)
+        run_tiles = min(max(1, self.sink.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
+        self.runs = ColumnRuns(run_tiles, reorders_b=b_plan.kind.along == Role.REDUCTION)
+        self.copies = (
+            OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread),
+            OperandCopy(kernel, self.view, b, b_plan, self.tile, kernel.thread, self.runs.column_of_line),
+        )
+        self.stage_bytes = sum(copy.nbytes for copy in self.copies)
+        self.shared = kernel.shared_memory()
+        self.fragments = (
+            Fragments(kernel, self.copies[0], self.lane, self.warp_row, self.warp_m),
+            Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
+        )
+        self.sums = Sums(kernel, self.view.workload.accumulate, self.warp_m, self.warp_n)
+
+    def fill_pipeline(self) -> None:
+        for stage in range(self.stages - 1):
+            if self._has_k_tile(stage):
+                for request in self._requests(stage * self.stage_bytes):
+                    request()
+                self._end_copies(stage * self.stage_bytes)
+            commit_copies(self.kernel)
+        self._await_stage()
+        self._load_fragments(into=0, stage=0, k_step=0)
+
+    def multiply(self) -> None:
+        """Each trip multiplies one stage, while it refills the stage that the trip before had read.
+
+        Past the last K tile the copies only write zeros, so the loop needs no branch.
+        """
+        kernel, last_stage = self.kernel, (self.stages - 1) * self.stage_bytes
+        reading, filling = kernel.variable("reading", 0), kernel.variable("filling", last_stage)
+        steps = self.config["block_k"] * self.view.a.itemsize // MMA_K_BYTES
+        refills = self._has_k_tile(self.stages - 1)
+        with kernel.loop("k_tile", self.tile.k_tiles):
+            requests = self._requests(filling) if refills else []
+            # Loads into registers go first, to be done when they are stored; asynchronous copies are spread out.
+            shares = max(1, steps - 1) if all(copy.kind.is_async for copy in self.copies) else 1
+            for step in range(steps):
+                if step < steps - 1:
+                    self._load_fragments((step + 1) % 2, reading, step + 1)
+                for request in requests[step * len(requests) // shares : (step + 1) * len(requests) // shares]:
+                    request()
+                if step == steps - 1:
+                    # This stage is all in registers by now, so one barrier both frees it and opens the next.
+                    if refills:
+                        self._end_copies(filling)
+                    commit_copies(kernel)
+                    self._await_stage()
+                    kernel.assign(filling, reading)
+                    kernel.assign(reading, select(reading == last_stage, 0, reading + self.stage_bytes))
+                    self._load_fragments((step + 1) % 2, reading, 0)
+                self.sums.multiply(*(fragments.sets[step % 2] for fragments in self.fragments))
+            if steps % 2:
+                for fragments in self.fragments:
+                    fragments.take_second_set()
+        wait_for_copies(kernel, 0)  # no copy may outlive the block that owns its shared memory
+
+    def write_output(self) -> None:
+        kernel, tile, extent = self.kernel, self.tile, (self.config["block_m"], self.config["block_n"])
+        batch, in_quad = plane_of(self.view, tile.split, tile.batch), self.lane % QUAD
+        row = Place(kernel.let("row", tile.row + self.warp_row + self.lane // QUAD))
+        column = Place(kernel.let("column", tile.column + self.warp_column + self.runs.first_column(in_quad)))
+        epilogue = Epilogue(kernel, self.view, self.sink, batch, extent)
+        out = Runs(kernel, self.view, self.sink.out, batch, extent)
+        rows = range(0, self.warp_m, _ROWS_AT_ONCE)
+        for first in range(0, self.warp_n // MMA_N, self.runs.tiles):
+            run_start = column + first * MMA_N
+            for down in rows:
+                pairs = [self.sums.pair(down, first + index) for index in range(self.runs.tiles)]
+                sums = self.sums.values(self.runs.gather(kernel, pairs, in_quad))
+                out.write(row + down, run_start, epilogue.finish(row + down, run_start, sums))
+
+    def _has_k_tile(self, index: int) -> bool:
+        return not isinstance(self.tile.k_tiles, int) or index < self.tile.k_tiles
+
+    def _operand_stages(self, stage: Any) -> tuple[Any, Any]:
+        return self.shared + stage, self.shared + stage + self.copies[0].nbytes
+
+    def _requests(self, stage: Any) -> list[Any]:
+        pairs = zip(self.copies, self._operand_stages(stage), strict=True)
+        return [request for copy, address in pairs for request in copy.requests(address)]
+
+    def _end_copies(self, stage: Any) -> None:
+        for copy, address in zip(self.copies, self._operand_stages(stage), strict=True):
+            copy.advance()
+            copy.deposit(address)
+
+    def _await_stage(self) -> None:
+        wait_for_copies(self.kernel, self.stages - 2)
+        ptx.block_barrier(self.kernel)
+
+    def _load_fragments(self, into: int, stage: Any, k_step: int) -> None:
+        for fragments, address in zip(self.fragments, self._operand_stages(stage), strict=True):
+            fragments.load(into, address, k_step)

@@ -1,0 +1,1 @@
+"""What the templates that are written directly in TIRx share."""

@@ -1,0 +1,235 @@
+"""Copying an operand from global to shared memory, one K tile after another, with no division on the way."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tcsched._configs.copies import WORD_BYTES, CopyPlan
+from tcsched._templates.tirx import ptx
+from tcsched._templates.tirx.builder import KernelBuilder, all_of, intrinsic, select, total, typed
+from tcsched._templates.tirx.places import Locator, Place, Position, is_before_edge, is_within
+from tcsched._templates.tirx.tiles import Swizzle, Tile
+from tcsched._workloads.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.sizes import known_factor
+from tcsched._workloads.views import GemmView
+
+K = Role.REDUCTION
+
+
+class _Cursor:
+    """A position that steps along the reduction by adding digit to digit, with carries."""
+
+    def __init__(self, locator: Locator, start: Position, k: Any, block_k: int) -> None:
+        self.kernel, self.locator, self.block_k = locator.kernel, locator, block_k
+        values = [self.kernel.let("k_digit", value) for value in locator.split(K, k)]
+        self._inner_digits = [self.kernel.variable("k_digit", value) for value in values[1:]]
+        at = start + locator.of_digits(K, values)
+        self._address = self.kernel.variable(f"{locator.access.tensor.name}_cursor", at.offset, "int64")
+        stepping = [any(digit.steps[slot] for digit in locator.access.digits[K]) for slot in range(1, len(at.terms))]
+        self._coordinates = [
+            self.kernel.variable("k_coordinate", value) if steps else self.kernel.let("k_coordinate", value)
+            for value, steps in zip(at.coordinates, stepping, strict=True)
+        ]
+        self._changes = [True, *stepping]
+
+    @property
+    def position(self) -> Position:
+        return Position.of([self._address, *self._coordinates])
+
+    def advance(self) -> None:
+        digits, increments = self.locator.access.digits[K], self.locator.split(K, self.block_k)
+        position = self.position + self.locator.of_digits(K, increments)
+        carry: Any = 0
+        for level in range(len(digits) - 1, 0, -1):
+            extent, register = known_factor(digits[level].extent), self._inner_digits[level - 1]
+            value = self.kernel.let("digit", total([register, increments[level], carry]))
+            wraps = self.kernel.let("wraps", value >= extent)
+            self.kernel.assign(register, select(wraps, value - extent, value))
+            carry = select(wraps, 1, 0)
+            jump = self.locator.moved(digits[level - 1], 1) + self.locator.moved(digits[level], -extent)
+            jumps = [select(wraps, by, 0) if by else 0 for by in jump.coordinates]
+            position += Position.of([select(wraps, jump.offset, 0, "int64"), *jumps])
+        registers, values = [self._address, *self._coordinates], [position.offset, *position.coordinates]
+        for register, value in itertools.compress(zip(registers, values, strict=True), self._changes):
+            self.kernel.assign(register, value)
+
+
+class OperandCopy:
+    """One thread's part in the copy. For each K tile: run `requests`, then `advance`, then `deposit`.
+
+    What lies outside the tensor or past the reduction's end arrives as zeros. `order` says which row or column of
+    the tile each line of shared memory holds; it may only permute the bits of its argument.
+    """
+
+    def __init__(
+        self,
+        kernel: KernelBuilder,
+        view: GemmView,
+        operand: tuple[Access, Role],
+        plan: CopyPlan,
+        tile: Tile,
+        thread: Any,
+        order: Callable[[Any], Any] = lambda line: line,
+    ) -> None:
+        self.kernel, self.view, self.plan, self.order = kernel, view, plan, order
+        self.access, self.role = operand
+        self.kind = plan.kind
+        self._extent, self._block_k = self._own_and_k(*plan.tile)
+        self.swizzle = Swizzle((self._block_k if self.kind.k_major else self._extent) * self.access.itemsize)
+        self.nbytes = self._extent * self._block_k * self.access.itemsize
+        self._works = True if plan.working_threads == plan.threads else thread < plan.working_threads
+
+        own, k = (kernel.let("in_tile", index) for index in self._own_and_k(*self._first_patch(thread)))
+        self._shared_offset = kernel.let("copy_offset", self.swizzle.offset(*self._line_and_byte(own, k)))
+        self._own = Place(kernel.let("own_index", tile.start(self.role) + self._ordered(own)))
+        self._locator = Locator(kernel, self.access, tile.batch)
+        self._start_reduction(tile, k)
+        for patch in self._patches():
+            for across, along in self._vectors(patch):
+                self._own_part(self._own_and_k(across, along)[0])  # named here, outside the main loop
+        self._loaded: dict[tuple[int, int], list[Any]] = {}
+
+    def requests(self, stage: Any) -> list[Callable[[], None]]:
+        """The reads of the current K tile, which the caller may spread among its multiplications."""
+        if self.kind.is_async:
+            return [functools.partial(self._copy_async, stage, *patch) for patch in self._patches()]
+        return [functools.partial(self._load, *at) for patch in self._patches() for at in self._vectors(patch)]
+
+    def advance(self) -> None:
+        for cursor in self._cursors.values():
+            cursor.advance()
+        self.kernel.assign(self._k_left, self._k_left - self._block_k)
+
+    def deposit(self, stage: Any) -> None:
+        """Store what passed through registers. Called as late as possible, it hides the loads' latency."""
+        if self.kind.is_async:
+            return
+        for patch in self._patches():
+            pieces = [word for at in self._vectors(patch) for word in self._loaded[at]]
+            words = [self.kernel.let("word", word) for word in ptx.join_words(pieces, self._vector_bytes)]
+            if self.kind.transposes:
+                for index, word in enumerate(_transposed_bytes(words)):
+                    address = self._shared_address(stage, patch[0], patch[1] + index)
+                    ptx.store(self.kernel, "shared", address, [word], WORD_BYTES, self._works)
+            else:
+                ptx.store(self.kernel, "shared", self._shared_address(stage, *patch), words, VECTOR_BYTES, self._works)
+
+    @property
+    def _vector_bytes(self) -> int:
+        return self.kind.vector * self.access.itemsize
+
+    def _own_and_k(self, across: Any, along: Any) -> tuple[Any, Any]:
+        return (across, along) if self.kind.along == K else (along, across)
+
+    def _line_and_byte(self, own: Any, k: Any) -> tuple[Any, Any]:
+        line, element = (own, k) if self.kind.k_major else (k, own)
+        return line, element * self.access.itemsize
+
+    def _ordered(self, own: Any) -> Any:
+        return self.order(own) if self.kind.along == K else own
+
+    def _first_patch(self, thread: Any) -> tuple[Any, Any]:
+        # Neighbouring threads read neighbouring vectors. A transposing copy first takes four lines, which lie in
+        # different banks once they are turned.
+        near = min(WORD_BYTES, self.plan.grid[0]) if self.kind.transposes else 1
+        along = thread // near % self.plan.grid[1]
+        across = thread // (near * self.plan.grid[1]) * near + thread % near
+        return across * self.plan.patch[0], along * self.plan.patch[1]
+
+    def _patches(self) -> list[tuple[int, int]]:
+        steps = (range(0, self.plan.tile[i], self.plan.patch[i] * self.plan.grid[i]) for i in range(2))
+        return [(across, along) for across, along in itertools.product(*steps)]
+
+    def _vectors(self, patch: tuple[int, int]) -> list[tuple[int, int]]:
+        return [
+            (patch[0] + across, patch[1] + along)
+            for across in range(self.plan.patch[0])
+            for along in range(0, self.plan.patch[1], self.kind.vector)
+        ]
+
+    def _start_reduction(self, tile: Tile, k: Any) -> None:
+        locator, digits = self._locator, self.access.digits[K]
+        start = locator.start
+        if len(self.access.digits[self.role]) <= 1:
+            start += locator.part(self.role, self._own)
+        # While no K tile straddles a carry, the block's threads share their digits, and one cursor serves all.
+        self._one_cursor = len(digits) <= 1 or known_factor(digits[-1].extent) % self._block_k == 0
+        if self._one_cursor:
+            start += locator.moved(digits[-1], k) if digits else locator.of_digits(K, [])
+            self._cursors = {0: _Cursor(locator, start, tile.k_start, self._block_k)}
+        else:
+            ks = sorted({self._own_and_k(*at)[1] for patch in self._patches() for at in self._vectors(patch)})
+            self._cursors = {at: _Cursor(locator, start, tile.k_start + k + at, self._block_k) for at in ks}
+        self._ragged_k = known_factor(self.view.extent(K)) % self._block_k != 0
+        self._k_left = self.kernel.variable("k_left", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
+
+    def _own_part(self, own: int) -> Position:
+        digits = self.access.digits[self.role]
+        if len(digits) > 1:
+            return self._locator.part(self.role, self._own + self._ordered(own))
+        return self._locator.of_digits(self.role, [self._ordered(own)] * len(digits))
+
+    def _source(self, across: int, along: int) -> tuple[Position, Any]:
+        """Where a vector is, and whether it lies within the GEMM's edges."""
+        own, k = self._own_and_k(across, along)
+        position = self._cursors[0 if self._one_cursor else k].position + self._own_part(own)
+        if self._one_cursor and self.access.digits[K]:
+            position += self._locator.moved(self.access.digits[K][-1], k)
+        own_inside = is_before_edge(self.kernel, self.view, self.role, self._own + self._ordered(own), self._extent)
+        return position, all_of(own_inside, self._k_left > (k if self._ragged_k else 0))
+
+    def _shared_address(self, stage: Any, across: int, along: int) -> Any:
+        return self.swizzle.moved(stage, self._shared_offset, *self._line_and_byte(*self._own_and_k(across, along)))
+
+    def _copy_async(self, stage: Any, across: int, along: int) -> None:
+        position, within_edges = self._source(across, along)
+        inside = all_of(within_edges, self._locator.inside(position))
+        cache = "cg" if self._vector_bytes == VECTOR_BYTES else "ca"  # only full vectors can bypass L1
+        guard = {} if self._works is True else {"works": self._works}
+        ptx.instruction(
+            self.kernel,
+            "@{works} " * len(guard)
+            + f"cp.async.{cache}.shared.global.L2::128B [{{to}}], [{{source}}], {{size}}, {{skip}};",
+            to=self._shared_address(stage, across, along),
+            source=position.offset,
+            size=self._vector_bytes,
+            skip=select(inside, 0, 1) == 1,
+            **guard,
+        )
+
+    def _load(self, across: int, along: int) -> None:
+        position, within_edges = self._source(across, along)
+        masked = self.kind.vector > 1
+        inside = all_of(self._works, within_edges, self._locator.inside(position, ignoring_masks=masked))
+        words = ptx.load_global(self.kernel, position.offset, self._vector_bytes, inside)
+        for slot, bound in enumerate(self.access.bounds):
+            if masked and bound.is_mask:
+                words = self._masked(words, position.coordinates[slot], slot)
+        self._loaded[across, along] = words
+
+    def _masked(self, words: list[Any], coordinate: Any, slot: int) -> list[Any]:
+        step, size = known_factor(self.access.digits[self.kind.along][-1].steps[slot + 1]), self.access.itemsize
+        limit, ones = self.access.bounds[slot].limit, 2 ** (8 * size) - 1
+        keep = [select(is_within(coordinate + i * step, limit), ones, 0, "uint32") for i in range(self.kind.vector)]
+        masks = ptx.join_words([typed(mask, "uint32") for mask in keep], size)
+        # The mask is named now, since the cursor will have moved on by the time that the word is stored.
+        return [word & self.kernel.let("mask", mask) for word, mask in zip(words, masks, strict=True)]
+
+
+def _transposed_bytes(words: Sequence[Any]) -> list[Any]:
+    """Four words as a 4×4 matrix of bytes, turned."""
+
+    def permute(low: Any, high: Any, selector: int) -> Any:
+        return intrinsic("uint32", "__byte_perm", low, high, selector)
+
+    pairs = [(permute(words[0], words[1], pick), permute(words[2], words[3], pick)) for pick in (0x5140, 0x7362)]
+    return [permute(first, second, pick) for first, second in pairs for pick in (0x5410, 0x7632)]
+
+
+def commit_copies(kernel: KernelBuilder) -> None:
+    ptx.instruction(kernel, "cp.async.commit_group;")
+
+
+def wait_for_copies(kernel: KernelBuilder, still_pending: int) -> None:
+    ptx.instruction(kernel, "cp.async.wait_group {count};", count=still_pending)

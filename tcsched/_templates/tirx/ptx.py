@@ -1,0 +1,146 @@
+"""Inline PTX, and the instructions that every template needs."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tvm
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from tcsched._templates.tirx.builder import KernelBuilder, cast, intrinsic, total, typed
+from tcsched._workloads.dtypes import itemsize
+
+_C_TYPE_AND_CONSTRAINT = {
+    "bool": ("int", "r"),
+    "uint16": ("unsigned short", "h"),
+    "int32": ("int", "r"),
+    "uint32": ("unsigned", "r"),
+    "float32": ("float", "f"),
+    "int64": ("long long", "l"),
+    "uint64": ("unsigned long long", "l"),
+}
+
+
+@dataclass(frozen=True)
+class Written:
+    """Registers that an instruction sets; with `also_read`, it updates them."""
+
+    registers: Any
+    also_read: bool = False
+
+
+def instruction(kernel: KernelBuilder, text: str, *, pure: bool = False, **operands: Any) -> None:
+    """Emit `text`, with each `{name}` standing for an operand.
+
+    A list becomes a vector operand, a boolean expression a predicate, and an int an immediate. Unless it is `pure`,
+    the compiler neither moves nor drops the instruction.
+    """
+    values: list[Any] = []
+    parameters: list[str] = []
+    constraints: dict[bool, list[str]] = {True: [], False: []}
+    predicates: list[str] = []
+
+    def place(value: Any, mode: str) -> str:
+        if type(value) is int:
+            return str(value)
+        value, slot = tvm.runtime.convert(value), len(values)
+        value = tirx.const(value, "bool") if isinstance(value, bool) else value
+        c_type, constraint = _C_TYPE_AND_CONSTRAINT[str(value.ty.dtype)]
+        values.append(value)
+        parameters.append(f"{c_type}{'&' if mode else ''} v{slot}")
+        constraints[bool(mode)].append(f'"{mode}{constraint}"(v{slot})')
+        if str(value.ty.dtype) != "bool":
+            return f"%{slot}"
+        predicates.append(f".reg .pred p{slot}; setp.ne.b32 p{slot}, %{slot}, 0; ")
+        return f"p{slot}"
+
+    names = {}
+    # Inline assembly numbers its outputs first.
+    for name, operand in sorted(operands.items(), key=lambda item: not isinstance(item[1], Written)):
+        mode = ("+" if operand.also_read else "=") if isinstance(operand, Written) else ""
+        value = operand.registers if mode else operand
+        is_vector = isinstance(value, Sequence)
+        names[name] = "{" + ", ".join(place(v, mode) for v in value) + "}" if is_vector else place(value, mode)
+    code = "".join(predicates) + text.format(**names)
+    code = f"{{ {code} }}" if ".reg" in code else code
+    statement = f'"{code}" : {", ".join(constraints[True])} : {", ".join(constraints[False])}'
+    statement = f"asm({statement})" if pure else f'asm volatile({statement} : "memory")'
+    mnemonic = re.findall(r"[a-z_]+(?:\.[a-z_]+)?", re.sub(r"\{\w+\}", "", text.rstrip(";").split(";")[-1])) or ["pin"]
+    function = f"{mnemonic[0].replace('.', '_')}_{hashlib.sha256(statement.encode()).hexdigest()[:6]}"
+    source = f"__device__ __forceinline__ void {function}({', '.join(parameters)}) {{\n  {statement};\n}}\n"
+    kernel.emit(tirx.Evaluate(cuda_func_call(function, *values, source_code=source)))
+
+
+def block_barrier(kernel: KernelBuilder) -> None:
+    instruction(kernel, "bar.sync 0;")
+
+
+def _memory_type(nbytes: int) -> str:
+    return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[nbytes]
+
+
+def _data(words: Sequence[Any]) -> Any:
+    return words if len(words) > 1 else words[0]
+
+
+def load_global(kernel: KernelBuilder, address: Any, nbytes: int, inside: Any) -> list[Any]:
+    """The words at `address` of a tensor that the kernel does not write; zeros unless `inside`."""
+    words = kernel.registers("loaded", max(1, nbytes // 4), "uint32")
+    text = f"ld.global.nc.{_memory_type(nbytes)} {{data}}, [{{address}}];"
+    if inside is True:
+        instruction(kernel, text, data=Written(_data(words)), address=address)
+        return words
+    for word in words:
+        kernel.assign(word, 0)
+    if inside is not False:
+        data = Written(_data(words), also_read=True)
+        instruction(kernel, "@{inside} " + text, data=data, address=address, inside=inside)
+    return words
+
+
+def store(
+    kernel: KernelBuilder, space: str, address: Any, words: Sequence[Any], nbytes: int, inside: Any = True
+) -> None:
+    text = f"st.{space}.{_memory_type(nbytes)} [{{address}}], {{data}};"
+    if inside is True:
+        instruction(kernel, text, address=address, data=_data(words))
+    elif inside is not False:
+        instruction(kernel, "@{inside} " + text, address=address, data=_data(words), inside=inside)
+
+
+def join_words(pieces: Sequence[Any], piece_bytes: int) -> list[Any]:
+    """Little-endian words from zero-extended pieces. A last word may be partly filled."""
+    each = max(1, 4 // piece_bytes)
+    return [
+        total([piece << typed(8 * piece_bytes * i, "uint32") for i, piece in enumerate(pieces[start : start + each])])
+        for start in range(0, len(pieces), each)
+    ]
+
+
+def pack(kernel: KernelBuilder, values: Sequence[Any], dtype: str) -> list[Any]:
+    if dtype == "float16":
+        bits = [intrinsic("uint16", "__half_as_ushort", value) for value in values]
+        if len(bits) == 1:
+            return [bits[0].astype("uint32")]
+        words = kernel.registers("packed", len(bits) // 2, "uint32")
+        for index, word in enumerate(words):
+            # Written as a move, so that ptxas converts both halves in one instruction.
+            instruction(kernel, "mov.b32 {to}, {pair};", to=Written(word), pair=bits[2 * index :][:2], pure=True)
+        return words
+    if dtype == "float32":
+        return [intrinsic("uint32", "__float_as_uint", value) for value in values]
+    unsigned = [value.astype("uint8") if dtype == "int8" else value for value in values]
+    return join_words([cast(value, "uint32") for value in unsigned], itemsize(dtype))
+
+
+def unpack(words: Sequence[Any], dtype: str, count: int) -> list[Any]:
+    each = 4 // itemsize(dtype)
+    fields = [words[i // each] >> typed(8 * itemsize(dtype) * (i % each), "uint32") for i in range(count)]
+    if dtype == "float16":
+        return [intrinsic(dtype, "__ushort_as_half", field.astype("uint16")) for field in fields]
+    if dtype == "float32":
+        return [intrinsic(dtype, "__uint_as_float", field) for field in fields]
+    return [field.astype(dtype) for field in fields]
