@@ -1,6 +1,7 @@
 """The CUDA driver, through cuda-bindings: whether there is a usable GPU, which one it is, and checked calls."""
 
 import functools
+import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +10,7 @@ from tcsched._errors import Failed, Refused
 DRIVER_LIBRARY = "libcuda.so.1"
 OLDEST_DRIVER = 13000  # as cuDriverGetVersion gives it: CUDA 13.0, which came with driver 580
 STAND_IN_MARK = "(tcsched stand-in)"  # ends the name of every device of the stand-in driver
+STAND_IN_VARIABLE = "TCSCHED_STAND_IN"  # set in a process that is meant to use it
 
 
 class NoGpu(Refused):
@@ -94,3 +96,11 @@ def local_device(ordinal: int = 0) -> LocalDevice:
         l2_bytes=attribute("L2_CACHE_SIZE"),
         driver_version=checked(cuda.cuDriverGetVersion(), doing),
     )
+
+
+def preload_cuda_runtime() -> None:
+    """Call it before `import tvm`, which quietly does without GPUs if it cannot find the wheel's libcudart."""
+    if STAND_IN_VARIABLE not in os.environ:
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+
+        load_nvidia_dynamic_lib("cudart")

@@ -1,0 +1,58 @@
+"""The environment variables that put a process on the stand-in driver."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tcsched._cuda import DRIVER_LIBRARY, OLDEST_DRIVER, STAND_IN_MARK, STAND_IN_VARIABLE
+from tcsched._errors import Failed
+from tcsched._gpus import resolve_gpu
+
+FOLDER = Path(__file__).resolve().parent
+
+
+def stand_in_environment(
+    gpu: Any, *, checks: bool = True, execute: bool = True, driver_version: int = OLDEST_DRIVER
+) -> dict[str, str]:
+    """This process's environment, changed so that a child finds the stand-in, playing `gpu`.
+
+    Without `checks` it does not look for races. Without `execute` it checks and counts launches, but runs none.
+    """
+    if not (FOLDER / DRIVER_LIBRARY).exists():
+        raise Failed(f"the stand-in driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
+    played = resolve_gpu(gpu)
+    settings = (  # in the order of `Settings` in state.h
+        played.capability,
+        played.sms,
+        played.shared_bytes_per_block,
+        played.shared_bytes_per_sm,
+        played.threads_per_sm,
+        played.l2_bytes,
+        driver_version,
+        int(checks),
+        int(execute),
+        f"{played.name.upper()} {STAND_IN_MARK}",
+    )
+    return {
+        **os.environ,
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("LD_LIBRARY_PATH")])),
+        STAND_IN_VARIABLE: " ".join(map(str, settings)),
+        f"{STAND_IN_VARIABLE}_PYTHON": sys.executable,
+    }
+
+
+def run_on_stand_in(command: Sequence[Any], gpu: Any, **options: Any) -> subprocess.CompletedProcess[Any]:
+    """`subprocess.run`, on the stand-in."""
+    return subprocess.run(command, env=stand_in_environment(gpu), **options)
+
+
+def launch_counts() -> Counter[str]:
+    """In a process on the stand-in: how often each kernel has run."""
+    report = ctypes.CDLL(DRIVER_LIBRARY).tcsched_stand_in_launches
+    report.restype = ctypes.c_char_p
+    return Counter({name: int(count) for name, count in map(str.split, report().decode().splitlines())})

@@ -1,0 +1,59 @@
+// Statuses. The text of one is the reason for its latest occurrence, so a caller's own message says what went wrong.
+#include <cstdio>
+#include <set>
+
+#include "state.h"
+
+std::mutex& driver_lock = lasting<std::mutex>();
+
+namespace {
+
+auto& latest = lasting<std::map<Status, const char*>>();
+auto& texts = lasting<std::set<std::string>>();  // callers may keep the pointers
+
+const char* name_of(Status status) {
+  switch (status) {
+    case kSuccess: return "CUDA_SUCCESS";
+    case kInvalidValue: return "CUDA_ERROR_INVALID_VALUE";
+    case kOutOfMemory: return "CUDA_ERROR_OUT_OF_MEMORY";
+    case kNotInitialized: return "CUDA_ERROR_NOT_INITIALIZED";
+    case kNoDevice: return "CUDA_ERROR_NO_DEVICE";
+    case kInvalidDevice: return "CUDA_ERROR_INVALID_DEVICE";
+    case kInvalidImage: return "CUDA_ERROR_INVALID_IMAGE";
+    case kInvalidContext: return "CUDA_ERROR_INVALID_CONTEXT";
+    case kNoBinaryForGpu: return "CUDA_ERROR_NO_BINARY_FOR_GPU";
+    case kInvalidPtx: return "CUDA_ERROR_INVALID_PTX";
+    case kOperatingSystem: return "CUDA_ERROR_OPERATING_SYSTEM";
+    case kInvalidHandle: return "CUDA_ERROR_INVALID_HANDLE";
+    case kIllegalState: return "CUDA_ERROR_ILLEGAL_STATE";
+    case kNotFound: return "CUDA_ERROR_NOT_FOUND";
+    case kLaunchFailed: return "CUDA_ERROR_LAUNCH_FAILED";
+    case kNotSupported: return "CUDA_ERROR_NOT_SUPPORTED";
+    case kCaptureUnsupported: return "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Status remember(const Error& error) {
+  latest[error.status] = texts.insert(error.text).first->c_str();
+  // Many callers show only a status's name, which says too little about a kernel.
+  static std::string printed;
+  if ((error.status == kLaunchFailed || error.status == kInvalidPtx) && printed != error.text) {
+    printed = error.text;
+    std::fprintf(stderr, "tcsched stand-in: %s\n", printed.c_str());
+  }
+  return error.status;
+}
+
+EXPORT Status cuGetErrorName(Status status, const char** name) {
+  return entry(Needs::kNothing, [&] { require((result(name) = name_of(status)), kInvalidValue, "unknown status"); });
+}
+
+EXPORT Status cuGetErrorString(Status status, const char** text) {
+  return entry(Needs::kNothing, [&] {
+    result(text) = latest.count(status) ? latest[status] : name_of(status);
+    require(*text, kInvalidValue, "unknown status");
+  });
+}

@@ -1,0 +1,118 @@
+// Device memory. It is host memory that starts as 0xff bytes, and only what was allocated here counts as such.
+#include <unistd.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "state.h"
+
+namespace {
+
+constexpr size_t kAlignment = 256;
+auto& sizes = lasting<std::map<Address, size_t>>();
+size_t bytes_in_use = 0;
+
+size_t capacity() { return size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
+
+void* on_device(Address address, size_t size) {
+  auto next = sizes.upper_bound(address);
+  bool inside = size == 0;
+  if (!inside && next != sizes.begin()) {
+    auto [start, length] = *--next;
+    inside = address - start <= length && size <= length - (address - start);
+  }
+  require(inside, kInvalidValue, "the bytes do not lie within one device allocation");
+  return reinterpret_cast<void*>(address);
+}
+
+void copy(void* target, const void* source, size_t size, Stream* stream) {
+  require(size == 0 || (target && source), kInvalidValue, "a host pointer is NULL");
+  enqueue(stream, [=] { std::memmove(target, source, size); });
+}
+
+}  // namespace
+
+std::vector<tcemu_allocation> allocations() {
+  std::vector<tcemu_allocation> all;
+  for (auto [address, size] : sizes) all.push_back({address, size, reinterpret_cast<void*>(address), nullptr, 0});
+  return all;
+}
+
+EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
+  return entry(Needs::kNoFault, [&] {
+    result(total) = capacity();
+    result(free) = capacity() - bytes_in_use;
+  });
+}
+
+EXPORT Status cuMemAlloc_v2(Address* address, size_t size) {
+  return entry(Needs::kNoFault, [&] {
+    forbid_during_capture();
+    require(address && size, kInvalidValue, "an allocation needs a result pointer and at least one byte");
+    void* memory = nullptr;
+    bool fits = size <= capacity() - bytes_in_use && posix_memalign(&memory, kAlignment, size) == 0;
+    require(fits, kOutOfMemory, "out of memory");
+    std::memset(memory, 0xff, size);
+    *address = reinterpret_cast<Address>(memory);
+    sizes[*address] = size;
+    bytes_in_use += size;
+  });
+}
+
+// Unlike a GPU's, it still works after a fault: TVM aborts if freeing fails, and the fault's text would be lost.
+EXPORT Status cuMemFree_v2(Address address) {
+  return entry(Needs::kInit, [&] {
+    if (!address) return;
+    require(sizes.count(address), kInvalidValue, "the address is not the start of a device allocation");
+    bytes_in_use -= sizes.extract(address).mapped();
+    std::free(reinterpret_cast<void*>(address));
+  });
+}
+
+EXPORT Status cuMemcpyHtoDAsync_v2(Address target, const void* source, size_t size, Stream* stream) {
+  return entry(Needs::kNoFault, [&] { copy(on_device(target, size), source, size, stream); });
+}
+
+EXPORT Status cuMemcpyDtoHAsync_v2(void* target, Address source, size_t size, Stream* stream) {
+  return entry(Needs::kNoFault, [&] { copy(target, on_device(source, size), size, stream); });
+}
+
+EXPORT Status cuMemcpyDtoDAsync_v2(Address target, Address source, size_t size, Stream* stream) {
+  return entry(Needs::kNoFault, [&] { copy(on_device(target, size), on_device(source, size), size, stream); });
+}
+
+EXPORT Status cuMemcpyHtoD_v2(Address target, const void* source, size_t size) {
+  return cuMemcpyHtoDAsync_v2(target, source, size, nullptr);
+}
+
+EXPORT Status cuMemcpyDtoH_v2(void* target, Address source, size_t size) {
+  return cuMemcpyDtoHAsync_v2(target, source, size, nullptr);
+}
+
+EXPORT Status cuMemsetD8Async(Address address, unsigned char byte, size_t count, Stream* stream) {
+  return entry(Needs::kNoFault, [&] {
+    void* bytes = on_device(address, count);
+    enqueue(stream, [=] { std::memset(bytes, byte, count); });
+  });
+}
+
+EXPORT Status cuMemsetD32Async(Address address, unsigned word, size_t count, Stream* stream) {
+  return entry(Needs::kNoFault, [&] {
+    require(address % 4 == 0 && count <= SIZE_MAX / 4, kInvalidValue, "the words are misaligned or too many");
+    auto* words = static_cast<unsigned*>(on_device(address, 4 * count));
+    enqueue(stream, [=] { std::fill_n(words, count, word); });
+  });
+}
+
+EXPORT Status cuTensorMapEncodeTiled(void* map, unsigned dtype, unsigned rank, void* address, const uint64_t* dims,
+                                     const uint64_t* strides, const uint32_t* box, const uint32_t* element_strides,
+                                     unsigned interleave, unsigned swizzle, unsigned l2_promotion, unsigned fill) {
+  return entry(Needs::kContext, [&] {
+    require(settings().capability >= 90, kNotSupported, "tensor maps need sm_90 or later");
+    require(map && reinterpret_cast<Address>(map) % 64 == 0, kInvalidValue, "a tensor map must be aligned to 64 bytes");
+    require(dims && box && element_strides && (strides || rank < 2), kInvalidValue, "an array is NULL");
+    const char* broken = tcemu_encode_tensor_map(map, dtype, rank, reinterpret_cast<Address>(address), dims, strides,
+                                                 box, element_strides, interleave, swizzle, l2_promotion, fill);
+    require(!broken, kInvalidValue, broken);
+  });
+}
