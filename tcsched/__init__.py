@@ -10,6 +10,7 @@ from tcsched._version import VERSION as __version__
 _FUNCTIONS = {
     "build": "_api",
     "space": "_api",
+    "estimate": "_cost.estimate",
 }
 _MODULES = ("emulator", "relay", "strategy", "topi")
 

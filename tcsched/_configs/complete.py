@@ -41,6 +41,11 @@ def complete_config(workload: Workload, gpu: Gpu, partial: Mapping[str, Any] | N
     raise errors[0]
 
 
+def complete_under(rules: TemplateRules, workload: Workload, gpu: Gpu, partial: Mapping[str, Any]) -> Config:
+    """As `complete_config`, under rules other than a template's own."""
+    return _completed(rules, view_of(workload), gpu, _checked_values(partial))
+
+
 def describe(config: Mapping[str, Any]) -> str:
     """A config in a few characters, for tables and messages: `mma 128x128x32 w2x2 s3`."""
     text = "{template} {block_m}x{block_n}x{block_k} w{warps_m}x{warps_n} s{stages}".format_map(config)

@@ -49,7 +49,8 @@ class TemplateRules(ABC):
         """Why a complete config cannot serve the workload; None if it can."""
         return self.why_not(view, gpu) or self.block_fault(view, gpu, config) or self.grid_fault(view, config)
 
-    def block_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+    def size_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        """Why the GPU could not launch such a block."""
         needed = self.shared_bytes(view, config)
         if needed > gpu.shared_bytes_per_block:
             return (
@@ -58,7 +59,10 @@ class TemplateRules(ABC):
             )
         if self.threads(config) > MAX_THREADS_PER_BLOCK:
             return f"it needs {self.threads(config)} threads, and a block has at most {MAX_THREADS_PER_BLOCK}."
-        if fault := self.tiling_fault(view, gpu, config):
+        return None
+
+    def block_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        if fault := self.size_fault(view, gpu, config) or self.tiling_fault(view, gpu, config):
             return fault
         if accumulator_registers(view, config) > self.register_budget(config):
             return (

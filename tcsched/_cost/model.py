@@ -1,37 +1,80 @@
-"""Estimated seconds for complete configs."""
+"""The fitted model: physics, corrected by trees."""
 
-from collections.abc import Sequence
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 
-from tcsched._gpus import Gpu
+from tcsched._cost.kernels import Kernels, describe_kernels
+from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.physics import Simulation, simulate
+from tcsched._cost.trees import Forest
+from tcsched._errors import Refused
+from tcsched._gpus import GPUS, Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.records import Workload
-from tcsched._workloads.views import view_of
+
+MODEL_FORMAT = 1
+SHIPPED_MODEL = Path(__file__).with_name("fitted.json")
+
+
+@dataclass(frozen=True)
+class CostModel:
+    parameters: Parameters = field(default_factory=Parameters)
+    levels: Mapping[str, Levels] = field(default_factory=dict)  # by the GPU's name
+    forest: Forest | None = None  # gives the logarithm of a factor on the physical time
+
+    def levels_of(self, gpu: Gpu) -> Levels:
+        """A bare arch, or a variant of a card, borrows from the table's GPU with the same chip."""
+        same_chip = (
+            known.name
+            for known in GPUS.values()
+            if (known.capability, known.l2_bytes) == (gpu.capability, gpu.l2_bytes)
+        )
+        name = gpu.name if gpu.name in self.levels or gpu.name in GPUS else next(same_chip, "")
+        return self.levels.get(name, Levels())
+
+    def simulate(self, kernels: Kernels, gpu: Gpu) -> Simulation:
+        physical = simulate(kernels, gpu, self.parameters, self.levels_of(gpu))
+        if self.forest is None:
+            return physical
+        return replace(physical, seconds=physical.seconds * np.exp(self.forest.predict(physical.features)))
+
+    def to_json(self) -> str:
+        document = {"format": MODEL_FORMAT, **asdict(self)}
+        lines = (
+            f"{json.dumps(key)}: {json.dumps(value, default=np.ndarray.tolist)}" for key, value in document.items()
+        )
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @classmethod
+    def from_json(cls, text: str) -> "CostModel":
+        document = json.loads(text)
+        if document["format"] != MODEL_FORMAT:
+            raise Refused(f"the cost model has format {document['format']!r}, and this tcsched reads {MODEL_FORMAT}.")
+        levels = {name: Levels(**values) for name, values in document["levels"].items()}
+        forest = None
+        if trees := document["forest"]:
+            arrays = (np.array(trees[key]) for key in ("features", "thresholds", "leaves"))
+            forest = Forest(tuple(trees["feature_names"]), *arrays)
+        return cls(Parameters(**document["parameters"]), levels, forest)
+
+
+@functools.cache
+def shipped_model() -> CostModel:
+    return CostModel.from_json(SHIPPED_MODEL.read_text(encoding="utf-8"))
+
+
+def simulate_configs(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Simulation:
+    return shipped_model().simulate(describe_kernels(workload, gpu, configs), gpu)
 
 
 def rank(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> np.ndarray:
     """The estimated seconds of each complete config, in the order given."""
-    view = view_of(workload)
-    batch, rows, columns, depth = view.shape
-    size = view.a.itemsize
-    keys = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")
-    bm, bn, bk, wm, wn, stages, split = np.array([[c[key] for key in keys] for c in configs], float).reshape(-1, 7).T
-    rate = np.array(
-        [{"wmma": 0.6, "mma": 0.62 if gpu.capability >= 90 else 0.9}.get(c["template"], 0.8) for c in configs]
-    )
-    blocks = batch * np.ceil(rows / bm) * np.ceil(columns / bn) * split
-    steps = np.ceil(np.ceil(depth / bk) / split)
-    per_sm = np.ceil(blocks / gpu.sms)
-    resident = np.clip(gpu.shared_bytes_per_sm // (stages * (bm + bn) * bk * size), 1, 4)
-    tensor = bm * bn * bk * gpu.sms / gpu.peak_macs_per_s(workload.accumulate) / rate
-    shared = (wn * bm + wm * bn + bm + bn) * bk * size / 190e9
-    loads = (bm + bn) * bk * size / 45e9
-    chain = tensor * np.maximum(1, 4 / (wm * wn)) + 5e-8 + 6e-7 / np.maximum(stages - 1, 0.8)
-    dram = batch * (rows + columns) * depth * size / (0.85e9 * gpu.dram_gb_per_s)
-    terms = (*(per_sm * steps * t for t in (tensor, shared, loads)), np.ceil(per_sm / resident) * steps * chain, dram)
-    finish = (split > 1) * (2.5e-6 + 8 * split * batch * rows * columns / 2e12)
-    return 2.5e-6 + sum(term**4 for term in terms) ** 0.25 + finish
+    return simulate_configs(workload, gpu, configs).seconds
 
 
 def estimate_seconds(workload: Workload, gpu: Gpu, config: Config) -> float:

@@ -1,0 +1,163 @@
+"""Fit the cost model's constants, then the trees that correct it.
+
+python -m benchmarks.cost.fit DATA [--log measured.jsonl]... [--out tcsched/_cost/fitted.json]
+"""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass, fields, replace
+from pathlib import Path
+
+import click
+import numpy as np
+import xgboost
+from scipy.optimize import least_squares
+
+from benchmarks.cost.data import Sweep, all_sweeps
+from benchmarks.cost.vendor import VendorTable, vendor_tables
+from tcsched._cost.kernels import Kernels
+from tcsched._cost.model import SHIPPED_MODEL, CostModel
+from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.trees import Forest
+from tcsched._gpus import Gpu
+
+# Errors are logarithms of estimated over measured time. One beyond this counts in proportion, not as its square.
+_OUTLIER = 0.1
+# Others' kernels are not ours, so a sweep's order matters more than its level.
+_LEVEL_SHARE = 0.4
+_VENDOR_WEIGHT = 0.5  # of one GPU's vendor table, where one shape's sweeps weigh 1
+_NARROW_LOAD_WEIGHT = 0.4
+_MOST_KERNELS_OF_A_SWEEP = 600
+# How much error it must save to move a constant from its default by a factor of e.
+_PRIOR_WEIGHT = 0.003
+_LEVEL_PRIOR_WEIGHTS = Levels(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)
+_ROUNDS = 2  # of choosing the kernel that stands for each vendor time, and fitting
+
+_TREES, _TREE_DEPTH = 30, 3
+_TREE_SETTINGS = {"eta": 0.05, "max_depth": _TREE_DEPTH, "min_child_weight": 60, "lambda": 60, "base_score": 0.0}
+
+
+@dataclass(frozen=True)
+class _Timings:
+    """All that was measured on one GPU."""
+
+    gpu: Gpu
+    kernels: Kernels
+    seconds: np.ndarray
+    weights: np.ndarray
+    sweeps: np.ndarray  # which sweep each time is from; 0 for a vendor's
+
+    def errors(self, model: CostModel, level_share: float) -> np.ndarray:
+        errors = np.log(model.simulate(self.kernels, self.gpu).seconds / self.seconds)
+        totals = np.maximum(np.bincount(self.sweeps, self.weights), 1e-12)
+        levels = np.bincount(self.sweeps, errors * self.weights) / totals
+        return errors - (1 - level_share) * levels[self.sweeps] * (self.sweeps > 0)
+
+
+def fit(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable]) -> CostModel:
+    model = CostModel()
+    for _ in range(_ROUNDS if vendors else 1):
+        model = _fit_constants(_timings_by_gpu(sweeps, vendors, model), model)
+    return replace(model, forest=_fit_forest(_timings_by_gpu(sweeps, [], model), model))
+
+
+def _timings_by_gpu(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable], model: CostModel) -> list[_Timings]:
+    """Every shape weighs the same, however many kernels were timed on it, and its fast kernels weigh the most."""
+    shape_weights: Counter[tuple[Gpu, str]] = Counter()
+    for sweep in sweeps:
+        shape_weights[sweep.gpu, sweep.shape] += 1 if sweep.is_aligned else _NARROW_LOAD_WEIGHT
+    parts: dict[Gpu, list[tuple[Kernels, np.ndarray, np.ndarray, np.ndarray]]] = {}
+    for number, sweep in enumerate(sweeps, start=1):
+        kept = np.argsort(sweep.seconds)[:: -(-len(sweep.seconds) // _MOST_KERNELS_OF_A_SWEEP)]
+        seconds = sweep.seconds[kept]
+        share = (1 if sweep.is_aligned else _NARROW_LOAD_WEIGHT) / shape_weights[sweep.gpu, sweep.shape]
+        weights = share / seconds / np.sum(1 / seconds)
+        parts.setdefault(sweep.gpu, []).append((sweep.kernels.take(kept), seconds, weights, np.full(len(kept), number)))
+    for table in vendors:
+        count = len(table.seconds)
+        part = (table.best_kernels(model), table.seconds, np.full(count, _VENDOR_WEIGHT / count), np.zeros(count, int))
+        parts.setdefault(table.gpu, []).append(part)
+    timings = []
+    for gpu, of_gpu in parts.items():
+        kernels, *columns = zip(*of_gpu, strict=True)
+        timings.append(_Timings(gpu, Kernels.joined(kernels), *map(np.concatenate, columns)))
+    return timings
+
+
+def _fit_constants(timings: Sequence[_Timings], start: CostModel) -> CostModel:
+    """Least squares on the logarithm of each constant over its default, which keeps it positive."""
+    names = [part.gpu.name for part in timings]
+    shared, each = len(fields(Parameters)), len(fields(Levels))
+
+    def values_of(model: CostModel) -> np.ndarray:
+        return np.concatenate([astuple(model.parameters), *(astuple(model.levels.get(n, Levels())) for n in names)])
+
+    def model_of(values: np.ndarray) -> CostModel:
+        levels = {name: Levels(*row) for name, row in zip(names, values[shared:].reshape(-1, each), strict=True)}
+        return CostModel(Parameters(*values[:shared]), levels)
+
+    defaults = values_of(CostModel())
+    priors = np.sqrt([*[_PRIOR_WEIGHT] * shared, *astuple(_LEVEL_PRIOR_WEIGHTS) * len(names)])
+
+    def residuals(moves: np.ndarray) -> np.ndarray:
+        model = model_of(defaults * np.exp(moves))
+        weighted = [_softened(part.errors(model, _LEVEL_SHARE)) * np.sqrt(part.weights) for part in timings]
+        return np.concatenate([*weighted, priors * moves])
+
+    # A GPU's levels touch only its own timings, so one evaluation serves the same level of every GPU.
+    owners = np.concatenate([np.full(len(part.seconds), index) for index, part in enumerate(timings)])
+    touches = np.hstack([np.ones((len(owners), shared)), np.repeat(owners[:, None] == np.arange(len(names)), each, 1)])
+    sparsity = np.vstack([touches, np.eye(len(defaults))])
+    moves = least_squares(residuals, np.log(values_of(start) / defaults), jac_sparsity=sparsity, ftol=3e-3, max_nfev=15)
+    return model_of(np.array([float(f"{value:.4g}") for value in defaults * np.exp(moves.x)]))
+
+
+def _softened(errors: np.ndarray) -> np.ndarray:
+    return errors * np.sqrt(2 / (1 + np.sqrt(1 + (errors / _OUTLIER) ** 2)))
+
+
+def _fit_forest(timings: Sequence[_Timings], model: CostModel) -> Forest:
+    simulations = [model.simulate(part.kernels, part.gpu) for part in timings]
+    features = np.concatenate([simulation.feature_matrix for simulation in simulations])
+    labels = np.concatenate([-part.errors(model, level_share=0) for part in timings])
+    weights = np.concatenate([part.weights for part in timings])
+    examples = xgboost.DMatrix(features, np.clip(labels, -0.3, 0.3), weight=weights / weights.mean(), nthread=1)
+    booster = xgboost.train({**_TREE_SETTINGS, "nthread": 1}, examples, _TREES)
+    return forest_of(booster, tuple(simulations[0].features), _TREE_DEPTH)
+
+
+def forest_of(booster: xgboost.Booster, feature_names: tuple[str, ...], depth: int) -> Forest:
+    """XGBoost's trees, each filled out to `depth`: an early leaf is copied to both of its children."""
+    trees = [json.loads(tree) for tree in booster.get_dump(dump_format="json")]
+    features, thresholds, leaves = [], [], []
+    for tree in trees:
+        inner, level = [], [tree]
+        for _ in range(depth):
+            inner += level
+            level = [child for node in level for child in node.get("children", (node, node))]
+        features.append([int(node.get("split", "f0")[1:]) for node in inner])
+        thresholds.append([node.get("split_condition", 0) for node in inner])
+        leaves.append([round(node["leaf"], 6) for node in level])
+    return Forest(feature_names, np.array(features), np.array(thresholds), np.array(leaves))
+
+
+DATA_ARGUMENT = click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+LOG_OPTION = click.option(
+    "--log", "logs", multiple=True, type=click.Path(exists=True, path_type=Path), help="A log with measured records."
+)
+
+
+@click.command(help=__doc__)
+@DATA_ARGUMENT
+@LOG_OPTION
+@click.option("--out", type=click.Path(path_type=Path), default=SHIPPED_MODEL)
+def main(data: Path, logs: tuple[Path, ...], out: Path) -> None:
+    sweeps, vendors = all_sweeps(data, logs), vendor_tables(data)
+    out.write_text(fit(sweeps, vendors).to_json(), encoding="utf-8")
+    kernels, times = sum(len(sweep.seconds) for sweep in sweeps), sum(len(table.seconds) for table in vendors)
+    click.echo(f"Fitted to {kernels} kernels in {len(sweeps)} sweeps and {times} vendor times; wrote {out}.")
+
+
+if __name__ == "__main__":
+    main()

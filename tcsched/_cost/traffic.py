@@ -1,0 +1,61 @@
+"""The bytes that a launch moves through L2 and from DRAM."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tcsched._configs.rules import PARTIAL_SUM_BYTES
+from tcsched._cost.kernels import Kernels
+from tcsched._cost.parameters import Parameters
+from tcsched._gpus import Gpu
+
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
+_ROWS_OF_TILES_IN_A_GROUP = 8  # blocks walk down this many before they move to the next column
+
+
+@dataclass(frozen=True)
+class Traffic:
+    loaded: np.ndarray  # from L2 into the SMs, with what short requests waste
+    stored: np.ndarray
+    dram: np.ndarray
+
+
+def traffic_of(kernels: Kernels, gpu: Gpu, resident_blocks: np.ndarray, parameters: Parameters) -> Traffic:
+    tiles = np.ceil(kernels.extent / kernels.tile)
+    # The ragged edge of a tile is masked, so it is never fetched. Each operand is read once by each of the other's tiles.
+    requested = kernels.batch * kernels.extent * kernels.depth * kernels.itemsize * tiles[::-1]
+    run = np.minimum(kernels.run_bytes, _LINE_BYTES)
+    # L1 serves the rest of a sector to the narrow loads that follow, so those waste less than their width suggests.
+    sector_waste = np.sqrt(np.maximum(_SECTOR_BYTES / run, 1))
+    extra_requests = 1 / np.maximum(run, _SECTOR_BYTES) - 1 / _LINE_BYTES
+    loaded = requested * sector_waste * (1 + parameters.l2_request_bytes * extra_requests)
+
+    outputs = kernels.batch * kernels.extent.prod(axis=0)
+    stored = outputs * np.where(kernels.split_k > 1, kernels.split_k * PARTIAL_SUM_BYTES, kernels.output_bytes)
+
+    capacity = gpu.l2_bytes * parameters.l2_usable_share
+    reads = kernels.cold_share + _repeated_reads(kernels, tiles, resident_blocks * gpu.sms, capacity)
+    fetched = kernels.operand_bytes * reads * (1 + parameters.dram_request_bytes * extra_requests)
+    return Traffic(loaded.sum(axis=0), stored, fetched.sum(axis=0) + stored * miss_share(stored, capacity))
+
+
+def miss_share(bytes_between_uses: np.ndarray, capacity: float) -> np.ndarray:
+    return 1 / (1 + (capacity / bytes_between_uses) ** 2)
+
+
+def _repeated_reads(kernels: Kernels, tiles: np.ndarray, wave: np.ndarray, capacity: float) -> np.ndarray:
+    """How many more times each operand comes from DRAM. The blocks of one wave run in step, and share their reads."""
+    tiles_in_wave = np.maximum(wave / kernels.split_k, 1)
+    across = np.clip(tiles_in_wave / np.minimum(tiles[0], _ROWS_OF_TILES_IN_A_GROUP), 1, tiles[1])
+    down = np.clip(tiles_in_wave / across, 1, tiles[0])
+    a_panel, b_panel = kernels.operand_bytes / kernels.batch / tiles
+    # The next wave wants the same rows of A. B is wanted again only after a whole group of rows.
+    between_a = down * a_panel + across * b_panel
+    between_b = down * a_panel + tiles[1] * b_panel
+    return np.stack(
+        [
+            (tiles[1] / across - 1) * miss_share(between_a, capacity),
+            (tiles[0] / down - 1) * miss_share(between_b, capacity),
+        ]
+    )
