@@ -2,10 +2,12 @@
 
 from tcsched._configs.mma import MmaRules
 from tcsched._configs.rules import TemplateRules
+from tcsched._configs.wgmma import WgmmaRules
+from tcsched._configs.wmma import WmmaRules
 from tcsched._errors import IllegalConfig, unknown
 
 TEMPLATES: dict[str, TemplateRules] = {
-    rules.name: rules for rules in sorted([MmaRules()], key=lambda rules: -rules.priority)
+    rules.name: rules for rules in sorted([WgmmaRules(), MmaRules(), WmmaRules()], key=lambda rules: -rules.priority)
 }
 
 

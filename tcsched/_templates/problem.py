@@ -34,7 +34,7 @@ class Problem:
 
     def epilogue(self, total: Any, extra_values: Sequence[Any]) -> Any:
         """One output element, from its sum and the value of each of `extras` there."""
-        return _substitute(self._body, self._variables, (total, *extra_values))
+        return substitute(self._body, self._variables, (total, *extra_values))
 
 
 def problem_of(output: Any) -> Problem:
@@ -75,7 +75,7 @@ class _EpilogueReader:
             return self._extra(tensor, self._dims(tensor, indices))
         if not isinstance(tensor.op, te.ComputeOp) or tensor.op.reduce_axis:
             raise Refused(f"{tensor.op.name} is not elementwise, so it cannot be fused after a product.")
-        body = _substitute(tensor.op.body[tensor.value_index], [axis.var for axis in tensor.op.axis], indices)
+        body = substitute(tensor.op.body[tensor.value_index], [axis.var for axis in tensor.op.axis], indices)
         inlined = tvm_ffi.structural_map(body, (tvm.ir.Call, self._inline))
         if any(var.same_as(own) for var in tirx.analysis.undefined_vars(inlined) for own in self.index):
             raise Refused(f"{tensor.op.name} computes with its own index, so it cannot be fused after a product.")
@@ -119,7 +119,7 @@ def _ancestors(tensor: Any) -> list[Any]:
     return found
 
 
-def _substitute(expression: Any, variables: Sequence[Any], values: Sequence[Any]) -> Any:
+def substitute(expression: Any, variables: Sequence[Any], values: Sequence[Any]) -> Any:
     def replacement(var: Any) -> Any:
         return next((value for own, value in zip(variables, values, strict=True) if own.same_as(var)), var)
 

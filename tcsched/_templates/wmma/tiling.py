@@ -1,0 +1,95 @@
+"""What one config decides for one problem: the tiles, and which elements of a tensor a tile reaches."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tvm import tirx
+
+from tcsched._configs.wmma import FRAGMENT_K, Side, WmmaRules, has_async_copies, sides_of, strip_layout
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.problem import Problem
+from tcsched._templates.wmma.intrinsics import Fragment
+from tcsched._workloads.access import Access, Role
+from tcsched._workloads.sizes import Size, bind, ceil_div
+
+# Blocks that run together walk this many row tiles before the next column, so that they share operands in L2.
+_MOST_ROW_TILES_IN_A_BAND = 8
+# The smallest strip is one fragment, which gives each of a warp's lanes this many sums.
+_MOST_OUTPUTS_IN_A_VECTOR = 8
+
+
+class Tiling:
+    def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
+        self.problem, self.view, self.gpu = problem, problem.view, gpu
+        self.sides = self.rows, self.columns = sides_of(self.view, config)
+        self.strip = strip_layout(self.view, *self.sides)
+        self.fragment = Fragment(self.rows.fragment, self.columns.fragment, FRAGMENT_K)
+        self.shared_bytes = WmmaRules().shared_bytes(self.view, config)
+        self.stages: int = config["stages"]
+        self.warps = self.rows.warps * self.columns.warps
+        self.tile = (1, self.rows.block, self.columns.block, config["block_k"])  # by role
+        self.extents = {key: tirx.Var(key, "int32") for key in self.view.workload.dynamic}
+        self.out_vector = min(problem.out.vector_length(Role.COLUMN), _MOST_OUTPUTS_IN_A_VECTOR)
+
+    @property
+    def grid(self) -> tuple[tuple[Size, int], ...]:
+        """The extent and the tile of each role that is spread over blocks."""
+        return tuple((self.view.extent(role), self.tile[role]) for role in (Role.BATCH, Role.ROW, Role.COLUMN))
+
+    @property
+    def blocks(self) -> Any:
+        return math.prod(map(self.tile_count, (Role.BATCH, Role.ROW, Role.COLUMN)))
+
+    def tile_count(self, role: Role) -> Any:
+        return ceil_div(bind(self.view.extent(role), self.extents), self.tile[role])
+
+    def is_async(self, side: Side) -> bool:
+        return side.copy.kind.is_async and has_async_copies(self.gpu)
+
+    def corner(self, block: Any) -> dict[Role, Any]:
+        """The batch, and the first row and column, of a block's tile."""
+        row_tiles, column_tiles = self.tile_count(Role.ROW), self.tile_count(Role.COLUMN)
+        band = 1
+        if isinstance(row_tiles, int):
+            band = max(size for size in range(1, _MOST_ROW_TILES_IN_A_BAND + 1) if row_tiles % size == 0)
+        bands, step = row_tiles // band, block // band
+        return {
+            Role.BATCH: step // column_tiles // bands,
+            Role.ROW: (step // column_tiles % bands * band + block % band) * self.rows.block,
+            Role.COLUMN: step % column_tiles * self.columns.block,
+        }
+
+    def offset_dtype(self, access: Access) -> str:
+        """int32 only if no offset can leave it, even in the part of a tile that overhangs the tensor."""
+        if self.extents:
+            return "int64"
+        reach = abs(access.origin[0])
+        for role, digits in zip(Role, access.digits, strict=True):
+            for place, digit in enumerate(digits):
+                reach += abs(bind(digit.steps[0], {})) * (bind(digit.extent, {}) + (0 if place else self.tile[role]))
+        return "int32" if max(reach, math.prod(access.tensor.shape_at({}))) < 2**31 else "int64"
+
+    def locate(self, access: Access, indices: Mapping[Role, Any]) -> tuple[Any, list[Any], list[Any]]:
+        """An element's offset, the conditions for its address to be inside the tensor, and those of its masks."""
+        dtype = self.offset_dtype(access)
+        wide_extents = {key: var.astype(dtype) for key, var in self.extents.items()}
+        offset, coordinates = tirx.const(access.origin[0], dtype), list(map(tirx.const, access.origin[1:]))
+        inside = []
+        for role, index in indices.items():
+            extent = self.view.extent(role)
+            if role != Role.BATCH and not (isinstance(extent, int) and extent % self.tile[role] == 0):
+                inside.append(index < bind(extent, self.extents))
+            for digit, value in zip(access.digits[role], access.split(role, index, self.extents), strict=True):
+                offset += value.astype(dtype) * bind(digit.steps[0], wide_extents)
+                coordinates = [known + value * step for known, step in zip(coordinates, digit.steps[1:], strict=True)]
+        masks: list[Any] = []
+        for coordinate, bound in zip(coordinates, access.bounds, strict=True):
+            (masks if bound.is_mask else inside).extend([coordinate >= 0, coordinate < bound.limit])
+        return offset, inside, masks
+
+
+def or_zero(conditions: Sequence[Any], value: Any) -> Any:
+    """`value` where all the conditions hold. Elsewhere it is not evaluated, and reads as zero."""
+    return tirx.if_then_else(tirx.all(*conditions), value, tirx.const(0, value.ty.dtype)) if conditions else value
