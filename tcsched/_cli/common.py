@@ -1,7 +1,7 @@
 """Options and printing that the commands share. A command returns its exit status, or raises a TcschedError."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,15 @@ shape_option = click.option(
 cast_option = click.option(
     "--cast", type=click.Choice(["float16"]), help="Narrow the operands of a model's float32 products."
 )
+
+
+def tracker(doing: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
+    """Iterates with a progress bar on standard error, if that is a terminal."""
+    from rich.console import Console
+    from rich.progress import track
+
+    console = Console(stderr=True)
+    return lambda items: track(items, doing, console=console, transient=True, disable=not console.is_terminal)
 
 
 def print_json(document: dict[str, Any]) -> None:
