@@ -10,6 +10,10 @@ from tcsched._version import VERSION as __version__
 _FUNCTIONS = {
     "build": "_api",
     "space": "_api",
+    "tune": "_tune",
+    "dense": "_operators.functions",
+    "batch_matmul": "_operators.functions",
+    "conv2d": "_operators.functions",
     "estimate": "_cost.estimate",
 }
 _MODULES = ("emulator", "relay", "strategy", "topi")

@@ -1,4 +1,4 @@
-"""What a command's TARGET can be: a spec, a named suite, a file of workloads or a model."""
+"""What a TARGET can be: a spec, a suite, an operator's part of all suites, a file of workloads or a model."""
 
 import os
 import re
@@ -19,21 +19,22 @@ _SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
 
 
 def workloads_of(
-    targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None, *, keep_illegal: bool = False
+    targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None, *, keep_declined: bool = False
 ) -> list[tuple[Workload, int]]:
     """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
 
-    One that may not run on `gpu`'s tensor cores is refused if it was listed, and left out if it is a model's.
+    One that may not run on `gpu`'s tensor cores is refused if it was listed. If it is a model's, it is left out
+    unless `keep_declined`.
     """
     counts: Counter[Workload] = Counter()
     for target in _as_list(targets, shapes, cast):
         if is_model(target):
             found = _model_workloads(target, gpu, shapes, cast)
-            found = found if keep_illegal else _legal_part(found, gpu)
+            found = found if keep_declined else _legal_part(found, gpu)
         else:
             found = _listed_workloads(target)
         for workload, count in found:
-            if not keep_illegal and (reason := why_illegal(workload, gpu)):
+            if not is_model(target) and (reason := why_illegal(workload, gpu)):
                 raise IllegalWorkload(f"{workload}: {reason}")
             counts[workload] += count
     return list(counts.items())
@@ -65,6 +66,8 @@ def _listed_workloads(target: str | os.PathLike[str] | Workload) -> list[tuple[W
     name = target.strip().lower()
     if name in SUITES:
         return [(as_workload(spec), count) for spec, count in SUITES[name]]
+    if of_operator := [spec for suite in SUITES.values() for spec, _ in suite if spec.startswith(f"{name}:")]:
+        return [(workload, 1) for workload in dict.fromkeys(map(as_workload, of_operator))]
     if _SPEC.match(target) or name in OPERATORS:
         return [(as_workload(target), 1)]
     if "/" in target or "." in target:

@@ -1,0 +1,91 @@
+"""Writing results as JSON, CSV, Markdown or HTML, by the file's suffix."""
+
+import csv
+import dataclasses
+import io
+import json
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tcsched._bench.compare import Change
+from tcsched._bench.page import as_html
+from tcsched._bench.results import FORMAT, Results
+from tcsched._bench.tables import Table, changes_table, results_table, summary, title
+from tcsched._configs.complete import describe
+from tcsched._errors import Failed, Refused
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
+
+
+def document(results: Results, changes: Sequence[Change]) -> dict[str, Any]:
+    comparison = {"comparison": list(map(dataclasses.asdict, changes))} if changes else {}
+    return {**results.to_json(), **comparison}
+
+
+def as_json(results: Results, changes: Sequence[Change]) -> str:
+    return json.dumps(document(results, changes), indent=2, allow_nan=False) + "\n"
+
+
+def as_csv(results: Results, changes: Sequence[Change]) -> str:
+    """Every field as a plain number. Each line says whether its times are estimates."""
+    shared = {"format": FORMAT, "gpu": results.gpu, "device": results.device, "timing": results.timing}
+    compared = {c.workload: {"old_seconds": c.old_seconds, "verdict": c.verdict} for c in changes}
+    records = [
+        {**dataclasses.asdict(row), "config": describe(row.config), **shared, **compared.get(row.workload, {})}
+        for row in results.ops
+    ]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerows([list(records[0]), *(map(_no_formula, record.values()) for record in records)])
+    return text.getvalue()
+
+
+def _no_formula(value: object) -> object:
+    is_formula = isinstance(value, str) and value.lstrip(" ").startswith(_FORMULA_STARTS)
+    return f"'{value}" if is_formula else value
+
+
+def as_markdown(results: Results, changes: Sequence[Change]) -> str:
+    parts = [f"# {_plain(title(results))}", *map(_plain, summary(results)), _markdown_table(results_table(results))]
+    if changes:
+        parts += ["## Against the earlier results", _markdown_table(changes_table(results, changes))]
+    return "\n\n".join(parts) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    rule = ["---" if column in table.text_columns else "---:" for column in table.columns]
+    lines = [table.columns, rule, *(list(map(_plain, row)) for row in table.rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _plain(text: str) -> str:
+    return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
+
+
+_WRITERS: dict[str, Callable[[Results, Sequence[Change]], str]] = {
+    ".json": as_json,
+    ".csv": as_csv,
+    ".md": as_markdown,
+    ".html": as_html,
+}
+
+
+def require_writable(path: Path) -> None:
+    """Asked before the benchmark runs, so that its work is not lost at the end."""
+    if path.suffix.lower() not in _WRITERS:
+        raise Refused(f"cannot tell what to write to {path}: its name must end in {', '.join(_WRITERS)}.")
+    if not path.parent.is_dir():
+        raise Refused(f"cannot write {path}: there is no folder {path.parent}.")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise Refused(f"cannot write {path}: permission denied.")
+
+
+def write(path: Path, results: Results, changes: Sequence[Change]) -> None:
+    try:
+        path.write_text(_WRITERS[path.suffix.lower()](results, changes), encoding="utf-8")
+    except OSError as error:
+        raise Failed(f"cannot write {path}: {error.strerror}.") from None

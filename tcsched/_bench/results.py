@@ -1,0 +1,100 @@
+"""The results of a benchmark, and their JSON form."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tcsched._errors import Refused
+from tcsched._text import read_text
+
+FORMAT = 1
+MEASURED, ESTIMATED = "measured", "estimated"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Row:
+    """One workload. A kernel that fails its check is not timed."""
+
+    workload: str
+    count: int
+    implementation: str
+    config: dict[str, Any]
+    origin: str  # of the config, not of the time
+    passed: bool
+    check: str
+    seconds: float | None = None  # on the device: the median, or the estimate
+    spread: float | None = None  # the interquartile range, as a share of the median
+    wall_seconds: float | None = None
+    wall_spread: float | None = None
+    tflops: float | None = None
+    roofline_share: float | None = None
+    peak_tflops: float
+    flops_per_byte: float
+    bound: str  # "compute" or "memory"
+    memory_bytes: int  # the tensors and the workspace
+    registers: int
+    shared_bytes: int
+    blocks: int
+    occupancy: float
+    padding_waste: float
+    vendor: str | None = None  # the library
+    vendor_seconds: float | None = None
+    vendor_spread: float | None = None
+    vendor_product_seconds: float | None = None  # without the epilogue
+    vendor_note: str | None = None  # why there is no vendor time
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results:
+    timing: str  # MEASURED or ESTIMATED, for every row
+    gpu: str  # that the kernels were built for
+    device: str | None  # that timed them
+    note: str  # where the times come from, for people
+    dram_gb_per_s: float
+    date: str
+    versions: dict[str, str]
+    ops: tuple[Row, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(row.passed for row in self.ops)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **dataclasses.asdict(self)}
+
+
+def load_results(path: Path) -> Results:
+    try:
+        data = json.loads(read_text(path))
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise _not_results(path, f"it is not JSON ({error})") from None
+    if not isinstance(data, dict) or type(data.get("format")) is not int:
+        raise _not_results(path, "it has no format number")
+    if data["format"] > FORMAT:
+        raise Refused(f"{path} has format {data['format']}, and this tcsched reads up to {FORMAT}. Upgrade tcsched.")
+    try:
+        results = _from_known_keys(Results, {**data, "ops": tuple(_from_known_keys(Row, op) for op in data["ops"])})
+    except (KeyError, TypeError, AttributeError) as error:
+        raise _not_results(path, f"a field is missing or of the wrong kind ({error})") from None
+    for row in results.ops:
+        is_timed = row.seconds is None or (_is_amount(row.seconds) and row.seconds > 0)
+        if not (isinstance(row.workload, str) and is_timed and _is_amount(row.spread or 0)):
+            raise _not_results(path, f"{row.workload!r} has seconds={row.seconds!r} and spread={row.spread!r}")
+    return results
+
+
+def _from_known_keys(kind: Any, data: dict[str, Any]) -> Any:
+    """A later release may add keys without raising the format."""
+    known = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{key: value for key, value in data.items() if key in known})
+
+
+def _is_amount(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and 0 <= value < math.inf
+
+
+def _not_results(path: Path, why: str) -> Refused:
+    return Refused(f"{path} is not a result of `tcsched bench -o FILE.json`: {why}.")

@@ -1,0 +1,121 @@
+"""Checking and timing each workload's kernel."""
+
+import datetime
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tcsched._bench.results import ESTIMATED, MEASURED, Results, Row
+from tcsched._bench.roofline import roofline_of, tensor_bytes
+from tcsched._cost.model import estimate_seconds
+from tcsched._cuda import LocalDevice
+from tcsched._errors import Failed
+from tcsched._gpus import Gpu, describe_device
+from tcsched._inspect.facts import facts_of
+from tcsched._inspect.kernels import chosen_kernels, device_for
+from tcsched._runtime.check import check_kernel, large_inputs
+from tcsched._runtime.gpu import open_device
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.staged import StagedKernel
+from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
+from tcsched._strategy.choice import Choice
+from tcsched._version import VERSION
+from tcsched._versions import installed_version
+from tcsched._workloads.records import Workload
+
+_BUDGET_SECONDS = 0.25  # of samples, for each workload and for each library
+_CHECK_MACS = 2**28  # a quarter of what `verify` spends
+_PACKAGES = ("apache-tvm", "nvidia-cuda-nvrtc", "torch")
+
+
+class Benchmark:
+    """Built kernels, and the device that will time them. `header` has no rows, and is known before anything runs."""
+
+    def __init__(self, counted: Sequence[tuple[Workload, int]], gpu: Gpu, log: Path | None) -> None:
+        self._counts = dict(counted)
+        self._chosen = chosen_kernels(list(self._counts), gpu, log)
+        found = device_for([kernel for _, kernel in self._chosen])
+        if isinstance(found, LocalDevice) and found.is_stand_in:
+            found = f"the {found.name} gives no times."
+        device = None if isinstance(found, str) else found
+        # The roofline is that of the GPU that gives the times.
+        self._hardware = describe_device(device.name, device.capability, device.sms) if device else gpu
+        self.header = Results(
+            timing=MEASURED if device else ESTIMATED,
+            gpu=gpu.name,
+            device=device.name if device else None,
+            note=f"Measured on the {device.name}, with a cold L2 cache."
+            if device
+            else f"Every time is the cost model's estimate, and the checks ran in the emulator: {found}",
+            dram_gb_per_s=self._hardware.dram_gb_per_s,
+            date=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+            versions=_versions(device),
+            ops=(),
+        )
+
+    def run(self, track: Callable[[Sequence[Any]], Iterable[Any]] = iter) -> Results:
+        return replace(self.header, ops=tuple(self._row(*chosen) for chosen in track(self._chosen)))
+
+    def _row(self, choice: Choice, kernel: Kernel) -> Row:
+        workload, on_gpu = kernel.workload, self.header.timing == MEASURED
+        check = check_kernel(kernel, "gpu" if on_gpu else "emulator", macs=_CHECK_MACS)
+        facts, roofline = facts_of(kernel), roofline_of(workload, self._hardware)
+        times: dict[str, Any] = {}
+        if check.fault is None:
+            if on_gpu:
+                times = {**_own_times(kernel), **_vendor_times(workload)}
+            else:
+                times = {"seconds": estimate_seconds(workload, kernel.gpu, kernel.config)}
+            times["tflops"] = roofline.flops / times["seconds"] / 1e12
+            times["roofline_share"] = roofline.seconds / times["seconds"]
+        return Row(
+            workload=str(workload),
+            count=self._counts[workload],
+            implementation=choice.implementation,
+            config=choice.config,
+            origin=choice.origin,
+            passed=check.fault is None,
+            check=str(check),
+            peak_tflops=roofline.peak_flops_per_s / 1e12,
+            flops_per_byte=roofline.flops / roofline.moved_bytes,
+            bound=roofline.bound,
+            memory_bytes=tensor_bytes(workload) + kernel.workspace_bytes,
+            registers=facts.registers,
+            shared_bytes=facts.shared_bytes,
+            blocks=facts.blocks,
+            occupancy=facts.occupancy,
+            padding_waste=facts.padding_waste,
+            **times,
+        )
+
+
+def _own_times(kernel: Kernel) -> dict[str, float]:
+    with StagedKernel(open_device(), kernel, large_inputs(kernel.workload, exact=False)) as staged:
+        device, wall = staged.time(_BUDGET_SECONDS), staged.wall_time(_BUDGET_SECONDS)
+    return {
+        "seconds": device.seconds,
+        "spread": device.spread,
+        "wall_seconds": wall.seconds,
+        "wall_spread": wall.spread,
+    }
+
+
+def _vendor_times(workload: Workload) -> dict[str, Any]:
+    try:
+        vendor = time_vendor(workload, budget_seconds=_BUDGET_SECONDS)
+    except Failed as error:  # our own time still stands
+        return {"vendor_note": str(error)}
+    if vendor is None:
+        return {"vendor_note": why_no_torch() or why_no_vendor(workload.at())}
+    return {
+        "vendor": vendor.library,
+        "vendor_seconds": vendor.timing.seconds,
+        "vendor_spread": vendor.timing.spread,
+        "vendor_product_seconds": vendor.product_timing.seconds,
+    }
+
+
+def _versions(device: LocalDevice | None) -> dict[str, str]:
+    found = {package: version for package in _PACKAGES if (version := installed_version(package))}
+    return {"tcsched": VERSION, **found, **({"driver": str(device.driver_version)} if device else {})}

@@ -1,0 +1,99 @@
+"""The tables and summary that the terminal, Markdown and the HTML page all show."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tcsched._bench.compare import Change
+from tcsched._bench.results import MEASURED, Results, Row
+from tcsched._configs.complete import describe
+
+_NO_VALUE = "-"
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+    text_columns: frozenset[str] = frozenset({"workload", "check", "bound", "config", "origin", "library", "verdict"})
+
+
+def results_table(results: Results) -> Table:
+    """An estimate is marked in its heading, so that the mark stays with a copied column."""
+    mark = "" if results.timing == MEASURED else "est. "
+    columns: dict[str, Callable[[Row], str]] = {
+        "workload": lambda row: row.workload,
+        "count": lambda row: str(row.count),
+        "check": lambda row: ("ok, sampled" if "sampled" in row.check else "ok") if row.passed else "FAILED",
+    }
+    if results.timing == MEASURED:
+        columns["device µs"] = lambda row: _time(row.seconds, row.spread)
+        columns["wall µs"] = lambda row: _time(row.wall_seconds, row.wall_spread)
+    else:
+        columns["est. µs"] = lambda row: _time(row.seconds)
+    columns[f"{mark}TFLOP/s"] = lambda row: _shown(row.tflops, ",.1f")
+    columns[f"{mark}roofline"] = lambda row: _shown(row.roofline_share, ".0%")
+    columns["bound"] = lambda row: row.bound
+    if any(row.vendor for row in results.ops):
+        columns["library"] = lambda row: row.vendor or _NO_VALUE
+        columns["library µs"] = lambda row: _time(row.vendor_seconds, row.vendor_spread)
+        columns["no epilogue µs"] = lambda row: _time(row.vendor_product_seconds)
+        columns["speed-up"] = lambda row: _speed_up([row])
+    columns["MB"] = lambda row: f"{row.memory_bytes / 1e6:,.1f}"
+    if results.timing != MEASURED:
+        columns["regs"] = lambda row: str(row.registers)
+        columns["shared KiB"] = lambda row: f"{row.shared_bytes / 1024:.0f}"
+        columns["blocks"] = lambda row: f"{row.blocks:,}"
+        columns["waste"] = lambda row: f"{row.padding_waste:.0%}"
+    columns["config"] = lambda row: describe(row.config)
+    columns["origin"] = lambda row: row.origin
+    return Table(list(columns), [[cell(row) for cell in columns.values()] for row in results.ops])
+
+
+def changes_table(results: Results, changes: Sequence[Change]) -> Table:
+    unit = "µs" if results.timing == MEASURED else "est. µs"
+    rows = [
+        [
+            c.workload,
+            _time(c.old_seconds),
+            _time(c.new_seconds),
+            _shown(c.change, "+.1%"),
+            _shown(c.noise, ".1%"),
+            c.verdict,
+        ]
+        for c in changes
+    ]
+    return Table(["workload", f"old {unit}", f"new {unit}", "change", "noise", "verdict"], rows)
+
+
+def title(results: Results) -> str:
+    return f"tcsched bench: {results.timing} times for {results.gpu}"
+
+
+def summary(results: Results) -> list[str]:
+    lines = [results.note]
+    if results.passed:
+        total = sum(row.count * (row.seconds or 0) for row in results.ops)
+        calls = sum(row.count for row in results.ops)
+        if calls > 1:
+            lines.append(f"All {calls:,} calls together: {_time(total)} µs, {results.timing}.")
+    compared = [row for row in results.ops if row.vendor]
+    if len(compared) > 1:
+        lines.append(f"Against PyTorch, over the {len(compared)} workloads that it ran: {_speed_up(compared)}.")
+    notes = dict.fromkeys(row.vendor_note for row in results.ops if row.vendor_note)
+    lines += [f"No library time where {note}." for note in notes]
+    return lines + [f"{row.workload} {row.check}" for row in results.ops if not row.passed]
+
+
+def _speed_up(rows: Sequence[Row]) -> str:
+    ours = sum(row.count * (row.seconds or 0) for row in rows)
+    theirs = sum(row.count * (row.vendor_seconds or 0) for row in rows)
+    return f"{theirs / ours:.2f}×" if ours and theirs else _NO_VALUE
+
+
+def _time(seconds: float | None, spread: float | None = None) -> str:
+    return _NO_VALUE if seconds is None else f"{seconds * 1e6:,.1f}" + ("" if spread is None else f" ±{spread:.1%}")
+
+
+def _shown(value: Any, style: str) -> str:
+    return _NO_VALUE if value is None else format(value, style)

@@ -1,0 +1,72 @@
+"""`tcsched explain`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tcsched._cli import common
+
+
+@click.command("explain")
+@common.targets_argument
+@common.gpu_option
+@common.log_option
+@click.option("--source", is_flag=True, help="Also print each kernel's CUDA.")
+@common.shape_option
+@common.cast_option
+@common.json_option
+def command(
+    targets: tuple[str, ...],
+    gpu: str,
+    log: Path | None,
+    source: bool,
+    shapes: tuple[str, ...],
+    cast: str | None,
+    as_json: bool,
+) -> int:
+    """Show which kernel serves each workload, and why.
+
+    TARGET is a spec, a suite's name, a file of workloads or a model. A model's operator that does not reach the tensor
+    cores is listed with the reason.
+    """
+    from tcsched._gpus import resolve_gpu
+    from tcsched._inspect.explain import explain
+    from tcsched._targets import workloads_of
+
+    target = resolve_gpu(gpu)
+    counted = workloads_of(targets, target, common.parsed_shapes(shapes), cast, keep_declined=True)
+    report = explain(counted, target, log, source=source)
+    if as_json:
+        common.print_json(report)
+        return 0
+    for op in report["ops"]:
+        click.echo(op["workload"] + (f"  ({op['count']} times)" if op["count"] > 1 else ""))
+        for label, text in _served(op) if "config" in op else [("declined", op["reason"])]:
+            click.echo(f"  {label:<13} {text}")
+        click.echo(f"\n{op['source']}" if "source" in op else "")
+    share = int(report["tensor_core_share"] * 1000) / 10  # rounded down: 100% means all
+    click.echo(f"On {target} ({target.arch}), {share:g}% of the multiply-accumulates run on tensor cores.")
+    return 0
+
+
+def _served(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    from tcsched._configs.complete import describe
+
+    own_name = op["implementation"] != op["config"]["template"]
+    yield "chosen", (f"{op['implementation']}: " if own_name else "") + describe(op["config"])
+    yield "origin", f"{op['origin']}: {op['reason']}"
+    if op["seconds"] is not None:
+        yield "time", f"{op['seconds'] * 1e6:,.1f} µs, {op['origin']}"
+    for index, loser in enumerate(op["passed_over"]):
+        yield "" if index else "passed over", f"{loser['name']}: {loser['reason']}"
+    yield "notes", ", ".join(op["notes"])
+    split = f", then a launch that sums {op['workspace_bytes']:,} bytes of parts" if op["launches"] > 1 else ""
+    yield "blocks", f"{op['blocks']:,} of {op['threads']} threads, {op['waves']:.2f} waves{split}"
+    yield "registers", f"{op['registers']} a thread, {op['spill_bytes']} bytes spilled"
+    yield "shared memory", f"{op['shared_bytes']:,} bytes a block"
+    yield "occupancy", f"{op['occupancy']:.0%}: an SM holds {op['blocks_per_sm']}, limited by {op['limited_by']}"
+    yield "padding waste", f"{op['padding_waste']:.1%} of the multiply-accumulates"
+    for warning in op["warnings"]:
+        yield "warning", warning

@@ -1,0 +1,1 @@
+"""Looking at the kernels that a build would use: `tcsched verify` and `tcsched explain`."""

@@ -1,0 +1,57 @@
+"""What would serve each workload, and why."""
+
+import dataclasses
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tcsched._errors import IllegalWorkload
+from tcsched._gpus import Gpu
+from tcsched._inspect.facts import facts_of
+from tcsched._inspect.kernels import chosen_kernels
+from tcsched._runtime.kernel import Kernel
+from tcsched._strategy.choice import Choice, choose
+from tcsched._workloads.records import Workload
+
+FALLBACK = "fallback"  # TVM's ordinary path
+
+
+def explain(
+    counted: Sequence[tuple[Workload, int]], gpu: Gpu, log: Path | None, *, source: bool = False
+) -> dict[str, Any]:
+    """The report of `tcsched explain --json`."""
+    declined = {workload: reason for workload, _ in counted if (reason := _why_declined(workload, gpu, log))}
+    served = [workload for workload, _ in counted if workload not in declined]
+    entries = {kernel.workload: _served(choice, kernel, source) for choice, kernel in chosen_kernels(served, gpu, log)}
+    for workload, reason in declined.items():
+        entries[workload] = {"implementation": FALLBACK, "origin": None, "reason": reason}
+    macs = {workload: workload.macs * count for workload, count in counted}
+    return {
+        "gpu": gpu.name,
+        "arch": gpu.arch,
+        "tensor_core_share": sum(map(macs.__getitem__, served)) / max(sum(macs.values()), 1),
+        "ops": [{"workload": str(workload), "count": count, **entries[workload]} for workload, count in counted],
+    }
+
+
+def _why_declined(workload: Workload, gpu: Gpu, log: Path | None) -> str | None:
+    try:
+        choose(workload, gpu, log)
+    except IllegalWorkload as error:
+        return str(error)
+    return None
+
+
+def _served(choice: Choice, kernel: Kernel, source: bool) -> dict[str, Any]:
+    return {
+        "implementation": choice.implementation,
+        "origin": choice.origin,
+        "reason": choice.reason,
+        "config": choice.config,
+        "seconds": choice.seconds,
+        "passed_over": [loser._asdict() for loser in choice.passed_over],
+        "notes": list(kernel.notes),
+        "warnings": list(kernel.resources.warnings),
+        **dataclasses.asdict(facts_of(kernel)),
+        **({"source": kernel.source} if source else {}),
+    }

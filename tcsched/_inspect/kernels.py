@@ -1,0 +1,31 @@
+"""The kernels that a build would use, and where they can run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tcsched._build import build_kernels
+from tcsched._cuda import LocalDevice, local_device
+from tcsched._errors import Refused
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.launcher import require_fit
+from tcsched._strategy.choice import Choice, choose
+from tcsched._workloads.records import Workload
+
+
+def chosen_kernels(workloads: Sequence[Workload], gpu: Gpu, log: Path | None) -> list[tuple[Choice, Kernel]]:
+    choices = [choose(workload, gpu, log) for workload in workloads]
+    pairs = zip(workloads, choices, strict=True)
+    kernels = build_kernels((workload, gpu, choice.config, choice.origin) for workload, choice in pairs)
+    return list(zip(choices, kernels, strict=True))
+
+
+def device_for(kernels: Sequence[Kernel]) -> LocalDevice | str:
+    """This machine's GPU if it can run all of these kernels, or else the reason why not."""
+    try:
+        device = local_device()
+        for kernel in kernels:
+            require_fit(kernel, device)
+    except Refused as error:
+        return str(error)
+    return device

@@ -1,0 +1,1 @@
+"""`tcsched.dense`, `batch_matmul` and `conv2d` on the caller's own tensors."""

@@ -1,0 +1,169 @@
+"""One call of an operator. A repeat call looks up its plan, checks the addresses, and launches."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tcsched._errors import Refused, TcschedError
+from tcsched._operators import dlpack
+from tcsched._operators.dlpack import Layout
+from tcsched._operators.frameworks import FRAMEWORK_OF_TYPE, Framework, framework_of
+from tcsched._operators.plan import TENSORS, Options, Plan, check_call, make_plan
+from tcsched._operators.shapes import NeedsCopy
+from tcsched._runtime.arguments import ALIGNMENT
+from tcsched._strategy.registry import state as registry_state
+
+_OUT = TENSORS.index("out")
+# What frameworks raise for a tensor that they cannot export, such as a sparse, sharded or deleted one.
+_EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
+
+PLANS: dict[tuple[Any, ...], Plan] = {}
+
+
+def dispatch(options: tuple[Any, ...], tensors: Sequence[Any], copy: bool) -> Any:
+    """`options` has the fields of Options, and `tensors` follows TENSORS, with None for those not given."""
+    try:
+        return _run(options, tensors)
+    except NeedsCopy as need:
+        if not copy:
+            raise
+        name = need.name
+    return _run_on_copy(Options(*options), tensors, name)
+
+
+def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
+    x, out = tensors[0], tensors[_OUT]
+    framework = FRAMEWORK_OF_TYPE.get(type(x)) or framework_of("x", x)
+    key, addresses, held = [options, framework, registry_state()], [], []
+    try:
+        stream = framework.stream(x)
+        for tensor in tensors:
+            if tensor is None:
+                address, layout, keeper = 0, None, None
+            else:
+                if FRAMEWORK_OF_TYPE.get(type(tensor)) is not framework:
+                    _require_one_framework(framework, tensors)
+                address, layout, keeper = framework.glance(tensor, stream)
+                held.append(keeper)
+            key.append(layout)
+            addresses.append(address)
+    except _EXPORT_ERRORS as error:
+        raise _not_exported(TENSORS[len(addresses)], error) from None
+    try:
+        plan = PLANS.get(tuple(key))
+    except TypeError:
+        raise Refused(f"an option is of a wrong type: {options[1:]!r}.") from None
+    if plan is None:
+        layouts = _layouts(framework, tensors, stream)
+        call = check_call(Options(*options), layouts)
+        if call.reading.zero_operands and 0 not in call.reading.out_shape:
+            zeros = (framework.zeros(x, shape, layouts["x"].dtype) for shape in call.reading.zero_operands)
+            return _run(options, (*zeros, *tensors[2:]))
+        plan = PLANS[tuple(key)] = make_plan(call, Options(*options), layouts["x"])
+
+    if out is not None:
+        result, out_address = out, addresses[_OUT]
+    elif plan.out_axes and not framework.can_permute:
+        raise NeedsCopy("x", f"is a permuted view, and {framework.name} cannot give the output as one")
+    else:
+        result = framework.empty(x, plan.out_shape, plan.out_dtype)
+        out_address = framework.address(result, stream)
+    if plan.launch:
+        arguments = _kernel_addresses(plan, addresses, out_address)
+        if plan.workspace_bytes:
+            held.append(framework.workspace(x, plan.workspace_bytes, stream))
+            arguments.append(framework.address(held[-1], stream))
+        plan.launch(arguments, stream)
+        if not framework.has_streams and plan.device:
+            plan.device.synchronize(stream)
+    return framework.permuted(result, plan.out_axes) if plan.out_axes and out is None else result
+
+
+def _kernel_addresses(plan: Plan, addresses: list[int], out: int) -> list[int]:
+    """The inputs' addresses, then the output's. Each tensor is contiguous by now, so ranges that meet do overlap."""
+    if out % ALIGNMENT:
+        raise _misaligned("out", out)
+    arguments, out_end = [], out + plan.out_bytes
+    for place, nbytes in plan.inputs:
+        address = addresses[place]
+        if address % ALIGNMENT:
+            raise _misaligned(TENSORS[place], address)
+        if address < out_end and out < address + nbytes:
+            raise NeedsCopy("out", f"overlaps {TENSORS[place]}")
+        if not address:
+            raise Refused(f"{TENSORS[place]} has no memory behind it.")
+        arguments.append(address)
+    arguments.append(out)
+    return arguments
+
+
+def _misaligned(name: str, address: int) -> NeedsCopy:
+    return NeedsCopy(name, f"starts {address % ALIGNMENT} bytes past a multiple of {ALIGNMENT}, so it is misaligned")
+
+
+def _run_on_copy(options: Options, tensors: Sequence[Any], name: str) -> Any:
+    """Run again without the tensor `name`, and so on for each that cannot be used in place."""
+    tensors, out = list(tensors), tensors[_OUT]
+    framework = framework_of("x", tensors[0])
+    layouts = _layouts(framework, tensors, framework.stream(tensors[0]))
+    copied: set[str] = set()
+    while name not in copied:
+        copied.add(name)
+        if name == "out":
+            tensors[_OUT] = None
+            options = options._replace(out_dtype=options.out_dtype or layouts["out"].dtype)
+        else:
+            place = TENSORS.index(name)
+            tensors[place] = framework.packed_copy(tensors[place], layouts[name].shape, layouts[name].dtype)
+        try:
+            result = _run(options, tensors)
+        except NeedsCopy as need:
+            # A residual must lie as x does, and a copy of either is in plain order.
+            name, why = "x" if need.name == "residual" and "residual" in copied else need.name, need.why
+            continue
+        if "out" in copied:
+            framework.assign(out, result)
+        return result if out is None else out
+    raise Refused(f"even {framework.name}'s copy of {name} {why}.")
+
+
+def _require_one_framework(framework: Framework, tensors: Sequence[Any]) -> None:
+    for name, tensor in zip(TENSORS, tensors, strict=True):
+        if tensor is not None and (other := framework_of(name, tensor)) is not framework:
+            raise Refused(
+                f"x is a {framework.name} tensor and {name} a {other.name} one, and their streams may differ. "
+                "Convert one with its framework's from_dlpack."
+            )
+
+
+def _layouts(framework: Framework, tensors: Sequence[Any], stream: int | None) -> dict[str, Layout]:
+    layouts = {}
+    for name, tensor in zip(TENSORS, tensors, strict=True):
+        if tensor is None and name != "w":
+            continue
+        framework_of(name, tensor)
+        try:
+            layouts[name] = dlpack.layout_of(dlpack.read_capsule(framework.export(tensor, stream))[1])
+        except _EXPORT_ERRORS as error:
+            raise _not_exported(name, error) from None
+    if "out" in layouts:
+        _require_writable(framework, layouts["out"])
+    return layouts
+
+
+def _require_writable(framework: Framework, out: Layout) -> None:
+    if framework.is_immutable or out.read_only:
+        raise Refused("out is read-only. Leave it out, and a new tensor is returned.")
+    # Each stride must pass all that the smaller ones reach, or two outputs may share an address.
+    reach = 0
+    for stride, extent in sorted(zip(map(abs, out.strides), out.shape, strict=True)):
+        if extent > 1 and stride <= reach and out.size:
+            raise Refused(
+                f"out may overlap itself: its shape is {list(out.shape)} and its strides {list(out.strides)}."
+            )
+        reach += stride * (extent - 1)
+
+
+def _not_exported(name: str, error: Exception) -> Exception:
+    if isinstance(error, TcschedError):
+        return error
+    return Refused(f"{name} cannot be read through DLPack: {str(error).strip().partition(chr(10))[0]}")

@@ -1,0 +1,218 @@
+"""What DLPack leaves to each framework: its current stream, and how to allocate, copy and permute its tensors."""
+
+import importlib
+import threading
+from collections.abc import Hashable
+from typing import Any
+
+from tcsched._errors import Refused
+from tcsched._operators import dlpack
+
+Shape = tuple[int, ...]
+
+
+class Framework:
+    """Any DLPack producer. Its stream is unknown, so a call runs on the default one and waits for the result."""
+
+    name = "DLPack"
+    has_streams = False
+    is_immutable = False
+    can_permute = True
+
+    def stream(self, tensor: Any) -> int | None:
+        """The stream to launch on, or None for a tensor that is not on a GPU."""
+        on_gpu = tensor.__dlpack_device__()[0] in (dlpack.CUDA, dlpack.CUDA_MANAGED)
+        return dlpack.LEGACY_DEFAULT_STREAM if on_gpu else None
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        """A capsule. By the protocol, the producer makes `stream` wait until the tensor is ready."""
+        try:
+            return tensor.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+        except TypeError:  # a producer from before DLPack 1.0
+            return tensor.__dlpack__(stream=stream)
+
+    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+        """What every call needs: the address, a key that fixes the layout, and what keeps the memory alive."""
+        capsule = self.export(tensor, stream)
+        address, fields = dlpack.read_capsule(capsule)
+        return address, fields, capsule
+
+    def address(self, fresh: Any, stream: int | None) -> int:
+        return self.glance(fresh, stream)[0]
+
+    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return self._make("empty", like, shape, dtype)
+
+    def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return self._make("zeros", like, shape, dtype)
+
+    def workspace(self, like: Any, nbytes: int, stream: int | None) -> Any:
+        """Memory that may be dropped as soon as the launch is enqueued."""
+        return self.empty(like, (nbytes,), "int8")
+
+    def permuted(self, tensor: Any, axes: Shape) -> Any:
+        return self._namespace(tensor).permute_dims(tensor, axes)
+
+    def packed_copy(self, tensor: Any, shape: Shape, dtype: str) -> Any:
+        copy = self.empty(tensor, shape, dtype)
+        self.assign(copy, tensor)
+        return copy
+
+    def assign(self, target: Any, source: Any) -> None:
+        target[...] = source
+
+    def _make(self, function: str, like: Any, shape: Shape, dtype: str) -> Any:
+        namespace = self._namespace(like)
+        return getattr(namespace, function)(shape, dtype=getattr(namespace, dtype), device=like.device)
+
+    def _namespace(self, tensor: Any) -> Any:
+        if not hasattr(tensor, "__array_namespace__"):
+            raise Refused(
+                f"this call needs a new tensor, and a {type(tensor).__name__} has no __array_namespace__ to make "
+                "one with. Pass out=, and tensors that need no copy."
+            )
+        return tensor.__array_namespace__()
+
+
+class _NumPy(Framework):
+    name = "NumPy"
+
+    def __init__(self) -> None:
+        self._library = importlib.import_module(self.name.lower())
+
+    def permuted(self, tensor: Any, axes: Shape) -> Any:
+        return tensor.transpose(axes)
+
+    def _make(self, function: str, like: Any, shape: Shape, dtype: str) -> Any:
+        return getattr(self._library, function)(shape, dtype)
+
+
+class _CuPy(_NumPy):
+    name = "CuPy"
+    has_streams = True
+
+    def stream(self, tensor: Any) -> int | None:
+        return self._library.cuda.get_current_stream(tensor.data.device_id).ptr
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        return super().export(tensor, dlpack.NO_SYNCHRONISATION)
+
+    def _make(self, function: str, like: Any, shape: Shape, dtype: str) -> Any:
+        with like.device:
+            return super()._make(function, like, shape, dtype)
+
+
+class _Jax(Framework):
+    """JAX shows no stream. The output is a new array, which no one else holds until it has been written."""
+
+    name = "JAX"
+    is_immutable = True
+
+    def packed_copy(self, tensor: Any, shape: Shape, dtype: str) -> Any:
+        return tensor.copy()
+
+
+class _Torch(Framework):
+    """A repeat call asks the tensor itself, which is several times faster than a capsule."""
+
+    name = "PyTorch"
+    has_streams = True
+
+    def __init__(self) -> None:
+        self._torch = torch = importlib.import_module("torch")
+        self._dtypes = {name: getattr(torch, name) for name in ("float16", "float32", "int8", "int32")}
+        # The public call builds a Stream object, which takes microseconds.
+        self._raw_stream = getattr(
+            torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+        )
+
+    def stream(self, tensor: Any) -> int | None:
+        return self._raw_stream(tensor.get_device()) if tensor.is_cuda else None
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        return self._torch.to_dlpack(tensor.detach())
+
+    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+        if tensor.requires_grad and self._torch.is_grad_enabled():
+            raise Refused("a tensor requires a gradient, and tcsched computes none. Call it under torch.no_grad().")
+        if tensor.is_neg():
+            raise Refused("a tensor's memory holds its values negated. Pass tensor.resolve_neg().")
+        return tensor.data_ptr(), (tensor.dtype, tensor.shape, tensor.stride(), tensor.device), None
+
+    def address(self, fresh: Any, stream: int | None) -> int:
+        return fresh.data_ptr()
+
+    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return like.new_empty(shape, dtype=self._dtypes[dtype])
+
+    def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return like.new_zeros(shape, dtype=self._dtypes[dtype])
+
+    def permuted(self, tensor: Any, axes: Shape) -> Any:
+        return tensor.permute(axes)
+
+
+class _Tvm(Framework):
+    name = "TVM"
+    has_streams = True
+    can_permute = False
+
+    def __init__(self) -> None:
+        self._ffi, self._runtime = importlib.import_module("tvm_ffi"), importlib.import_module("tvm.runtime")
+        self._of_thread = threading.local()
+
+    def stream(self, tensor: Any) -> int | None:
+        device = tensor.device
+        return self._ffi.get_raw_stream(device) if device.dlpack_device_type() == dlpack.CUDA else None
+
+    def export(self, tensor: Any, stream: int | None) -> Any:
+        return tensor.__dlpack__()  # a TVM tensor has no flags, and no stream but the current one
+
+    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+        address, fields = dlpack.read_unversioned(tensor.__dlpack__())
+        return address, fields, None
+
+    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return self._runtime.empty(shape, dtype, like.device)
+
+    def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
+        return self._runtime.tensor(importlib.import_module("numpy").zeros(shape, dtype), like.device)
+
+    def workspace(self, like: Any, nbytes: int, stream: int | None) -> Any:
+        """TVM has no pool, and freeing waits for the GPU, so each thread keeps one workspace for each stream."""
+        kept, key = self._of_thread.__dict__, (like.__dlpack_device__(), stream)
+        if key not in kept or kept[key].shape[0] < nbytes:
+            kept[key] = super().workspace(like, nbytes, stream)
+        return kept[key]
+
+    def assign(self, target: Any, source: Any) -> None:
+        if not (target.is_contiguous() and source.is_contiguous()):
+            raise Refused("TVM cannot copy a strided tensor. Make it contiguous in the framework that it came from.")
+        source.device.sync()  # TVM copies on the default stream, whichever is current
+        source.copyto(target)
+        source.device.sync()
+
+
+_BY_PACKAGE: dict[str, type[Framework]] = {
+    "torch": _Torch,
+    "cupy": _CuPy,
+    "jax": _Jax,
+    "jaxlib": _Jax,
+    "tvm_ffi": _Tvm,
+    "numpy": _NumPy,
+}
+_INSTANCES: dict[type[Framework], Framework] = {}
+FRAMEWORK_OF_TYPE: dict[type, Framework] = {}
+
+
+def framework_of(name: str, tensor: Any) -> Framework:
+    """The framework of the argument `name`, found from the packages of its class and bases. Nothing new is imported."""
+    kind = type(tensor)
+    if kind not in FRAMEWORK_OF_TYPE:
+        if not hasattr(kind, "__dlpack__"):
+            hint = " Call it outside jax.jit." if "Tracer" in kind.__name__ else ""
+            raise Refused(f"{name} must be a tensor with __dlpack__, not {kind.__name__}.{hint}")
+        packages = (base.__module__.partition(".")[0] for base in kind.__mro__)
+        chosen = next((_BY_PACKAGE[package] for package in packages if package in _BY_PACKAGE), Framework)
+        FRAMEWORK_OF_TYPE[kind] = _INSTANCES.get(chosen) or _INSTANCES.setdefault(chosen, chosen())
+    return FRAMEWORK_OF_TYPE[kind]
