@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto
 NATIVE_SOURCES := $(shell find tcsched -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-full test-peers lint clean
+.PHONY: install demo test test-full test-peers pack tuning-logs lint clean
 
 install: .venv/.native
 
@@ -32,6 +32,12 @@ test-full: .venv/.models
 
 test-peers: .venv/.peers
 	$(PYTEST) -m peers
+
+pack: install
+	$(BIN)/tcsched pack --gpu h100 --output pack.pyz
+
+tuning-logs: .venv/.models
+	$(BIN)/python -m benchmarks.tuning_logs
 
 lint: install
 	$(BIN)/ruff check .

@@ -24,6 +24,10 @@ class Failed(TcschedError, RuntimeError):
     """The input was accepted, but a build, a run or a check failed (exit status 1)."""
 
 
+class TcschedWarning(UserWarning):
+    """Something was passed over, and the work goes on. The command line prints it as one line."""
+
+
 def unknown(what: str, given: object, known: Iterable[str]) -> str:
     """Words for a name that is not among the known ones, with the nearest one if any is near."""
     names = list(known)

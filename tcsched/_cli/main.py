@@ -3,11 +3,12 @@
 import importlib
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 
 import click
 
-from tcsched._errors import Refused, TcschedError
+from tcsched._errors import Refused, TcschedError, TcschedWarning
 from tcsched._version import VERSION
 
 # Each is a module of this package that defines `command`.
@@ -36,7 +37,10 @@ def cli() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
     try:
-        return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", TcschedWarning)
+            warnings.showwarning = lambda message, *_: click.echo(f"tcsched: warning: {message}", err=True)  # type: ignore[assignment,misc]
+            return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
         return _fail(error.format_message(), error.exit_code, args)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tcsched._errors import Failed, Refused
 from tcsched._log.record import Record
 
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def create_log(path: Path) -> None:
@@ -21,7 +21,7 @@ def create_log(path: Path) -> None:
             start = os.pread(descriptor, 2, 0)
     except OSError as error:
         raise Refused(f"cannot write the log {path}: {error.strerror}.") from None
-    if start in UTF16_MARKS:
+    if start in _UTF16_MARKS:
         raise Refused(f"the log {path} is UTF-16, and records are appended in UTF-8. Merge it into a new log first.")
 
 

@@ -12,17 +12,20 @@ from tcsched._configs.templates import TEMPLATES
 from tcsched._errors import Refused
 from tcsched._gpus import GPUS, Gpu
 from tcsched._log.read import Log
-from tcsched._log.record import DEFECTS, MEASURED, OK, Record, config_key
+from tcsched._log.record import DEFECTS, MEASURED, OK, Record, config_key, fastest_first
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.records import Workload
 
 
 class Entry(NamedTuple):
-    """A record, where it stands, and its config made complete."""
+    """A record and the log that holds it. Once it is checked, its config is complete."""
 
     log: Log
     record: Record
-    config: Config
+
+    @property
+    def config(self) -> Config:
+        return self.record.config
 
     @property
     def place(self) -> str:
@@ -50,9 +53,9 @@ def gather(workload: Workload, gpu: Gpu, logs: Iterable[Log]) -> Evidence:
         for record in log.records_of(workload):
             checked = checked_config(record, workload, gpu)
             if isinstance(checked, str):
-                evidence.rejected.append((Entry(log, record, record.config), checked))
+                evidence.rejected.append((Entry(log, record), checked))
             else:
-                by_config[config_key(checked)].append(Entry(log, record, checked))
+                by_config[config_key(checked)].append(Entry(log, record._replace(config=checked)))
     for key, entries in by_config.items():
         if failure := _standing_failure(entries):
             evidence.failures[key] = failure
@@ -79,18 +82,6 @@ def why_failed(failure: Entry) -> str:
     return f"{describe(failure.config)} is logged as {failure.record.status}{detail}."
 
 
-def fastest_first(entries: Iterable[Entry]) -> list[Entry]:
-    """One entry for each config, among the measurements of one GPU.
-
-    A config's time is that of its newest template, then of its longest timing, then its latest. So when finalists are
-    timed again, a lucky first time no longer counts.
-    """
-    trusted: dict[object, Entry] = {}
-    for entry in sorted(entries, key=lambda entry: _trust(entry.record)):
-        trusted[config_key(entry.config)] = entry
-    return sorted(trusted.values(), key=lambda entry: entry.record.seconds or 0.0)
-
-
 def measurements(entries: Iterable[Entry], gpu: Gpu, own: Log | None) -> Iterator[Entry]:
     """The measured entries in the order of lookup, where `own` is the user's log. Only one GPU's times are compared."""
     groups: defaultdict[tuple[bool, bool, float, str], list[Entry]] = defaultdict(list)
@@ -100,11 +91,8 @@ def measurements(entries: Iterable[Entry], gpu: Gpu, own: Log | None) -> Iterato
             unlikeness = abs(GPUS[name].sms - gpu.sms) if name in GPUS else math.inf
             groups[name != gpu.name, entry.log is not own, unlikeness, name].append(entry)
     for group in sorted(groups):
-        yield from fastest_first(groups[group])
-
-
-def _trust(record: Record) -> tuple[int, int, str, int]:
-    return record.template_version, record.samples, record.date or "", record.line
+        entry_of = {id(entry.record): entry for entry in groups[group]}
+        yield from (entry_of[id(record)] for record in fastest_first([entry.record for entry in groups[group]]))
 
 
 def _standing_failure(entries: list[Entry]) -> Entry | None:
@@ -116,7 +104,7 @@ def _standing_failure(entries: list[Entry]) -> Entry | None:
         if entry.record.status != OK
         and (passed_at is None or (entry.record.status in DEFECTS and entry.record.template_version >= passed_at))
     ]
-    return max(standing, key=lambda entry: (entry.record.status in DEFECTS, _trust(entry.record)), default=None)
+    return max(standing, key=lambda entry: (entry.record.status in DEFECTS, entry.record.trust), default=None)
 
 
 @functools.lru_cache(maxsize=16384)

@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
-from tcsched._errors import Refused
-from tcsched._log.append import UTF16_MARKS
+from tcsched._errors import Refused, TcschedWarning
 from tcsched._log.record import BadRecord, NewerFormat, Record, record_from_json
+from tcsched._text import decode
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
@@ -27,10 +27,6 @@ LogPath: TypeAlias = "str | os.PathLike[str]"
 _COMMENT_MARKS = ("#", "//")
 _MOST_LINES_NAMED = 5
 _EXTENT = re.compile(r"\b(?:[bmnkdhw]|c[io])\s*=\s*\+?([0-9]{1,30})", re.IGNORECASE)
-
-
-class LogWarning(UserWarning):
-    """Some lines of a log could not be read."""
 
 
 class BadLine(NamedTuple):
@@ -114,7 +110,7 @@ def _open_version(path: Path, version: tuple[int, ...]) -> Log:
         named = "; ".join(f"line {line}: {reason}" for line, reason in log.bad_lines[:_MOST_LINES_NAMED])
         more = len(log.bad_lines) - _MOST_LINES_NAMED
         rest = f"; and {more} more, which `tcsched log check` lists" if more > 0 else ""
-        warnings.warn(f"{path}: passed over {named}{rest}.", LogWarning, stacklevel=3)
+        warnings.warn(f"{path}: passed over {named}{rest}.", TcschedWarning, stacklevel=3)
     return log
 
 
@@ -129,15 +125,12 @@ def _read_text(path: Path) -> str:
         with contextlib.suppress(OSError):  # without locks, the worst is a warning about a line being written
             fcntl.flock(file, fcntl.LOCK_SH)
         raw = file.read()
-    return raw.decode("utf-16" if raw[:2] in UTF16_MARKS else "utf-8", errors="replace")
+    return decode(raw)
 
 
 def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
-    if "\r" in text:
-        text = re.sub(r"\r+\n|\r", "\n", text)
     for number, raw in enumerate(text.split("\n"), 1):
-        # A byte-order mark can start any line of logs that were joined, and a power cut can leave zeros.
-        line = raw.strip().strip("\ufeff\0\x1a \t")
+        line = raw.strip("\0\x1a").strip()  # a power cut can leave zeros
         if line and not line.startswith(_COMMENT_MARKS):
             yield number, line
 

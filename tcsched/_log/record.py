@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
@@ -50,6 +50,11 @@ class Record(NamedTuple):
     versions: dict[str, str] | None = None
     line: int = 0  # where it was read; this is not written
 
+    @property
+    def trust(self) -> tuple[int, int, str, int]:
+        """Of one config's records, the newest template's counts, then the longest timing, then the latest."""
+        return self.template_version, self.samples, self.date or "", self.line
+
     def to_json(self) -> dict[str, Any]:
         optional = self._field_defaults
         fields = {key: value for key, value in self._asdict().items() if key not in optional or value != optional[key]}
@@ -67,6 +72,15 @@ def now() -> str:
 def config_key(config: Mapping[str, Any]) -> tuple[tuple[str, Any], ...]:
     """A config as something to hash, whatever the order of its keys."""
     return tuple(sorted(config.items()))
+
+
+def fastest_first(records: Iterable[Record]) -> list[Record]:
+    """The most trusted record of each config, among the passes of one workload on one GPU.
+
+    So once a finalist has been timed again, a lucky first time no longer counts.
+    """
+    trusted = {config_key(record.config): record for record in sorted(records, key=lambda record: record.trust)}
+    return sorted(trusted.values(), key=lambda record: record.seconds or 0.0)
 
 
 def record_from_json(data: object, line: int = 0) -> Record:

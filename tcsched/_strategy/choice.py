@@ -11,14 +11,13 @@ from tcsched._configs.complete import describe
 from tcsched._configs.space import legal_configs
 from tcsched._configs.space_files import shipped_space
 from tcsched._cost.model import rank
-from tcsched._errors import IllegalWorkload
 from tcsched._gpus import Gpu
-from tcsched._legality import require_legal
+from tcsched._legality import require_legal, why_illegal
 from tcsched._log.evidence import Entry, Evidence, gather, measurements, why_failed
 from tcsched._log.read import Log, LogPath, open_log, shipped_logs
 from tcsched._log.record import DEFECTS, ESTIMATED, MEASURED
 from tcsched._runtime.kernel import Config
-from tcsched._strategy.registry import Implementation, Shortlist, shortlist
+from tcsched._strategy.registry import Implementation, Shortlist, nothing_serves, shortlist
 from tcsched._workloads.records import Workload
 
 USER_LOG, SHIPPED_LOG = "user", "shipped"
@@ -49,6 +48,13 @@ def choose(workload: Workload, gpu: Gpu, log: "LogPath | Log | None" = None) -> 
     return _Lookup(workload, gpu, own, evidence, shortlist(workload, gpu)).choice()
 
 
+def best_in_log(workload: Workload, gpu: Gpu, log: Log) -> Choice | None:
+    """The same lookup, in one log alone. None if no record of it serves."""
+    if why_illegal(workload, gpu):
+        return None
+    return _Lookup(workload, gpu, log, gather(workload, gpu, [log]), shortlist(workload, gpu)).from_records()
+
+
 def count_hits(choices: Iterable[Choice]) -> dict[str, int]:
     """How many choices came from the user's log, from a shipped one, and from neither."""
     counts = Counter(choice.log for choice in choices)
@@ -77,20 +83,22 @@ class _Lookup:
         self.open = [one for one in self.shortlist.open if one.name not in self.losers]
         self.entries = [entry for entry in self.evidence.usable if self._owner(entry)]
 
-    def choice(self) -> Choice:
+    def from_records(self) -> Choice | None:
         if measured := next(measurements(self.entries, self.gpu, self.own), None):
             return self._from_measurement(measured)
         # The user has tuned this workload, perhaps in a space of their own, so the templates' priorities give way.
-        if not self._registered_leads() and (tuned := self._from_own_estimates()):
-            return tuned
+        return None if self._registered_leads() else self._from_own_estimates()
+
+    def choice(self) -> Choice:
+        if choice := self.from_records():
+            return choice
         for _, level in itertools.groupby(self.open, key=lambda one: one.priority):
             if choice := self._from_level(list(level)):
                 return choice
         for one in self.open:
             if choice := self._from_default(one):
                 return choice
-        reasons = " ".join(f"{name}: {reason}" for name, reason in self.losers.items())
-        raise IllegalWorkload(f"{self.workload.op}: no implementation may serve on {self.gpu}. {reasons}")
+        raise nothing_serves(self.workload, self.gpu, self.losers)
 
     def _registered_leads(self) -> bool:
         return bool(self.open) and not self.open[0].is_template

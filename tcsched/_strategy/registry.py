@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from tcsched._configs.complete import complete_config
 from tcsched._configs.templates import TEMPLATES
-from tcsched._errors import IllegalConfig, Refused, unknown
+from tcsched._errors import IllegalConfig, IllegalWorkload, Refused, unknown
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.records import Workload
@@ -100,6 +100,15 @@ class Shortlist:
     open: list[Implementation]  # the highest priority first
     closed: dict[str, str]
     pinned: str | None  # the name of the only open one, if a pin made it so
+
+    def require_any(self, workload: Workload, gpu: Gpu) -> None:
+        if not self.open:
+            raise nothing_serves(workload, gpu, self.closed)
+
+
+def nothing_serves(workload: Workload, gpu: Gpu, reasons: Mapping[str, str]) -> IllegalWorkload:
+    listed = " ".join(f"{name}: {reason}" for name, reason in reasons.items())
+    return IllegalWorkload(f"{workload.op}: no implementation may serve on {gpu}. {listed}")
 
 
 def shortlist(workload: Workload, gpu: Gpu) -> Shortlist:

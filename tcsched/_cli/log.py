@@ -1,0 +1,151 @@
+"""`tcsched log`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tcsched._cli import common
+
+if TYPE_CHECKING:
+    from tcsched._log.audit import Series
+    from tcsched._log.read import Log
+
+_FILE = click.Path(dir_okay=False, path_type=Path)
+_gpu_filter = click.option("--gpu", help="Only this GPU's records, or only this arch's.")
+_workload_filter = click.option("--workload", metavar="SPEC", help="Only this workload's records.")
+
+
+@click.group("log")
+def command() -> None:
+    """Read, check and merge tuning logs."""
+
+
+@command.command("show")
+@click.argument("log", type=_FILE)
+@_gpu_filter
+@_workload_filter
+@click.option("--plot", type=_FILE, help="Also draw the best time against trials, as .png, .svg or .pdf.")
+@common.json_option
+def show(log: Path, gpu: str | None, workload: str | None, plot: Path | None, as_json: bool) -> None:
+    """List a log's records."""
+    from tcsched._log.plot import plot_progress
+    from tcsched._log.read import open_log
+    from tcsched._tuning.progress import microseconds
+
+    selected = _selected(open_log(log), gpu, workload)
+    if plot:
+        plot_progress(selected, plot)
+    records = [record._replace(workload=str(one.workload)) for one in selected for record in one.records]
+    records.sort(key=lambda record: record.line)
+    if as_json:
+        common.print_json({"records": [{"line": record.line, **record.to_json()} for record in records]})
+        return
+    rows = (
+        (r.line, r.workload, r.gpu, _described(r.config), r.status, microseconds(r.seconds), r.origin, r.detail or "")
+        for r in records
+    )
+    common.print_table(("line", "workload", "gpu", "config", "status", "time", "origin", "detail"), rows)
+
+
+@command.command("best")
+@click.argument("log", type=_FILE)
+@_gpu_filter
+@_workload_filter
+@common.json_option
+def best(log: Path, gpu: str | None, workload: str | None, as_json: bool) -> None:
+    """Show the record that serves each workload on each GPU."""
+    from tcsched._log.read import open_log
+    from tcsched._tuning.progress import microseconds
+
+    opened = open_log(log)
+    rows = [_best_row(series, opened) for series in _selected(opened, gpu, workload)]
+    if as_json:
+        common.print_json({"best": rows})
+        return
+    cells = (
+        (
+            *(row[key] for key in ("workload", "gpu", "records")),
+            _described(row["config"]) if row["config"] else "-",
+            microseconds(row["seconds"]),
+            row["origin"] or "-",
+        )
+        for row in rows
+    )
+    common.print_table(("workload", "gpu", "records", "config", "time", "origin"), cells)
+
+
+@command.command("merge")
+@click.argument("sources", metavar="LOG...", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option("-o", "--output", "--out", required=True, type=_FILE, help="The log to append to, made if it is missing.")
+@common.json_option
+def merge(sources: tuple[Path, ...], output: Path, as_json: bool) -> None:
+    """Append other logs' records to one, without duplicates.
+
+    A LOG may also be the folder that a pack wrote.
+    """
+    from tcsched._log.merge import RECORDS_FILE, merge_logs
+
+    merged = merge_logs([source / RECORDS_FILE if source.is_dir() else source for source in sources], output)
+    if as_json:
+        common.print_json({"log": str(output), **merged._asdict()})
+    else:
+        click.echo(
+            f"Added {merged.added} records to {output}. "
+            f"Left out: {merged.duplicates} duplicates, {merged.bad_lines} unreadable lines."
+        )
+
+
+@command.command("check")
+@click.argument("log", type=_FILE)
+@common.json_option
+def check(log: Path, as_json: bool) -> int:
+    """Name the lines that are unreadable or no longer legal. Exits 1 if there is one."""
+    from tcsched._log.audit import problems_of
+    from tcsched._log.read import read_log
+
+    opened = read_log(log)
+    problems, older = problems_of(opened)
+    if as_json:
+        listed = [problem._asdict() for problem in problems]
+        common.print_json({"records": len(opened.records), "on_older_templates": older, "problems": listed})
+    else:
+        for line, reason in problems:
+            click.echo(f"{log}:{line}: {reason}")
+        click.echo(f"{len(opened.records)} records, {older} of them on older templates. {len(problems)} problems.")
+    return 1 if problems else 0
+
+
+def _selected(log: "Log", gpu: str | None, workload: str | None) -> "list[Series]":
+    from tcsched._gpus import resolve_gpu
+    from tcsched._log.audit import series_of
+    from tcsched._workloads.spec import as_workload
+
+    selected = series_of(log)
+    if gpu is not None:
+        named = [series for series in selected if series.gpu.name == gpu.strip().lower()]
+        if not named or gpu.startswith("sm"):
+            wanted = resolve_gpu(gpu)
+            same = "arch" if wanted.name.startswith("sm_") else "name"
+            named = [series for series in selected if getattr(series.gpu, same) == getattr(wanted, same)]
+        selected = named
+    if workload is not None:
+        selected = [series for series in selected if series.workload == as_workload(workload)]
+    return selected
+
+
+def _best_row(series: "Series", log: "Log") -> dict[str, Any]:
+    from tcsched._strategy.choice import best_in_log
+
+    choice = best_in_log(series.workload, series.gpu, log)
+    chosen = {key: getattr(choice, key, None) for key in ("config", "origin", "seconds", "reason")}
+    return {"workload": str(series.workload), "gpu": series.gpu.name, "records": len(series.records), **chosen}
+
+
+def _described(config: dict[str, Any]) -> str:
+    from tcsched._configs.complete import describe
+
+    try:
+        return describe(config)
+    except KeyError:  # a partial config
+        return " ".join(f"{key}={value}" for key, value in config.items())

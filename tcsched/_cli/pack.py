@@ -1,0 +1,79 @@
+"""`tcsched pack`."""
+
+from pathlib import Path
+
+import click
+
+from tcsched._cli import common
+from tcsched._cli.tune import seed_option, space_option
+
+
+@click.command("pack")
+@click.argument("targets", metavar="[TARGET]...", nargs=-1)
+@common.gpu_option
+@click.option(
+    "-o", "--output", type=click.Path(dir_okay=False, path_type=Path), default="pack.pyz", help="The file to write."
+)
+@click.option(
+    "--trials", type=click.IntRange(min=1), default=16, show_default=True, help="Candidates for each workload."
+)
+@click.option(
+    "--log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Earlier measurements: the search learns from them, and packs other candidates.",
+)
+@seed_option
+@space_option
+@common.shape_option
+@common.cast_option
+@common.json_option
+def command(
+    targets: tuple[str, ...],
+    gpu: str,
+    output: Path,
+    trials: int,
+    log: Path | None,
+    seed: int,
+    space: tuple[Path, ...],
+    shapes: tuple[str, ...],
+    cast: str | None,
+    as_json: bool,
+) -> None:
+    """Compile candidates into one file, for a GPU elsewhere.
+
+    With no TARGET, every benchmark suite is packed. On the other machine, `python3 pack.pyz --time 480 --out DIR` needs
+    only Python 3.10, NumPy and cuda-bindings.
+    """
+    from tcsched._configs.space_files import load_spaces
+    from tcsched._gpus import resolve_gpu
+    from tcsched._log.read import open_log
+    from tcsched._tune import grouped_workloads
+    from tcsched._tuning.pack.write import write_pack
+    from tcsched._tuning.progress import counted
+    from tcsched._workloads.suites import SUITES
+
+    device = resolve_gpu(gpu)
+    spaces, known = load_spaces(space) if space else None, open_log(log) if log else None
+    groups = grouped_workloads(list(targets or SUITES), device, shapes, cast)
+    workloads = [pair for group in groups for pair in group]
+    position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}
+    report = write_pack(
+        output,
+        workloads,
+        device,
+        candidates=trials,
+        seed=seed,
+        spaces=spaces,
+        log=known,
+        on_workload=lambda workload, packed: click.echo(
+            f"[{position[workload]}/{len(workloads)}] {workload}  {packed} candidates", err=True
+        ),
+    )
+    if as_json:
+        common.print_json(report)
+        return
+    click.echo(
+        f"Wrote {output}: {report['candidates']} candidates of {len(workloads)} workloads for {device}, "
+        f"{report['bytes'] / 1e6:.1f} MB. Dropped: {counted(report['dropped'])}\n"
+        f"On the GPU's machine, run: python3 {output.name} --time 480 --out results"
+    )

@@ -1,0 +1,61 @@
+"""Looking through a whole log: its workloads, and the records that can no longer serve."""
+
+import contextlib
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from tcsched._errors import Refused
+from tcsched._gpus import GPUS, Gpu, resolve_gpu
+from tcsched._log.evidence import Entry, checked_config, same_arch
+from tcsched._log.read import BadLine, Log, workload_of
+from tcsched._log.record import Record
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import as_workload
+
+
+class Series(NamedTuple):
+    """The records of one workload on one GPU, in the log's order."""
+
+    workload: Workload
+    gpu: Gpu
+    records: list[Record]
+
+
+def gpu_of(record: Record) -> Gpu:
+    """A GPU that the table lacks keeps its name, and takes the limits of its arch."""
+    if record.gpu in GPUS and same_arch(GPUS[record.gpu].arch, record.arch):
+        return GPUS[record.gpu]
+    if not record.arch.startswith("sm"):
+        raise Refused(f"its arch is {record.arch!r}, not one such as sm_80.")
+    return replace(resolve_gpu(record.arch), name=record.gpu)
+
+
+def series_of(log: Log) -> list[Series]:
+    """Records whose workload or arch this tcsched does not know are left out; `problems_of` names them."""
+    groups = defaultdict(list)
+    for record in log.records:
+        groups[workload_of(record), record.gpu, record.arch].append(record)
+    series = []
+    for (workload, *_), records in groups.items():
+        with contextlib.suppress(Refused):
+            if workload is not None:
+                series.append(Series(workload, gpu_of(records[0]), records))
+    return series
+
+
+def problems_of(log: Log) -> tuple[list[BadLine], int]:
+    """The lines that can never serve, and the number of records that were made on an older template."""
+    problems, older = list(log.bad_lines), 0
+    for record in log.records:
+        try:
+            checked = checked_config(record, as_workload(record.workload), gpu_of(record))
+        except Refused as error:
+            checked = str(error)
+        if record.gpu in GPUS and not same_arch(GPUS[record.gpu].arch, record.arch):
+            checked = f"its arch is {record.arch}, and {record.gpu} is {GPUS[record.gpu].arch}."
+        if isinstance(checked, str):
+            problems.append(BadLine(record.line, checked))
+        else:
+            older += Entry(log, record).is_of_older_template
+    return sorted(problems), older

@@ -1,0 +1,90 @@
+"""`tcsched.tune`."""
+
+import math
+import numbers
+import os
+from pathlib import Path
+from typing import Any
+
+from tcsched._configs.space_files import SpacePaths, load_spaces
+from tcsched._errors import Refused
+from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._log.read import LogPath
+from tcsched._targets import as_list, is_model, workloads_of
+from tcsched._tuning.loop import Budget
+from tcsched._tuning.progress import shown_progress
+from tcsched._tuning.session import Group, local_runner, run_session
+from tcsched._workloads.records import Workload
+
+
+def tune(
+    targets: Any,
+    gpu: Any,
+    log: LogPath,
+    *,
+    trials: int | None = None,
+    time: float | None = None,
+    seed: int = 0,
+    space: SpacePaths = None,
+    measure: bool = False,
+    rpc: str | None = None,
+    key: str | None = None,
+    shapes: Any = None,
+    cast: str | None = None,
+    progress: bool = False,
+) -> dict[str, Any]:
+    """Search for the best configs of a target or a list of them, append each trial to `log`, and report.
+
+    A target is a spec, a suite's name, a file of workloads or a model. Candidates are timed on this machine's GPU if it
+    has `gpu`'s arch, or on the servers that have `key` at the TVM RPC tracker `rpc`. Otherwise the records are the cost
+    model's estimates, checked in the emulator; with `measure`, that is refused instead.
+
+    `trials` is for each workload, and counts those already in the log, so the same call resumes. `time` is in seconds.
+    The report is what `tcsched tune --json` prints.
+    """
+    budget = _checked_budget(trials, time, seed)
+    if not isinstance(log, str | os.PathLike):
+        raise Refused(f"log is the path of the file to append to, not {log!r}.")
+    if (rpc is None) != (key is None):
+        raise Refused("--rpc and --key go together: the tracker's host:port, and the key that its servers have.")
+    device = resolve_gpu(gpu)
+    spaces = load_spaces(space) if space else None
+    groups = grouped_workloads(targets, device, shapes, cast)
+    if rpc is not None and key is not None:
+        from tcsched._tuning.rpc.runner import remote_runner
+
+        runner, note = remote_runner(rpc, key, device, must_measure=measure)
+    else:
+        runner, note = local_runner(device, must_measure=measure)
+    with shown_progress(progress) as shown:
+        report = run_session(groups, device, Path(log).expanduser(), runner, budget, spaces=spaces, progress=shown)
+    return {**report, "note": note}
+
+
+def grouped_workloads(targets: Any, gpu: Gpu, shapes: Any, cast: str | None) -> list[Group]:
+    """Each target's workloads. One that an earlier target has is left out."""
+    groups: list[Group] = []
+    seen: set[Workload] = set()
+    for target in as_list(targets, shapes, cast):
+        options = (shapes, cast) if is_model(target) else ()
+        found = workloads_of(target, gpu, *options)
+        if not found:
+            name = target if isinstance(target, str | os.PathLike) else "the model"
+            raise Refused(
+                f"{name} has no product that can run on tensor cores, so there is nothing to tune. "
+                "A float32 model needs --cast float16; `tcsched explain` gives each operator's reason."
+            )
+        if fresh := [(workload, count) for workload, count in found if workload not in seen]:
+            groups.append(fresh)
+        seen.update(workload for workload, _ in found)
+    return groups
+
+
+def _checked_budget(trials: Any, seconds: Any, seed: Any) -> Budget:
+    if trials is not None and not (isinstance(trials, numbers.Integral) and int(trials) >= 1):
+        raise Refused(f"trials must be a whole number from 1, not {trials!r}.")
+    if seconds is not None and not (isinstance(seconds, numbers.Real) and 0 < float(seconds) < math.inf):
+        raise Refused(f"time must be a number of seconds above 0, not {seconds!r}.")
+    if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
+        raise Refused(f"seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.")
+    return Budget(trials and int(trials), seconds and float(seconds), int(seed))

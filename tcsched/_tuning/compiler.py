@@ -1,0 +1,41 @@
+"""Building candidates in parallel, in workers, so that a compiler's crash costs one candidate."""
+
+import importlib.metadata
+from collections.abc import Callable
+
+from tcsched._configs.templates import TEMPLATES
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config, Kernel
+from tcsched._tuning.worker import Pool, Worker, usable_cores
+from tcsched._version import VERSION
+from tcsched._workloads.records import Workload
+
+_BUILD_SECONDS = 300.0
+_MOST_BUILDERS = 16  # each holds TVM in memory
+
+
+def compile_candidate(workload: Workload, gpu: Gpu, config: Config) -> Kernel:
+    from tcsched._build import build_kernel
+
+    return build_kernel(workload, gpu, config)
+
+
+class Compiler:
+    def __init__(self, gpu: Gpu, compile_one: Callable[[Workload, Gpu, Config], Kernel] = compile_candidate) -> None:
+        self.width = min(usable_cores(), _MOST_BUILDERS)
+        self.versions = {
+            "tcsched": VERSION,
+            "tvm": importlib.metadata.version("apache-tvm"),
+            "nvrtc": importlib.metadata.version("nvidia-cuda-nvrtc"),
+        }
+        self.template_versions = {name: rules.version for name, rules in TEMPLATES.items()}
+        self._gpu, self._compile_one = gpu, compile_one
+        self._workers = Pool(Worker() for _ in range(self.width))
+
+    def build(self, workload: Workload, config: Config) -> Kernel:
+        with self._workers.borrowed() as worker:
+            return worker.call(self._compile_one, workload, self._gpu, config, timeout=_BUILD_SECONDS)
+
+    def close(self) -> None:
+        for worker in self._workers.members:
+            worker.close()

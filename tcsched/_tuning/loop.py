@@ -1,0 +1,102 @@
+"""Spending a budget of trials and time on a list of tasks."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcsched._log.read import read_log
+from tcsched._tuning.rig import Rig, Trial
+from tcsched._tuning.tally import FINAL_ROUNDS, finalists
+from tcsched._tuning.task import Task, history_of
+
+MEASURED_TRIALS, ESTIMATED_TRIALS = 32, 3
+_BATCH = 8  # the search learns between batches
+_FIRST_BATCH = 4  # small, so that every workload soon has a record
+_GUARANTEED_SHARE = 0.25  # of the trials, for a workload however little time it takes
+_SEARCH_SHARE_OF_TIME = 0.9  # the rest is for the finalists
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int | None = None  # for each workload; within one group, on average
+    seconds: float | None = None
+    seed: int = 0
+
+    def trials_each(self, timed: bool) -> float:
+        if self.trials is not None:
+            return self.trials
+        if not timed:
+            return ESTIMATED_TRIALS
+        return MEASURED_TRIALS if self.seconds is None else math.inf
+
+
+def run_loop(rig: Rig, groups: Sequence[Sequence[Task]], budget: Budget, started: float) -> None:
+    """A group is one model's tasks, which share their trials. `started` is a `time.monotonic()`."""
+    tasks = [task for group in groups for task in group]
+    seconds = math.inf if budget.seconds is None else budget.seconds
+    if rig.gives_times:
+        _search(rig, groups, budget, started + _SEARCH_SHARE_OF_TIME * seconds)
+        for _ in range(FINAL_ROUNDS):
+            for task in sorted(tasks, key=lambda task: -task.total_seconds):
+                again = [task.trial(record.config, final=True) for record in finalists(task.records)]
+                _run(rig, [task], again, started + seconds)
+    else:
+        _estimate(rig, tasks, budget, started + seconds)
+
+
+def _run(rig: Rig, tasks: Sequence[Task], trials: Sequence[Trial], deadline: float) -> int:
+    task_of = {task.workload: task for task in tasks}
+    results = rig.run(trials, deadline)
+    for trial, record in results:
+        task_of[trial.workload].tell(record)
+    return len(results)
+
+
+def _estimate(rig: Rig, tasks: Sequence[Task], budget: Budget, deadline: float) -> None:
+    """With no times to learn from, the cost model's order stands, and each workload gets the same number."""
+    trials = int(budget.trials_each(timed=False))
+    if budget.seconds is not None:
+        _run(rig, tasks, [trial for task in tasks for trial in task.best_estimated(1 - task.tried)], deadline)
+    _run(rig, tasks, [trial for task in tasks for trial in task.best_estimated(trials - task.tried)], deadline)
+    while budget.trials is None:
+        unserved = [task for task in tasks if task.best is None and task.tried < MEASURED_TRIALS]
+        if not _run(rig, tasks, [trial for task in unserved for trial in task.best_estimated(trials)], deadline):
+            break
+
+
+def _search(rig: Rig, groups: Sequence[Sequence[Task]], budget: Budget, deadline: float) -> None:
+    each = budget.trials_each(timed=True)
+    batch = max(_BATCH, 2 * rig.runner.width)
+    while time.monotonic() < deadline:
+        turns = [turn for group in groups if (turn := next_turn(group, each))]
+        if not turns:
+            break
+        _, task, allowance = min(turns, key=lambda turn: turn[0])
+        count = int(min(allowance, batch if task.tried else max(_FIRST_BATCH, rig.runner.width)))
+        if not _run(
+            rig, [task], task.searched(count, budget.seed, lambda: history_of(rig.gpu, read_log(rig.log))), deadline
+        ):
+            break
+
+
+def next_turn(group: Sequence[Task], each: float) -> tuple[float, Task, float] | None:
+    """How well served the group's neediest task is, that task, and how many more trials it may have at most.
+
+    Past a guaranteed few, a task's trials follow its share of the group's time.
+    """
+    left = each * len(group) - sum(task.tried for task in group)
+    open_tasks = [task for task in group if task.remaining]
+    guaranteed = math.ceil(_GUARANTEED_SHARE * (each if each < math.inf else MEASURED_TRIALS))
+    if unstarted := [task for task in open_tasks if task.tried < guaranteed]:
+        task = min(unstarted, key=lambda task: (task.tried, -task.total_seconds))
+        return task.tried - guaranteed, task, (guaranteed if len(group) > 1 else each) - task.tried
+    if left <= 0 or not open_tasks:
+        return None
+    mean_seconds = sum(task.total_seconds for task in group) / len(group)
+
+    def served(task: Task) -> float:
+        return (task.tried - guaranteed + 1) * mean_seconds / task.total_seconds
+
+    task = min(open_tasks, key=served)
+    return served(task), task, left

@@ -1,0 +1,158 @@
+"""Running a pack: check and time its candidates, best first, for as long as there is time."""
+
+import json
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tcsched._errors import Failed, Refused
+from tcsched._log.append import create_log
+from tcsched._log.merge import RECORDS_FILE
+from tcsched._log.read import Log, open_log
+from tcsched._log.record import ESTIMATED, MEASURED, Record, config_key
+from tcsched._tuning.pack.archive import Pack
+from tcsched._tuning.pack.vendor import read_vendor_times, time_vendors
+from tcsched._tuning.progress import Progress
+from tcsched._tuning.rig import Rig, Trial
+from tcsched._tuning.runners import Runner, gives_times, gpu_runner
+from tcsched._tuning.tally import FINAL_ROUNDS, believed, best_of, failures_by_cause, finalists
+from tcsched._workloads.records import Workload
+
+VENDOR_FILE, SUMMARY_FILE = "vendor.jsonl", "summary.json"
+SUMMARY_FORMAT = 1
+
+_FIRST_BATCH, _BATCH = 2, 7
+# The shares of the time by which each phase must end: the first batches, the vendor's libraries, the other candidates.
+_FIRST_ENDS, _VENDOR_ENDS, _SEARCH_ENDS = 0.5, 0.7, 0.88
+_TRIAL_SECONDS = 30.0  # a hang must not cost much of a short loan
+_STAND_IN_TRIAL_SECONDS = 300.0
+_STAND_IN_MACS = 2**27  # the stand-in emulates every block
+
+
+@dataclass
+class _Queue:
+    """One workload's candidates."""
+
+    workload: Workload
+    trials: dict[object, Trial]  # the most promising first
+    records: list[Record]
+    elapsed: float = 0.0
+
+    def untried(self) -> list[Trial]:
+        tried = {config_key(record.config) for record in self.records}
+        return [trial for key, trial in self.trials.items() if key not in tried]
+
+    def finalists(self) -> list[Trial]:
+        return [self.trials[config_key(record.config)]._replace(final=True) for record in finalists(self.records)]
+
+    def run(self, rig: Rig, trials: list[Trial], deadline: float) -> None:
+        started = time.monotonic()
+        self.records += [record for _, record in rig.run(trials, deadline)]
+        self.elapsed += time.monotonic() - started
+
+
+def run_pack(
+    path: Path, out: Path, seconds: float | None, progress: Progress, make_runner: Callable[[], Runner] | None = None
+) -> dict[str, Any]:
+    """Records are appended as they come, and a second run into the same folder goes on where the first stopped."""
+    started = time.monotonic()
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise Refused(f"--time must be a number of seconds above 0, not {seconds}.")
+    pack, runner = Pack(path), (make_runner or _local_runner)()
+    device, timed = runner.device, gives_times(runner)
+    assert device is not None
+    if device.capability != pack.gpu.capability:
+        raise Refused(
+            f"this pack is for {pack.gpu} ({pack.gpu.arch}), and the {device.name} is sm_{device.capability}. "
+            f"Make one with `tcsched pack --gpu sm_{device.capability}`."
+        )
+    gpu = device.gpu if timed else pack.gpu
+
+    def by(share: float) -> float:
+        return started + share * (seconds or math.inf)
+
+    create_log(out / RECORDS_FILE)
+    log = open_log(out / RECORDS_FILE)
+    queues = [_resumed(pack, workload, log, gpu.name, timed) for workload in pack.trials]
+    # Small workloads go first, since a run that is cut short then covers the most.
+    runnable = sorted(queues, key=lambda queue: queue.workload.macs)
+    runnable = [queue for queue in runnable if timed or queue.workload.macs <= _STAND_IN_MACS]
+    notes = [] if timed else [f"The {device.name} gives no times, so the records hold the cost model's estimates."]
+    if skipped := len(queues) - len(runnable):
+        notes.append(f"{skipped} workloads are too large for the stand-in, and were left out.")
+    progress.start(f"running {path.name} on the {device.name}", sum(len(queue.untried()) for queue in runnable))
+    with Rig(gpu, pack, runner, log.path, progress.advance) as rig:
+        for queue in runnable:
+            queue.run(rig, queue.untried()[: max(0, _FIRST_BATCH - len(queue.records))], by(_FIRST_ENDS))
+        if timed:
+            started_ones = [queue.workload for queue in runnable if queue.records]
+            notes += time_vendors(started_ones, gpu.name, out / VENDOR_FILE, by(_VENDOR_ENDS))
+        _share_time(rig, runnable, by(_SEARCH_ENDS if timed else 1))
+        for _ in range(FINAL_ROUNDS if timed else 0):
+            for queue in runnable:
+                queue.run(rig, queue.finalists(), by(1))
+    vendor = read_vendor_times(out / VENDOR_FILE, gpu.name)
+    summary = {
+        "format": SUMMARY_FORMAT,
+        "gpu": gpu.name,
+        "device": device.name,
+        "origin": MEASURED if timed else ESTIMATED,
+        "log": str(log.path),
+        "trials": len(rig.records),
+        "failures": failures_by_cause([record for queue in queues for record in queue.records]),
+        "elapsed_seconds": round(time.monotonic() - started, 1),
+        "notes": notes,
+        "workloads": [_row(queue, pack.counts[queue.workload], vendor.get(str(queue.workload))) for queue in queues],
+    }
+    try:
+        (out / SUMMARY_FILE).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise Failed(f"cannot write {out / SUMMARY_FILE}: {error.strerror}. The records are safe.") from None
+    return summary
+
+
+def exit_status(summary: dict[str, Any]) -> int:
+    """1 if nothing passed, or if a workload was tried and none of its candidates passed."""
+    tried = [row for row in summary["workloads"] if row["trials"]]
+    return 0 if tried and all(row["config"] for row in tried) else 1
+
+
+def _local_runner() -> Runner:
+    runner = gpu_runner(_TRIAL_SECONDS)
+    return runner if gives_times(runner) else gpu_runner(_STAND_IN_TRIAL_SECONDS)
+
+
+def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) -> _Queue:
+    trials: dict[object, Trial] = {config_key(trial.config): trial for trial in pack.trials[workload]}
+    records = [
+        record
+        for record in log.records_of(workload)
+        if config_key(record.config) in trials
+        and (record.gpu, record.origin) == (gpu, MEASURED if timed else ESTIMATED)
+        and record.template_version == pack.template_versions[record.config["template"]]
+    ]
+    return _Queue(workload, trials, believed(records))
+
+
+def _share_time(rig: Rig, queues: list[_Queue], deadline: float) -> None:
+    """The workload that has had the least time goes next, so that a few huge ones cannot use it all."""
+    while time.monotonic() < deadline and (waiting := [queue for queue in queues if queue.untried()]):
+        queue = min(waiting, key=lambda queue: queue.elapsed)
+        queue.run(rig, queue.untried()[:_BATCH], deadline)
+
+
+def _row(queue: _Queue, count: int, vendor: dict[str, Any] | None) -> dict[str, Any]:
+    best = best_of(queue.records)
+    return {
+        "workload": str(queue.workload),
+        "count": count,
+        "trials": len(queue.trials) - len(queue.untried()),
+        "untried": len(queue.untried()),
+        "failures": failures_by_cause(queue.records),
+        "config": best.config if best else None,
+        "seconds": best.seconds if best else None,
+        "vendor": vendor and {key: vendor.get(key) for key in ("library", "seconds", "product_seconds")},
+    }

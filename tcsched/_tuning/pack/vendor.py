@@ -1,0 +1,78 @@
+"""Timing cuBLAS and cuDNN beside a pack's kernels, where PyTorch is there."""
+
+import contextlib
+import importlib.util
+import json
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tcsched._errors import TcschedError
+from tcsched._log.append import append_lines
+from tcsched._log.record import MEASURED, now
+from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
+from tcsched._tuning.runners import START_SECONDS, TRIAL_SECONDS
+from tcsched._tuning.worker import Worker
+from tcsched._workloads.records import Workload
+
+VENDOR_FORMAT = 1
+
+
+def read_vendor_times(path: Path, gpu: str) -> dict[str, dict[str, Any]]:
+    """What earlier runs wrote for this GPU, by spec."""
+    rows = {}
+    for line in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else ():
+        with contextlib.suppress(ValueError, KeyError, TypeError):  # a torn line is only timed again
+            row = json.loads(line)
+            if (row["format"], row["gpu"]) == (VENDOR_FORMAT, gpu):
+                rows[row["workload"]] = row
+    return rows
+
+
+def time_vendors(workloads: Iterable[Workload], gpu: str, path: Path, deadline: float) -> list[str]:
+    """Append a line to `path` for each workload that it lacks, until `deadline`. Returns notes on what was left out."""
+    done = read_vendor_times(path, gpu)
+    waiting = [workload for workload in workloads if str(workload) not in done and not why_no_vendor(workload)]
+    if not waiting:
+        return []
+    if importlib.util.find_spec("torch") is None:
+        return ["cuBLAS and cuDNN were not timed: PyTorch is not installed."]
+    notes = []
+    # PyTorch has a process of its own, so that neither its faults nor its memory touch our kernels.
+    with contextlib.closing(Worker()) as worker:
+        try:
+            reason = worker.call(why_no_torch, timeout=START_SECONDS)
+        except TcschedError as error:
+            reason = f"PyTorch did not start ({error})"
+        if reason:
+            return [f"cuBLAS and cuDNN were not timed: {reason}."]
+        for index, workload in enumerate(waiting):
+            if time.monotonic() >= deadline:
+                notes.append(f"The time ran out before cuBLAS or cuDNN was timed on {len(waiting) - index} workloads.")
+                break
+            try:
+                row = worker.call(_vendor_row, workload, gpu, timeout=TRIAL_SECONDS)
+            except TcschedError as error:
+                notes.append(f"PyTorch was not timed on {workload}: {error}")
+                worker.replace()
+            else:
+                append_lines(path, [json.dumps(row)])
+    return notes
+
+
+def _vendor_row(workload: Workload, gpu: str) -> dict[str, Any]:
+    vendor = time_vendor(workload)
+    assert vendor is not None
+    return {
+        "format": VENDOR_FORMAT,
+        "workload": str(workload),
+        "gpu": gpu,
+        "origin": MEASURED,
+        "library": vendor.library,
+        "seconds": vendor.timing.seconds,
+        "spread": vendor.timing.spread,
+        "product_seconds": vendor.product_timing.seconds,
+        "date": now(),
+        "versions": {"torch": vendor.torch_version},
+    }

@@ -1,0 +1,81 @@
+"""Showing a run's progress on standard error: a bar on a terminal, and a line for each trial elsewhere."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
+
+from tcsched._configs.complete import describe
+from tcsched._log.record import OK, Record
+
+
+class Progress(Protocol):
+    def start(self, what: str, trials: int | None) -> None: ...
+
+    def advance(self, record: Record) -> None: ...
+
+
+class Silent:
+    def start(self, what: str, trials: int | None) -> None:
+        pass
+
+    def advance(self, record: Record) -> None:
+        pass
+
+
+class Lines:
+    def __init__(self) -> None:
+        self._done, self._total = 0, 0
+
+    def start(self, what: str, trials: int | None) -> None:
+        self._total = trials or 0
+        print(f"tcsched: {what}", file=sys.stderr, flush=True)
+
+    def advance(self, record: Record) -> None:
+        self._done += 1
+        # Finalists come after the counted trials.
+        position = f"{self._done}/{self._total}" if self._done <= self._total else str(self._done)
+        print(f"[{position}] {record.workload}  {_result(record)}", file=sys.stderr, flush=True)
+
+
+class _Bar:
+    def __init__(self, bar: Any) -> None:
+        self._bar, self._task = bar, None
+
+    def start(self, what: str, trials: int | None) -> None:
+        self._task = self._bar.add_task(what, total=trials, last="")
+
+    def advance(self, record: Record) -> None:
+        self._bar.update(self._task, advance=1, last=_result(record)[:60])
+
+
+@contextlib.contextmanager
+def shown_progress(wanted: bool) -> Iterator[Progress]:
+    if not (wanted and sys.stderr.isatty()):
+        yield Lines() if wanted else Silent()
+        return
+    from rich import console, progress
+
+    columns = (
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        progress.TimeElapsedColumn(),
+        progress.TextColumn("{task.fields[last]}", markup=False),
+    )
+    with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
+        yield _Bar(bar)
+
+
+def microseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{seconds * 1e6:,.1f} us"
+
+
+def _result(record: Record) -> str:
+    if record.status == OK:
+        return f"{describe(record.config)}  {microseconds(record.seconds)} {record.origin}"
+    return f"{describe(record.config)}  {record.status}: {' '.join((record.detail or '').split())}"
+
+
+def counted(failures: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {cause}" for cause, count in failures.items()) or "-"

@@ -1,0 +1,133 @@
+"""One run of the tuner, from its tasks to its report."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tcsched._configs.space_files import Space
+from tcsched._cuda import NoGpu
+from tcsched._errors import Failed, IllegalWorkload, Refused
+from tcsched._gpus import Gpu
+from tcsched._log.append import create_log
+from tcsched._log.read import Log, open_log, read_log
+from tcsched._log.record import ESTIMATED, MEASURED, OK
+from tcsched._strategy.choice import choose
+from tcsched._tuning.compiler import Compiler
+from tcsched._tuning.loop import Budget, run_loop
+from tcsched._tuning.progress import Progress, Silent, counted
+from tcsched._tuning.rig import Builder, Rig
+from tcsched._tuning.runners import Runner, emulator_runner, gives_times, gpu_runner
+from tcsched._tuning.tally import failures_by_cause
+from tcsched._tuning.task import Task
+from tcsched._workloads.records import Workload
+
+Group = Sequence[tuple[Workload, int]]  # one target's workloads, each with the number of times that it occurs
+
+
+class TuningFailed(Failed):
+    """Some workload has no config that passed. The report says what was tried."""
+
+    def __init__(self, message: str, report: dict[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.report = report or {}
+
+
+def local_runner(gpu: Gpu, *, must_measure: bool) -> tuple[Runner, str | None]:
+    """This machine's GPU if it has `gpu`'s arch, and otherwise the emulator, with the reason."""
+    try:
+        runner = gpu_runner()
+    except NoGpu as error:
+        reason = str(error)
+    else:
+        device = runner.device
+        assert device is not None
+        if device.is_stand_in:
+            reason = f"the {device.name} gives no times."
+        elif device.capability != gpu.capability:
+            reason = f"this machine's {device.name} is sm_{device.capability}, and {gpu} is {gpu.arch}."
+        else:
+            return runner, None
+    if must_measure:
+        raise Refused(f"cannot measure: {reason} Use --rpc or `tcsched pack` for a GPU elsewhere, or drop --measure.")
+    return emulator_runner(), reason
+
+
+def run_session(
+    groups: Sequence[Group],
+    gpu: Gpu,
+    log: Path,
+    runner: Runner,
+    budget: Budget,
+    *,
+    spaces: Sequence[Space] | None = None,
+    progress: Progress | None = None,
+    make_builder: Callable[[Gpu], Builder] = Compiler,
+) -> dict[str, Any]:
+    """Tune, and report. It closes `runner`. Raises TuningFailed if a workload is left with no config that passed."""
+    started, timed, progress = time.monotonic(), gives_times(runner), progress or Silent()
+    # Times are logged under the name of the GPU that gave them, which need not be the one that was asked for.
+    tuned_gpu = runner.device.gpu if timed and runner.device else gpu
+    with Rig(tuned_gpu, make_builder(tuned_gpu), runner, log, progress.advance) as rig:
+        known = open_log(log) if log.exists() else Log(log, [], [])
+        task_groups = [[Task(*pair, tuned_gpu, spaces, known, timed=timed) for pair in group] for group in groups]
+        tasks = [task for group in task_groups for task in group]
+        create_log(log)
+        device = runner.device.name if runner.device else "emulator"
+        doing = f"measuring on the {device}" if timed else f"estimating for {gpu}, checking on the {device}"
+        progress.start(doing, _trials_ahead(task_groups, budget.trials_each(timed)))
+        run_loop(rig, task_groups, budget, started)
+    written = read_log(log)
+    report = {
+        "gpu": tuned_gpu.name,
+        "log": str(log),
+        "origin": MEASURED if timed else ESTIMATED,
+        "device": device,
+        "trials": len(rig.records),
+        "failures": failures_by_cause(rig.records),
+        "elapsed_seconds": round(time.monotonic() - started, 1),
+        "workloads": [_task_report(task, written) for task in tasks],
+    }
+    if unserved := [task for task in tasks if task.best is None]:
+        raise TuningFailed(_why_unserved(unserved, len(tasks)), report)
+    return report
+
+
+def _trials_ahead(groups: Sequence[Sequence[Task]], each: float) -> int | None:
+    if each == math.inf:
+        return None
+    ahead = 0
+    for group in groups:
+        allowed = int(each) * len(group) - sum(task.tried for task in group)
+        ahead += max(0, min(allowed, sum(task.remaining for task in group)))
+    return ahead
+
+
+def _task_report(task: Task, log: Log) -> dict[str, Any]:
+    """Its config is the one that a build from this log will use."""
+    report = {
+        "workload": str(task.workload),
+        "count": task.count,
+        "trials": task.tried,
+        "untried": task.remaining,
+        "failures": failures_by_cause(task.records),
+        **dict.fromkeys(("implementation", "config", "origin", "seconds", "reason")),
+    }
+    try:
+        choice = choose(task.workload, task.gpu, log) if task.best else None
+    except IllegalWorkload:  # the space was of a barred template
+        choice = None
+    if choice:
+        report |= {key: getattr(choice, key) for key in ("implementation", "config", "origin", "seconds", "reason")}
+    return report
+
+
+def _why_unserved(unserved: Sequence[Task], total: int) -> str:
+    failures = [record for task in unserved for record in task.records if record.status != OK]
+    which = str(unserved[0].workload) + (f" and {len(unserved) - 1} more of {total}" if len(unserved) > 1 else "")
+    if not failures:
+        return f"the time ran out before any trial of {which}. Run the command again to go on, or raise --time."
+    causes = counted(failures_by_cause(failures))
+    way_out = "Raise --trials to go on." if any(task.remaining for task in unserved) else "The space is used up."
+    return f"no config passed for {which}. Failures by cause: {causes}. {way_out} The first: {failures[0].detail}"
