@@ -10,7 +10,7 @@ from tcsched._configs.space_files import SpacePaths, load_spaces
 from tcsched._errors import Refused
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.read import LogPath
-from tcsched._targets import as_list, is_model, workloads_of
+from tcsched._targets import is_model, workloads_of
 from tcsched._tuning.loop import Budget
 from tcsched._tuning.progress import shown_progress
 from tcsched._tuning.session import Group, local_runner, run_session
@@ -65,15 +65,11 @@ def grouped_workloads(targets: Any, gpu: Gpu, shapes: Any, cast: str | None) -> 
     """Each target's workloads. One that an earlier target has is left out."""
     groups: list[Group] = []
     seen: set[Workload] = set()
-    for target in as_list(targets, shapes, cast):
-        options = (shapes, cast) if is_model(target) else ()
-        found = workloads_of(target, gpu, *options)
-        if not found:
-            name = target if isinstance(target, str | os.PathLike) else "the model"
-            raise Refused(
-                f"{name} has no product that can run on tensor cores, so there is nothing to tune. "
-                "A float32 model needs --cast float16; `tcsched explain` gives each operator's reason."
-            )
+    listed = list(targets) if isinstance(targets, list | tuple) and targets else [targets]
+    any_model = any(map(is_model, listed))
+    for target in listed:
+        # With no model among the targets, options for models are handed on to be refused.
+        found = workloads_of(target, gpu, *((shapes, cast) if is_model(target) or not any_model else ()))
         if fresh := [(workload, count) for workload, count in found if workload not in seen]:
             groups.append(fresh)
         seen.update(workload for workload, _ in found)
