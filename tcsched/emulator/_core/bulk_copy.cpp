@@ -1,0 +1,169 @@
+// TMA: cp.async.bulk and cp.async.bulk.tensor, to and from shared memory.
+//
+// The bytes move at once. A load stays marked as in flight until its mbarrier's phase ends, and a store counts as
+// reading its source until a wait_group covers it.
+#include "memory.h"
+#include "tensor_map.h"
+
+namespace tcemu {
+namespace {
+
+// A run of shared memory, of which the bytes from `first` to `end` stand for global memory from `address` on.
+struct Line {
+  u64 address;
+  u32 bytes, first, end;
+};
+
+struct Transfer {
+  std::vector<Line> lines;
+  u32 offset = 0, bytes = 0, swizzle_bytes = 0;
+  Piece fill{};
+};
+
+// The addresses are shared memory, then global memory or the tensor map, then the mbarrier. Input: the size.
+Transfer plain_transfer(Warp& warp, const Op& op, u32 lane) {
+  const u32 bytes = warp.row(op.rows[0])[lane];
+  const u64 address = address_of(warp, op.addresses[1], lane);
+  if (bytes % 16) fail("misaligned", lane, "a bulk copy of %u bytes is not a multiple of 16", bytes);
+  check_alignment(address, 16, lane);
+  return {{{address, bytes, 0, bytes}}, shared_offset(warp, op.addresses[0], lane, bytes, 16), bytes};
+}
+
+TensorMap tensor_map_at(Warp& warp, const Address& operand, u32 lane) {
+  const Place place = resolve(operand.space, address_of(warp, operand, lane));
+  if (place.space != Space::Param && place.space != Space::Global)
+    fail("bad operand", lane, "a tensor map must lie in parameter, constant or global memory");
+  check_alignment(place.address, 64, lane);
+  TensorMap map;
+  std::memcpy(&map,
+              place.space == Space::Param ? read_param(*warp.block, place.address, TCEMU_TENSOR_MAP_BYTES, lane)
+                                          : warp.block->global.read(place.address, TCEMU_TENSOR_MAP_BYTES, lane),
+              sizeof map);
+  if (const char* rule = broken_rule(map)) fail("bad operand", lane, "not a valid tensor map: %s", rule);
+  return map;
+}
+
+// Inputs: the box's coordinates, innermost first.
+template <bool stores>
+Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
+  const TensorMap map = tensor_map_at(warp, op.addresses[1], lane);
+  if (map.rank != op.rows.size()) fail("bad operand", lane, "%zu coordinates for rank %u", op.rows.size(), map.rank);
+  const s64 element = s64(map.strides[0]);
+  const u32 line_bytes = u32(map.box[0] * element);
+  if (map.swizzle_bytes && line_bytes != map.swizzle_bytes)
+    fail("unsupported", lane, "a box of %u-byte rows under a %u-byte swizzle", line_bytes, map.swizzle_bytes);
+  s64 corner[5];
+  u64 counts[5], lines = 1;
+  for (u32 axis = 0; axis < map.rank; ++axis) {
+    corner[axis] = s32(warp.row(op.rows[axis])[lane]);
+    if (stores && corner[axis] < 0) fail("out of bounds", lane, "a tensor store may not start at a negative coordinate");
+    counts[axis] = (map.box[axis] + map.element_strides[axis] - 1) / map.element_strides[axis];
+    if (axis) lines *= counts[axis];
+  }
+  check_alignment(map.address + corner[0] * element, 16, lane);
+
+  Transfer transfer;
+  transfer.bytes = u32(std::min<u64>(lines * line_bytes, ~0u));
+  transfer.offset = shared_offset(warp, op.addresses[0], lane, transfer.bytes, 128);
+  transfer.swizzle_bytes = map.swizzle_bytes;
+  if (map.nan_fill) std::memset(&transfer.fill, 0xFF, sizeof transfer.fill);
+  const u32 first = u32(std::clamp<s64>(-corner[0], 0, map.box[0]) * element);
+  const u32 end = u32(std::clamp<s64>(s64(map.dims[0]) - corner[0], 0, map.box[0]) * element);
+  for (u64 number = 0; number < lines; ++number) {
+    Line line{map.address + corner[0] * element, line_bytes, first, end};
+    u64 rest = number;
+    for (u32 axis = 1; axis < map.rank; rest /= counts[axis++]) {
+      const u64 coordinate = corner[axis] + rest % counts[axis] * map.element_strides[axis];
+      if (coordinate >= map.dims[axis]) line.first = line.end = 0;
+      line.address += coordinate * map.strides[axis];
+    }
+    transfer.lines.push_back(line);
+  }
+  return transfer;
+}
+
+// Calls move(shared address, global address, bytes inside the tensor) for each 16 bytes.
+template <class Move>
+void each_chunk(Block& block, const Op& op, const Transfer& transfer, Move move) {
+  tcemu_counts* counts = block.counts_for(op);
+  u32 offset = transfer.offset;
+  for (const Line& line : transfer.lines) {
+    if (counts && line.first < line.end) count_global_range(*counts, line.address + line.first, line.end - line.first);
+    for (u32 at = 0; at < line.bytes; at += 16, offset += 16) {
+      const u32 inside = at < line.first || at >= line.end ? 0 : std::min(16u, line.end - at);
+      move(swizzled(offset, transfer.swizzle_bytes), line.address + at, inside);
+    }
+  }
+}
+
+template <auto describe_transfer>
+Mask start_load(Warp& warp, const Op& op, Mask active) {
+  Block& block = *warp.block;
+  for (u32 lane : each(active)) {
+    const Transfer transfer = describe_transfer(warp, op, lane);
+    MBarrier& barrier = mbarrier_at(warp, op, op.addresses[2], lane);
+    if (block.races && !barrier.init_fenced && warp.clock.fenced[barrier.init_warp] < barrier.init_epoch)
+      fail("missing fence", lane, "no fence.mbarrier_init or fence.proxy.async followed the mbarrier.init at line %u",
+           barrier.init_line);
+    const Accessor who{&warp.clock, warp.index, warp.index, kInFlight, lane, op.line, true};
+    each_chunk(block, op, transfer, [&](u32 offset, u64 address, u32 inside) {
+      Piece piece = transfer.fill;
+      if (inside) copy_piece(piece.bytes, block.global.read(address, inside, lane), inside);
+      write_shared(block, offset, piece.bytes, 16, who);
+    });
+    barrier.in_flight.push_back({warp.index * kLanes + lane, op.line, 0, transfer.offset, transfer.bytes, {}});
+    ++block.events;
+  }
+  return 0;
+}
+
+u32 store_agent(const Warp& warp) { return warp.block->agents.first_bulk_store + warp.index; }
+
+template <auto describe_transfer>
+Mask start_store(Warp& warp, const Op& op, Mask active) {
+  Block& block = *warp.block;
+  for (u32 lane : each(active)) {
+    warp.last_bulk_store[lane] = ++warp.bulk_stores;
+    warp.bulk_store_line = op.line;
+    const Accessor who{&warp.clock, warp.index, store_agent(warp), warp.bulk_stores, lane, op.line, true};
+    each_chunk(block, op, describe_transfer(warp, op, lane), [&](u32 offset, u64 address, u32 inside) {
+      if (inside) block.global.write(address, read_shared(block, offset, 16, who), inside, lane);
+    });
+  }
+  return 0;
+}
+
+Mask commit_group(Warp& warp, const Op&, Mask active) {
+  for (u32 lane : each(active)) warp.bulk_groups[lane].push_back(warp.last_bulk_store[lane]);
+  return 0;
+}
+
+// Options: how many of the latest groups may stay in flight.
+Mask wait_group(Warp& warp, const Op& op, Mask active) {
+  for (u32 lane : each(active)) {
+    const std::vector<u32>& groups = warp.bulk_groups[lane];
+    if (groups.size() <= op.options[0]) continue;
+    warp.bulk_stores_waited = std::max(warp.bulk_stores_waited, groups[groups.size() - 1 - op.options[0]]);
+  }
+  if (warp.bulk_stores) warp.clock.seen[store_agent(warp)] = warp.bulk_stores_waited;
+  return 0;
+}
+
+Mask prefetch_tensor_map(Warp& warp, const Op& op, Mask active) {
+  for (u32 lane : each(active)) tensor_map_at(warp, op.addresses[0], lane);
+  return 0;
+}
+
+}  // namespace
+
+void add_bulk_copies(Operations& table) {
+  table["bulk.load"] = start_load<plain_transfer>;
+  table["bulk.store"] = start_store<plain_transfer>;
+  table["tensor.load"] = start_load<tensor_transfer<false>>;
+  table["tensor.store"] = start_store<tensor_transfer<true>>;
+  table["bulk.commit_group"] = commit_group;
+  table["bulk.wait_group"] = wait_group;
+  table["prefetch.tensormap"] = prefetch_tensor_map;
+}
+
+}  // namespace tcemu

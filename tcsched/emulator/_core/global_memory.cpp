@@ -1,0 +1,120 @@
+#include "global_memory.h"
+
+#include <cinttypes>
+#include <mutex>
+
+#include "fault.h"
+
+namespace tcemu {
+namespace {
+
+u64* bits_for_writing(Allocation& allocation) {
+  if (u64* bits = allocation.written_bits.load(std::memory_order_acquire)) return bits;
+  static std::mutex first_write;
+  const std::lock_guard lock(first_write);
+  if (!allocation.written_bits)
+    allocation.written_bits =
+        allocation.written ? allocation.written : allocation.own_bits.emplace(allocation.size / 64 + 1).data();
+  return allocation.written_bits;
+}
+
+// Calls visit(word, mask) for the bits that stand for `size` bytes at `offset`.
+template <class Visit>
+void each_word(u64* bits, u64 offset, u64 size, Visit visit) {
+  for (const u64 end = offset + size; offset < end; offset = (offset | 63) + 1) {
+    const u64 count = std::min(end - offset, 64 - offset % 64);
+    visit(bits + offset / 64, ~u64{0} >> (64 - count) << offset % 64);
+  }
+}
+
+}  // namespace
+
+void GlobalMemory::start_block(bool keep_journal) {
+  may_be_ordered_ = used_atomics_ = replaying_ = false;
+  keep_journal_ = keep_journal;
+  if (!mine_.empty()) mine_.clear();
+  last_word_ = nullptr;
+  journal_.clear();
+}
+
+Allocation& GlobalMemory::search(u64 address, u32 size, u32 lane, const char* verb) {
+  for (Allocation* allocation : recent_)
+    if (allocation->holds(address, size)) return *(last_ = allocation);
+  const Allocation* nearest = nullptr;
+  u64 least_distance = u64{1} << 39;
+  for (Allocation& allocation : allocations_) {
+    if (allocation.holds(address, size)) return *(last_ = recent_.emplace_back(&allocation));
+    const u64 end = allocation.address + allocation.size;
+    const u64 distance = address < allocation.address ? allocation.address - address : address - std::min(address, end);
+    if (distance < least_distance) nearest = &allocation, least_distance = distance;
+  }
+  if (!nearest) fail("out of bounds", lane, "%s %u bytes at %#" PRIx64 ", in no allocation", verb, size, address);
+  fail("out of bounds", lane, "%s %u bytes at offset %" PRId64 " of an allocation of %" PRIu64 " bytes", verb, size,
+       s64(address - nearest->address), nearest->size);
+}
+
+Allocation& GlobalMemory::find_writable(u64 address, u32 size, u32 lane) {
+  Allocation& allocation = find(address, size, lane, "writes");
+  if (allocation.read_only) fail("out of bounds", lane, "writes to a read-only array");
+  return allocation;
+}
+
+void GlobalMemory::check_read(Allocation& allocation, u64 address, u32 size, u32 lane) {
+  if (may_be_ordered_) return;
+  each_word(allocation.written_bits, address - allocation.address, size, [&](u64* word, u64 mask) {
+    const u64 written = __atomic_load_n(word, __ATOMIC_RELAXED) & mask;
+    if (!written) return;
+    const auto share = mine_.find(word);
+    if (share == mine_.end() || written & ~share->second)
+      fail("race between blocks", lane, "reads offset %" PRIu64 " of an allocation, which another block writes",
+           address - allocation.address);
+  });
+}
+
+void GlobalMemory::mark_written(Allocation& allocation, u64 address, u32 size, u32 lane) {
+  if (!checks_ && !allocation.written) return;
+  each_word(bits_for_writing(allocation), address - allocation.address, size, [&](u64* word, u64 mask) {
+    const u64 earlier = __atomic_fetch_or(word, mask, __ATOMIC_RELAXED) & mask;
+    if (!checks_) return;
+    if (word != last_word_) last_share_ = &mine_[last_word_ = word];
+    if (earlier & ~*last_share_ && !may_be_ordered_)
+      fail("race between blocks", lane, "writes offset %" PRIu64 " of an allocation, which another block writes too",
+           address - allocation.address);
+    *last_share_ |= mask;
+  });
+}
+
+void GlobalMemory::write(u64 address, const u8* data, u32 size, u32 lane) {
+  Allocation& allocation = find_writable(address, size, lane);
+  u8* host = allocation.host_of(address);
+  if (replaying_) {
+    const Write* first = replay_is_complete() ? nullptr : &journal_[replayed_++];
+    if (!first || first->host != host || first->size != size || std::memcmp(first->after, data, size))
+      fail("unwritten shared memory", lane, "what is stored at offset %" PRIu64 " of an allocation depends on it",
+           address - allocation.address);
+  } else {
+    mark_written(allocation, address, size, lane);
+    if (keep_journal_) {
+      Write& entry = journal_.emplace_back(Write{host, size, {}, {}});
+      copy_piece(entry.before, host, size);
+      copy_piece(entry.after, data, size);
+    }
+  }
+  copy_piece(host, data, size);
+}
+
+u8* GlobalMemory::for_atomic(u64 address, u32 size, u32 lane) {
+  may_be_ordered_ = used_atomics_ = true;
+  Allocation& allocation = find_writable(address, size, lane);
+  mark_written(allocation, address, size, lane);
+  return allocation.host_of(address);
+}
+
+void GlobalMemory::start_replay() {
+  for (auto entry = journal_.rbegin(); entry != journal_.rend(); ++entry)
+    copy_piece(entry->host, entry->before, entry->size);
+  replaying_ = true;
+  replayed_ = 0;
+}
+
+}  // namespace tcemu

@@ -1,0 +1,176 @@
+// The state of a running block and its warps.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "api.h"
+#include "fault.h"
+#include "global_memory.h"
+#include "races.h"
+
+namespace tcemu {
+
+struct Block;
+
+// One register, for all lanes. A 64-bit register takes two rows, and a predicate is a mask in the first word.
+struct alignas(64) Row {
+  u32 lane[kLanes];
+};
+
+// Lanes that are at the same instruction.
+struct Path {
+  u32 pc;
+  Mask lanes;
+  bool stalled;
+};
+
+// One cp.async instruction that nobody has waited for.
+struct AsyncCopy {
+  Mask lanes;
+  u32 size;
+  u32 offset[kLanes];
+  u32 group[kLanes];  // each thread numbers its own groups
+};
+
+// Where a register stands with wgmma.
+struct WgmmaUse {
+  u32 busy_until = 0;    // the number of the last wgmma that uses it
+  u32 fences_needed = 0;  // how many wgmma.fence the warp must have run before a wgmma may use it
+  u32 line = 0;          // of whichever of those came last
+};
+
+// What starts afresh with each block.
+struct WarpState {
+  Mask live = 0;  // lanes that have not exited
+  std::vector<Path> paths;
+  Clock clock{};
+  u32 epoch = 1;
+  bool timed_out = false;  // nothing else can run, so a try_wait should give up
+
+  Mask at_barrier = 0, past_barrier = 0, at_warp_barrier = 0, past_warp_barrier = 0;
+  Mask barrier_votes = 0;
+  u32 barrier_yes = 0, barrier_no = 0;  // the votes at the bar.red just passed
+  u32 register_budget = 0;
+
+  std::vector<AsyncCopy> async_copies;
+  u32 async_groups[kLanes] = {};
+
+  u32 bulk_stores = 0, bulk_stores_waited = 0, bulk_store_line = 0;
+  u32 last_bulk_store[kLanes] = {};
+  std::vector<u32> bulk_groups[kLanes];  // the number of each committed group's last store
+
+  u32 wgmmas = 0, wgmmas_waited = 0, wgmma_fences = 0;
+  std::vector<u32> wgmma_groups;
+  std::vector<WgmmaUse> wgmma_uses;  // by row
+};
+
+struct Warp : WarpState {
+  Block* block;
+  u32 index;
+  Row* rows;
+  u8* local;  // each lane's local memory in turn
+
+  u32* row(u32 number) { return rows[number].lane; }
+  u64* wide_row(u32 number) { return reinterpret_cast<u64*>(rows + number); }
+  Mask& predicate(u32 number) { return rows[number].lane[0]; }
+  void set_predicate(u32 number, Mask value, Mask active) { predicate(number) ^= (predicate(number) ^ value) & active; }
+
+  Accessor accessor(const Op& op, u32 lane) const { return {&clock, index, index, epoch, lane, op.line, false}; }
+  void order_lanes() { clock.seen[index] = epoch++; }
+  void release_into(Clock& target);
+
+  // For .aligned instructions. False while some lanes are still on their way here.
+  bool converged(Mask active) const {
+    if (live != kAllLanes)
+      fail("divergence", first_lane(active), "the instruction needs 32 lanes, and the warp has %u", count_lanes(live));
+    return active == kAllLanes;
+  }
+};
+
+struct NamedBarrier {
+  u32 expected = 0;  // warps; 0 for all that have not exited
+  u32 arrived = 0, yes = 0, no = 0;
+  Mask waiting = 0;  // by warp
+  Clock clock{};
+};
+
+// Async work that will signal an mbarrier. It lands only when a wait cannot succeed without it.
+struct Delivery {
+  u32 thread, line, arrivals;
+  u32 offset, bytes;  // of a bulk copy
+  std::vector<AsyncCopy> copies;
+};
+
+struct MBarrier {
+  u32 agent = 0, epoch = 0;
+  bool valid = false, init_fenced = false;
+  u32 init_warp = 0, init_epoch = 0, init_line = 0;
+  u32 expected = 0, pending = 0, phase = 0, arrivals_in_flight = 0;
+  s64 pending_bytes = 0;
+  std::deque<Delivery> in_flight;
+  Clock arriving{}, completed{};
+};
+
+// One worker thread owns one of these, and runs block after block in it.
+struct Block {
+  Block(const Program&, const tcemu_launch_args&, Allocations&);
+
+  // Throws a std::string that describes the first fault.
+  void run(u64 linear_index);
+
+  tcemu_counts* counts_for(const Op& op) { return counting ? &counts[&op - program.ops.data()] : nullptr; }
+  void count_macs(const Op& op, u64 macs) {
+    if (tcemu_counts* entry = counts_for(op)) entry->macs += macs;
+  }
+
+  const Program& program;
+  const tcemu_launch_args& launch;
+  const u32 threads, shared_end;
+  u32 index[3] = {};
+  std::vector<Warp> warps;
+  u32 live_warps = 0, spare_registers = 0;
+  u64 steps = 0;
+  u64 events = 0;  // changes to any barrier: the sign that a block is not deadlocked
+
+  std::vector<u8> shared;
+  GlobalMemory global;
+  Agents agents;
+  std::optional<RaceDetector> races;
+  u32 unwritten_read_line = 0, unwritten_read_offset = 0, unwritten_read_thread = 0;
+
+  std::map<u32, NamedBarrier> barriers;
+  std::map<u32, MBarrier> mbarriers;  // by shared address
+
+  std::vector<tcemu_counts> counts;
+  bool counting = false;
+
+  LazyZeros<Row> registers;
+  LazyZeros<u8> local;
+};
+
+inline void Warp::release_into(Clock& target) {
+  target.join(clock, block->agents.count);
+  target.seen[index] = epoch++;
+}
+
+// scheduler.cpp
+void run_warps(Block&);
+std::string describe(const Block&, const Fault&, u32 warp, u32 line);
+
+// barriers.cpp
+void retire_warp(Warp&);
+
+// mbarrier.cpp
+MBarrier& mbarrier_at(Warp&, const Op&, const Address&, u32 lane);
+
+// async_copy.cpp
+void land(Block&, const AsyncCopy&, Mask lanes, u32 agent, u32 epoch);
+void forget_landed_copies(Warp&);
+
+// wgmma.cpp
+void check_against_wgmma(Warp&, const Op&, Mask active);
+
+}  // namespace tcemu

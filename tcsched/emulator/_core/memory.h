@@ -1,0 +1,71 @@
+// Checked and counted accesses, in every space.
+#pragma once
+
+#include "machine.h"
+
+namespace tcemu {
+
+struct alignas(16) Piece {
+  u8 bytes[16];
+};
+
+enum class Order {
+  Plain,
+  Strong,      // volatile, relaxed or stronger
+  Collective,  // the warp as a whole moves the pieces, and any lane may be the one that does
+  InFlight,    // cp.async
+};
+
+// One instruction's access: a piece of up to 16 bytes for each lane in `lanes`.
+struct Access {
+  Space space;
+  Mask lanes;
+  u32 size;
+  Order order;
+  u64 address[kLanes];
+};
+
+inline u64 address_of(Warp& warp, const Address& operand, u32 lane) {
+  const u64 address = (operand.wide ? warp.wide_row(operand.row)[lane] : warp.row(operand.row)[lane]) + operand.offset;
+  return operand.space == Space::Shared ? u32(address) : address;
+}
+
+inline Access access_at(Warp& warp, const Address& operand, Mask lanes, u32 size, Order order) {
+  Access access;
+  access.space = operand.space, access.lanes = lanes, access.size = size, access.order = order;
+  for (u32 lane = 0; lane < kLanes; ++lane) access.address[lane] = address_of(warp, operand, lane);
+  return access;
+}
+
+struct Place {
+  Space space;
+  u64 address;
+};
+
+// Finds the space that a generic address points into.
+inline Place resolve(Space space, u64 address) {
+  if (space != Space::Generic) return {space, address};
+  const Space window = Space(address >> kWindowShift);
+  if (window != Space::Shared && window != Space::Local && window != Space::Param) return {Space::Global, address};
+  return {window, address & ((u64{1} << kWindowShift) - 1)};
+}
+
+void load(Warp&, const Op&, const Access&, Piece* pieces);
+void store(Warp&, const Op&, const Access&, const Piece* pieces);
+
+// The parts of those, for instructions that move memory in shapes of their own.
+[[noreturn]] void fail_misaligned(u64 address, u64 alignment, u32 lane);
+inline void check_alignment(u64 address, u64 alignment, u32 lane) {
+  if (address & (alignment - 1)) fail_misaligned(address, alignment, lane);
+}
+u32 shared_offset(Warp&, const Address&, u32 lane, u32 size, u32 alignment);
+const u8* read_shared(Block&, u64 address, u32 size, const Accessor&);
+void write_shared(Block&, u64 address, const u8* data, u32 size, const Accessor&);
+const u8* read_param(const Block&, u64 address, u32 size, u32 lane);
+
+// counters.cpp
+void count_shared(tcemu_counts&, const Access&);
+void count_global(tcemu_counts&, const Access&);
+void count_global_range(tcemu_counts&, u64 address, u64 bytes);
+
+}  // namespace tcemu

@@ -1,0 +1,129 @@
+// The interpreter's loop. Warps take turns, each running until it has to wait.
+//
+// Lanes that part at a branch become separate paths. The path with the lowest address runs first, which brings them
+// together again where the branches meet.
+#include <cinttypes>
+
+#include "machine.h"
+
+namespace tcemu {
+namespace {
+
+constexpr u64 kDefaultMaxSteps = u64{1} << 27;
+constexpr u64 kStepsPerTurn = 1 << 16;  // so that a warp that spins on memory lets the others run
+constexpr u32 kTimeoutsBeforeDeadlock = 256;
+
+void merge_paths(std::vector<Path>& paths) {
+  std::sort(paths.begin(), paths.end(), [](const Path& a, const Path& b) { return a.pc < b.pc; });
+  size_t kept = 0;
+  for (const Path& path : paths) {
+    if (!path.lanes) continue;
+    if (kept && paths[kept - 1].pc == path.pc) paths[kept - 1] = {path.pc, paths[kept - 1].lanes | path.lanes, false};
+    else paths[kept++] = path;
+  }
+  paths.resize(kept);
+}
+
+// Runs one path until it splits, waits, ends, meets the next path or uses up the turn.
+void run_path(Warp& warp, size_t which, u64 turn_end) {
+  Block& block = *warp.block;
+  const Op* const ops = block.program.ops.data();
+  tcemu_counts* const counts = block.counting ? block.counts.data() : nullptr;
+  const Mask lanes = warp.paths[which].lanes;
+  const u32 meeting = which + 1 < warp.paths.size() ? warp.paths[which + 1].pc : ~0u;
+  u32 pc = warp.paths[which].pc;
+  Mask diverted = 0;
+  try {
+    while (pc < meeting) {
+      const Op& op = ops[pc];
+      if (const Mask active = lanes & (warp.predicate(op.guard) ^ op.guard_flip)) {
+        if (op.near_wgmma) check_against_wgmma(warp, op, active);
+        diverted = op.run(warp, op, active);
+        if (diverted == active && op.flow == Flow::Wait) break;
+        if (counts) ++counts[pc].executed;
+      }
+      ++block.steps;
+      if (!diverted) {
+        ++pc;
+        continue;
+      }
+      if (op.flow != Flow::Jump || diverted != lanes) break;
+      pc = op.options[0];
+      diverted = 0;
+      if (block.steps >= turn_end || which > 0) break;
+    }
+  } catch (const Fault& fault) {
+    throw describe(block, fault, warp.index, ops[pc].line);
+  }
+  warp.paths[which] = {diverted ? pc + 1 : pc, lanes & ~diverted, false};
+  if (diverted && ops[pc].flow == Flow::Wait) warp.paths.push_back({pc, diverted, true});
+  if (diverted && ops[pc].flow == Flow::Jump) warp.paths.push_back({ops[pc].options[0], diverted, false});
+  if (diverted && ops[pc].flow == Flow::Exit && !(warp.live &= ~diverted)) retire_warp(warp);
+  merge_paths(warp.paths);
+}
+
+[[noreturn]] void fail_at_path(const Warp& warp, const char* kind, const std::string& detail) {
+  const Path& path = warp.paths.front();
+  throw describe(*warp.block, {kind, first_lane(path.lanes), detail}, warp.index, warp.block->program.ops[path.pc].line);
+}
+
+void take_turn(Warp& warp) {
+  Block& block = *warp.block;
+  const u64 max_steps = block.launch.max_steps ? block.launch.max_steps : kDefaultMaxSteps;
+  const u64 turn_end = block.steps + kStepsPerTurn;
+  for (Path& path : warp.paths) path.stalled = false;
+  while (block.steps < turn_end) {
+    const auto ready = std::find_if(warp.paths.begin(), warp.paths.end(), [](const Path& p) { return !p.stalled; });
+    if (ready == warp.paths.end()) break;
+    run_path(warp, ready - warp.paths.begin(), turn_end);
+  }
+  if (block.steps > max_steps && warp.live && (block.steps >= turn_end || block.steps > max_steps + kStepsPerTurn))
+    fail_at_path(warp, "endless loop", format("the block has run over %" PRIu64 " warp instructions", max_steps));
+}
+
+[[noreturn]] void report_deadlock(const Block& block) {
+  std::map<u32, std::string> warps_by_line;
+  const Warp* first = nullptr;
+  for (const Warp& warp : block.warps)
+    for (const Path& path : warp.paths) {
+      if (!first) first = &warp;
+      std::string& names = warps_by_line[block.program.ops[path.pc].line];
+      names += format("%s%u", names.empty() ? "" : ", ", warp.index);
+      if (path.lanes != warp.live) names += format(" (lanes %#x)", path.lanes);
+    }
+  std::string detail = "no thread can go on";
+  for (const auto& [line, names] : warps_by_line) detail += format("; at line %u waits warp %s", line, names.c_str());
+  for (const auto& [offset, barrier] : block.mbarriers)
+    if (barrier.pending != barrier.expected || barrier.pending_bytes)
+      detail += format("; the mbarrier at %#x lacks %u of %u arrivals and %" PRId64 " bytes in phase %u", offset,
+                       barrier.pending, barrier.expected, barrier.pending_bytes, barrier.phase);
+  fail_at_path(*first, "deadlock", detail);
+}
+
+}  // namespace
+
+void run_warps(Block& block) {
+  u32 timeouts = 0;
+  while (block.live_warps) {
+    const u64 steps = block.steps, events = block.events;
+    for (Warp& warp : block.warps) take_turn(warp);
+    if (block.events != events) timeouts = 0;
+    const bool stuck = block.steps == steps && block.events == events;
+    if (stuck && ++timeouts > kTimeoutsBeforeDeadlock) report_deadlock(block);
+    for (Warp& warp : block.warps) warp.timed_out = stuck;
+  }
+}
+
+std::string describe(const Block& block, const Fault& fault, u32 warp, u32 line) {
+  const u32* size = block.launch.block;
+  const u32 thread = warp * kLanes + fault.lane;
+  std::string text = std::string(fault.kind) + ": " + fault.detail;
+  if (block.unwritten_read_line)
+    text += format(" (line %u read shared address %#x before anything wrote it)", block.unwritten_read_line,
+                   block.unwritten_read_offset);
+  return text + "\n  in kernel " + block.program.name +
+         format(", block (%u, %u, %u), thread (%u, %u, %u), PTX line %u", block.index[0], block.index[1],
+                block.index[2], thread % size[0], thread / size[0] % size[1], thread / size[0] / size[1], line);
+}
+
+}  // namespace tcemu
