@@ -10,8 +10,7 @@ from typing import Any
 from tcsched._configs.mma import MMA_N
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, select
-
-QUAD = 4
+from tcsched._templates.tirx.sums import QUAD
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
-"""A warp's registers: the operands' fragments, and the sums."""
+"""A warp's fragments of the operands, and their multiplication."""
 
 from typing import Any
 
-from tcsched._configs.mma import MMA_K_BYTES, MMA_M, MMA_N
+from tcsched._configs.mma import MMA_K_BYTES, MMA_M
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder
 from tcsched._templates.tirx.operand_copy import OperandCopy
+from tcsched._templates.tirx.sums import Sums
 from tcsched._workloads.access import Role
 
 _MMA_BY_ACCUMULATOR = {
@@ -49,35 +50,12 @@ class Fragments:
         return (own, k_byte) if self.copy.kind.k_major else (k_byte // size, own * size)
 
 
-class Sums:
-    """A warp's 16×8 tiles of sums. In each, a lane holds two neighbouring columns of two rows that lie 8 apart."""
-
-    def __init__(self, kernel: KernelBuilder, dtype: str, warp_m: int, warp_n: int) -> None:
-        self.kernel, self.dtype = kernel, dtype
-        count, register = (2, "uint32") if dtype == "float16" else (4, dtype)
-        self._tiles = [
-            [kernel.registers("sum", count, register) for _ in range(warp_n // MMA_N)] for _ in range(warp_m // MMA_M)
-        ]
-        for row in self._tiles:
-            for tile in row:
-                for value in tile:
-                    kernel.assign(value, 0)
-
-    def multiply(self, a: list[list[Any]], b: list[list[Any]]) -> None:
-        text = f"mma.sync.aligned.{_MMA_BY_ACCUMULATOR[self.dtype]} {{sums}}, {{a}}, {{b}}, {{sums}};"
-        rows = list(enumerate(self._tiles))
-        for j in range(len(self._tiles[0])):
-            # Down one column and up the next, so that each mma shares an operand with the last: the register file
-            # keeps that one at hand.
-            for i, row in reversed(rows) if j % 2 else rows:
-                sums = ptx.Written(row[j], also_read=True)
-                ptx.instruction(self.kernel, text, sums=sums, a=a[i], b=b[j // 2][j % 2 * 2 :][:2])
-
-    def pair(self, row: int, tile: int) -> list[Any]:
-        """The registers of this lane's two columns in a tile, `row` rows below its first: 0, 8, 16 and so on."""
-        registers = self._tiles[row // MMA_M][tile]
-        half = len(registers) // 2
-        return registers[half:] if row % MMA_M else registers[:half]
-
-    def values(self, registers: list[Any]) -> list[Any]:
-        return ptx.unpack(registers, "float16", 2 * len(registers)) if self.dtype == "float16" else registers
+def multiply(kernel: KernelBuilder, sums: Sums, a: list[list[Any]], b: list[list[Any]]) -> None:
+    text = f"mma.sync.aligned.{_MMA_BY_ACCUMULATOR[sums.dtype]} {{sums}}, {{a}}, {{b}}, {{sums}};"
+    bands = list(enumerate(sums.tiles))
+    for j in range(len(sums.tiles[0])):
+        # Down one column and up the next, so that each mma shares an operand with the last: the register file keeps
+        # that one at hand.
+        for i, band in reversed(bands) if j % 2 else bands:
+            tile = ptx.Written(band[j], also_read=True)
+            ptx.instruction(kernel, text, sums=tile, a=a[i], b=b[j // 2][j % 2 * 2 :][:2])

@@ -3,22 +3,21 @@
 from typing import Any
 
 from tcsched._configs.copies import plan_copy
-from tcsched._configs.mma import MMA_K_BYTES, MMA_N, MmaRules
+from tcsched._configs.mma import MMA_K_BYTES, MMA_M, MMA_N, MmaRules
 from tcsched._configs.rules import WARP
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._templates.mma.columns import QUAD, ColumnRuns
-from tcsched._templates.mma.fragments import Fragments, Sums
+from tcsched._templates.mma.columns import ColumnRuns
+from tcsched._templates.mma.fragments import Fragments, multiply
 from tcsched._templates.problem import Problem, Program
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, select
 from tcsched._templates.tirx.operand_copy import OperandCopy, commit_copies, wait_for_copies
 from tcsched._templates.tirx.output import Epilogue, Runs, assemble, plane_of, product_sink
 from tcsched._templates.tirx.places import Place
+from tcsched._templates.tirx.sums import QUAD, ROWS_AT_ONCE, Sums
 from tcsched._templates.tirx.tiles import locate_tile, tiling
 from tcsched._workloads.access import Role
-
-_ROWS_AT_ONCE = WARP // QUAD  # a warp's quads hold eight neighbouring rows
 
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
@@ -57,12 +56,12 @@ class _Block:
             Fragments(kernel, self.copies[0], self.lane, self.warp_row, self.warp_m),
             Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
         )
-        self.sums = Sums(kernel, self.view.workload.accumulate, self.warp_m, self.warp_n)
+        self.sums = Sums(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
 
     def fill_pipeline(self) -> None:
         for stage in range(self.stages - 1):
             if self._has_k_tile(stage):
-                for request in self._requests(stage * self.stage_bytes):
+                for request in self._requests(stage * self.stage_bytes, stage):
                     request()
                 self._end_copies(stage * self.stage_bytes)
             commit_copies(self.kernel)
@@ -78,8 +77,8 @@ class _Block:
         reading, filling = kernel.variable("reading", 0), kernel.variable("filling", last_stage)
         steps = self.config["block_k"] * self.view.a.itemsize // MMA_K_BYTES
         refills = self._has_k_tile(self.stages - 1)
-        with kernel.loop("k_tile", self.tile.k_tiles):
-            requests = self._requests(filling) if refills else []
+        with kernel.loop("k_tile", self.tile.k_tiles) as k_tile:
+            requests = self._requests(filling, k_tile + (self.stages - 1)) if refills else []
             # Loads into registers go first, to be done when they are stored; asynchronous copies are spread out.
             shares = max(1, steps - 1) if all(copy.kind.is_async for copy in self.copies) else 1
             for step in range(steps):
@@ -96,7 +95,7 @@ class _Block:
                     kernel.assign(filling, reading)
                     kernel.assign(reading, select(reading == last_stage, 0, reading + self.stage_bytes))
                     self._load_fragments((step + 1) % 2, reading, 0)
-                self.sums.multiply(*(fragments.sets[step % 2] for fragments in self.fragments))
+                multiply(kernel, self.sums, *(fragments.sets[step % 2] for fragments in self.fragments))
             if steps % 2:
                 for fragments in self.fragments:
                     fragments.take_second_set()
@@ -109,9 +108,11 @@ class _Block:
         column = Place(kernel.let("column", tile.column + self.warp_column + self.runs.first_column(in_quad)))
         epilogue = Epilogue(kernel, self.view, self.sink, batch, extent)
         out = Runs(kernel, self.view, self.sink.out, batch, extent)
-        rows = range(0, self.warp_m, _ROWS_AT_ONCE)
+        rows = range(0, self.warp_m, ROWS_AT_ONCE)
         for first in range(0, self.warp_n // MMA_N, self.runs.tiles):
             run_start = column + first * MMA_N
+            for down in rows:
+                epilogue.fetch(row + down, run_start, self.runs.length)
             for down in rows:
                 pairs = [self.sums.pair(down, first + index) for index in range(self.runs.tiles)]
                 sums = self.sums.values(self.runs.gather(kernel, pairs, in_quad))
@@ -123,9 +124,9 @@ class _Block:
     def _operand_stages(self, stage: Any) -> tuple[Any, Any]:
         return self.shared + stage, self.shared + stage + self.copies[0].nbytes
 
-    def _requests(self, stage: Any) -> list[Any]:
+    def _requests(self, stage: Any, k_tile: Any) -> list[Any]:
         pairs = zip(self.copies, self._operand_stages(stage), strict=True)
-        return [request for copy, address in pairs for request in copy.requests(address)]
+        return [request for copy, address in pairs for request in copy.requests(address, k_tile)]
 
     def _end_copies(self, stage: Any) -> None:
         for copy, address in zip(self.copies, self._operand_stages(stage), strict=True):

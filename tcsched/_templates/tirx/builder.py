@@ -39,11 +39,16 @@ def typed(value: Any, dtype: str) -> Any:
     return tirx.const(value, dtype) if isinstance(value, int | float) else value.astype(dtype)
 
 
+def unsigned(value: Any) -> Any:
+    """The same bits as a uint32. TVM's own cast fails as soon as it can prove that the value may be negative."""
+    return tirx.const(value, "uint32") if isinstance(value, int) else intrinsic("uint32", "uint32_t", value)
+
+
 def divide(value: Any, divisor: Any) -> tuple[Any, Any]:
     """Quotient and remainder of numbers that are never negative, which spares the code for the signs."""
     if isinstance(divisor, int) and (divisor == 1 or isinstance(value, int)):
         return (value, 0) if divisor == 1 else divmod(value, divisor)
-    value, divisor = typed(value, "uint32"), typed(divisor, "uint32")
+    value, divisor = unsigned(value), unsigned(divisor)
     return tirx.truncdiv(value, divisor).astype("int32"), tirx.truncmod(value, divisor).astype("int32")
 
 

@@ -88,10 +88,12 @@ class OperandCopy:
         for patch in self._patches():
             for across, along in self._vectors(patch):
                 self._own_part(self._own_and_k(across, along)[0])  # named here, outside the main loop
+        self._k_tile: Any = 0
         self._loaded: dict[tuple[int, int], list[Any]] = {}
 
-    def requests(self, stage: Any) -> list[Callable[[], None]]:
-        """The reads of the current K tile, which the caller may spread among its multiplications."""
+    def requests(self, stage: Any, k_tile: Any) -> list[Callable[[], None]]:
+        """The reads of the next K tile, whose number is `k_tile`. The caller may spread them among other work."""
+        self._k_tile = k_tile
         if self.kind.is_async:
             return [functools.partial(self._copy_async, stage, *patch) for patch in self._patches()]
         return [functools.partial(self._load, *at) for patch in self._patches() for at in self._vectors(patch)]
@@ -99,7 +101,6 @@ class OperandCopy:
     def advance(self) -> None:
         for cursor in self._cursors.values():
             cursor.advance()
-        self.kernel.assign(self._k_left, self._k_left - self._block_k)
 
     def deposit(self, stage: Any) -> None:
         """Store what passed through registers. Called as late as possible, it hides the loads' latency."""
@@ -162,7 +163,7 @@ class OperandCopy:
             ks = sorted({self._own_and_k(*at)[1] for patch in self._patches() for at in self._vectors(patch)})
             self._cursors = {at: _Cursor(locator, start, tile.k_start + k + at, self._block_k) for at in ks}
         self._ragged_k = known_factor(self.view.extent(K)) % self._block_k != 0
-        self._k_left = self.kernel.variable("k_left", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
+        self._k_room = self.kernel.let("k_room", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
 
     def _own_part(self, own: int) -> Position:
         digits = self.access.digits[self.role]
@@ -177,7 +178,8 @@ class OperandCopy:
         if self._one_cursor and self.access.digits[K]:
             position += self._locator.moved(self.access.digits[K][-1], k)
         own_inside = is_before_edge(self.kernel, self.view, self.role, self._own + self._ordered(own), self._extent)
-        return position, all_of(own_inside, self._k_left > (k if self._ragged_k else 0))
+        k_inside = self._k_tile * self._block_k + (k if self._ragged_k else 0) < self._k_room
+        return position, all_of(own_inside, k_inside)
 
     def _shared_address(self, stage: Any, across: int, along: int) -> Any:
         return self.swizzle.moved(stage, self._shared_offset, *self._line_and_byte(*self._own_and_k(across, along)))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched._templates.tirx.builder import KernelBuilder, all_of, cast, divide, total, typed
+from tcsched._templates.tirx.builder import KernelBuilder, all_of, cast, divide, total, typed, unsigned
 from tcsched._workloads.access import Access, Digit, Role
 from tcsched._workloads.sizes import bind, known_factor
 from tcsched._workloads.views import GemmView
@@ -104,7 +104,7 @@ def is_within(coordinate: Any, limit: int) -> Any:
     """0 <= coordinate < limit. As an unsigned number a negative one is huge, so one comparison does."""
     if isinstance(coordinate, int):
         return 0 <= coordinate < limit
-    return coordinate.astype("uint32") < typed(limit, "uint32")
+    return unsigned(coordinate) < unsigned(limit)
 
 
 def is_before_edge(kernel: KernelBuilder, view: GemmView, role: Role, place: Place, tile: int) -> Any:

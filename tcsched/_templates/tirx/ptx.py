@@ -10,7 +10,7 @@ import tvm
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tcsched._templates.tirx.builder import KernelBuilder, cast, intrinsic, total, typed
+from tcsched._templates.tirx.builder import KernelBuilder, intrinsic, total, typed, unsigned
 from tcsched._workloads.dtypes import itemsize
 
 _C_TYPE_AND_CONSTRAINT = {
@@ -132,8 +132,8 @@ def pack(kernel: KernelBuilder, values: Sequence[Any], dtype: str) -> list[Any]:
         return words
     if dtype == "float32":
         return [intrinsic("uint32", "__float_as_uint", value) for value in values]
-    unsigned = [value.astype("uint8") if dtype == "int8" else value for value in values]
-    return join_words([cast(value, "uint32") for value in unsigned], itemsize(dtype))
+    ones = unsigned(2 ** (8 * itemsize(dtype)) - 1)
+    return join_words([unsigned(value) & ones for value in values], itemsize(dtype))
 
 
 def unpack(words: Sequence[Any], dtype: str, count: int) -> list[Any]:

@@ -1,0 +1,94 @@
+"""The producer warpgroup: it fills stages by TMA, and gathers a convolution's windows by cp.async."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tcsched._configs.copies import plan_copy
+from tcsched._configs.tma import TmaLayout, tma_layout
+from tcsched._configs.wgmma import LINE_BYTES, WARPGROUP, gathers
+from tcsched._runtime.kernel import Config
+from tcsched._templates.tirx import ptx
+from tcsched._templates.tirx.builder import KernelBuilder, total, typed
+from tcsched._templates.tirx.operand_copy import OperandCopy
+from tcsched._templates.tirx.tiles import Tile
+from tcsched._templates.wgmma.ring import Ring, Turn
+from tcsched._workloads.access import Access, Role
+from tcsched._workloads.views import GemmView
+
+
+def box_corner(layout: TmaLayout, indices: Mapping[Role, Any]) -> list[Any]:
+    return [typed(indices[role], "int32") for role in layout.roles]
+
+
+class _TmaLoad:
+    """An operand's tile: one box if K is contiguous, and otherwise a box for each line's width of rows or columns."""
+
+    def __init__(self, kernel: KernelBuilder, operand: tuple[Access, Role], extent: int, block_k: int, at: int) -> None:
+        access, self.role = operand
+        self.kernel, self.block_k, self.at = kernel, block_k, at
+        self.layout = tma_layout(access, (Role.REDUCTION, self.role))
+        k_major = self.layout.inner == Role.REDUCTION
+        self.map = kernel.tensor_map(self.layout.tensor_map(LINE_BYTES, extent if k_major else block_k))
+        self.box_starts = range(0, extent, extent if k_major else LINE_BYTES // access.itemsize)
+        self.nbytes = extent * LINE_BYTES
+
+    def request(self, tile: Tile, k_tile: Any, stage: Any, barrier: Any) -> None:
+        k = total([tile.k_start, k_tile * self.block_k])
+        for start in self.box_starts:
+            indices = {Role.BATCH: tile.batch, self.role: tile.start(self.role) + start, Role.REDUCTION: k}
+            ptx.instruction(
+                self.kernel,
+                f"cp.async.bulk.tensor.{len(self.layout.roles)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                "[{to}], [{map}, {corner}], [{barrier}];",
+                to=stage + (self.at + start * LINE_BYTES),
+                map=self.map,
+                corner=box_corner(self.layout, indices),
+                barrier=barrier,
+            )
+
+
+class Producer:
+    """Its threads are the block's first. If TMA moves both operands, one of them does all the work."""
+
+    def __init__(self, kernel: KernelBuilder, view: GemmView, config: Config, ring: Ring) -> None:
+        self.kernel, self.view, self.config, self.ring = kernel, view, config, ring
+        self.threads = WARPGROUP if gathers(view) else 1
+        self.arrivals = 1 + (WARPGROUP if gathers(view) else 0)
+        a, b = view.operands
+        self._loads = [_TmaLoad(kernel, b, config["block_n"], config["block_k"], config["block_m"] * LINE_BYTES)]
+        if not gathers(view):
+            self._loads.insert(0, _TmaLoad(kernel, a, config["block_m"], config["block_k"], 0))
+        self._turn = Turn(ring, first_lap_waits=False)
+
+    def prefetch_maps(self) -> None:
+        for load in self._loads:
+            ptx.instruction(self.kernel, "prefetch.tensormap [{map}];", map=load.map)
+
+    def fill(self, tile: Tile) -> None:
+        kernel, ring, turn = self.kernel, self.ring, self._turn
+        gather = self._gather(tile) if gathers(self.view) else None
+        with kernel.loop("k_tile", tile.k_tiles) as k_tile:
+            turn.wait(ring.free(turn.stage))
+            stage, full = kernel.let("stage_data", ring.data(turn.stage)), kernel.let("full", ring.full(turn.stage))
+            with kernel.when(kernel.thread == 0):
+                nbytes = sum(load.nbytes for load in self._loads)
+                text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{full}], {nbytes};"
+                ptx.instruction(kernel, text, full=full, nbytes=nbytes)
+                for load in self._loads:
+                    load.request(tile, k_tile, stage, full)
+            if gather:
+                for request in gather.requests(stage, k_tile):
+                    request()
+                gather.advance()
+                # Arrives when this thread's copies have landed, while the thread goes on to the next stage.
+                ptx.instruction(kernel, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{full}];", full=full)
+            turn.advance()
+
+    def drain(self) -> None:
+        if gathers(self.view):
+            ptx.instruction(self.kernel, "cp.async.wait_all;")
+
+    def _gather(self, tile: Tile) -> OperandCopy:
+        a = self.view.operands[0]
+        plan = plan_copy(*a, self.config["block_m"], self.config["block_k"], WARPGROUP)
+        return OperandCopy(self.kernel, self.view, a, plan, tile, self.kernel.thread)
