@@ -33,8 +33,8 @@ def device_function(function: Any, arch: str) -> Any:
     """The one kernel that TVM's stock pipeline makes of `function`. Its parameters come in TVM's order."""
     target = cuda_target(arch).with_host("llvm")
     pipeline, _, _ = tirx.get_tir_pipeline("s_tir")
-    # A fresh context keeps the caller's settings out of a kernel that is cached.
-    with tvm.transform.PassContext():
+    # Common subexpressions of run-time extents would be worked out on the host, and become parameters.
+    with tvm.transform.PassContext(config={"tirx.disable_cse_tir": True}):
         module = pipeline(tirx.transform.BindTarget(target)(tvm.IRModule({"main": function})))
     (kernel,) = (found for found in module.functions.values() if found.attrs["target"].kind.name == "cuda")
     return kernel
