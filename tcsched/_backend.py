@@ -1,0 +1,17 @@
+"""TVM calls this at the end of `import tvm`, through the `tvm.backends` entry point. It must stay quick."""
+
+from typing import Any
+
+
+def register() -> None:
+    """Make `relax_pipeline="tcsched"` known. The pass itself is imported when a model first asks for it."""
+    import tvm
+
+    if hasattr(tvm, "relax") and "tcsched" not in tvm.relax.pipeline.PIPELINE_MAP:
+        tvm.relax.register_pipeline("tcsched")(_pipeline)
+
+
+def _pipeline(**options: Any) -> Any:
+    from tcsched._relax.pipeline import pipeline
+
+    return pipeline(**options)

@@ -1,0 +1,81 @@
+"""`tcsched compile`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tcsched._cli.common import cast_option, gpu_option, json_option, log_option, print_json, print_table, shape_option
+from tcsched._cli.main import EXIT_FAILED
+from tcsched._errors import Refused
+
+
+@click.command("compile")
+@click.argument("model", type=click.Path(path_type=Path))
+@gpu_option
+@click.option("-o", "--output", type=click.Path(path_type=Path), default="model.so", show_default=True)
+@log_option
+@shape_option
+@cast_option
+@click.option("--check", is_flag=True, help="Run the result, and compare it with the source model.")
+@click.option("--inputs", type=click.Path(path_type=Path), help="An .npz file for --check, in place of random inputs.")
+@click.option("--host", help="The processor that will run the model: x86_64 or aarch64. This machine's by default.")
+@json_option
+def command(
+    model: Path, shapes: tuple[str, ...], check: bool, inputs: Path | None, as_json: bool, **options: Any
+) -> int:
+    """Compile an ONNX or .pt2 MODEL into a library. No GPU is needed."""
+    if inputs and not check:
+        raise Refused("--inputs gives the inputs for --check, which was not asked for.")
+    from tcsched._relax.compiling import Disagreement, compile
+    from tcsched._relax.files import read_tensors
+    from tcsched._relax.importers import parse_shapes
+
+    show = print_json if as_json else print_report
+    try:
+        show(
+            compile(
+                model, shapes=parse_shapes(shapes), check=read_tensors(inputs) if inputs else check, **options
+            ).report
+        )
+    except Disagreement as error:
+        show(error.report)
+        click.echo(f"tcsched: {error}", err=True)
+        return EXIT_FAILED
+    return 0
+
+
+def print_report(report: dict[str, Any]) -> None:
+    from tcsched._relax.report import TABLE_COLUMNS, table_rows
+
+    if report["ops"]:
+        print_table(TABLE_COLUMNS, table_rows(report["ops"]))
+        click.echo(f"\nOn tensor cores: {_percent(report['tensor_core_share'])} of the multiply-accumulates.")
+    else:
+        click.echo("The model has no matrix product and no convolution.")
+    if report["cast"]:
+        click.echo(f"Narrowed by --cast {report['cast']}: the operands of {report['narrowed']} products.")
+    if report["kernels"]:
+        counts = report["log"]
+        click.echo(
+            f"Kernels: {report['kernels']}. Log hits: {counts['hits']} in yours, {counts['shipped_hits']} in the "
+            f"shipped ones. Misses: {counts['misses']}."
+        )
+    if check := report["check"]:
+        for output in check["outputs"]:
+            verdict = "agrees" if output["ok"] else "DISAGREES"
+            figures = "" if output["cosine"] is None else _figures(output, check["tolerance"])
+            click.echo(
+                f"Check on the {check['device']}: {output['name']!r} {verdict} with {check['reference']}{figures}."
+            )
+    if report["output"]:
+        click.echo(f"Wrote {report['output']}, for {report['gpu']} on {report['host']}.")
+
+
+def _percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{int(share * 1000) / 10:g}%"
+
+
+def _figures(output: dict[str, Any], tolerance: float) -> str:
+    return f" (relative error {output['relative_error']:.1e}, allowed {tolerance:.0e}; cosine {output['cosine']:.6f})"

@@ -1,0 +1,160 @@
+"""Writing batch norm, attention and einsum as products and elementwise work, so that the matcher sees them."""
+
+import math
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._relax.graph import (
+    CONVOLUTIONS,
+    Expr,
+    Graph,
+    as_constant,
+    cast,
+    dtype_of,
+    is_float,
+    is_static,
+    op_name,
+    rebuilt,
+    rewrite,
+    same_shape,
+    shape_of,
+    size_of,
+)
+
+
+def decompose(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _decompose)
+
+
+def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
+    if isinstance(value, relax.TupleGetItem) and value.index == 0:
+        if (dropout := graph.call(value.tuple_value, "nn.dropout")) is not None:
+            return dropout.args[0]
+        norm = graph.call(value.tuple_value, "nn.batch_norm")
+        return None if norm is None else _batch_norm(graph, norm)
+    name = op_name(value)
+    if name in ("nn.attention", "nn.attention_bias"):
+        return _attention(graph, value)
+    if name in CONVOLUTIONS and not name.endswith("transpose"):
+        return _with_padding_folded(graph, value)
+    return _einsum(value) if name == "einsum" else None
+
+
+def _working_dtype(dtype: str) -> str:
+    return "float64" if dtype == "float64" else "float32"
+
+
+def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
+    x, attrs = call.args[0], call.attrs
+    if x.ty.ndim < 0 or attrs.training:
+        return None
+    dtype, wide, axis = dtype_of(x), _working_dtype(dtype_of(x)), attrs.axis % x.ty.ndim
+    along_axis = [-1] + [1] * (x.ty.ndim - 1 - axis)
+    arrays = [array.astype(np.float64) for arg in call.args[1:] if (array := graph.constant(arg)) is not None]
+    if len(arrays) == 4:
+        gamma, beta, mean, variance = (array.reshape(along_axis) for array in arrays)
+        scale = (gamma if attrs.scale else 1) / np.sqrt(variance + attrs.epsilon)
+        shift = (beta if attrs.center else 0) - mean * scale
+        if graph.sole_user(x) is not None and (folded := _folded_into_conv(graph, x, axis, scale, shift)) is not None:
+            return folded
+        result = cast(x, wide) * as_constant(scale, wide) + as_constant(shift, wide)
+    else:
+        gamma, beta, mean, variance = (relax.op.reshape(cast(arg, wide), along_axis) for arg in call.args[1:])
+        result = (cast(x, wide) - mean) / relax.op.sqrt(variance + relax.const(attrs.epsilon, wide))
+        result = result * gamma if attrs.scale else result
+        result = result + beta if attrs.center else result
+    return cast(graph.emit(result), dtype)
+
+
+def _folded_into_conv(graph: Graph, x: Expr, axis: int, scale: np.ndarray, shift: np.ndarray) -> Expr | None:
+    """Only float32 weights take the scale. Float16 ones would be rounded again, so there it joins the epilogue."""
+    add = graph.call(x, "add")
+    if add is not None and (bias := graph.constant(add.args[1])) is not None:
+        if graph.sole_user(add.args[0]) is None or not same_shape(shape_of(add.args[0]), shape_of(x)):
+            return None
+        x, shift = add.args[0], shift + bias * scale
+    conv = graph.call(x, *CONVOLUTIONS)
+    if conv is None or dtype_of(x) != "float32" or conv.attrs.out_layout[axis] != "C":
+        return None
+    weight = graph.constant(conv.args[1])
+    if weight is None or weight.dtype != np.float32:
+        return None
+    along_outputs = [size if conv.attrs.kernel_layout[dim] == "O" else 1 for dim, size in enumerate(weight.shape)]
+    if math.prod(along_outputs) != scale.size:
+        return None
+    scaled = as_constant(weight * scale.reshape(along_outputs), "float32")
+    return rebuilt(conv, [conv.args[0], scaled]) + as_constant(shift, "float32")
+
+
+def _attention(graph: Graph, call: Expr) -> Expr | None:
+    """The scores and the softmax are float32, as they are in a fused attention kernel."""
+    query, key, value, *bias = call.args
+    attrs, query_shape, key_shape = call.attrs, shape_of(query), shape_of(key)
+    if attrs.window_size is not None or query_shape is None or key_shape is None:
+        return None
+    (_, queries, heads, depth), (_, keys, key_heads, _) = query_shape, key_shape
+    if not is_static((heads, key_heads, depth)):
+        return None
+    if heads != key_heads:
+        key, value = (relax.op.repeat(shared, heads // key_heads, axis=2) for shared in (key, value))
+    dtype, wide, by_head = dtype_of(query), _working_dtype(dtype_of(query)), [0, 2, 1, 3]
+    query, key = relax.op.permute_dims(query, by_head), relax.op.permute_dims(key, [0, 2, 3, 1])
+    scale = 1 / math.sqrt(depth) if attrs.scale is None else attrs.scale.value
+    scores = relax.op.matmul(query, key, out_dtype=wide) * relax.const(scale, wide)
+    if bias:
+        scores = scores + cast(bias[0], wide)
+    if attrs.causal_mask is not None:
+        first_hidden = 1 if attrs.causal_mask == "TopLeft" else keys - queries + 1
+        hidden = relax.op.full((queries, keys), relax.const(-math.inf, wide))
+        scores = scores + relax.op.triu(hidden, first_hidden)
+    weights = cast(graph.emit(relax.op.nn.softmax(scores)), dtype)
+    return relax.op.permute_dims(relax.op.matmul(weights, relax.op.permute_dims(value, by_head)), by_head)
+
+
+def _with_padding_folded(graph: Graph, conv: Expr) -> Expr | None:
+    pad, layout = graph.call(conv.args[0], "nn.pad"), conv.attrs.data_layout
+    if pad is None or pad.attrs.pad_mode != "constant" or pad.attrs.pad_value or not layout.isupper():
+        return None
+    widths = [int(width) for width in pad.attrs.pad_width]
+    sides = {letter: widths[2 * axis : 2 * axis + 2] for axis, letter in enumerate(layout)}
+    if any(sides["N"] + sides["C"]) or min(widths) < 0:
+        return None
+    extra = [sides[letter][side] for side in (0, 1) for letter in "DHW" if letter in sides]
+    padding = [own + more for own, more in zip(conv.attrs.padding, extra, strict=True)]
+    return rebuilt(conv, [pad.args[0], conv.args[1]], padding=padding)
+
+
+def _einsum(call: Expr) -> Expr | None:
+    """A contraction of two tensors, as one batched product between transposes."""
+    operands = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else []
+    inputs, arrow, output = call.attrs.subscripts.replace(" ", "").partition("->")
+    terms, shapes = inputs.split(","), [shape_of(operand) for operand in operands]
+    if len(operands) != 2 or not arrow or "." in inputs or not is_float(dtype_of(call)):
+        return None
+    sizes: dict[str, object] = {}
+    for term, shape in zip(terms, shapes, strict=True):
+        if shape is None or len(set(term)) != len(term):
+            return None
+        if not same_shape([sizes.setdefault(*pair) for pair in zip(term, shape, strict=True)], shape):
+            return None
+    left, right = terms
+    batch = [letter for letter in output if letter in left and letter in right]
+    rows, columns = (
+        [letter for letter in left if letter not in right],
+        [letter for letter in right if letter not in left],
+    )
+    summed = [letter for letter in left if letter in right and letter not in output]
+    if not summed or not set(rows + columns) <= set(output):
+        return None
+
+    def as_matrices(operand: Expr, term: str, outer: list[str]) -> Expr:
+        ordered = relax.op.permute_dims(operand, [term.index(letter) for letter in batch + outer + summed])
+        return relax.op.reshape(ordered, [size_of([sizes[each] for each in group]) for group in (batch, outer, summed)])
+
+    weights = relax.op.permute_dims(as_matrices(operands[1], right, columns), [0, 2, 1])
+    order = batch + rows + columns
+    product = relax.op.matmul(as_matrices(operands[0], left, rows), weights)
+    product = relax.op.reshape(product, relax.ShapeExpr([sizes[letter] for letter in order]))
+    return relax.op.permute_dims(product, [order.index(letter) for letter in output])

@@ -1,0 +1,96 @@
+"""The ordinary path: TVM's own definitions and schedules, for every operator that gets none of our kernels."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+from tvm.relax.backend.cuda import pipeline as stock
+from tvm.s_tir import ScheduleError, dlight
+
+from tcsched._relax.graph import (
+    CONVOLUTIONS,
+    PRODUCTS,
+    Expr,
+    Graph,
+    cast,
+    dtype_of,
+    is_float,
+    op_name,
+    rebuilt,
+    rewrite,
+)
+from tcsched._relax.layout import in_layout, spatial_letters
+
+_NARROW_FLOATS = ("float16", "bfloat16")
+_POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3))
+_SUMMING = ("sum", "mean", "variance", "std", "nn.softmax", "nn.log_softmax", "nn.rms_norm", *_POOLS)
+_RULES = (dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction, dlight.gpu.Fallback)
+# dlight is told of a GPU that has no tensor cores. Its rule for them sums in float16, and takes 16 s to import.
+_PLAIN_GPU = {"kind": "cuda", "arch": "sm_60", "max_shared_memory_per_block": 48 * 1024, "max_threads_per_block": 1024}
+
+
+def keep_precision(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM sums in the output's dtype, and casts a product's operands to it. Sum in float32 at least instead."""
+    return rewrite(rewrite(mod, _in_a_layout_that_tvm_has), _widened)
+
+
+def _in_a_layout_that_tvm_has(graph: Graph, _: Expr, call: Expr) -> Expr | None:
+    name = op_name(call)
+    if name not in CONVOLUTIONS or (spatial := spatial_letters(call)) is None:
+        return None
+    attrs = call.attrs
+    wanted = (
+        (f"NC{spatial}", f"IO{spatial}") if name.endswith("transpose") else (attrs.data_layout, attrs.kernel_layout)
+    )
+    fits = (attrs.data_layout, attrs.kernel_layout) == wanted and attrs.out_layout == attrs.data_layout
+    return None if fits else in_layout(graph, call, *wanted)
+
+
+def _widened(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    name, dtype = op_name(call), dtype_of(var)
+    if name in PRODUCTS and is_float(dtype):
+        wide = "float64" if "float64" in (dtype, *map(dtype_of, call.args)) else "float32"
+        return None if dtype == wide else relax.op.astype(rebuilt(call, call.args, out_dtype=wide), dtype)
+    if dtype not in _NARROW_FLOATS:
+        return None
+    if isinstance(call, relax.TupleGetItem) and (norm := graph.call(call.tuple_value, "nn.batch_norm")) is not None:
+        return relax.op.astype(rebuilt(norm, [cast(arg, "float32") for arg in norm.args])[call.index], dtype)
+    if name == "einsum" and isinstance(operands := graph.value(call.args[0]), relax.Tuple):
+        args = [relax.Tuple([cast(operand, "float32") for operand in operands.fields])]
+    elif name in _SUMMING:
+        args = [cast(arg, "float32") for arg in call.args]
+    else:
+        return None
+    return relax.op.astype(rebuilt(call, args), dtype)
+
+
+def lower(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
+    """TVM's CUDA pipeline, with our way of applying its schedules."""
+    with target:
+        fusing = stock.library_dispatch_passes(target) + stock.legalize_passes(target)[:-1]
+        mod = tvm.transform.Sequential(fusing)(mod)
+        # A reshape is known by its unscheduled loops.
+        mod = relax.transform.DeadCodeElimination()(relax.transform.RewriteDataflowReshape()(mod))
+        for name, function in mod.functions_items():
+            if isinstance(function, tvm.tirx.PrimFunc):
+                mod[name] = _scheduled(name.name_hint, _with_safe_names(function))
+        return tvm.transform.Sequential(stock.dataflow_lower_passes(target) + stock.finalize_passes(target))(mod)
+
+
+def _with_safe_names(function: Any) -> Any:
+    """Tensors and axes are named after the model's, and TVM would write those names into CUDA as they are."""
+    return function
+
+
+def _scheduled(name: str, function: Any) -> Any:
+    if function.attrs.get("tirx.is_scheduled") or function.attrs.get("tirx.is_host_func"):
+        return function
+    with tvm.target.Target(_PLAIN_GPU) as target:
+        for rule in _RULES:
+            try:
+                schedule = rule().apply(function, target, False)
+            except (ScheduleError, AssertionError):
+                continue
+            if schedule is not None:
+                return schedule.mod["main"].with_attr("tirx.is_scheduled", True)
+    return function

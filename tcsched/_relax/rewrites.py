@@ -1,0 +1,27 @@
+"""The graph rewrites that come before matching. They give plain Relax, which runs on any target."""
+
+import tvm
+from tvm import relax
+
+from tcsched._relax.activations import recognise_activations
+from tcsched._relax.constants import fold_constants
+from tcsched._relax.decompose import decompose
+from tcsched._relax.graph import tidy
+from tcsched._relax.int8 import rewrite_int8
+from tcsched._relax.layout import to_channels_last
+
+
+def simplify(mod: tvm.IRModule) -> tvm.IRModule:
+    """Fold constants and batch norm, split attention into products, and name activations. Every value keeps its dtype."""
+    mod = decompose(fold_constants(as_dataflow(mod)))
+    return recognise_activations(fold_constants(mod))
+
+
+def prepare(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module in the form that products are matched in."""
+    mod = to_channels_last(simplify(rewrite_int8(as_dataflow(mod))))
+    return tidy(relax.transform.EliminateCommonSubexpr()(mod))
+
+
+def as_dataflow(mod: tvm.IRModule) -> tvm.IRModule:
+    return tidy(relax.transform.ConvertToDataflow(min_size=1)(mod))
