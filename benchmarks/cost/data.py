@@ -100,7 +100,7 @@ def topi_trials(folder: Path) -> list[tuple[Config, float | None]]:
         block_m = knob["wmma_m"] * knob["warp_row_tiles"] * warps_m
         block_n = 256 // knob["wmma_m"] * knob["warp_col_tiles"] * warps_n
         config = tiling("wmma", block_m, block_n, 16 * knob["chunk"], warps_m, warps_n, 1, 1)
-        config.update({key: knob[key] for key in ("offset", "offsetCS", "vec", "wmma_m")})
+        config.update({key: knob[key] for key in ("offset", "offsetCS", "vec")}, fragment_m=knob["wmma_m"])
         trials.append((config, float(row["time_ms"]) / 1e3 if knob["error_no"] == 0 else None))
     return trials
 
@@ -114,6 +114,7 @@ def describe_topi(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Ke
     output = kernels.tile[0] * (kernels.tile[1] + output_offset) * 2
     return kernels.with_values(
         vector_bytes=2 * vector,
+        group_rows=np.inf,  # blockIdx.x is the row of tiles
         shared_bytes=smaller + np.maximum(larger, output),  # the output reuses one operand's buffer
         # Volta reads each element twice, and eight rows of 16 bytes share banks unless their stride is odd.
         fragment_passes=np.maximum(2, np.gcd(row_bytes // 16, 8)),

@@ -73,7 +73,10 @@ def _candidates(gpu: Gpu, m: int, n: int, k: int, dtype: str, weight_copies: int
     kernels = describe_tilings(workload, gpu, _library_tilings(gpu, size))
     # These benchmarks repeat one call, so what fits in L2 stays there.
     touched = (m * k + weight_copies * n * k) * size + m * n * 2
-    return kernels.with_values(cold_share=1 / (1 + (gpu.l2_bytes * 0.75 / touched) ** 4), output_bytes=2)
+    cold_share = 1 / (1 + (gpu.l2_bytes * 0.75 / touched) ** 4)
+    # On Hopper, libraries pair blocks into clusters that share the tiles of B.
+    multicast = 1 + kernels.is_warpgroup * np.array([[0], [1]])
+    return kernels.with_values(cold_share=cold_share, output_bytes=2, multicast=multicast)
 
 
 def _library_tilings(gpu: Gpu, itemsize: int) -> list[Config]:

@@ -20,7 +20,11 @@ from tcsched._workloads.views import view_of
 
 # The share of the data sheet's peak that warp-level instructions reach, where it is meant for wgmma or tcgen05.
 _WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
+# Assumed, not measured: wmma loads no fragments ahead of a barrier, so its tensor cores wait after each.
+_WMMA_SHARE = 0.9
 _SMOOTH_ACTIVATION_INSTRUCTIONS = 16
+_FRAGMENT = 16
+_GROUP_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,14 @@ class Kernels:
     stages: np.ndarray
     split_k: np.ndarray
     shared_bytes: np.ndarray
+    fragment: np.ndarray  # pair: the rows and columns that a warp loads and multiplies at a time
+    group_rows: np.ndarray  # blocks walk down this many rows of tiles before they move to the next column
 
     vector_bytes: np.ndarray  # pair: the width of one load
     run_bytes: np.ndarray  # pair: how much of a tile lies together in global memory
     is_async: np.ndarray  # pair: 0 if the values pass through registers
     is_gathered: np.ndarray  # pair: 1 if addresses take more than one add, as a padded convolution's do
+    multicast: np.ndarray  # pair: how many blocks of a cluster one load serves
 
     peak_macs_per_s: np.ndarray  # of the whole GPU, with this kernel's instruction
     barriers: np.ndarray  # for each K tile
@@ -86,6 +93,7 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
     tile, block_k, warps, stages, split_k = knobs[:2], knobs[2], knobs[3:5], knobs[5], knobs[6]
     templates = np.array([config["template"] for config in configs], str)
     is_wmma, is_wgmma = templates == "wmma", templates == "wgmma"
+    fragment_m = np.array([config.get("fragment_m", _FRAGMENT) for config in configs], float)
     batch, rows, columns, depth = view.shape
     size = view.a.itemsize
     kinds = [copy_kind(access, role) for access, role in view.operands]
@@ -101,7 +109,7 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
     residuals = sum(step.name == "residual" for step in workload.epilogue)
 
     # wmma multiplies int8 in 16×16×16 steps, which run at half the rate from sm_80 on.
-    wmma_share = 0.5 if size == 1 and gpu.capability >= 80 else 1.0
+    wmma_share = _WMMA_SHARE * (0.5 if size == 1 and gpu.capability >= 80 else 1.0)
     warp_level_share = _WARP_LEVEL_SHARE.get(gpu.capability, 1.0) * np.where(is_wmma, wmma_share, 1.0)
 
     def each(value: object) -> np.ndarray:
@@ -126,12 +134,15 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
         stages=stages,
         split_k=split_k,
         shared_bytes=stages * tile.sum(axis=0) * block_k * size,
+        fragment=pair((fragment_m, _FRAGMENT**2 / fragment_m)),
+        group_rows=each(_GROUP_ROWS),
         vector_bytes=pair([kind.vector * size for kind in kinds]),
         run_bytes=pair(runs) * size,
         is_async=pair([kind.is_async and gpu.capability >= 80 for kind in kinds]) * (stages > 1),
         is_gathered=pair(gathered),
+        multicast=pair((1, 1)),
         peak_macs_per_s=gpu.peak_macs_per_s(workload.accumulate) * np.where(is_wgmma, 1.0, warp_level_share),
-        barriers=each(np.where(is_wmma | (stages == 1), 2, 1)),
+        barriers=each(np.where(stages == 1, 2, 1)),
         fragment_passes=each(1),
         stages_output=each(is_wmma),
         is_warpgroup=each(is_wgmma),

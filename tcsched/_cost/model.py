@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +20,9 @@ from tcsched._workloads.records import Workload
 
 MODEL_FORMAT = 1
 SHIPPED_MODEL = Path(__file__).with_name("fitted.json")
+
+_NUDGE = 0.7
+_Constants = TypeVar("_Constants", Parameters, Levels)
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,14 @@ class CostModel:
             return physical
         return replace(physical, seconds=physical.seconds * np.exp(self.forest.predict(physical.features)))
 
+    def sensitivities(self, kernels: Kernels, gpu: Gpu) -> np.ndarray:
+        """A row for each constant: how far the logarithm of each kernel's time moves with the constant's."""
+        parameters, levels = self.parameters, self.levels_of(gpu)
+        variants = [(nudged, levels) for nudged in _each_nudged(parameters)]
+        variants += [(parameters, nudged) for nudged in _each_nudged(levels)]
+        seconds = np.array([simulate(kernels, gpu, *variant).seconds for variant in variants])
+        return np.log(seconds / simulate(kernels, gpu, parameters, levels).seconds) / np.log(_NUDGE)
+
     def to_json(self) -> str:
         document = {"format": MODEL_FORMAT, **asdict(self)}
         lines = (
@@ -63,18 +75,18 @@ class CostModel:
         return cls(Parameters(**document["parameters"]), levels, forest)
 
 
+def _each_nudged(constants: _Constants) -> list[_Constants]:
+    return [replace(constants, **{name: value * _NUDGE}) for name, value in asdict(constants).items()]
+
+
 @functools.cache
 def shipped_model() -> CostModel:
     return CostModel.from_json(SHIPPED_MODEL.read_text(encoding="utf-8"))
 
 
-def simulate_configs(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Simulation:
-    return shipped_model().simulate(describe_kernels(workload, gpu, configs), gpu)
-
-
 def rank(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> np.ndarray:
     """The estimated seconds of each complete config, in the order given."""
-    return simulate_configs(workload, gpu, configs).seconds
+    return shipped_model().simulate(describe_kernels(workload, gpu, configs), gpu).seconds
 
 
 def estimate_seconds(workload: Workload, gpu: Gpu, config: Config) -> float:

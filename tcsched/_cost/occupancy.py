@@ -11,13 +11,12 @@ from tcsched._gpus import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, Gpu
 _REGISTER_BYTES = 4
 _REGISTER_GRANULE = 8
 _LOOP_REGISTERS = 28
-INSTRUCTION_TILE = np.array([[16], [8]])
 INSTRUCTION_K_BYTES = 32
 
 
 @dataclass(frozen=True)
 class Occupancy:
-    warp_tile: np.ndarray  # pair, in whole instructions
+    warp_tile: np.ndarray  # pair, in whole fragments
     registers: np.ndarray  # of one thread
     spilled: np.ndarray  # registers that one thread lacks
     blocks: np.ndarray  # on one SM
@@ -25,7 +24,7 @@ class Occupancy:
 
 def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     threads = WARP * kernels.warps.prod(axis=0)
-    warp_tile = np.ceil(kernels.tile / kernels.warps / INSTRUCTION_TILE) * INSTRUCTION_TILE
+    warp_tile = np.ceil(kernels.tile / kernels.warps / kernels.fragment) * kernels.fragment
     warp_level = 1 - kernels.is_warpgroup
 
     sums = warp_tile.prod(axis=0) * kernels.sum_bytes / (WARP * _REGISTER_BYTES)

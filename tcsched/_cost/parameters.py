@@ -12,7 +12,6 @@ class Parameters:
     dram_latency: float = 450  # more, on a miss
     barrier_cycles: float = 40
     barrier_cycles_per_warp: float = 4
-    blocking_load_cycles: float = 30  # for each load of a thread that nothing is prefetched for
     block_start_cycles: float = 400
     warpgroup_start_cycles: float = 1500  # more, to set up barriers and fetch tensor maps
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from tcsched._configs.rules import PARTIAL_SUM_BYTES, WARP
 from tcsched._cost.kernels import Kernels
-from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, INSTRUCTION_TILE, Occupancy, occupancy_of
+from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, Occupancy, occupancy_of
 from tcsched._cost.parameters import Levels, Parameters
 from tcsched._cost.traffic import miss_share, traffic_of
 from tcsched._gpus import Gpu
 
 _SCHEDULERS = 4  # in an SM, each with its own tensor core
 _WARPGROUP_ROWS = 64
-_LDMATRIX_BYTES = 512
+_SUMS_OF_AN_INSTRUCTION = 16 * 8
+_MOST_LDMATRIX_LINES = 16
 # float16 multiply-accumulates of an SM in a cycle, where it is not 512. With the peak, they give the clock.
 _MACS_PER_CYCLE = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096, 110: 4096}
 
@@ -66,7 +67,7 @@ def simulate(kernels: Kernels, gpu: Gpu, parameters: Parameters, levels: Levels)
     fetch = latency + transfer
     waiting = np.maximum(np.maximum(steps - ahead, 0) * fetch / np.maximum(ahead, 1), (steps - 1) * transfer)
     pipelined = fetch * warp_level + _overlapped(parameters.latency_overlap, steps * step_alone, waiting)
-    serial = steps * (step_alone + fetch + parameters.blocking_load_cycles * pipes.loads_per_thread)
+    serial = steps * (step_alone + fetch)
     main_loop = np.where(ahead > 0, pipelined, serial)
 
     # A block's life. A persistent block starts once, and loads its next tile during the epilogue.
@@ -82,7 +83,7 @@ def simulate(kernels: Kernels, gpu: Gpu, parameters: Parameters, levels: Levels)
 
     l2_rate = levels.l2_bytes_per_cycle * gpu.sms
     dram_rate = gpu.dram_gb_per_s * 1e9 * levels.dram_share / clock
-    l2, dram = (traffic.loaded + traffic.stored) / l2_rate, traffic.dram / dram_rate
+    l2, dram = (traffic.served + traffic.stored) / l2_rate, traffic.dram / dram_rate
 
     def wave(count: np.ndarray) -> np.ndarray:
         """Cycles for `count` blocks that run at once. Those on one SM fill each other's waits."""
@@ -156,7 +157,8 @@ def _pipes_of(
     copy = copies * np.where(kernels.is_async, parameters.async_copy_cycles, parameters.register_copy_cycles)
     per_copy = parameters.copy_instructions * (2 - kernels.is_async)
     per_copy = per_copy + parameters.gather_instructions * kernels.is_gathered
-    multiplies = (sums / INSTRUCTION_TILE.prod() * slices + read / _LDMATRIX_BYTES) * warp_level
+    fragment_loads = warps * (occupancy.warp_tile / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
+    multiplies = (sums / _SUMS_OF_AN_INSTRUCTION + fragment_loads) * slices * warp_level
     instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * parameters.loop_instructions + spills
     return _Pipes(tensor, shared, copy.sum(axis=0), instructions / _SCHEDULERS, copies.sum(axis=0) / warps)
 

@@ -11,12 +11,12 @@ from tcsched._gpus import Gpu
 
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
-_ROWS_OF_TILES_IN_A_GROUP = 8  # blocks walk down this many before they move to the next column
 
 
 @dataclass(frozen=True)
 class Traffic:
     loaded: np.ndarray  # from L2 into the SMs, with what short requests waste
+    served: np.ndarray  # the same as L2 sees it, where one load may serve several blocks
     stored: np.ndarray
     dram: np.ndarray
 
@@ -37,7 +37,9 @@ def traffic_of(kernels: Kernels, gpu: Gpu, resident_blocks: np.ndarray, paramete
     capacity = gpu.l2_bytes * parameters.l2_usable_share
     reads = kernels.cold_share + _repeated_reads(kernels, tiles, resident_blocks * gpu.sms, capacity)
     fetched = kernels.operand_bytes * reads * (1 + parameters.dram_request_bytes * extra_requests)
-    return Traffic(loaded.sum(axis=0), stored, fetched.sum(axis=0) + stored * miss_share(stored, capacity))
+    dram = fetched.sum(axis=0) + stored * miss_share(stored, capacity)
+    served = loaded / np.minimum(kernels.multicast, tiles[::-1])
+    return Traffic(loaded.sum(axis=0), served.sum(axis=0), stored, dram)
 
 
 def miss_share(bytes_between_uses: np.ndarray, capacity: float) -> np.ndarray:
@@ -47,12 +49,14 @@ def miss_share(bytes_between_uses: np.ndarray, capacity: float) -> np.ndarray:
 def _repeated_reads(kernels: Kernels, tiles: np.ndarray, wave: np.ndarray, capacity: float) -> np.ndarray:
     """How many more times each operand comes from DRAM. The blocks of one wave run in step, and share their reads."""
     tiles_in_wave = np.maximum(wave / kernels.split_k, 1)
-    across = np.clip(tiles_in_wave / np.minimum(tiles[0], _ROWS_OF_TILES_IN_A_GROUP), 1, tiles[1])
+    across = np.clip(tiles_in_wave / np.minimum(tiles[0], kernels.group_rows), 1, tiles[1])
     down = np.clip(tiles_in_wave / across, 1, tiles[0])
     a_panel, b_panel = kernels.operand_bytes / kernels.batch / tiles
-    # The next wave wants the same rows of A. B is wanted again only after a whole group of rows.
-    between_a = down * a_panel + across * b_panel
-    between_b = down * a_panel + tiles[1] * b_panel
+    # A's rows are wanted again by the group's next columns. B is wanted by the next wave of a tall group, else by the
+    # next group.
+    group = np.clip(kernels.group_rows, down, tiles[0])
+    between_a = group * a_panel + across * b_panel
+    between_b = down * a_panel + np.where(group > down, across, tiles[1]) * b_panel
     return np.stack(
         [
             (tiles[1] / across - 1) * miss_share(between_a, capacity),

@@ -1,27 +1,30 @@
 """Which configs to measure next. The caller measures them and reports back, so there is no I/O here."""
 
+import functools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeGuard
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
 from tcsched._configs.templates import TEMPLATES
-from tcsched._cost.model import simulate_configs
-from tcsched._cost.physics import Simulation
+from tcsched._cost.kernels import Kernels, describe_kernels
+from tcsched._cost.model import CostModel, shipped_model
 from tcsched._gpus import Gpu
+from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config
-from tcsched._tuning.surrogate import Examples, predict_corrections
+from tcsched._tuning.calibration import MOST_OBSERVATIONS, Belief, Prior
+from tcsched._tuning.surrogate import Examples, predict_errors, predict_failures
 from tcsched._workloads.records import Workload
 
-Simulator: TypeAlias = Callable[[Workload, Gpu, Sequence[Config]], Simulation]
+Describe: TypeAlias = Callable[[Workload, Gpu, Sequence[Config]], Kernels]
 
-# Scores are logarithms of seconds. A config unlike any tried is worth a trial even if it looks this much slower.
-_NOVELTY_BONUS = 0.25
-_NOVELTY_DISTANCE = 4.0  # in doublings of knobs
-_TEMPLATE_DISTANCE = 4.0
-_JITTER = 0.02
+# Scores are logarithms of seconds, and the lowest is tried next.
+_TREES_SHARE = 0.3  # of the predicted error; the Gaussian process gives the rest
+_FAILURE_PENALTY = 2.0
+_OPTIMISM = (0.5, 2.0)  # standard deviations taken off a score, in turn: to make sure, then to explore
+_JITTER = 0.01
 # The model is least sure between templates, so every so many trials go to the template that has had the fewest...
 _TEMPLATE_TURN = 4
 # ... until it has had this many. From then on it competes on what was learnt.
@@ -39,7 +42,7 @@ class Observation(NamedTuple):
 
 
 class Search:
-    """Proposes the cost model's best first, and then what XGBoost makes of the trials so far.
+    """Proposes the cost model's best first, and then what the trials so far make promising or leave in doubt.
 
     Trials of this workload in `history` count as told. Those of other workloads show where the cost model errs.
     """
@@ -52,20 +55,20 @@ class Search:
         *,
         seed: int = 0,
         history: Iterable[Observation] = (),
-        simulator: Simulator = simulate_configs,
+        model: CostModel | None = None,
+        describe: Describe = describe_kernels,
     ) -> None:
-        self._workload, self._gpu, self._simulator = workload, gpu, simulator
+        self._workload, self._gpu, self._model, self._describe = workload, gpu, model or shipped_model(), describe
         self._random = np.random.default_rng(seed % 2**64)
-        self._configs = list({_key(config): config for config in configs}.values())
-        self._positions = {_key(config): position for position, config in enumerate(self._configs)}
+        distinct = {config_key(config): config for config in configs}
+        self._configs = list(distinct.values())
+        self._positions = {key: position for position, key in enumerate(distinct)}
         self._knobs = sorted({key for config in self._configs for key in config} - {"template"})
         self._templates = np.array([config["template"] for config in self._configs], str)
-        self._points = self._points_of(self._configs)
         self._features, self._estimates = self._encode(workload, self._configs)
 
         self._is_open = np.ones(len(self._configs), bool)
-        self._distance_to_tried = np.full(len(self._configs), np.inf)
-        self._told: dict[frozenset[Any], Observation] = {}
+        self._told: dict[Hashable, Observation] = {}
         others = []
         for seen in history:
             if seen.workload == workload:
@@ -84,22 +87,33 @@ class Search:
         count = min(count, self.remaining)
         if count <= 0:
             return []
-        scores = self._estimates.copy()
-        if examples := self._examples_of(self._told.values(), 1.0) + self._other_examples:
-            scores += predict_corrections(examples, self._features, seed=int(self._random.integers(2**31)))
-        return [dict(self._configs[self._close(self._pick(scores))]) for _ in range(count)]
+        examples = self._examples_of(self._told.values(), 1.0) + self._other_examples
+        belief = self._belief()
+        scores = (
+            self._estimates
+            + _TREES_SHARE * predict_errors(examples, self._features, self._next_seed())
+            + (1 - _TREES_SHARE) * belief.mean
+            + _FAILURE_PENALTY * predict_failures(examples, self._features, self._next_seed())
+        )
+        picked = []
+        for _ in range(count):
+            position = self._pick(scores, belief.doubt)
+            self._is_open[position] = False
+            belief.count_as_tried(position)
+            picked.append(dict(self._configs[position]))
+        return picked
 
     def tell(self, config: Config, seconds: float | None) -> None:
         """Report a trial; `seconds` is None if it failed. Telling a config again replaces its result."""
-        self._told[_key(config)] = Observation(self._workload, dict(config), seconds)
-        if (position := self._positions.get(_key(config))) is not None:
-            self._close(position)
+        self._told[config_key(config)] = Observation(self._workload, dict(config), seconds)
+        if (position := self._positions.get(config_key(config))) is not None:
+            self._is_open[position] = False
 
-    def _pick(self, scores: np.ndarray) -> int:
+    def _pick(self, scores: np.ndarray, doubt: np.ndarray) -> int:
         tried = len(self._configs) - self.remaining
         if tried:
-            novelty = 1 - np.exp(-self._distance_to_tried / _NOVELTY_DISTANCE)
-            scores = scores - _NOVELTY_BONUS * novelty + self._random.normal(0, _JITTER, len(scores))
+            optimism = _OPTIMISM[tried % len(_OPTIMISM)]
+            scores = scores - optimism * doubt + self._random.normal(0, _JITTER, len(scores))
         eligible = self._is_open
         if tried % _TEMPLATE_TURN == _TEMPLATE_TURN - 1 and (owed := self._neglected_template()):
             eligible = eligible & (self._templates == owed)
@@ -110,22 +124,42 @@ class Search:
         trials, template = min((np.sum(tried == name), name) for name in np.unique(self._templates[self._is_open]))
         return template if trials < _TRIALS_OWED_TO_A_TEMPLATE else None
 
-    def _close(self, position: int) -> int:
-        self._is_open[position] = False
-        distances = np.abs(self._points - self._points[position]).sum(axis=1)
-        self._distance_to_tried = np.minimum(self._distance_to_tried, distances)
-        return position
+    def _belief(self) -> Belief:
+        timed = {
+            self._positions[key]: math.log(seen.seconds)
+            for key, seen in self._told.items()
+            if key in self._positions and _is_a_time(seen.seconds)
+        }
+        belief = Belief(self._prior, self._errors_elsewhere)
+        fastest = sorted(timed, key=timed.__getitem__)[:MOST_OBSERVATIONS]
+        for position in fastest:
+            belief.observe(position, timed[position] - self._estimates[position], timed[position] - timed[fastest[0]])
+        for position in np.flatnonzero(~self._is_open):
+            if position not in timed:
+                belief.count_as_tried(int(position))
+        return belief
+
+    @functools.cached_property
+    def _prior(self) -> Prior:
+        kernels = self._describe(self._workload, self._gpu, self._configs)
+        return Prior(self._estimates, self._model.sensitivities(kernels, self._gpu), self._points_of(self._configs))
+
+    @functools.cached_property
+    def _errors_elsewhere(self) -> np.ndarray:
+        return predict_errors(self._other_examples, self._features, self._next_seed()).astype(float)
+
+    def _next_seed(self) -> int:
+        return int(self._random.integers(2**31))
 
     def _points_of(self, configs: Sequence[Config]) -> np.ndarray:
         """Configs as points: the logarithm of each knob, and an axis for each template."""
         knobs = np.array([[config.get(key, 0) for key in self._knobs] for config in configs], float)
         templates = np.array([config["template"] for config in configs], str)[:, None] == np.unique(self._templates)
-        logarithms = np.log2(np.maximum(knobs, 0.5)).reshape(len(configs), len(self._knobs))
-        return np.hstack([logarithms, templates * _TEMPLATE_DISTANCE / 2])
+        return np.hstack([np.log2(np.maximum(knobs, 0.5)).reshape(len(configs), len(self._knobs)), templates])
 
     def _encode(self, workload: Workload, configs: Sequence[Config]) -> tuple[np.ndarray, np.ndarray]:
         """The features that XGBoost sees, and the logarithms of the cost model's seconds."""
-        simulation = self._simulator(workload, self._gpu, configs)
+        simulation = self._model.simulate(self._describe(workload, self._gpu, configs), self._gpu)
         is_this_workload = np.full((len(configs), 1), workload == self._workload)
         features = np.hstack([simulation.feature_matrix, self._points_of(configs), is_this_workload])
         return features.astype(np.float32), np.log(simulation.seconds)
@@ -141,10 +175,6 @@ class Search:
             measured = [math.log(trial.seconds) if _is_a_time(trial.seconds) else math.nan for trial in trials]
             examples.append(Examples(features, measured - estimates, np.full(len(trials), weight)))
         return examples
-
-
-def _key(config: Mapping[str, Any]) -> frozenset[Any]:
-    return frozenset(config.items())
 
 
 def _is_a_time(seconds: float | None) -> TypeGuard[float]:

@@ -1,7 +1,7 @@
 """What XGBoost learns during a search: how far off the cost model is, and which configs fail."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,31 +16,37 @@ _SETTINGS = {
     "nthread": 1,  # the data is tiny, and the other cores are compiling
     "verbosity": 0,
 }
-# A config that is sure to fail counts as this much slower, in logarithms.
-_FAILURE_PENALTY = 2.0
 _LARGEST_ERROR = 2.0  # so that one wild timing cannot bend the trees
 
 
-@dataclass(frozen=True)
-class Examples:
+class Examples(NamedTuple):
     features: np.ndarray
     errors: np.ndarray  # the logarithm of measured over estimated seconds; NaN where the trial failed
     weights: np.ndarray
 
 
-def predict_corrections(examples: Sequence[Examples], candidates: np.ndarray, seed: int) -> np.ndarray:
-    """What to add to the logarithm of each candidate's estimate, to order them as the trials suggest."""
-    features = np.concatenate([part.features for part in examples])
-    errors = np.concatenate([part.errors for part in examples])
-    weights = np.concatenate([part.weights for part in examples])
+def predict_errors(examples: Sequence[Examples], candidates: np.ndarray, seed: int) -> np.ndarray:
+    """How each candidate's error would differ from the usual one."""
+    features, errors, weights = _joined(examples, candidates)
+    timed = ~np.isnan(errors)
+    if not timed.any():
+        return np.zeros(len(candidates))
+    centred = np.clip(errors[timed] - np.median(errors[timed]), -_LARGEST_ERROR, _LARGEST_ERROR)
+    return _boosted(features[timed], centred, weights[timed], candidates, seed)
+
+
+def predict_failures(examples: Sequence[Examples], candidates: np.ndarray, seed: int) -> np.ndarray:
+    """The chance that each candidate fails."""
+    features, errors, weights = _joined(examples, candidates)
     failed = np.isnan(errors)
-    corrections = np.zeros(len(candidates))
-    if not failed.all():
-        centred = np.clip(errors[~failed] - np.median(errors[~failed]), -_LARGEST_ERROR, _LARGEST_ERROR)
-        corrections += _boosted(features[~failed], centred, weights[~failed], candidates, seed)
-    if failed.any():
-        corrections += _FAILURE_PENALTY * np.clip(_boosted(features, failed, weights, candidates, seed), 0, 1)
-    return corrections
+    if not failed.any():
+        return np.zeros(len(candidates))
+    return np.clip(_boosted(features, failed, weights, candidates, seed), 0, 1)
+
+
+def _joined(examples: Sequence[Examples], candidates: np.ndarray) -> Examples:
+    nothing = Examples(candidates[:0], np.empty(0), np.empty(0))
+    return Examples(*map(np.concatenate, zip(nothing, *examples, strict=True)))
 
 
 def _boosted(
