@@ -11,7 +11,7 @@ from tcsched._runtime.arguments import POISON, check_arrays
 from tcsched._runtime.gpu import Device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import LoadedKernel, tensor_names
-from tcsched._runtime.timing import Call, Timing, time_calls
+from tcsched._runtime.timing import Call, Timing, time_calls, wall_time
 from tcsched._workloads.sizes import round_up
 
 _GUARD_BYTES = 256  # at least this much poison follows each tensor, and each starts on a multiple of it
@@ -67,6 +67,9 @@ class StagedKernel(contextlib.ExitStack):
                 return self._call_at(base)
 
             return time_calls(self._device, call_on_copy, budget_seconds=budget_seconds)
+
+    def wall_time(self, budget_seconds: float = 0.05) -> Timing:
+        return wall_time(self._device, self._call_at(self._base), budget_seconds=budget_seconds)
 
     def _allocate(self, held: contextlib.ExitStack) -> int:
         base = self._device.allocate(self._total_bytes)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import math
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -59,8 +60,7 @@ def time_calls(
     device: Device, call_on_copy: Callable[[int], Call], *, budget_seconds: float = 0.05, capture: Capture = captured
 ) -> Timing:
     """Time one call. `call_on_copy(i)` gives it on the i-th copy of its tensors, and is asked once for each i."""
-    if device.info.is_stand_in:
-        raise Refused(f"the {device.info.name} is the emulator, which gives no times. Measure on a real GPU.")
+    _require_clock(device)
     with device.current(), contextlib.ExitStack() as held:
         calls = [call_on_copy(0)]
         calls[0]()  # the first launch also loads the code
@@ -74,8 +74,32 @@ def time_calls(
         count = max(_FEWEST_SAMPLES, min(_MOST_SAMPLES, int(budget_seconds / cycle)))
         warm_up = 1 + count // 4  # lets the clocks rise
         samples = _sample(device, work, warm_up + count)[0][warm_up:]
+    return _summary(samples, copies)
+
+
+def wall_time(device: Device, call: Call, *, budget_seconds: float = 0.05) -> Timing:
+    """What a caller waits for one call and its result, by the host's clock. The cache stays warm."""
+    _require_clock(device)
+    samples: list[float] = []
+    with device.current():
+        while len(samples) < _PROBES + _FEWEST_SAMPLES or (
+            len(samples) < _PROBES + _MOST_SAMPLES and sum(samples[_PROBES:]) < budget_seconds
+        ):
+            start = time.perf_counter()
+            call()
+            checked(device.cuda.cuStreamSynchronize(device.stream), "running on the GPU")
+            samples.append(time.perf_counter() - start)
+    return _summary(samples[_PROBES:], 1)
+
+
+def _require_clock(device: Device) -> None:
+    if device.info.is_stand_in:
+        raise Refused(f"the {device.info.name} is the emulator, which gives no times. Measure on a real GPU.")
+
+
+def _summary(samples: Sequence[float], calls_per_sample: int) -> Timing:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median / copies, (high - low) / median, count, copies)
+    return Timing(median / calls_per_sample, (high - low) / median, len(samples), calls_per_sample)
 
 
 def _sample(device: Device, work: Call, count: int) -> tuple[list[float], float]:

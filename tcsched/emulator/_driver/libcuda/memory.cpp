@@ -25,6 +25,17 @@ void* on_device(Address address, size_t size) {
   return reinterpret_cast<void*>(address);
 }
 
+Address allocate(size_t size) {
+  require(size, kInvalidValue, "an allocation needs at least one byte");
+  void* memory = nullptr;
+  bool fits = size <= capacity() - bytes_in_use && posix_memalign(&memory, kAlignment, size) == 0;
+  require(fits, kOutOfMemory, "out of memory");
+  std::memset(memory, 0xff, size);
+  sizes[reinterpret_cast<Address>(memory)] = size;
+  bytes_in_use += size;
+  return reinterpret_cast<Address>(memory);
+}
+
 void copy(void* target, const void* source, size_t size, Stream* stream) {
   require(size == 0 || (target && source), kInvalidValue, "a host pointer is NULL");
   enqueue(stream, [=] { std::memmove(target, source, size); });
@@ -48,14 +59,14 @@ EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total) {
 EXPORT Status cuMemAlloc_v2(Address* address, size_t size) {
   return entry(Needs::kNoFault, [&] {
     forbid_during_capture();
-    require(address && size, kInvalidValue, "an allocation needs a result pointer and at least one byte");
-    void* memory = nullptr;
-    bool fits = size <= capacity() - bytes_in_use && posix_memalign(&memory, kAlignment, size) == 0;
-    require(fits, kOutOfMemory, "out of memory");
-    std::memset(memory, 0xff, size);
-    *address = reinterpret_cast<Address>(memory);
-    sizes[*address] = size;
-    bytes_in_use += size;
+    result(address) = allocate(size);
+  });
+}
+
+EXPORT Status cuMemAllocAsync(Address* address, size_t size, Stream* stream) {
+  return entry(Needs::kNoFault, [&] {
+    require(!is_capturing(stream), kNotSupported, "the stand-in cannot allocate inside a graph");
+    result(address) = allocate(size);
   });
 }
 
@@ -68,6 +79,8 @@ EXPORT Status cuMemFree_v2(Address address) {
     std::free(reinterpret_cast<void*>(address));
   });
 }
+
+EXPORT Status cuMemFreeAsync(Address address, Stream*) { return cuMemFree_v2(address); }
 
 EXPORT Status cuMemcpyHtoDAsync_v2(Address target, const void* source, size_t size, Stream* stream) {
   return entry(Needs::kNoFault, [&] { copy(on_device(target, size), source, size, stream); });

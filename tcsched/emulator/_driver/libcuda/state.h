@@ -90,6 +90,7 @@ std::vector<tcemu_allocation> allocations();
 
 using Work = std::function<void()>;
 void enqueue(Stream* stream, Work work);
+bool is_capturing(Stream* stream);
 void forbid_during_capture();
 
 // The emulator's form of one kernel, from the Python decoder.

@@ -25,6 +25,8 @@ Graph* capture_of(Stream* stream) { return is_default(stream) ? nullptr : stream
 
 }  // namespace
 
+bool is_capturing(Stream* stream) { return capture_of(stream); }
+
 void enqueue(Stream* stream, Work work) {
   if (Graph* graph = capture_of(stream)) {
     graph->steps.push_back(std::move(work));
