@@ -1,0 +1,185 @@
+"""Exports or fetches the real models that the benchmarks and the large tests use, into a cache folder.
+
+    python benchmarks/export_models.py [NAME ...]
+
+prints each file's path. It needs the `dev` and `models` extras. A file that is already there is kept.
+"""
+
+import argparse
+import functools
+import os
+import shutil
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+
+RESNET = "microsoft/resnet-50"
+VIT = "google/vit-base-patch16-224"
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+IMAGE_SIDE = 224
+# Each model's own preprocessing: the mean and the deviation of a colour channel.
+NORMALISATION = {RESNET: ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), VIT: ((0.5,) * 3, (0.5,) * 3)}
+
+TEXT = (
+    "A tensor core multiplies two small matrices and adds the result to a third, all in one instruction. "
+    "The ferry leaves the harbour at dawn, and the islands rise out of the mist one after another. "
+    "She kneaded the dough for ten minutes, covered the bowl with a cloth and left it near the stove. "
+    "Interest rates rose again in the spring, so fewer families could afford to buy their first house. "
+    "The goalkeeper dived to her left and pushed the ball around the post in the last minute of the match. "
+    "Old glaciers hold bubbles of air that tell us what the climate was like long before anyone measured it. "
+)
+
+
+def models_dir() -> Path:
+    return Path(os.environ.get("TCSCHED_MODELS_DIR") or platformdirs.user_cache_path("tcsched-models"))
+
+
+def model_path(name: str) -> Path:
+    """The path of a file of `MAKERS`, made now if it is not there."""
+    path = models_dir() / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            MAKERS[name](Path(scratch, name))
+            Path(scratch, name).replace(path)
+    return path
+
+
+def images(model: str, count: int) -> np.ndarray:
+    """Crops of the photograph that ships with matplotlib, as float32 NCHW, normalised for `model`."""
+    from matplotlib import cbook
+    from PIL import Image
+
+    photo = Image.open(cbook.get_sample_data("grace_hopper.jpg", asfileobj=False)).convert("RGB")
+    crops = []
+    for index in range(count):
+        side = min(photo.size) * (16 - index % 12) // 16
+        left, top = (photo.width - side) // 2, (photo.height - side) * (index % 3 + 1) // 4
+        crop = photo.resize((IMAGE_SIDE, IMAGE_SIDE), Image.Resampling.BICUBIC, (left, top, left + side, top + side))
+        crops.append(np.asarray(crop)[:, :: -1 if index % 2 else 1])
+    mean, deviation = NORMALISATION[model]
+    return np.ascontiguousarray(((np.stack(crops) / 255 - mean) / deviation).transpose(0, 3, 1, 2), np.float32)
+
+
+def sentences(count: int, length: int) -> dict[str, np.ndarray]:
+    """MiniLM's inputs for `count` passages, padded to `length` tokens. Each passage is shorter than the one before."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(model_path("minilm_tokenizer.json")))
+    tokenizer.enable_truncation(length)
+    tokenizer.enable_padding(length=length)
+    words = TEXT.split()
+    passages = [" ".join(words[7 * index :][: max(2, 3 * length // (4 + index))]) for index in range(count)]
+    encoded = tokenizer.encode_batch(passages)
+    fields = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
+    return {name: np.array([getattr(one, field) for one in encoded], np.int64) for name, field in fields.items()}
+
+
+def classifier(model: str, dtype: str) -> Any:
+    """The hub's image classifier as a PyTorch module from pixels to logits."""
+    import torch
+    import transformers
+
+    class Logits(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.model = transformers.AutoModelForImageClassification.from_pretrained(model)
+
+        def forward(self, pixel_values: torch.Tensor) -> torch.Tensor:
+            return self.model(pixel_values=pixel_values).logits
+
+    return Logits().eval().to(getattr(torch, dtype))
+
+
+def _example(model: str, dtype: str, batch: int) -> tuple[Any]:
+    import torch
+
+    return (torch.from_numpy(images(model, batch).astype(dtype)),)
+
+
+def _export_program(model: str, dtype: str, batch: int, path: Path) -> None:
+    import torch
+
+    torch.export.save(torch.export.export(classifier(model, dtype), _example(model, dtype, batch)), path)
+
+
+def _export_onnx(dtype: str, batch: int, path: Path) -> None:
+    import torch
+
+    torch.onnx.export(
+        classifier(RESNET, dtype),
+        _example(RESNET, dtype, batch),
+        path,
+        input_names=["pixel_values"],
+        output_names=["logits"],
+        opset_version=18,
+        external_data=False,
+        verbose=False,
+    )
+
+
+def _quantize(form: str, path: Path) -> None:
+    from onnxruntime import quantization
+
+    class Calibration(quantization.CalibrationDataReader):
+        def __init__(self) -> None:
+            self.feeds = ({"pixel_values": image[None]} for image in images(RESNET, 12))
+
+        def get_next(self) -> dict[str, np.ndarray] | None:
+            return next(self.feeds, None)
+
+    prepared = path.with_name("prepared.onnx")
+    quantization.quant_pre_process(model_path("resnet50_float32_b1.onnx"), prepared, skip_symbolic_shape=True)
+    quantization.quantize_static(
+        prepared,
+        path,
+        Calibration(),
+        quant_format=quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType.QUInt8,
+        weight_type=quantization.QuantType.QInt8,
+    )
+
+
+def _fetch(file: str, path: Path) -> None:
+    from huggingface_hub import hf_hub_download
+
+    shutil.copyfile(hf_hub_download(MINILM, file), path)
+
+
+MAKERS: dict[str, Callable[[Path], None]] = {
+    "minilm.onnx": functools.partial(_fetch, "onnx/model.onnx"),
+    "minilm_quantized.onnx": functools.partial(_fetch, "onnx/model_quantized.onnx"),
+    "minilm_tokenizer.json": functools.partial(_fetch, "tokenizer.json"),
+    **{
+        f"resnet50_{dtype}_b{batch}.onnx": functools.partial(_export_onnx, dtype, batch)
+        for batch in (1, 8)
+        for dtype in ("float16", "float32")
+    },
+    "resnet50_qdq.onnx": functools.partial(_quantize, "QDQ"),
+    "resnet50_qoperator.onnx": functools.partial(_quantize, "QOperator"),
+    "resnet50_float16_b1.pt2": functools.partial(_export_program, RESNET, "float16", 1),
+    "resnet50_float16_b8.pt2": functools.partial(_export_program, RESNET, "float16", 8),
+    "vit_float16_b1.pt2": functools.partial(_export_program, VIT, "float16", 1),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"default: all of {', '.join(MAKERS)}")
+    names = parser.parse_args().names or list(MAKERS)
+    if strangers := [name for name in names if name not in MAKERS]:
+        parser.error(f"unknown model {strangers[0]!r}. Choose from: {', '.join(MAKERS)}.")
+    for name in names:
+        print(model_path(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()

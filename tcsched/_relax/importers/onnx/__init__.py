@@ -1,0 +1,1 @@
+"""ONNX models. Most operators go to TVM's converters; the modules here hold the rest."""

@@ -1,0 +1,83 @@
+"""What `--cast float16` narrows, and what it leaves alone."""
+
+import numpy as np
+import pytest
+
+from tcsched._errors import Refused
+from tcsched._relax.graph import dtype_of, inspect, op_name
+from tcsched._relax.importers import load_model
+from tests.importers.nets import encoder, encoder_feeds, residual_network
+from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
+
+HALF, WIDE = ("float16",) * 3, ("float16", "float16", "float32")
+
+
+def test_nothing_is_narrowed_unless_asked():
+    mod = load_model(encoder(), {"ids": "1x8"})
+    assert set(product_dtypes(mod)) == {("float32",) * 3}
+    assert "tcsched.cast" not in mod.attrs
+
+
+def test_softmax_norms_and_masks_stay_float32():
+    model, feeds = encoder(), encoder_feeds(2, 9)
+    mod = load_model(model, {"ids": "2x9"}, cast="float16")
+    assert (mod.attrs["tcsched.cast"], mod.attrs["tcsched.narrowed"]) == ("float16", 8)
+    assert set(product_dtypes(mod)) == {HALF, WIDE}
+    dtypes = []
+    delicate = ("nn.softmax", "nn.layer_norm", "multiply", "subtract")
+    inspect(mod, lambda _, __, call: dtypes.append(dtype_of(call.args[0])) if op_name(call) in delicate else None)
+    assert set(dtypes) == {"float32"}
+    assert_all_close(on_cpu(mod)(*feeds.values()), run_onnxruntime(model, feeds), 2e-2)
+
+
+def test_a_residual_network_needs_no_cast_between_its_convolutions():
+    model, feeds = residual_network()
+    mod = load_model(model, cast="float16")
+    assert product_dtypes(mod) == [HALF] * 6 + [WIDE] * 2
+    assert operators(mod).count("astype") == 2
+    assert "nn.batch_norm" not in operators(mod)
+    assert_all_close(on_cpu(mod)(*feeds.values()), run_onnxruntime(model, feeds), 2e-2)
+
+
+def test_a_result_beyond_float16_reaches_the_output():
+    net = Net()
+    model = net.model(net.op("MatMul", net.input("x", np.full((2, 16), 200, np.float32)), np.full((16, 3), 100, "f")))
+    assert on_cpu(load_model(model, cast="float16"))(*net.feeds.values())[0].tolist() == [[320000] * 3] * 2
+
+
+@pytest.mark.parametrize("as_input", [False, True])
+def test_a_mask_between_two_products_is_not_narrowed(as_input):
+    net = Net()
+    mask = np.array([[0, -1e9, 0, -1e9]], np.float32)
+    hidden = net.op("MatMul", net.input("x", normal(1, 4)), normal(4, 4))
+    masked = net.op("Add", hidden, net.op("Reshape", net.input("mask", mask.T), [1, 4]) if as_input else mask)
+    mod = load_model(net.model(net.op("MatMul", net.op("Relu", masked), normal(4, 2))), cast="float16")
+    assert product_dtypes(mod) == [WIDE, WIDE]
+
+
+def test_a_weight_that_would_overflow_is_named():
+    net, large = Net(), normal(4, 4)
+    large[1, 2] = -1e5
+    x = net.op("MatMul", net.input("x", normal(1, 4)), net.weight(normal(4, 4), "first.weight"))
+    model = net.model(net.op("Gemm", x, net.weight(large, "second.weight"), transB=1))
+    with pytest.raises(Refused, match=r"'second.weight'.*100000.*65504"):
+        load_model(model, cast="float16")
+
+
+def test_a_weight_that_overflows_once_batch_norm_is_folded_is_named():
+    net, ones = Net(), np.ones(2, np.float32)
+    y = net.op("Conv", net.input("x", normal(1, 2, 3, 3)), net.weight(np.full((2, 2, 1, 1), 900, "f"), "stem.weight"))
+    model = net.model(net.op("BatchNormalization", y, ones, ones, ones, 0 * ones))
+    with pytest.raises(Refused, match=r"'stem.weight'.*batch norm"):
+        load_model(model, cast="float16")
+
+
+def test_a_model_with_no_float32_product_is_not_reported_as_narrowed():
+    net = Net()
+    model = net.model(net.op("MatMul", net.input("x", normal(2, 4, dtype="float16")), normal(4, 4, dtype="float16")))
+    assert "tcsched.cast" not in load_model(model, cast="float16").attrs
+
+
+def test_an_unknown_cast_is_refused():
+    with pytest.raises(Refused, match=r"bfloat16.*float16"):
+        load_model(encoder(), cast="bfloat16")
