@@ -34,8 +34,7 @@ def regret(scores: np.ndarray, seconds: np.ndarray, choices: int) -> float:
 def formula_scores(sweep: Sweep) -> np.ndarray:
     """waves × (block_m + block_n) × K"""
     kernels = sweep.kernels
-    blocks = kernels.batch * np.ceil(kernels.extent / kernels.tile).prod(axis=0) * kernels.split_k
-    return np.ceil(blocks / sweep.gpu.sms) * kernels.tile.sum(axis=0) * kernels.depth / kernels.split_k
+    return np.ceil(kernels.blocks / sweep.gpu.sms) * kernels.tile.sum(axis=0) * kernels.depth / kernels.split_k
 
 
 def fixed_config_scores(sweep: Sweep, known: Sequence[Sweep]) -> np.ndarray:

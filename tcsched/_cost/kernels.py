@@ -1,5 +1,6 @@
 """A table of kernels, described by what they ask of the hardware. The physics knows no template and no operator."""
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -38,7 +39,8 @@ class Kernels:
     operand_bytes: np.ndarray  # pair: distinct bytes, which for a convolution are fewer than the GEMM reads
     cold_share: np.ndarray  # of those, how much is not in L2 at the launch
     sum_bytes: np.ndarray  # of one accumulator
-    output_bytes: np.ndarray  # moved for one output: its store, and any residual's load
+    output_bytes: np.ndarray  # of one output
+    residual_bytes: np.ndarray  # that the epilogue reads for one output
     output_instructions: np.ndarray  # spent on one output
 
     tile: np.ndarray  # pair
@@ -64,6 +66,33 @@ class Kernels:
 
     def __len__(self) -> int:
         return len(self.batch)
+
+    @functools.cached_property
+    def tiles(self) -> np.ndarray:
+        """A pair: how many cover the rows, and the columns."""
+        return np.ceil(self.extent / self.tile)
+
+    @functools.cached_property
+    def blocks(self) -> np.ndarray:
+        return self.batch * self.tiles.prod(axis=0) * self.split_k
+
+    @functools.cached_property
+    def steps(self) -> np.ndarray:
+        """The K tiles of one block."""
+        return np.ceil(np.ceil(self.depth / self.block_k) / self.split_k)
+
+    @functools.cached_property
+    def warp_count(self) -> np.ndarray:
+        return self.warps.prod(axis=0)
+
+    @functools.cached_property
+    def outputs(self) -> np.ndarray:
+        return self.batch * self.extent.prod(axis=0)
+
+    @functools.cached_property
+    def tiles_ahead(self) -> np.ndarray:
+        """Loads run ahead by the stages that are not being read, or by one if they pass through registers."""
+        return np.where(self.is_async.all(axis=0), self.stages - 1, np.minimum(self.stages - 1, 1))
 
     def take(self, columns: np.ndarray) -> "Kernels":
         return Kernels(*(getattr(self, field.name)[..., columns] for field in fields(self)))
@@ -126,7 +155,8 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
         operand_bytes=pair(distinct),
         cold_share=each(1),
         sum_bytes=each(itemsize(workload.accumulate)),
-        output_bytes=each(itemsize(workload.out) * (1 + residuals)),
+        output_bytes=each(itemsize(workload.out)),
+        residual_bytes=each(itemsize(workload.out) * residuals),
         output_instructions=each(_output_instructions(workload)),
         tile=tile,
         block_k=block_k,

@@ -23,7 +23,7 @@ class Occupancy:
 
 
 def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
-    threads = WARP * kernels.warps.prod(axis=0)
+    threads = WARP * kernels.warp_count
     warp_tile = np.ceil(kernels.tile / kernels.warps / kernels.fragment) * kernels.fragment
     warp_level = 1 - kernels.is_warpgroup
 

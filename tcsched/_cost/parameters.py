@@ -10,13 +10,14 @@ class Parameters:
     # Waiting
     l2_latency: float = 300  # cycles from a load to its data in shared memory, on a hit
     dram_latency: float = 450  # more, on a miss
+    refill_lag: float = 0.75  # K tiles from the start of a stage's refill to its last asynchronous copy
     barrier_cycles: float = 40
     barrier_cycles_per_warp: float = 4
     block_start_cycles: float = 400
     warpgroup_start_cycles: float = 1500  # more, to set up barriers and fetch tensor maps
 
     # An SM's pipes
-    port_bytes_per_cycle: float = 48  # between one SM and L2
+    store_bytes_per_cycle: float = 32  # from one SM into L2
     async_copy_cycles: float = 6  # of the load-store unit, for one warp's copy
     register_copy_cycles: float = 10
     shared_read_cost: float = 1  # against the nominal bandwidth
