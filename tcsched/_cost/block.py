@@ -1,0 +1,126 @@
+"""One block on one SM: what it asks of each pipe, and how long it lives."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tcsched._configs.rules import WARP
+from tcsched._configs.wgmma import WGMMA_M
+from tcsched._cost.kernels import Kernels
+from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, Occupancy
+from tcsched._cost.parameters import Parameters
+from tcsched._cost.traffic import Traffic
+from tcsched._gpus import Gpu
+
+_SCHEDULERS = 4  # in an SM, each with its own tensor core
+_PORT_BYTES_PER_CYCLE = 64  # from L2 into one SM
+_SUMS_OF_AN_INSTRUCTION = 16 * 8
+_MOST_LDMATRIX_LINES = 16
+
+
+@dataclass(frozen=True)
+class Pipes:
+    """The cycles for which one K tile occupies each part of an SM."""
+
+    tensor: np.ndarray
+    shared: np.ndarray
+    copy: np.ndarray
+    issue: np.ndarray
+    port: np.ndarray
+
+
+@dataclass(frozen=True)
+class Block:
+    """In cycles."""
+
+    life: np.ndarray  # with the SM to itself
+    busy: np.ndarray  # the part of that which another block could not use
+    first_fetch: np.ndarray
+    stalls: np.ndarray  # in the main loop, waiting for loads
+    ends: np.ndarray  # before and after the main loop
+
+
+def pipes_of(
+    kernels: Kernels, gpu: Gpu, occupancy: Occupancy, traffic: Traffic, macs_per_cycle: np.ndarray, p: Parameters
+) -> Pipes:
+    warps, warp_level = kernels.warp_count, 1 - kernels.is_warpgroup
+    slices = np.ceil(kernels.block_k * kernels.itemsize / INSTRUCTION_K_BYTES)
+    k_bytes = slices * INSTRUCTION_K_BYTES
+
+    sums = warps * occupancy.warp_tile.prod(axis=0)
+    tensor = sums * k_bytes / kernels.itemsize / macs_per_cycle
+    tensor = tensor * np.where(kernels.is_async.all(axis=0), 1, p.register_pipeline_cost)
+
+    # Each warp reads its own fragments, while the four warps of a warpgroup share theirs.
+    warpgroup_lines = np.ceil(kernels.tile[0] / WGMMA_M) * (WGMMA_M + kernels.tile[1])
+    read = np.where(kernels.is_warpgroup, warpgroup_lines, warps * occupancy.warp_tile.sum(axis=0)) * k_bytes
+    written = kernels.tile * kernels.block_k * kernels.itemsize
+    moved = read * kernels.fragment_passes * p.shared_read_cost + written.sum(axis=0) * p.shared_write_cost
+    spills = 2 * warps * occupancy.spilled * slices  # a store and a load of a warp's register, for each slice of K
+    shared = moved / _shared_bytes_per_cycle(gpu) + spills * p.register_copy_cycles
+
+    # Every warp issues a copy, even if the tile leaves it nothing to load. TMA needs none, but it cannot gather.
+    copies = np.ceil(written / kernels.vector_bytes / (WARP * warps)) * warps
+    copies = copies * np.maximum(warp_level, kernels.is_gathered)
+    copy = copies * np.where(kernels.is_async, p.async_copy_cycles, p.register_copy_cycles)
+
+    per_copy = p.copy_instructions * (2 - kernels.is_async) + p.gather_instructions * kernels.is_gathered
+    fragment_loads = warps * (occupancy.warp_tile / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
+    multiplies = (sums / _SUMS_OF_AN_INSTRUCTION + fragment_loads) * slices * warp_level
+    instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
+
+    port = traffic.loaded / (kernels.blocks * kernels.steps) / _PORT_BYTES_PER_CYCLE
+    return Pipes(tensor, shared, copy.sum(axis=0), instructions / _SCHEDULERS, port)
+
+
+def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Parameters) -> Block:
+    """A persistent block is taken one tile at a time. It loads the next during the epilogue, so it has no start."""
+    warps, steps, ahead, warp_level = kernels.warp_count, kernels.steps, kernels.tiles_ahead, 1 - kernels.is_warpgroup
+    # A block with few warps leaves tensor cores idle, and its schedulers wait between instructions.
+    tensor_slowdown = _SCHEDULERS * np.ceil(warps / _SCHEDULERS) / warps
+    issue_slowdown = np.maximum(p.lone_warp_cycles * _SCHEDULERS / warps, 1)
+    alone = (pipes.tensor * tensor_slowdown, pipes.shared, pipes.copy, pipes.issue * issue_slowdown, pipes.port)
+    barriers = kernels.barriers * (p.barrier_cycles + p.barrier_cycles_per_warp * warps) * warp_level
+    step = overlapped(p.pipe_overlap, *alone) + barriers
+
+    # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage.
+    latency = p.l2_latency + p.dram_latency * kernels.cold_share
+    fetch = latency + pipes.port
+    slack = (ahead - kernels.is_async.all(axis=0) * min(p.refill_lag, 1)) * step
+    stall = (overlapped(p.latency_overlap, np.maximum(slack, 0), fetch) - slack) / np.maximum(ahead, 1)
+    stalls = np.maximum(steps - np.maximum(ahead, 1), 0) * stall
+
+    around = _instructions_around_loop(kernels, p) / _SCHEDULERS
+    staged = kernels.stages_output * 2 * kernels.tile.prod(axis=0) * kernels.sum_bytes / _shared_bytes_per_cycle(gpu)
+    store = traffic.stored / kernels.blocks / p.store_bytes_per_cycle
+    fill = np.minimum(ahead, steps) * pipes.copy
+    residual = (kernels.residual_bytes > 0) * (kernels.split_k == 1) * latency
+    ends = p.block_start_cycles * warp_level + fill + staged + residual + overlapped(2, around * issue_slowdown, store)
+
+    life = fetch * warp_level + steps * step + stalls + ends
+    busy = overlapped(
+        p.pipe_overlap,
+        steps * pipes.tensor,
+        steps * pipes.shared + staged,
+        steps * pipes.copy + fill,
+        steps * pipes.issue + around,
+        steps * pipes.port + store,
+    )
+    return Block(life, np.minimum(busy, life), fetch, stalls, ends)
+
+
+def overlapped(power: float, *times: Any) -> np.ndarray:
+    """The time of demands that overlap, but not perfectly: between the longest of them and their sum."""
+    return sum(time**power for time in times) ** (1 / power)
+
+
+def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:
+    """Of all a block's warps: working out addresses before the main loop, and the epilogue after it."""
+    setup = kernels.warp_count * p.setup_instructions * (1 + kernels.is_gathered.sum(axis=0))
+    per_output = p.store_instructions + np.where(kernels.split_k > 1, 0, kernels.output_instructions)
+    return setup * (1 - kernels.is_warpgroup) + kernels.tile.prod(axis=0) / WARP * per_output
+
+
+def _shared_bytes_per_cycle(gpu: Gpu) -> int:
+    return 64 if gpu.capability == 75 else 128
