@@ -42,7 +42,7 @@ class WgmmaRules(TemplateRules):
                 return f"int8 wgmma needs K contiguous, and in {access.tensor.name} it is not."
             if role == Role.ROW and gathers(view):
                 if kind.along != Role.REDUCTION or not kind.is_async or kind.vector * access.itemsize < VECTOR_BYTES:
-                    return f"wgmma gathers {access.tensor.name} {VECTOR_BYTES} bytes at a time, and its layout allows less."
+                    return f"wgmma gathers {VECTOR_BYTES} bytes at a time, and {access.tensor.name} allows less."
             elif fault := tma_fault(access, (role, Role.REDUCTION)):
                 return fault
         if not view.out.is_contiguous_along(Role.COLUMN):

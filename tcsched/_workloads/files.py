@@ -15,11 +15,13 @@ MAX_FILE_BYTES = 16 * 2**20
 _KEYS = tuple(dict.fromkeys(key for required, optional in OPERATORS.values() for key in required + optional))
 _COLUMNS = ("op", "workload", "count", *_KEYS)
 _COLUMN_ALIASES = {"operator": "op", "spec": "workload"}
-_LABEL_COLUMNS = ("name", "label", "layer", "model", "set", "note", "notes", "comment")  # for people; not read
+# These are for people. Any other unknown column is refused, since it may be a misspelt key.
+_LABEL_COLUMNS = ("name", "label", "layer", "model", "set", "note", "notes", "comment", "remarks", "description")
 _DELIMITERS = ",;\t|"
 _PADDING = _DELIMITERS + " \xa0\"'"
 
-_COMMENT_LINE = re.compile(r"#|//|sep=.?$", re.IGNORECASE)
+# A spreadsheet's error, such as #DIV/0!, is no comment: its row must not vanish.
+_COMMENT_LINE = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t|]\d)|//|```|[Ss][Ee][Pp]=.?$")
 _TRAILING_COMMENT = re.compile(r"\s(#|//).*")
 _KEY_AND_VALUE = re.compile(rf"\b({'|'.join(_KEYS)})\s*=", re.IGNORECASE)
 _OPERATOR_AND_COLON = re.compile(rf"({'|'.join(OPERATORS)})\s*:", re.IGNORECASE)

@@ -1,4 +1,4 @@
-"""The `mma` kernel: a ring of shared-memory stages filled by cp.async, one barrier a K tile, the epilogue in registers."""
+"""The `mma` kernel: a ring of stages filled by cp.async, one barrier a K tile, the epilogue in registers."""
 
 from typing import Any
 
