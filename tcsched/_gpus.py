@@ -1,7 +1,7 @@
 """The hardware table, and the ways to name a GPU.
 
-Limits are from the CUDA Programming Guide's table of compute capabilities. Rates are NVIDIA's published dense peaks; they
-feed estimates and are never reported as measurements.
+Limits are from the CUDA Programming Guide's table of compute capabilities. Rates are NVIDIA's published dense peaks;
+they feed estimates and are never reported as measurements.
 """
 
 import re
@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tcsched._errors import IllegalWorkload, Refused, unknown
+from tcsched._versions import require_pinned_tvm
 
 OLDEST_CAPABILITY = 75  # CUDA 13 compiles for nothing older
 REGISTERS_PER_SM = 65536
@@ -117,6 +118,7 @@ def resolve_gpu(gpu: Any) -> Gpu:
 
 
 def _tvm_target(description: str | dict[str, Any]) -> Any:
+    require_pinned_tvm()
     import tvm
 
     try:
