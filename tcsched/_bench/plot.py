@@ -31,7 +31,7 @@ def add_plot(parent: Element, results: Results) -> None:
     ]
     intensities = [*(row.flops_per_byte for _, row, _ in points), peaks[0] / slope / 2, 2 * peaks[-1] / slope]
     x, x_ticks = _log_axis(intensities, _LEFT, _RIGHT)
-    rates = [*(rate for *_, rate in (*points, *theirs)), x_ticks[0] * slope, 1.1 * peaks[-1]]
+    rates = [*(rate for _, _, rate in points), *(rate for _, rate in theirs), x_ticks[0] * slope, 1.1 * peaks[-1]]
     y, y_ticks = _log_axis(rates, _BOTTOM, _TOP)
 
     svg = add(parent, "svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")

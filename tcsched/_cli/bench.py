@@ -44,10 +44,10 @@ def command(
     target = resolve_gpu(gpu)
     for path in outputs:
         files.require_writable(path)
-        if any(path.resolve() == Path(source).resolve() for source in (*targets, *filter(None, [log]))):
+        if any(path.resolve() == Path(source).resolve() for source in (*targets, log or "")):
             raise click.UsageError(f"-o {path} would overwrite an input. Choose another name.")
     old = load_results(baseline) if baseline else None
-    counted = workloads_of(targets, target, common.parsed_shapes(shapes), cast)
+    counted = workloads_of(targets, target, shapes, cast)
     benchmark = Benchmark(counted, target, log)
     if old:
         compare.require_comparable(old, benchmark.header, (str(workload) for workload, _ in counted))

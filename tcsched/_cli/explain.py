@@ -36,7 +36,7 @@ def command(
     from tcsched._targets import workloads_of
 
     target = resolve_gpu(gpu)
-    counted = workloads_of(targets, target, common.parsed_shapes(shapes), cast, keep_declined=True)
+    counted = workloads_of(targets, target, shapes, cast, keep_declined=True)
     report = explain(counted, target, log, source=source)
     if as_json:
         common.print_json(report)

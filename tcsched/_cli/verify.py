@@ -39,7 +39,7 @@ def command(
     from tcsched._targets import workloads_of
 
     target = resolve_gpu(gpu)
-    workloads = [workload for workload, _ in workloads_of(targets, target, common.parsed_shapes(shapes), cast)]
+    workloads = [workload for workload, _ in workloads_of(targets, target, shapes, cast)]
     report = verify(workloads, target, log, device, common.tracker("Checking"))
     if as_json:
         common.print_json(report)

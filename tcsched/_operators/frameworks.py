@@ -7,6 +7,7 @@ from typing import Any
 
 from tcsched._errors import Refused
 from tcsched._operators import dlpack
+from tcsched._versions import require_pinned_tvm
 
 Shape = tuple[int, ...]
 
@@ -158,6 +159,7 @@ class _Tvm(Framework):
     can_permute = False
 
     def __init__(self) -> None:
+        require_pinned_tvm()
         self._ffi, self._runtime = importlib.import_module("tvm_ffi"), importlib.import_module("tvm.runtime")
         self._of_thread = threading.local()
 
@@ -180,7 +182,7 @@ class _Tvm(Framework):
 
     def workspace(self, like: Any, nbytes: int, stream: int | None) -> Any:
         """TVM has no pool, and freeing waits for the GPU, so each thread keeps one workspace for each stream."""
-        kept, key = self._of_thread.__dict__, (like.__dlpack_device__(), stream)
+        kept, key = vars(self._of_thread).setdefault("workspaces", {}), (like.__dlpack_device__(), stream)
         if key not in kept or kept[key].shape[0] < nbytes:
             kept[key] = super().workspace(like, nbytes, stream)
         return kept[key]

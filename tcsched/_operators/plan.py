@@ -91,7 +91,7 @@ def make_plan(call: Call, options: Options, x: Layout) -> Plan:
     device = None if options.device == "emulator" else open_device(x.device[1])
     launch, workspace_bytes = None, 0
     if 0 not in reading.out_shape:
-        kernel = build(workload, _gpu_of(device), log=options.log)
+        kernel = build(str(workload), _gpu_of(device), log=options.log)
         launch = _load(device, kernel).launch if device else functools.partial(_emulate, kernel)
         workspace_bytes = kernel.workspace_bytes if device else 0
     axes = tuple(map(reading.out_order.index, range(len(reading.out_order))))
@@ -172,9 +172,9 @@ def _load(device: Device, kernel: Kernel) -> LoadedKernel:
 
 def _emulate(kernel: Kernel, addresses: Sequence[int], stream: None) -> None:
     *inputs, out = (
-        np.frombuffer((ctypes.c_char * tensor.nbytes_at({})).from_address(address), tensor.dtype).reshape(
-            tensor.shape_at({})
-        )
+        np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes_at({})).from_address(address))
+        .view(tensor.dtype)
+        .reshape(tensor.shape_at({}))
         for tensor, address in zip((*kernel.workload.inputs, kernel.workload.output), addresses, strict=True)
     )
     out[...] = call_kernel(kernel, inputs, "emulator")
