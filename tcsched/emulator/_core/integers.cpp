@@ -95,6 +95,8 @@ template <class A, class B> u32 dot_bytes(u32 a, u32 b, u32 sum) {
   return sum;
 }
 
+template <class A, class B> u32 dot_halves(u32 a, u32 b, u32 sum) { return sum + A(a) * B(b) + A(a >> 16) * B(b >> 8); }
+
 // cvt.pack: two saturated bytes, shifted into c from below.
 template <class T> u32 pack_saturated(s32 a, s32 b, u32 c) {
   const auto byte = [](s32 x) { return u8(std::clamp<s32>(x, std::numeric_limits<T>::min(), std::numeric_limits<T>::max())); };
@@ -169,6 +171,10 @@ void add_integer_operations(Operations& table) {
   table["dp4a.s32.u32"] = lanewise<dot_bytes<s8, u8>>;
   table["dp4a.u32.s32"] = lanewise<dot_bytes<u8, s8>>;
   table["dp4a.u32.u32"] = lanewise<dot_bytes<u8, u8>>;
+  table["dp2a.s32.s32"] = lanewise<dot_halves<s16, s8>>;
+  table["dp2a.s32.u32"] = lanewise<dot_halves<s16, u8>>;
+  table["dp2a.u32.s32"] = lanewise<dot_halves<u16, s8>>;
+  table["dp2a.u32.u32"] = lanewise<dot_halves<u16, u8>>;
   table["cvt.pack.s8"] = lanewise<pack_saturated<s8>>;
   table["cvt.pack.u8"] = lanewise<pack_saturated<u8>>;
 }

@@ -5,26 +5,24 @@
 namespace tcemu {
 namespace {
 
-void check_within(const char* space, u64 address, u64 size, u64 start, u64 end, u32 lane) {
-  if (address < start || address > end || size > end - address)
-    fail("out of bounds", lane, "touches %" PRIu64 " bytes at offset %" PRId64 " of %" PRIu64 " bytes of %s memory",
-         size, s64(address - start), end - start, space);
-}
-
-u8* shared_bytes(Block& block, u64 address, u32 size, u32 lane) {
-  check_within("shared", address, size, kSharedStart, block.shared_end, lane);
-  return block.shared.data() + address;
-}
-
 u8* local_bytes(Warp& warp, u64 address, u32 size, u32 lane) {
   const u32 bytes = warp.block->program.local_bytes;
   check_within("local", address, size, 0, bytes, lane);
   return warp.local + size_t{lane} * bytes + address;
 }
 
-Accessor accessor_for(const Warp& warp, const Op& op, const Access& access, u32 lane) {
-  Accessor who = warp.accessor(op, access.order == Order::Collective ? kSeveralLanes : lane);
-  if (access.order == Order::InFlight) who.epoch = kInFlight;
+// Calls visit(lane, size), with the size a constant in the commonest case, so that the inlined checks shrink.
+template <class Visit>
+void each_lane(const Access& access, Visit visit) {
+  if (access.size == 16)
+    for (u32 lane : each(access.lanes)) visit(lane, std::integral_constant<u32, 16>{});
+  else
+    for (u32 lane : each(access.lanes)) visit(lane, access.size);
+}
+
+Accessor accessor_for(const Warp& warp, const Op& op, Order order, u32 lane) {
+  Accessor who = warp.accessor(op, order == Order::Collective ? kSeveralLanes : lane);
+  if (order == Order::InFlight) who.epoch = kInFlight;
   return who;
 }
 
@@ -46,7 +44,9 @@ void split_by_space(const Access& generic, Run run) {
 }
 
 void prepare(Warp& warp, const Op& op, const Access& access) {
-  for (u32 lane : each(access.lanes)) check_alignment(access.address[lane], access.size, lane);
+  u64 any_bits = 0;
+  for (u64 address : access.address) any_bits |= address;
+  for (u32 lane : each(any_bits & (access.size - 1) ? access.lanes : 0)) check_alignment(access.address[lane], access.size, lane);
   if (access.space == Space::Global && access.order == Order::Strong) warp.block->global.note_ordering();
   if (tcemu_counts* counts = warp.block->counts_for(op)) {
     if (access.space == Space::Shared) count_shared(*counts, access);
@@ -68,20 +68,9 @@ u32 shared_offset(Warp& warp, const Address& operand, u32 lane, u32 size, u32 al
   return u32(place.address);
 }
 
-const u8* read_shared(Block& block, u64 address, u32 size, const Accessor& who) {
-  const u8* bytes = shared_bytes(block, address, size, who.lane);
-  if (block.races && !block.races->read(u32(address), size, who) && !block.unwritten_read_line) {
-    block.unwritten_read_line = who.line;
-    block.unwritten_read_offset = u32(address);
-    block.unwritten_read_thread = who.warp * kLanes + who.lane % kLanes;
-  }
-  return bytes;
-}
-
-void write_shared(Block& block, u64 address, const u8* data, u32 size, const Accessor& who) {
-  u8* bytes = shared_bytes(block, address, size, who.lane);
-  if (block.races) block.races->write(u32(address), size, who, bytes, data);
-  copy_piece(bytes, data, size);
+void fail_outside(const char* space, s64 offset, u64 size, u64 available, u32 lane) {
+  fail("out of bounds", lane, "touches %" PRIu64 " bytes at offset %" PRId64 " of %" PRIu64 " bytes of %s memory", size,
+       offset, available, space);
 }
 
 const u8* read_param(const Block& block, u64 address, u32 size, u32 lane) {
@@ -94,15 +83,18 @@ void load(Warp& warp, const Op& op, const Access& access, Piece* pieces) {
     return split_by_space(access, [&](const Access& part) { load(warp, op, part, pieces); });
   prepare(warp, op, access);
   Block& block = *warp.block;
-  const u32 size = access.size;
-  for (u32 lane : each(access.lanes)) {
-    const u64 at = access.address[lane];
-    const u8* source = access.space == Space::Global   ? block.global.read(at, size, lane)
-                       : access.space == Space::Shared ? read_shared(block, at, size, accessor_for(warp, op, access, lane))
-                       : access.space == Space::Local  ? local_bytes(warp, at, size, lane)
-                                                       : read_param(block, at, size, lane);
-    copy_piece(pieces[lane].bytes, source, size);
-  }
+  const u64* at = access.address;
+  const auto load_from = [&](auto source) {
+    each_lane(access, [&](u32 lane, auto size) { copy_piece(pieces[lane].bytes, source(lane, size), size); });
+  };
+  if (access.space == Space::Global)
+    load_from([&](u32 lane, auto size) { return block.global.read(at[lane], size, lane); });
+  else if (access.space == Space::Shared)
+    load_from([&](u32 lane, auto size) { return read_shared(block, at[lane], size, accessor_for(warp, op, access.order, lane)); });
+  else if (access.space == Space::Local)
+    load_from([&](u32 lane, u32 size) { return local_bytes(warp, at[lane], size, lane); });
+  else
+    load_from([&](u32 lane, u32 size) { return read_param(block, at[lane], size, lane); });
 }
 
 void store(Warp& warp, const Op& op, const Access& access, const Piece* pieces) {
@@ -110,23 +102,22 @@ void store(Warp& warp, const Op& op, const Access& access, const Piece* pieces) 
     return split_by_space(access, [&](const Access& part) { store(warp, op, part, pieces); });
   prepare(warp, op, access);
   Block& block = *warp.block;
-  const u32 size = access.size;
-  for (u32 lane : each(access.lanes)) {
-    const u64 at = access.address[lane];
-    const u8* data = pieces[lane].bytes;
-    if (access.space == Space::Global) {
-      block.global.write(at, data, size, lane);
-    } else if (access.space == Space::Local) {
-      copy_piece(local_bytes(warp, at, size, lane), data, size);
-    } else if (access.space == Space::Param) {
-      fail("out of bounds", lane, "writes to a kernel parameter");
-    } else if (access.order == Order::Strong) {
-      copy_piece(shared_bytes(block, at, size, lane), data, size);
-      if (block.races) block.races->strong_write(u32(at), size, warp.accessor(op, lane));
-    } else {
-      write_shared(block, at, data, size, accessor_for(warp, op, access, lane));
+  const u64* at = access.address;
+  if (access.space == Space::Param) fail("out of bounds", first_lane(access.lanes), "writes to a kernel parameter");
+  if (access.space == Space::Global)
+    for (u32 lane : each(access.lanes)) block.global.write(at[lane], pieces[lane].bytes, access.size, lane);
+  else if (access.space == Space::Local)
+    for (u32 lane : each(access.lanes))
+      copy_piece(local_bytes(warp, at[lane], access.size, lane), pieces[lane].bytes, access.size);
+  else if (access.order == Order::Strong)
+    for (u32 lane : each(access.lanes)) {
+      copy_piece(shared_bytes(block, at[lane], access.size, lane), pieces[lane].bytes, access.size);
+      if (block.races) block.races->strong_write(u32(at[lane]), access.size, warp.accessor(op, lane));
     }
-  }
+  else
+    each_lane(access, [&](u32 lane, auto size) {
+      write_shared(block, at[lane], pieces[lane].bytes, size, accessor_for(warp, op, access.order, lane));
+    });
 }
 
 }  // namespace tcemu

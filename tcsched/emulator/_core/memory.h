@@ -59,9 +59,34 @@ inline void check_alignment(u64 address, u64 alignment, u32 lane) {
   if (address & (alignment - 1)) fail_misaligned(address, alignment, lane);
 }
 u32 shared_offset(Warp&, const Address&, u32 lane, u32 size, u32 alignment);
-const u8* read_shared(Block&, u64 address, u32 size, const Accessor&);
-void write_shared(Block&, u64 address, const u8* data, u32 size, const Accessor&);
 const u8* read_param(const Block&, u64 address, u32 size, u32 lane);
+
+[[noreturn]] void fail_outside(const char* space, s64 offset, u64 size, u64 available, u32 lane);
+inline void check_within(const char* space, u64 address, u64 size, u64 start, u64 end, u32 lane) {
+  if (address < start || address > end || size > end - address)
+    fail_outside(space, s64(address - start), size, end - start, lane);
+}
+
+inline u8* shared_bytes(Block& block, u64 address, u32 size, u32 lane) {
+  check_within("shared", address, size, kSharedStart, block.shared_end, lane);
+  return block.shared.data() + address;
+}
+
+[[gnu::always_inline]] inline const u8* read_shared(Block& block, u64 address, u32 size, const Accessor& who) {
+  const u8* bytes = shared_bytes(block, address, size, who.lane);
+  if (block.races && !block.races->read(u32(address), size, who) && !block.unwritten_read_line) {
+    block.unwritten_read_line = who.line;
+    block.unwritten_read_offset = u32(address);
+    block.unwritten_read_thread = who.warp * kLanes + who.lane % kLanes;
+  }
+  return bytes;
+}
+
+[[gnu::always_inline]] inline void write_shared(Block& block, u64 address, const u8* data, u32 size, const Accessor& who) {
+  u8* bytes = shared_bytes(block, address, size, who.lane);
+  if (block.races) block.races->write(u32(address), size, who, bytes, data);
+  copy_piece(bytes, data, size);
+}
 
 // counters.cpp
 void count_shared(tcemu_counts&, const Access&);

@@ -41,7 +41,7 @@ Mask mma(Warp& warp, const Op& op, Mask active) {
   multiply(product, {a, p.k, 1}, b, p.m, 8, p.k);
   const u32 per_band = op.outputs / bands;
   for (u32 band = 0; band < bands; ++band)
-    accumulate_fragment(warp, p.d + band * per_band, p.c + band * per_band, {product + band * 64, 8, 1}, p.accumulation);
+    accumulate_fragment(warp, p.d + band * per_band, p.c + band * per_band, product + band * 64, p.accumulation);
   warp.block->count_macs(op, p.m * p.n * p.k);
   return 0;
 }
@@ -59,7 +59,7 @@ Mask wmma(Warp& warp, const Op& op, Mask active) {
   multiply(product, op.options[8] ? Tile{a, 1, p.m} : Tile{a, p.k, 1}, op.options[9] ? b_by_rows : b, p.m, p.n, p.k);
   const u32 per_register = p.m * p.n / op.outputs;
   for (u32 i = 0; i < op.outputs; ++i)
-    accumulate(warp.row(p.d[i]), warp.row(p.c[i]), product + i * per_register, per_register, p.accumulation);
+    accumulate(warp.row(p.d[i]), warp.row(p.c[i]), product + i * per_register, p.accumulation);
   warp.block->count_macs(op, p.m * p.n * p.k);
   return 0;
 }

@@ -5,27 +5,73 @@
 
 namespace tcemu {
 
-TCEMU_VECTORIZED void widen(float* __restrict to, const void* __restrict from, u32 count, Element type) {
+namespace {
+
+using Eight = float __attribute__((vector_size(32), aligned(4)));
+
+#ifdef __clang__
+#define TCEMU_SHUFFLE __builtin_shufflevector
+#else
+using EightIndices = s32 __attribute__((vector_size(32)));
+#define TCEMU_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, EightIndices{__VA_ARGS__})
+#endif
+
+[[gnu::always_inline]] inline void widen_values(float* __restrict to, const void* __restrict from, u32 count, Element type) {
   if (type == Element::F16)
     for (u32 i = 0; i < count; ++i) to[i] = f16_to_float(static_cast<const u16*>(from)[i]);
   else if (type == Element::BF16)
     for (u32 i = 0; i < count; ++i) to[i] = bf16_to_float(static_cast<const u16*>(from)[i]);
   else if (type == Element::S8)
     for (u32 i = 0; i < count; ++i) to[i] = static_cast<const s8*>(from)[i];
-  else if (type == Element::U8)
-    for (u32 i = 0; i < count; ++i) to[i] = static_cast<const u8*>(from)[i];
   else
-    std::memcpy(to, from, count * sizeof(float));
+    for (u32 i = 0; i < count; ++i) to[i] = static_cast<const u8*>(from)[i];
 }
 
-void transpose(float* __restrict to, const float* __restrict from, u32 rows, u32 columns) {
-  for (size_t first = 0; first < rows; first += 8)
-    for (size_t column = 0; column < columns; ++column)
-      for (size_t row = first; row < first + 8; ++row) to[column * rows + row] = from[row * columns + column];
+[[gnu::always_inline]] inline void add_values(void* to, const void* from, const float* __restrict product, Accumulation how) {
+  const auto* integers = static_cast<const s32*>(from);
+  Row sums;
+  if (how.type == Element::F16)
+    for (u32 i = 0; i < 2 * kLanes; ++i)
+      reinterpret_cast<u16*>(&sums)[i] = float_to_f16(f16_to_float(static_cast<const u16*>(from)[i]) + product[i]);
+  else if (how.type == Element::F32)
+    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = bit_cast<u32>(static_cast<const float*>(from)[i] + product[i]);
+  else if (how.saturates)
+    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = u32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
+  else
+    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = integers[i] + s32(product[i]);
+  for (u32 i = 0; i < 4; ++i) static_cast<Eight*>(to)[i] = reinterpret_cast<const Eight*>(&sums)[i];
+}
+
+// Three perfect shuffles of eight rows transpose them.
+[[gnu::always_inline]] inline void transpose_eight(float* to, size_t to_stride, const float* from, size_t from_stride) {
+  Eight rows[8], mixed[8];
+  for (u32 i = 0; i < 8; ++i) rows[i] = *reinterpret_cast<const Eight*>(from + i * from_stride);
+  for (u32 round = 0; round < 3; ++round) {
+    for (u32 i = 0; i < 4; ++i) {
+      mixed[2 * i] = TCEMU_SHUFFLE(rows[i], rows[i + 4], 0, 8, 1, 9, 2, 10, 3, 11);
+      mixed[2 * i + 1] = TCEMU_SHUFFLE(rows[i], rows[i + 4], 4, 12, 5, 13, 6, 14, 7, 15);
+    }
+    for (u32 i = 0; i < 8; ++i) rows[i] = mixed[i];
+  }
+  for (u32 i = 0; i < 8; ++i) *reinterpret_cast<Eight*>(to + i * to_stride) = rows[i];
+}
+
+}  // namespace
+
+TCEMU_VECTORIZED void widen(float* to, const void* from, u32 count, Element type) { widen_values(to, from, count, type); }
+
+TCEMU_VECTORIZED void widen_fragment(float* to, Warp& warp, const u32* rows, u32 count, Element type) {
+  const u32 per_register = sizeof(Row) / bytes_of(type);
+  for (u32 i = 0; i < count; ++i) widen_values(to + i * per_register, warp.row(rows[i]), per_register, type);
+}
+
+TCEMU_VECTORIZED void transpose(float* to, const float* from, u32 rows, u32 columns) {
+  for (size_t row = 0; row < rows; row += 8)
+    for (size_t column = 0; column < columns; column += 8)
+      transpose_eight(to + column * rows + row, rows, from + row * columns + column, columns);
 }
 
 TCEMU_VECTORIZED void multiply(float* product, Tile left, const float* right, u32 rows, u32 columns, u32 depth) {
-  using Eight = float __attribute__((vector_size(32), aligned(4)));
   for (size_t row = 0; row < rows; row += 8)
     for (size_t column = 0; column < columns; column += 8) {
       Eight sums[8] = {};
@@ -38,38 +84,17 @@ TCEMU_VECTORIZED void multiply(float* product, Tile left, const float* right, u3
     }
 }
 
-TCEMU_VECTORIZED void accumulate(void* to, const void* from, const float* product, u32 count, Accumulation how) {
-  const auto* integers = static_cast<const s32*>(from);
-  if (how.type == Element::F16)
-    for (u32 i = 0; i < count; ++i)
-      static_cast<u16*>(to)[i] = float_to_f16(f16_to_float(static_cast<const u16*>(from)[i]) + product[i]);
-  else if (how.type == Element::F32)
-    for (u32 i = 0; i < count; ++i) static_cast<float*>(to)[i] = static_cast<const float*>(from)[i] + product[i];
-  else if (how.saturates)
-    for (u32 i = 0; i < count; ++i)
-      static_cast<s32*>(to)[i] = s32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
-  else
-    for (u32 i = 0; i < count; ++i) static_cast<s32*>(to)[i] = integers[i] + s32(product[i]);
+TCEMU_VECTORIZED void accumulate(void* to, const void* from, const float* product, Accumulation how) {
+  add_values(to, from, product, how);
 }
 
-void accumulate_fragment(Warp& warp, const u32* to, const u32* from, Tile product, Accumulation how) {
+TCEMU_VECTORIZED void accumulate_fragment(Warp& warp, const u32* to, const u32* from, const float* product, Accumulation how) {
   static const Row zeros{};
   const auto input = [&](u32 i) { return from ? warp.row(from[i]) : zeros.lane; };
-  const size_t down = product.row_stride, across = product.column_stride;
-  float values[64];
-  if (how.type == Element::F16) {
-    for (size_t i = 0; i < 64; ++i) values[i] = product.values[i / 8 * down + i % 8 * across];
-    return accumulate(warp.row(to[0]), input(0), values, 64, how);
-  }
-  for (size_t row = 0; row < 8; ++row)
-    for (size_t column = 0; column < 8; ++column)
-      values[column % 2 * kLanes + row * 4 + column / 2] = product.values[row * down + column * across];
-  for (u32 i = 0; i < 2; ++i) accumulate(warp.row(to[i]), input(i), values + i * kLanes, kLanes, how);
-}
-
-void widen_fragment(float* to, Warp& warp, const u32* rows, u32 count, Element type) {
-  const u32 per_register = sizeof(Row) / bytes_of(type);
-  for (u32 i = 0; i < count; ++i) widen(to + i * per_register, warp.row(rows[i]), per_register, type);
+  if (how.type == Element::F16) return add_values(warp.row(to[0]), input(0), product, how);
+  float values[2][kLanes];
+  for (u32 lane = 0; lane < kLanes; ++lane) values[0][lane] = product[2 * lane], values[1][lane] = product[2 * lane + 1];
+  for (u32 i = 0; i < 2; ++i) add_values(warp.row(to[i]), input(i), values[i], how);
 }
 
 }  // namespace tcemu

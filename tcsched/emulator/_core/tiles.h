@@ -21,7 +21,7 @@ struct Tile {
 void widen(float* to, const void* from, u32 count, Element type);
 // Widens `count` registers, each read across its lanes, one after another.
 void widen_fragment(float* to, Warp&, const u32* rows, u32 count, Element type);
-void transpose(float* to, const float* from, u32 rows, u32 columns);
+void transpose(float* to, const float* from, u32 rows, u32 columns);  // multiples of 8
 
 // product[rows][columns] = left[rows][depth] × right[depth][columns]. Rows and columns are multiples of 8.
 void multiply(float* product, Tile left, const float* right, u32 rows, u32 columns, u32 depth);
@@ -32,10 +32,10 @@ struct Accumulation {
 };
 
 // to[i] = from[i] + product[i] for the values of one register.
-void accumulate(void* to, const void* from, const float* product, u32 count, Accumulation how);
+void accumulate(void* to, const void* from, const float* product, Accumulation how);
 
 // Adds an 8×8 product to the registers that hold it in mma and wgmma. Lane 4r + c has row r, columns 2c and 2c + 1:
 // packed in one register for float16, and in two registers otherwise. A null `from` stands for zeros.
-void accumulate_fragment(Warp&, const u32* to, const u32* from, Tile product, Accumulation how);
+void accumulate_fragment(Warp&, const u32* to, const u32* from, const float* product, Accumulation how);
 
 }  // namespace tcemu

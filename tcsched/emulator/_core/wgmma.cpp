@@ -99,9 +99,12 @@ Mask multiply_async(Warp& warp, const Op& op, Mask active) {
   multiply(product, b_tile, a_by_k, n, kRowsPerWarp, depth);
 
   const u32* d = op.rows.data();
-  for (u32 column = 0; column < n; column += 8)
+  for (u32 column = 0; column < n; column += 8) {
+    alignas(32) float by_rows[kRowsPerWarp * 8];
+    transpose(by_rows, product + column * kRowsPerWarp, 8, kRowsPerWarp);
     for (u32 row = 0; row < kRowsPerWarp; row += 8, d += accumulation.type == Element::F16 ? 1 : 2)
-      accumulate_fragment(warp, d, adds ? d : nullptr, {product + column * kRowsPerWarp + row, 1, kRowsPerWarp}, accumulation);
+      accumulate_fragment(warp, d, adds ? d : nullptr, by_rows + row * 8, accumulation);
+  }
   warp.block->count_macs(op, kRowsPerWarp * n * depth);
   return 0;
 }

@@ -142,7 +142,28 @@ def _mix_words(b: Builder, i: Instruction) -> None:
 
 
 def _dot_product(b: Builder, i: Instruction) -> None:
-    _apply(b, i, f"dp4a.{i.need('s32', 'u32')}.{i.need('s32', 'u32')}", "b32", "b32", "b32", "b32")
+    name = f"{i.name}.{i.need('s32', 'u32')}.{i.need('s32', 'u32')}"
+    target, *operands = i.expect(4)
+    x, y, addend = (b.read(operand, "b32") for operand in operands)
+    if i.name == "dp2a" and i.need("lo", "hi") == "hi":
+        y = b.compute("shr.u32", 32, y, b.constant(16))
+    b.assign(target, "b32", b.compute(name, 32, x, y, addend))
+
+
+def _multiply_24_bits(b: Builder, i: Instruction) -> None:
+    part, type = i.need("lo", "hi"), i.need("u32", "s32")
+    target, x, y, *addends = i.expect(3 if i.name == "mul24" else 4)
+    factors = [b.compute(f"bfe.{type}", 32, b.read(operand, type), b.zero, b.constant(24)) for operand in (x, y)]
+    product = b.compute(f"mul.wide.{type}", 64, *factors)
+    row = b.compute("cvt.u32.u64", 32, b.compute("shr.u64", 64, product, b.constant(16 if part == "hi" else 0)))
+    b.assign(target, type, b.compute("add.u32", 32, row, b.read(addends[0], type)) if addends else row)
+
+
+def _extend(b: Builder, i: Instruction) -> None:
+    wraps, type = i.need("clamp", "wrap") == "wrap", i.need("u32", "s32")
+    target, value, width = i.expect(3)
+    bits = b.compute("and.u32" if wraps else "min.u32", 32, b.read(width, "u32"), b.constant(31 if wraps else 32))
+    b.assign(target, type, b.compute(f"bfe.{type}", 32, b.read(value, type), b.zero, bits))
 
 
 DECODERS: dict[str, Decoder] = {
@@ -153,11 +174,13 @@ DECODERS: dict[str, Decoder] = {
     **dict.fromkeys(("shl", "shr"), _shift),
     **dict.fromkeys(("popc", "clz", "brev"), _scan_bits),
     **dict.fromkeys(("prmt", "lop3"), _mix_words),
+    **dict.fromkeys(("dp2a", "dp4a"), _dot_product),
+    **dict.fromkeys(("mul24", "mad24"), _multiply_24_bits),
     "abs": _absolute,
     "neg": _negate,
     "shf": _funnel_shift,
     "bfind": _find_bit,
     "bfe": _extract_field,
     "bfi": _insert_field,
-    "dp4a": _dot_product,
+    "szext": _extend,
 }
