@@ -1,0 +1,166 @@
+/* How a kernel is described, and how its arguments are checked and launched. */
+
+/* `scale` times the run-time extent of each letter in `extents`. */
+typedef struct {
+  int64_t scale;
+  const char* extents;
+} Size;
+
+typedef struct {
+  const char* name;
+  const char* dtype;
+  int dlpack_code, bits, rank;
+  Size shape[5];
+} Tensor;
+
+typedef struct {
+  int dtype, swizzle;
+  uint32_t rank;
+  uint64_t dims[5], stride_bytes[5];
+  uint32_t box[5];
+} TensorMap;
+
+/* An extent if `is_extent`, else a tensor's address, or its tensor map if there is one. */
+typedef struct {
+  int is_extent, index;
+  const TensorMap* map;
+} Argument;
+
+typedef struct {
+  const char* name;
+  struct {
+    Size size;
+    int64_t tile;
+  } tiling[8]; /* the grid's x is the product of ceil(size / tile), up to the first tile of 0 */
+  unsigned grid_y, grid_z, block[3], shared_bytes;
+  int argument_count;
+  const Argument* arguments;
+  void* handle;
+} Launch;
+
+typedef struct {
+  const char* spec;
+  const void* image;
+  const char* extents;
+  int32_t largest_extents[4];
+  int input_count;
+  const Tensor* tensors; /* the inputs, the output, then the workspace */
+  int launch_count;
+  Launch* launches;
+  void* library;
+} Kernel;
+
+static int extent_index(const Kernel* kernel, char letter) {
+  return (int)(strchr(kernel->extents, letter) - kernel->extents);
+}
+
+/* A double cannot overflow, and is exact for every size that is accepted. */
+static double size_at(const Kernel* kernel, Size size, const int32_t* extents) {
+  double value = (double)size.scale;
+  for (const char* letter = size.extents; *letter; ++letter) value *= extents[extent_index(kernel, *letter)];
+  return value;
+}
+
+static double elements_at(const Kernel* kernel, int index, const int32_t* extents) {
+  const Tensor* tensor = &kernel->tensors[index];
+  double elements = 1;
+  for (int axis = 0; axis < tensor->rank; ++axis) elements *= size_at(kernel, tensor->shape[axis], extents);
+  return elements;
+}
+
+static size_t bytes_at(const Kernel* kernel, int index, const int32_t* extents) {
+  return (size_t)elements_at(kernel, index, extents) * (size_t)(kernel->tensors[index].bits / 8);
+}
+
+static int64_t blocks_at(const Kernel* kernel, const Launch* launch, const int32_t* extents) {
+  int64_t blocks = 1;
+  for (int i = 0; launch->tiling[i].tile; ++i) {
+    int64_t tile = launch->tiling[i].tile;
+    blocks *= ((int64_t)size_at(kernel, launch->tiling[i].size, extents) + tile - 1) / tile;
+  }
+  return blocks;
+}
+
+static int check_extents(const Kernel* kernel, const int32_t* extents) {
+  for (int i = 0; kernel->extents[i]; ++i) {
+    if (extents[i] < 1 || extents[i] > kernel->largest_extents[i]) return TCSCHED_BAD_EXTENT;
+  }
+  for (int i = 0; i <= kernel->input_count; ++i) {
+    if (elements_at(kernel, i, extents) > MAX_ELEMENTS) return TCSCHED_BAD_EXTENT;
+  }
+  for (int i = 0; i < kernel->launch_count; ++i) {
+    if (blocks_at(kernel, &kernel->launches[i], extents) > INT32_MAX) return TCSCHED_BAD_EXTENT;
+  }
+  return TCSCHED_OK;
+}
+
+static int check_addresses(const Kernel* kernel, const void* const* tensors, const int32_t* extents) {
+  for (int i = 0; i < kernel->input_count + 2; ++i) {
+    uintptr_t start = (uintptr_t)tensors[i], end = start + bytes_at(kernel, i, extents);
+    if (start == end) continue; /* there is no workspace */
+    if (!start || start % ALIGNMENT) return TCSCHED_BAD_ADDRESS;
+    for (int j = 0; i >= kernel->input_count && j < i; ++j) {
+      uintptr_t other = (uintptr_t)tensors[j];
+      if (other < end && start < other + bytes_at(kernel, j, extents)) return TCSCHED_OVERLAP;
+    }
+  }
+  return TCSCHED_OK;
+}
+
+/* Machine code runs on its own arch, and on later ones of the same major version. */
+static int check_gpu(void) {
+  enum { MAJOR = 75, MINOR = 76 };
+  int device, major, minor;
+  TRY(cuda.current_device(&device));
+  TRY(cuda.attribute(&major, MAJOR, device));
+  TRY(cuda.attribute(&minor, MINOR, device));
+  return major == CAPABILITY / 10 && minor >= CAPABILITY % 10 ? TCSCHED_OK : TCSCHED_WRONG_GPU;
+}
+
+/* A library belongs to no context, so it is loaded once for every GPU. */
+static int load_kernel(Kernel* kernel) {
+  int status = TCSCHED_OK;
+  pthread_mutex_lock(&loading);
+  if (!kernel->library) status = cuda.load_library(&kernel->library, kernel->image, NULL, NULL, 0, NULL, NULL, 0);
+  for (int i = 0; status == TCSCHED_OK && i < kernel->launch_count; ++i) {
+    Launch* launch = &kernel->launches[i];
+    if (!launch->handle) status = cuda.get_kernel(&launch->handle, kernel->library, launch->name);
+  }
+  pthread_mutex_unlock(&loading);
+  return status;
+}
+
+static int enqueue(const Kernel* kernel, const Launch* launch, const void* const* tensors, const int32_t* extents,
+                   void* stream) {
+  enum { MAX_DYNAMIC_SHARED_BYTES = 8, NO_INTERLEAVE = 0, ZERO_FILL = 0 };
+  static const uint32_t unit_strides[5] = {1, 1, 1, 1, 1};
+  char maps[MAX_ARGUMENTS][128] __attribute__((aligned(128)));
+  void *parameters[MAX_ARGUMENTS], *function;
+  for (int i = 0; i < launch->argument_count; ++i) {
+    const Argument* argument = &launch->arguments[i];
+    const TensorMap* map = argument->map;
+    if (map) {
+      TRY(cuda.encode_map(maps[i], map->dtype, map->rank, (void*)tensors[argument->index], map->dims,
+                          map->stride_bytes, map->box, unit_strides, NO_INTERLEAVE, map->swizzle, L2_PROMOTION,
+                          ZERO_FILL));
+      parameters[i] = maps[i];
+    } else {
+      parameters[i] = argument->is_extent ? (void*)&extents[argument->index] : (void*)&tensors[argument->index];
+    }
+  }
+  TRY(cuda.get_function(&function, launch->handle));
+  if (launch->shared_bytes) TRY(cuda.set_attribute(function, MAX_DYNAMIC_SHARED_BYTES, (int)launch->shared_bytes));
+  return cuda.launch(function, (unsigned)blocks_at(kernel, launch, extents), launch->grid_y, launch->grid_z,
+                     launch->block[0], launch->block[1], launch->block[2], launch->shared_bytes, stream, parameters,
+                     NULL);
+}
+
+static int run(Kernel* kernel, const void* const* tensors, const int32_t* extents, void* stream) {
+  TRY(check_extents(kernel, extents));
+  TRY(check_addresses(kernel, tensors, extents));
+  TRY(start_driver());
+  TRY(check_gpu());
+  TRY(load_kernel(kernel));
+  for (int i = 0; i < kernel->launch_count; ++i) TRY(enqueue(kernel, &kernel->launches[i], tensors, extents, stream));
+  return TCSCHED_OK;
+}
