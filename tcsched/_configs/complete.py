@@ -22,7 +22,7 @@ _SMALLEST_TILE_TO_FILL_SMS = 64
 
 
 def complete_config(workload: Workload, gpu: Gpu, partial: Mapping[str, Any] | None = None) -> Config:
-    """The legal config that has the given values and is otherwise nearest the defaults. It may lie outside the space."""
+    """The legal config with the given values that is otherwise nearest the defaults. It may lie outside the space."""
     require_legal(workload, gpu)
     if not isinstance(partial, Mapping | None):
         raise IllegalConfig(f"a config is a dict, such as {{'block_m': 128}}, not {partial!r}.")

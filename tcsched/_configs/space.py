@@ -21,7 +21,7 @@ def legal_configs(workload: Workload, gpu: Gpu, spaces: Sequence[Space] | None =
     """Every config of `spaces`, by default the shipped ones, for this workload. The order never varies."""
     require_legal(workload, gpu)
     view = view_of(workload)
-    configs = []
+    configs: list[Config] = []
     for space in load_spaces() if spaces is None else spaces:
         if space.rules.why_not(view, gpu) is None:
             configs += _offered(space.rules, values_for_shape(space.values[workload.dtype], view), view, gpu)

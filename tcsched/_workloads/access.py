@@ -1,7 +1,7 @@
 """How the indices of an implicit GEMM reach one tensor.
 
-Each GEMM index (batch, row, column, reduction) is a mixed-radix number: a conv's row is image, height, width. A tensor's
-offset is linear in those digits, and so is each coordinate that can leave the tensor, as a padded conv's height can.
+Each GEMM index (batch, row, column, reduction) is a mixed-radix number: a conv's row is image, height, width. A
+tensor's offset is linear in those digits, and so is each coordinate that can leave it, as a padded conv's height can.
 """
 
 import enum

@@ -10,7 +10,7 @@ The running value is float32 for float16 operands. For int8 operands it is int32
 | `scale(c)` | | multiply by the constant |
 | `clip(low:high)` | | clamp |
 | `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid`, `tanh` | | the activation |
-| `requantize`, `requantize(zero_point)` | float32, one value a channel | multiply, round to even, add, saturate to int8 |
+| `requantize`, `requantize(zero_point)` | float32, one value a channel | multiply, round, add, saturate to int8 |
 """
 
 import math

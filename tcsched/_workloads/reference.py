@@ -1,4 +1,4 @@
-"""What each workload computes, in NumPy and float64. It shares no indexing with the views that kernels are built from."""
+"""What each workload computes, in NumPy and float64. It shares no indexing with the kernels' views."""
 
 import itertools
 import math
