@@ -75,7 +75,7 @@ def _declared_shape(name: str, param: relax.Var, function: relax.Function) -> Sh
         raise Refused(f"input {name!r} is not a tensor of a known dtype, and only those can be compiled.")
     if not has_shape(param):
         return None if param.ty.ndim < 0 else (Dynamic(),) * param.ty.ndim
-    lows, highs = (function.attrs[key] if key in function.attrs else {} for key in (LOWER_BOUNDS, UPPER_BOUNDS))
+    lows, highs = (function.attrs.get(key, {}) for key in (LOWER_BOUNDS, UPPER_BOUNDS))
 
     def axis(extent: Any) -> Dynamic:
         if not tvm.ir.is_prim_var(extent):

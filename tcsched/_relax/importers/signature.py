@@ -43,7 +43,7 @@ class Signature:
         return self._extents[axis.name][0]
 
     def limit(self, extent: Any, high: int) -> None:
-        """Note that the model holds data only for values of a run-time extent up to `high`, as a position table does."""
+        """Note that the model holds data only for a run-time extent of up to `high`, as a position table does."""
         for name, (variable, axis) in self._extents.items():
             if variable.same_as(extent):
                 if (axis.high or axis.low or 1) > high:

@@ -6,7 +6,7 @@ from tvm import relax
 from tcsched._relax.constants import RESHAPES
 from tcsched._relax.graph import Expr, Graph, as_constant, cast, dtype_of, op_name, same_shape, shape_of
 from tcsched._relax.int8.padding import follows_product
-from tcsched._relax.int8.products import INT32_MAX
+from tcsched._relax.int8.products import LARGEST_SUM
 from tcsched._relax.int8.tensors import along, combined, is_known, read
 
 _INT8_RANGE = (-128, 127)
@@ -27,7 +27,7 @@ def integer_bias(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         if scale is None or not np.allclose(unit, scale, rtol=_LAST_PLACE, atol=0) or not follows_product(graph, real):
             continue
         # Quantizers let a bias use all of int32 where a channel's weights are tiny, and the sum needs room too.
-        if abs(counts.astype(np.int64)).max() <= INT32_MAX // 2:
+        if abs(counts.astype(np.int64)).max() <= LARGEST_SUM:
             total = relax.op.add(widening.args[0], as_constant(counts))
             return relax.op.multiply(relax.op.astype(total, "float32"), scaling.args[1])
     return None
@@ -49,8 +49,8 @@ def _counted_bias(graph: Graph, expr: Expr) -> tuple[np.ndarray, np.ndarray] | N
 def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     """A product that is quantized only to be added to another int8 tensor is not rounded in between.
 
-    It is still clamped to the range that it was given, since quantizers fold a ReLU or a clip into that. The sum is taken
-    in the other tensor's units, so that the kernel reads that one as it is.
+    It is still clamped to the range that it was given, since quantizers fold a ReLU or a clip into that. The sum is
+    taken in the other tensor's units, so that the kernel reads that one as it is.
     """
     if op_name(call) != "add" or dtype_of(var) != "float32":
         return None

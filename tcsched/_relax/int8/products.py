@@ -18,7 +18,8 @@ from tcsched._relax.int8.padding import border_sums, padded_with_zero_point, sho
 from tcsched._relax.int8.tensors import Tensor, as_expr, combined, is_scalar, is_zero, reshaped, shape, summed
 from tcsched._relax.layout import spatial_letters
 
-INT32_MAX = 2**31 - 1
+# Half of int32 is for the sum, and half for a bias.
+LARGEST_SUM = 2**30 - 1
 
 
 def int8_product(graph: Graph, var: Expr, call: Expr) -> Expr | None:
@@ -40,12 +41,17 @@ def _operands(graph: Graph, call: Expr, x_axes: Sequence[int], w_axes: Sequence[
     x, w = read_operand(graph, call.args[0], x_axes), read_operand(graph, call.args[1], w_axes)
     if x is None or w is None or (x.scale is None) != (w.scale is None):
         return None
-    lengths = [shape(w.data)[axis] for axis in w_axes]
-    if dtype_of(call) != "int32" and is_static(lengths) and math.prod(lengths) * WIDEST_DIFFERENCE**2 > INT32_MAX:
-        # The model's own float sum cannot overflow, so ours must not.
-        if not w.is_known or abs(w.centred()).sum(tuple(w_axes)).max() * WIDEST_DIFFERENCE > INT32_MAX:
-            return None
-    return x, w
+    # The model's own float sum cannot overflow, so ours must not.
+    return None if dtype_of(call) != "int32" and _may_overflow(w, w_axes) else (x, w)
+
+
+def _may_overflow(w: Operand, axes: Sequence[int]) -> bool:
+    lengths = [shape(w.data)[axis] for axis in axes]
+    if not is_static(lengths):
+        return True
+    if math.prod(lengths) * WIDEST_DIFFERENCE**2 <= LARGEST_SUM:
+        return False
+    return not w.is_known or abs(w.centred()).sum(tuple(axes)).max() * WIDEST_DIFFERENCE > LARGEST_SUM
 
 
 def _int32_product(graph: Graph, call: Expr, x: Tensor, w: Tensor, **changes: object) -> Expr:
@@ -110,10 +116,8 @@ def _convolution(graph: Graph, var: Expr, call: Expr) -> tuple[Expr, Tensor | No
         """From along the weights' output axis to along the output's channel axis."""
         return reshaped(graph, values, [] if is_scalar(values) else [-1 if c == "C" else 1 for c in attrs.out_layout])
 
-    if op_name(call).endswith("transpose"):
-        # Which taps meet an output changes from one to the next, so no bias could hold a zero point's share.
-        if not (is_zero(x.zero_point) and is_zero(w.zero_point)) or (attrs.groups > 1 and not _has_one_scale(w)):
-            return None
+    if op_name(call).endswith("transpose") and not _suits_transposed(x, w, attrs.groups):
+        return None
     has_border = any(attrs.padding) and not is_zero(x.zero_point)
     data, changes = x.data, {}
     if has_border and should_pad(graph, var, x, w):
@@ -128,8 +132,10 @@ def _convolution(graph: Graph, var: Expr, call: Expr) -> tuple[Expr, Tensor | No
     return total, None if x.scale is None else combined(graph, "multiply", per_channel(x.scale), per_channel(w.scale))
 
 
-def _has_one_scale(operand: Operand) -> bool:
-    return operand.scale is None or is_scalar(operand.scale)
+def _suits_transposed(x: Operand, w: Operand, groups: int) -> bool:
+    """The taps that meet an output change from one to the next, so no bias could hold a zero point's share."""
+    is_symmetric = is_zero(x.zero_point) and is_zero(w.zero_point)
+    return is_symmetric and (groups == 1 or w.scale is None or is_scalar(w.scale))
 
 
 def _window_sums(graph: Graph, call: Expr, data: Tensor, changes: dict[str, list[int]]) -> Expr:

@@ -185,7 +185,7 @@ def _gemm(node: Node) -> Any:
 
 
 def windowed(node: Node) -> Any:
-    """A convolution or a pool, with `auto_pad` turned into pads. TVM pads by a separate operator, or on the wrong side."""
+    """A convolution or a pool, with `auto_pad` as pads. TVM pads by a separate operator, or on the wrong side."""
     mode = node.attributes.get("auto_pad", b"NOTSET")
     image = dims_of(node.tensor(0))[2:]
     if not mode.startswith(b"SAME") or not all(isinstance(extent, int) for extent in image):

@@ -1,0 +1,147 @@
+"""Imported torch.export programs against PyTorch."""
+
+import pytest
+
+from tcsched._errors import Refused
+from tcsched._relax.importers import load_model
+from tcsched._relax.rewrites import simplify
+from tests.importers.support import assert_all_close, normal, on_cpu, product_dtypes
+
+torch = pytest.importorskip("torch")
+nn, functional = torch.nn, torch.nn.functional
+
+
+class Function(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class TinyVision(nn.Module):
+    """Convolutions with batch norm and a residual, then attention over the patches."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem = nn.Sequential(nn.Conv2d(3, 16, 3, 2, 1), nn.BatchNorm2d(16), nn.ReLU(inplace=True), nn.MaxPool2d(2))
+        self.stem[1].running_var.uniform_(0.5, 2)
+        self.block, self.norm = nn.Conv2d(16, 16, 1, bias=False), nn.LayerNorm(16)
+        self.qkv, self.head = nn.Linear(16, 48), nn.Linear(16, 8)
+
+    def forward(self, pixels):
+        x = self.stem(pixels)
+        y = self.block(x)
+        y += x
+        tokens = self.norm(y.flatten(2).transpose(1, 2))
+        query, key, value = self.qkv(tokens).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        return self.head(functional.gelu(mixed)[:, 0])
+
+
+def expected(model, x):
+    with torch.no_grad():
+        result = model(torch.from_numpy(x))
+    return [one.numpy() for one in (result if isinstance(result, tuple) else [result])]
+
+
+def export(model, x, **options):
+    return torch.export.export(model, (torch.from_numpy(x),), **options)
+
+
+def check(function, x, tolerance=1e-5, **options):
+    model = Function(function)
+    assert_all_close(on_cpu(load_model(export(model, x, **options)))(x), expected(model, x), tolerance)
+
+
+def test_a_half_model_from_a_file_with_a_dynamic_batch(tmp_path):
+    model, x = TinyVision().eval().half(), normal(2, 3, 12, 12, dtype="float16")
+    program = export(model, x, dynamic_shapes=({0: torch.export.Dim("batch", max=16)},))
+    torch.export.save(program, tmp_path / "tiny.pt2")
+    mod = load_model(tmp_path / "tiny.pt2")
+    assert list(mod.attrs["tcsched.inputs"]) == ["pixels"]
+    assert [dtypes[:2] for dtypes in product_dtypes(mod)] == [("float16", "float16")] * 6
+    run = on_cpu(simplify(mod))
+    for batch in (1, 3):
+        x = normal(batch, 3, 12, 12, dtype="float16")
+        assert_all_close(run(x), expected(model, x), 1e-2)
+    with pytest.raises(Refused, match="takes 1 to 16"):
+        load_model(program, {"pixels": (17, 3, 12, 12)})
+
+
+def test_arithmetic_follows_pytorchs_promotion():
+    def function(x):
+        whole = (x * 3).long()
+        scaled = torch.add(x, x.flip(0), alpha=3), torch.sub(x, 1, alpha=2), x * 1e-3 * 1e5
+        return (*scaled, whole * 0.5, whole / 2, whole > 0.5, x.float() + x, x / x.shape[0])
+
+    dynamic = ({0: torch.export.Dim.DYNAMIC},)
+    check(function, normal(4, 5, dtype="float16"), 1e-3, dynamic_shapes=dynamic)
+
+
+def test_products_and_convolutions_keep_their_dtype():
+    w = torch.from_numpy(normal(4, 2, 3, dtype="float64"))
+
+    def function(x):
+        mixed = torch.einsum("bij,bkj->bik", x, x), torch.baddbmm(x[..., :4], x, x.mT, beta=0.5, alpha=2)
+        return (
+            *mixed,
+            functional.conv1d(x, w, groups=2),
+            functional.conv_transpose1d(x, w, stride=2, output_padding=1),
+        )
+
+    check(function, normal(2, 4, 5, dtype="float64"), 1e-12)
+
+
+def test_attention_masks():
+    allowed = torch.tensor([[True, False, True], [False] * 3, [True] * 3])
+    attend = functional.scaled_dot_product_attention
+
+    def function(x):
+        masked = attend(x, x, x, allowed), attend(x, x, x, x[..., :3], scale=0.1), attend(x, x, x, is_causal=True)
+        return (*masked, attend(x, x[:, :2], x[:, 2:], torch.arange(3).expand(3, 3) >= 0, enable_gqa=True))
+
+    check(function, normal(2, 4, 3, 8))
+
+
+def test_a_branch_on_data():
+    model = Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
+    run, x = on_cpu(load_model(export(model, normal(3)))), abs(normal(3))
+    for value in (x, -x):
+        assert_all_close(run(value), expected(model, value))
+
+
+def test_a_weight_that_would_overflow_is_named():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model[1].weight.data[0, 0] = 7e4
+    with pytest.raises(Refused, match=r"'1\.weight'"):
+        load_model(export(model, normal(1, 4)), cast="float16")
+
+
+def test_an_unknown_operator_is_named_with_its_node():
+    with pytest.raises(Refused, match=r"'aten\.lgamma\.default' \(node 'lgamma'\)"):
+        load_model(export(Function(torch.lgamma), normal(3)))
+
+
+def test_a_second_result_is_never_mistaken_for_the_first():
+    model = Function(lambda x: torch.native_layer_norm(x, [1], None, None, 1e-5)[1])
+    with pytest.raises(Refused, match="only the first result"):
+        load_model(export(model, normal(3, 1)))
+
+
+def test_training_mode_is_refused():
+    with pytest.raises(Refused, match=r"model\.eval\(\)"):
+        load_model(export(nn.BatchNorm1d(3), normal(2, 3)))
+
+
+def test_what_torch_export_did_not_write_is_refused(tmp_path, capfd):
+    with pytest.raises(Refused, match="Export it first"):
+        load_model(nn.Linear(2, 2))
+    torch.save(nn.Linear(2, 2).state_dict(), tmp_path / "weights.pt")
+    (tmp_path / "cut.pt2").write_bytes((tmp_path / "weights.pt").read_bytes()[:200])
+    for name in ("weights.pt", "cut.pt2"):
+        with pytest.raises(Refused, match=r"not a file from torch\.export\.save"):
+            load_model(tmp_path / name)
+    assert "Traceback" not in capfd.readouterr().err
