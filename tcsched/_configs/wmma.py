@@ -118,16 +118,16 @@ class WmmaRules(TemplateRules):
                 return f"{key}={config[key]} must be a power of two."
         if not FRAGMENT_K <= config["block_k"] <= MAX_BLOCK_K:
             return f"block_k={config['block_k']} must be from {FRAGMENT_K} to {MAX_BLOCK_K}."
+        if not has_async_copies(gpu) and config["stages"] != DOUBLE_BUFFERED:
+            return f"stages={config['stages']} must be {DOUBLE_BUFFERED} on {gpu}: {gpu.arch} has no cp.async."
+        if not DOUBLE_BUFFERED <= config["stages"] <= MAX_STAGES:
+            return f"stages={config['stages']} must be from 2 to {MAX_STAGES}: one is filled while another is read."
         for letter, side in zip("mn", sides_of(view, config), strict=True):
             if side.per_warp < side.fragment:
                 return (
                     f"block_{letter}={side.block} must give each of warps_{letter}={side.warps} a whole fragment, "
                     f"which takes {side.fragment} with fragment_m={config['fragment_m']}."
                 )
-        if not has_async_copies(gpu) and config["stages"] != DOUBLE_BUFFERED:
-            return f"stages={config['stages']} must be {DOUBLE_BUFFERED} on {gpu}: {gpu.arch} has no cp.async."
-        if not DOUBLE_BUFFERED <= config["stages"] <= MAX_STAGES:
-            return f"stages={config['stages']} must be from 2 to {MAX_STAGES}: one is filled while another is read."
         return None
 
     def shared_bytes(self, view: GemmView, config: Config) -> int:

@@ -18,6 +18,7 @@ from tcsched._templates.wmma.intrinsics import STRIP_SCOPE
 from tcsched._workloads.access import VECTOR_BYTES
 from tcsched._workloads.dtypes import itemsize
 
+BLOCK_BARRIER = "tcsched_block_barrier"  # every kernel of this template calls it, so it also marks their source
 _C_TYPES = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}
 _COPY = """
 __device__ __forceinline__ void {name}(void* to, const void* from, bool inside) {{
@@ -28,7 +29,8 @@ __device__ __forceinline__ void {name}(void* to, const void* from, bool inside) 
 """
 _COPY_ASYNC = """
 __device__ __forceinline__ void {name}(void* to, const void* from, bool inside) {{
-  asm volatile("{{ .reg .pred zero; setp.eq.b32 zero, %2, 0; cp.async.{cache}.shared.global [%0], [%1], {size}, zero; }}"
+  asm volatile("{{ .reg .pred zero; setp.eq.b32 zero, %2, 0; "
+               "cp.async.{cache}.shared.global [%0], [%1], {size}, zero; }}"
                :: "r"((unsigned)__cvta_generic_to_shared(to)), "l"(from), "r"((int)inside) : "memory");
 }}
 """
@@ -64,7 +66,7 @@ def wait_for_copies(pending: int) -> Any:
 
 
 def block_barrier() -> Any:
-    return _inline("tcsched_block_barrier", "__syncthreads()")
+    return _inline(BLOCK_BARRIER, "__syncthreads()")
 
 
 def warp_barrier() -> Any:

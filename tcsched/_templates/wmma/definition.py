@@ -30,9 +30,8 @@ def gathered_extras(tiling: Tiling) -> dict[str, Access]:
 
 class Definition:
     def __init__(self, tiling: Tiling) -> None:
-        self.tiling, problem = tiling, tiling.problem
-        accesses = (tiling.view.a, tiling.view.b, *problem.extras, problem.out)
-        self.tensors = {access.tensor.name: self._flat(access) for access in accesses}
+        self.tiling = tiling
+        self.tensors = {name: self._flat(access) for name, access in tiling.accesses.items()}
         self._stages: list[Any] = []
         self._allocated: list[Any] = []
         self._output_axes = {"block": tiling.blocks, "i": tiling.rows.block, "j": tiling.columns.block}

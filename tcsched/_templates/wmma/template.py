@@ -1,6 +1,5 @@
-"""From a problem and a config to a function that TVM can build, and to a program."""
+"""From a problem and a config to a lowered function, and to a program."""
 
-import math
 from typing import Any
 
 import tvm
@@ -10,7 +9,6 @@ from tcsched._configs.rules import WARP, output_tiles
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config, Extent, Launch, Pointer
 from tcsched._templates.problem import Problem, Program
-from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.definition import Definition
 from tcsched._templates.wmma.pipeline import lower_pipeline
 from tcsched._templates.wmma.schedule import schedule
@@ -21,7 +19,7 @@ from tcsched._toolchain.scheduled import device_function, flatten
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     tiling = Tiling(problem, gpu, config)
-    kernel = device_function(_lowered(tiling), gpu.arch).with_attr("global_symbol", name)
+    kernel = device_function(lowered(tiling), gpu.arch).with_attr("global_symbol", name)
     args = tuple(
         Extent(param.name) if param.name in tiling.extents else Pointer(param.name.partition("_")[0])
         for param in kernel.params
@@ -37,8 +35,8 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     return Program(cuda_source([kernel], gpu.arch), (launch,))
 
 
-def _lowered(tiling: Tiling) -> Any:
-    """A function of the run-time extents, and then of each tensor as one flat array."""
+def lowered(tiling: Tiling) -> Any:
+    """A function of the run-time extents, and then of each of `tiling.accesses` as one flat array."""
     flat = flatten(schedule(Definition(tiling).function, tiling).mod["main"])
     function = flat.with_body(lower_pipeline(flat.body, tiling)).with_attr("global_symbol", "main")
     return tirx.transform.ConvertSSA()(tvm.IRModule({"main": function}))["main"]

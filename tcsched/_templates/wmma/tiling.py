@@ -31,6 +31,8 @@ class Tiling:
         self.warps = self.rows.warps * self.columns.warps
         self.tile = (1, self.rows.block, self.columns.block, config["block_k"])  # by role
         self.extents = {key: tirx.Var(key, "int32") for key in self.view.workload.dynamic}
+        accesses = (self.view.a, self.view.b, *problem.extras, problem.out)
+        self.accesses = {access.tensor.name: access for access in accesses}  # one for each tensor
         self.out_vector = min(problem.out.vector_length(Role.COLUMN), _MOST_OUTPUTS_IN_A_VECTOR)
 
     @property

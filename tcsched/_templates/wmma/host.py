@@ -1,0 +1,74 @@
+"""The kernel as a function of a user's own tensors, which TVM builds with its default settings."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.problem import Problem
+from tcsched._templates.wmma import nodes
+from tcsched._templates.wmma.template import lowered
+from tcsched._templates.wmma.tiling import Tiling
+from tcsched._workloads.access import VECTOR_BYTES, Role
+from tcsched._workloads.records import MAX_EXTENT
+from tcsched._workloads.sizes import Symbolic, bind
+
+_UNION_VALUE = 15  # TVM's kTVMFFIAnyUnionValue, which has no name in Python
+
+
+def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequence[Any]) -> Any:
+    """`parameters` has each of the problem's te.Tensors once, in the order that the function is to take them."""
+    tiling = Tiling(problem, gpu, config)
+    kernel = lowered(tiling)
+    # A tensor may serve twice, as in x × x. The user's names stay out of generated code.
+    names = {tensor.op: name for name, tensor in reversed(problem.tensors.items())}
+    # LLVM would take a declared alignment for granted, and drop the check of it.
+    by_op = {t.op: nodes.buffer(names[t.op], t.shape, t.dtype, data_alignment=1) for t in parameters}
+    buffers = {name: by_op[tensor.op] for name, tensor in problem.tensors.items()}
+
+    extents: dict[str, Any] = {}
+    checks = []
+    for name, access in tiling.accesses.items():
+        for size, actual in zip(access.tensor.shape, buffers[name].shape, strict=True):
+            if isinstance(size, Symbolic) and size.scale == 1 and len(size.names) == 1:
+                extent = extents.setdefault(size.names[0], actual.astype("int64"))
+                checks.append(_check(tirx.EQ(extent, actual.astype("int64")), f"{name} has the wrong shape"))
+    for role in Role if extents else ():
+        extent = bind(problem.view.extent(role), extents)
+        if not isinstance(extent, int):
+            checks.append(_check(tirx.all(extent >= 1, extent <= MAX_EXTENT), f"extents run from 1 to {MAX_EXTENT}"))
+    checks += _address_checks(buffers)
+
+    bindings = [tirx.Bind(var, extents[key].astype("int32")) for key, var in tiling.extents.items()]
+    flat_buffers = zip(tiling.accesses, kernel.params[len(bindings) :], strict=True)
+    views = [tirx.DeclBuffer(flat, data=buffers[name].data) for name, flat in flat_buffers]
+    body = tirx.SeqStmt([*checks, *bindings, *views, kernel.body])
+    return tirx.PrimFunc(list(by_op.values()), body, attrs=kernel.attrs)
+
+
+def _address_checks(buffers: dict[str, Any]) -> Iterator[Any]:
+    """TVM checks shapes and strides, but a misaligned tensor would fault and an overlap would give wrong values."""
+    # TVM's passes cannot cast a pointer to an integer, so each goes through a union on the stack.
+    stack = tirx.op.tvm_stack_alloca("tvm_ffi_any", len(buffers))
+    unions = tirx.Var("addresses", stack.ty)
+    yield tirx.Bind(unions, stack)
+    spans = {}
+    for index, (name, buffer) in enumerate(buffers.items()):
+        yield tirx.Evaluate(tirx.op.tvm_struct_set(unions, index, _UNION_VALUE, buffer.data))
+        start = tirx.op.tvm_struct_get(unions, index, _UNION_VALUE, "int64")
+        elements = math.prod(size.astype("int64") for size in buffer.shape)
+        spans[name] = start, start + elements * buffer.dtype.itemsize
+    out_start, out_end = spans["out"]
+    for name, (start, end) in spans.items():
+        yield _check(start % VECTOR_BYTES < 1, f"{name} must be {VECTOR_BYTES}-byte aligned")
+        if name != "out":
+            yield _check(tirx.any(end <= out_start, out_end <= start), f"the output must not overlap {name}")
+
+
+def _check(condition: Any, message: str) -> Any:
+    # The constructor takes the condition first, whatever its Python signature says.
+    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(f"tcsched: {message}.")])

@@ -1,0 +1,65 @@
+"""The public schedule: a product and the elementwise stages after it, as one kernel of the `wmma` template."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+from tvm import te
+
+from tcsched._configs.complete import complete_config
+from tcsched._errors import IllegalConfig, Refused
+from tcsched._gpus import OLDEST_CAPABILITY, resolve_gpu
+from tcsched._templates.problem import Problem, problem_of
+from tcsched._templates.wmma.host import host_function
+
+
+def schedule_product(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None = None) -> Any:
+    """An IRModule for `tvm.compile`, whose function "main" computes `outs` on tensor cores.
+
+    `outs` is what a `tcsched.topi` operator gave, or the last of some elementwise stages after it. The function takes
+    the data, the weight, the bias, any other placeholders in the order they are first read, and then the output.
+    To choose the order, pass all those tensors as a list, as to `te.create_prim_func`.
+
+    `gpu` is a name, an arch or a target. It defaults to the current target. With neither, the kernel is one that
+    every supported GPU can run. `config` is a whole or partial config of the `wmma` template.
+    """
+    tensors = list(outs) if isinstance(outs, Sequence | tvm.ir.Array) else [outs]
+    if not all(isinstance(tensor, te.Tensor) for tensor in tensors):
+        raise Refused(f"a schedule takes the te.Tensor that a tcsched.topi operator gave, not {outs!r}.")
+    outputs = [tensor for tensor in tensors if not isinstance(tensor.op, te.PlaceholderOp)]
+    if len(outputs) != 1:
+        raise Refused(f"a schedule takes one output, and was given {len(outputs)}.")
+    problem = problem_of(outputs[0])
+    target = tvm.target.Target.current() if gpu is None else gpu
+    device = resolve_gpu(f"sm_{OLDEST_CAPABILITY}" if target is None else target)
+    complete = complete_config(problem.view.workload, device, _of_wmma(config))
+    return tvm.IRModule({"main": host_function(problem, device, complete, _parameters(problem, tensors))})
+
+
+def _of_wmma(config: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(config, Mapping | None):
+        raise IllegalConfig(f"a config is a dict, such as {{'block_m': 128}}, not {config!r}.")
+    partial = {"template": "wmma", **(config or {})}
+    if partial["template"] != "wmma":
+        raise IllegalConfig(f"topi schedules use the wmma template, not {partial['template']!r}. Use tcsched.build.")
+    return partial
+
+
+def _placeholders(tensor: Any, data: Any) -> list[Any]:
+    """What `tensor` is computed from. At each stage, the branch that leads back to the product comes first."""
+    if isinstance(tensor.op, te.PlaceholderOp):
+        return [tensor]
+    branches = [_placeholders(source, data) for source in tensor.op.input_tensors]
+    branches.sort(key=lambda branch: not (branch and branch[0].op.same_as(data.op)))
+    return list({found.op: found for branch in branches for found in branch}.values())
+
+
+def _parameters(problem: Problem, given: Sequence[Any]) -> list[Any]:
+    output = problem.tensors["out"]
+    needed = [*_placeholders(output, problem.tensors["x"]), output]
+    if len(given) == 1:
+        return needed
+    if len(given) != len(needed) or {tensor.op for tensor in given} != {tensor.op for tensor in needed}:
+        listed = ", ".join(tensor.op.name for tensor in needed)
+        raise Refused(f"a list of tensors must hold each of these once, in any order: {listed}.")
+    return list(given)
