@@ -39,6 +39,9 @@ pack: install
 tuning-logs: .venv/.models
 	$(BIN)/python -m benchmarks.tuning_logs
 
+test-relay: install
+	tests/relay/run.sh
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .

@@ -120,7 +120,8 @@ def child_times(kernel, inputs):
                 measure()
         # Past that refusal, the driver itself has no time to give.
         timing._require_clock = lambda device: None
-        timing._flush_buffer = lambda device, buffer=(device.allocate(1024), 1024): buffer
+        small_buffer = device.allocate(1024), 1024
+        timing._flush_buffer = lambda device: small_buffer
         with pytest.raises(CudaError, match="gives no times"):
             staged.time()
         # With a made-up clock, the rest of the method runs: its events, its copies and its graph.
