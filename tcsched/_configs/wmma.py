@@ -71,7 +71,7 @@ class Side:
 
     @property
     def per_warp(self) -> int:
-        return self.block // self.warps
+        return ceil_div(self.block, self.warps)
 
     @property
     def copy(self) -> CopyPlan:
