@@ -11,13 +11,14 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._errors import Failed, Refused
+from tcsched._errors import Failed, Refused, TcschedError
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._relax import checking
 from tcsched._relax.files import drafting
 from tcsched._relax.graph import dtypes_in
 from tcsched._relax.hosts import Linker, host_target, linker_for, resolve_host
 from tcsched._relax.importers import load_model
+from tcsched._relax.importers.signature import CONVERSION_ERRORS, cause
 from tcsched._relax.manifest import read_manifest
 from tcsched._relax.pipeline import Lowered, lower_model
 from tcsched._relax.references import reference_outputs, require_reference
@@ -69,8 +70,8 @@ def compile(
 ) -> CompiledModel:
     """Compile a model into a library that holds its weights and its compiled kernels. No GPU is needed.
 
-    `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result with
-    the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
+    `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result
+    with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
     """
     gpu, machine, path = resolve_gpu(gpu), resolve_host(host), Path(output)
     linker, checks = linker_for(machine, path), check is not False and check is not None
@@ -81,8 +82,13 @@ def compile(
     with drafting(path, model, log) as draft:
         mod = load_model(model, shapes, cast)
         target = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine))
-        lowered = lower_model(mod, gpu, target, log)
-        _export(lowered, target, draft, linker)
+        try:
+            lowered = lower_model(mod, gpu, target, log)
+            _export(lowered, target, draft, linker)
+        except TcschedError:
+            raise
+        except CONVERSION_ERRORS as error:
+            raise Failed(f"TVM could not compile the model: {cause(error)}") from error
         report = {
             "output": str(path),
             "gpu": gpu.name,

@@ -6,12 +6,14 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tcsched._relax.attention import attention
 from tcsched._relax.graph import (
     CONVOLUTIONS,
     Expr,
     Graph,
     as_constant,
     cast,
+    dims_of,
     dtype_of,
     is_float,
     is_static,
@@ -42,15 +44,12 @@ def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
     return _einsum(value) if name == "einsum" else None
 
 
-def _working_dtype(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
-
-
 def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
     x, attrs = call.args[0], call.attrs
     if x.ty.ndim < 0 or attrs.training:
         return None
-    dtype, wide, axis = dtype_of(x), _working_dtype(dtype_of(x)), attrs.axis % x.ty.ndim
+    dtype, axis = dtype_of(x), attrs.axis % x.ty.ndim
+    wide = "float64" if dtype == "float64" else "float32"
     along_axis = [-1] + [1] * (x.ty.ndim - 1 - axis)
     arrays = [array.astype(np.float64) for arg in call.args[1:] if (array := graph.constant(arg)) is not None]
     if len(arrays) == 4:
@@ -89,28 +88,20 @@ def _folded_into_conv(graph: Graph, x: Expr, axis: int, scale: np.ndarray, shift
 
 
 def _attention(graph: Graph, call: Expr) -> Expr | None:
-    """The scores and the softmax are float32, as they are in a fused attention kernel."""
-    query, key, value, *bias = call.args
-    attrs, query_shape, key_shape = call.attrs, shape_of(query), shape_of(key)
-    if attrs.window_size is not None or query_shape is None or key_shape is None:
+    attrs, shapes = call.attrs, [shape_of(arg) for arg in call.args[:3]]
+    if attrs.window_size is not None or not all(shape and is_static(shape[2:]) for shape in shapes):
         return None
-    (_, queries, heads, depth), (_, keys, key_heads, _) = query_shape, key_shape
-    if not is_static((heads, key_heads, depth)):
-        return None
-    if heads != key_heads:
-        key, value = (relax.op.repeat(shared, heads // key_heads, axis=2) for shared in (key, value))
-    dtype, wide, by_head = dtype_of(query), _working_dtype(dtype_of(query)), [0, 2, 1, 3]
-    query, key = relax.op.permute_dims(query, by_head), relax.op.permute_dims(key, [0, 2, 3, 1])
-    scale = 1 / math.sqrt(depth) if attrs.scale is None else attrs.scale.value
-    scores = relax.op.matmul(query, key, out_dtype=wide) * relax.const(scale, wide)
-    if bias:
-        scores = scores + cast(bias[0], wide)
-    if attrs.causal_mask is not None:
-        first_hidden = 1 if attrs.causal_mask == "TopLeft" else keys - queries + 1
-        hidden = relax.op.full((queries, keys), relax.const(-math.inf, wide))
-        scores = scores + relax.op.triu(hidden, first_hidden)
-    weights = cast(graph.emit(relax.op.nn.softmax(scores)), dtype)
-    return relax.op.permute_dims(relax.op.matmul(weights, relax.op.permute_dims(value, by_head)), by_head)
+    by_head = [0, 2, 1, 3]
+    query, key, value = (graph.emit(relax.op.permute_dims(arg, by_head)) for arg in call.args[:3])
+    mask = call.args[3] if len(call.args) > 3 else None
+    if attrs.causal_mask == "BottomRight":
+        queries, keys = dims_of(query)[2], dims_of(key)[2]
+        last_seen = relax.op.expand_dims(relax.op.arange(keys - queries, keys, 1, "int64"), 1)
+        seen = relax.op.less_equal(relax.op.arange(0, keys, 1, "int64"), last_seen)
+        mask = graph.emit(seen if mask is None else relax.op.where(seen, mask, relax.const(-math.inf, dtype_of(mask))))
+    scale = None if attrs.scale is None else attrs.scale.value
+    result = attention(graph.builder, query, key, value, mask=mask, causal=attrs.causal_mask == "TopLeft", scale=scale)
+    return relax.op.permute_dims(result, by_head)
 
 
 def _with_padding_folded(graph: Graph, conv: Expr) -> Expr | None:

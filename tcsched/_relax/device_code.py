@@ -1,7 +1,7 @@
 """Getting our own compiled code, and no other compiler's, into TVM's CUDA modules.
 
-With a driver, TVM asks a callback for each module's code as it builds. Without one it keeps the source, and would compile
-that on loading; `with_compiled_code` puts the code in on the way to a file instead.
+With a driver, TVM asks a callback for each module's code as it builds. Without one it keeps the source, and would
+compile that on loading; `with_compiled_code` puts the code in on the way to a file instead.
 """
 
 import contextlib

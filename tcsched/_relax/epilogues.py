@@ -14,7 +14,7 @@ import numpy as np
 from tcsched._errors import Refused
 from tcsched._legality import why_illegal
 from tcsched._relax.chains import Link, chain_after
-from tcsched._relax.graph import Expr, Graph, as_constant, cast, dtype_of, is_float, simplified
+from tcsched._relax.graph import Expr, Graph, as_constant, cast, dtype_of, is_float, op_name, simplified
 from tcsched._relax.products import Product
 from tcsched._workloads.epilogue import MAX_STEPS, Step
 from tcsched._workloads.sizes import bind
@@ -30,7 +30,7 @@ class _Unfit(Exception):
 
 
 def with_epilogue(graph: Graph, product: Product, taken: Container[Expr]) -> tuple[Product, list[Expr]]:
-    """The product with the longest epilogue that fits, and the variables that it covers. The channel axis is the last."""
+    """The product with the longest epilogue that fits, and the variables that it covers. Channels are last."""
     channels = simplified(bind(product.workload.output_shape[-1], product.extents))
     links = list(chain_after(graph, product.result, channels, taken))
     while links:
@@ -143,8 +143,9 @@ def _tensor(graph: Graph, operand: Any, dtype: str) -> Expr:
         if not (np.isfinite(stored).all() if dtype == "float32" else np.array_equal(stored, operand)):
             raise _Unfit
         return as_constant(stored)
-    widening = graph.call(operand, "astype")
-    if widening is not None and (dtype_of(widening.args[0]), dtype_of(operand)) in _WIDENINGS:
+    # The cast may stand after the product, where `graph.call` does not see yet.
+    widening = graph.given(operand)
+    if op_name(widening) == "astype" and (dtype_of(widening.args[0]), dtype_of(operand)) in _WIDENINGS:
         operand = operand if dtype_of(operand) == dtype else widening.args[0]
     if dtype_of(operand) != dtype and (dtype_of(operand), dtype) not in _WIDENINGS:
         raise _Unfit

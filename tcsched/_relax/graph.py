@@ -100,7 +100,7 @@ class Graph:
 
 
 def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
-    """Offer each binding in turn to `rule(graph, var, value)`, which gives a new value or None. Drop what falls dead."""
+    """Offer each binding in turn to `rule(graph, var, value)`, which gives a new value or None."""
     return tidy(_block_pass(lambda block: Graph(block)._rewritten(rule))(mod))
 
 
@@ -179,6 +179,14 @@ def shape_of(expr: Expr) -> tuple[Dim, ...] | None:
     if not is_tensor(expr) or not isinstance(expr.ty.shape, relax.ShapeExpr):
         return None
     return tuple(map(simplified, expr.ty.shape.values))
+
+
+def dims_of(value: Expr) -> list[Dim]:
+    """The shape of a tensor that must have one."""
+    shape = shape_of(value)
+    if shape is None:
+        raise ValueError("an input's shape depends on the model's data")
+    return list(shape)
 
 
 def simplified(dim: Dim) -> Dim:

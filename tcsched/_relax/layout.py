@@ -1,7 +1,7 @@
 """Converting a network to channels last, once.
 
-Each convolution is wrapped in transposes, and every transpose sinks past the operators that do not care about it, until it
-meets the next one and cancels, or reaches a product that can read its operand transposed.
+Each convolution is wrapped in transposes, and every transpose sinks past the operators that do not care about it,
+until it meets the next one and cancels, or reaches a product that can read its operand transposed.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a compiled model says about itself. It is read from the file's bytes, so no driver is needed and no code runs."""
+"""What a compiled model says about itself. It is read from the file's bytes, with no driver and no code run."""
 
 import dataclasses
 import json

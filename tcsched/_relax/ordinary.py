@@ -1,8 +1,10 @@
 """The ordinary path: TVM's own definitions and schedules, for every operator that gets none of our kernels."""
 
+import re
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 from tvm.s_tir import ScheduleError, dlight
@@ -79,7 +81,13 @@ def lower(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
 
 def _with_safe_names(function: Any) -> Any:
     """Tensors and axes are named after the model's, and TVM would write those names into CUDA as they are."""
-    return function
+    renamed: dict[Any, Any] = {}
+
+    def rename(var: Any) -> Any:
+        # The prefix keeps a name clear of CUDA's keywords and macros.
+        return renamed.setdefault(var, tvm.ir.Var("v_" + "_".join(re.findall("[A-Za-z0-9]+", var.name))[:40], var.ty))
+
+    return tvm_ffi.structural_map(function, (tvm.ir.Var, rename))
 
 
 def _scheduled(name: str, function: Any) -> Any:

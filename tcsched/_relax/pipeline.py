@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tcsched._build import build_kernels
-from tcsched._errors import IllegalWorkload, Refused
+from tcsched._errors import IllegalWorkload, Refused, TcschedError
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.read import Log, LogPath, open_log
 from tcsched._relax import ordinary
@@ -39,8 +40,8 @@ class Lowered:
 def pipeline(log: "LogPath | None" = None, gpu: Any = None) -> Any:
     """A pipeline for `tvm.compile(mod, target, relax_pipeline=...)`.
 
-    `log` is a tuning log, read before the shipped ones. `gpu` says whose records to use, for a target that gives an arch
-    alone.
+    `log` is a tuning log, read before the shipped ones. `gpu` says whose records to use, for a target that gives an
+    arch alone.
     """
 
     def run(mod: tvm.IRModule, _context: Any) -> tvm.IRModule:
@@ -53,7 +54,15 @@ def pipeline(log: "LogPath | None" = None, gpu: Any = None) -> Any:
             raise Refused(f"gpu={named} is {named.arch}, but the target is {of_target.arch}.")
         return lower_model(mod, named, target, log).mod
 
+    _let_through_tvm(TcschedError)
     return tvm.transform.module_pass(run, opt_level=0, name="tcsched")
+
+
+def _let_through_tvm(error: type[Exception]) -> None:
+    """An error that leaves a pass becomes a RuntimeError, unless TVM knows its class."""
+    tvm_ffi.register_error(f"tcsched.{error.__name__}", error)
+    for subclass in error.__subclasses__():
+        _let_through_tvm(subclass)
 
 
 def lower_model(mod: tvm.IRModule, gpu: Gpu, target: Any, log: "LogPath | None") -> Lowered:
@@ -84,8 +93,8 @@ def _linked(
     if functions := {name: body for name, body in mod.functions_items() if isinstance(body, tvm.tirx.PrimFunc)}:
         with device_code.compiling():
             libraries.append(tvm.tirx.build(tvm.IRModule(functions), target))
-    for name in functions:
-        mod[name] = relax.ExternFunc(name.name_hint)
+    for name, body in functions.items():
+        mod[name] = relax.ExternFunc(body.attrs["global_symbol"])
     # With no function of its own to build, TVM would add an empty C file, and then need a C compiler to run the model.
     nothing = tvm.tirx.PrimFunc([], tvm.tirx.Evaluate(0))
     mod[_EMPTY_FUNCTION] = nothing.with_attr({"global_symbol": _EMPTY_FUNCTION, "tirx.is_host_func": True})

@@ -60,15 +60,15 @@ def _pytorch(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     import torch
     from torch.utils import _pytree as pytree
 
-    program = torch.export.load(Path(model)) if isinstance(model, str | os.PathLike) else model
+    from tcsched._relax.importers.torch.program import read_program
+
+    program = read_program(Path(model)) if isinstance(model, str | os.PathLike) else model
     tensors = (torch.from_numpy(array.copy()) for array in inputs.values())
     specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
     leaves = [spec.value if hasattr(spec, "value") else next(tensors) for spec in specs]
     args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
     with torch.no_grad():
-        # The graph's own results: a library's output class may not be known to this process.
-        module = program.module()
-        results = pytree.tree_leaves(module(*args, **kwargs))
+        results = pytree.tree_leaves(program.module()(*args, **kwargs))
     tensors = (result for result in results if isinstance(result, torch.Tensor))
     return [(result.float() if result.dtype == torch.bfloat16 else result).numpy() for result in tensors]
 

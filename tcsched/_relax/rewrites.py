@@ -12,7 +12,7 @@ from tcsched._relax.layout import to_channels_last
 
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
-    """Fold constants and batch norm, split attention into products, and name activations. Every value keeps its dtype."""
+    """Fold constants and batch norm, split attention into products, and name activations. Dtypes are kept."""
     mod = decompose(fold_constants(as_dataflow(mod)))
     return recognise_activations(fold_constants(mod))
 

@@ -8,7 +8,7 @@ import tvm
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import dtype_of, simplified
+from tcsched._relax.graph import dims_of, dtype_of, simplified
 from tcsched._relax.importers.shapes import Dynamic, Shape, resolve_shapes, shape_text
 from tcsched._relax.importers.signature import (
     CONVERSION_ERRORS,
@@ -19,7 +19,7 @@ from tcsched._relax.importers.signature import (
     Signature,
     cause,
 )
-from tcsched._relax.importers.values import dims_of, has_shape, named_constant
+from tcsched._relax.importers.values import has_shape, named_constant
 
 
 def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:

@@ -25,14 +25,6 @@ def has_shape(value: Expr) -> bool:
     return shape_of(value) is not None
 
 
-def dims_of(value: Expr) -> list[Dim]:
-    """The shape of a tensor that must have one."""
-    shape = shape_of(value)
-    if shape is None:
-        raise ValueError("an input's shape depends on the model's data")
-    return list(shape)
-
-
 def same_extent(one: Dim, other: Dim) -> bool:
     return same_shape([one], [other])
 

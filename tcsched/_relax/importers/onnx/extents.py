@@ -14,8 +14,8 @@ import onnx
 import tvm
 from tvm import relax, tirx
 
-from tcsched._relax.graph import dtype_of, simplified
-from tcsched._relax.importers.values import dims_of, extent_tensor, is_constant
+from tcsched._relax.graph import dims_of, dtype_of, simplified
+from tcsched._relax.importers.values import extent_tensor, is_constant
 
 _MOST_ELEMENTS = 64
 

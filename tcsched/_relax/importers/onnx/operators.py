@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
-from tcsched._relax.graph import as_constant, cast, dtype_of, simplified
-from tcsched._relax.importers.attention import attention
+from tcsched._relax.attention import attention
+from tcsched._relax.graph import as_constant, cast, dims_of, dtype_of, simplified
 from tcsched._relax.importers.onnx.extents import from_extents
 from tcsched._relax.importers.onnx.node import Converter, Node, stock
-from tcsched._relax.importers.values import dims_of, has_shape, is_constant, same_extent
+from tcsched._relax.importers.values import has_shape, is_constant, same_extent
 
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 # Exporters write "to the end of the axis" as the greatest 32-bit or 64-bit integer.

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from tvm import relax
 
-from tcsched._relax.graph import as_constant, cast, dtype_of
+from tcsched._relax.graph import as_constant, cast, dims_of, dtype_of
 from tcsched._relax.importers.onnx import operators
 from tcsched._relax.importers.onnx.node import Converter, Node, stock
-from tcsched._relax.importers.values import dims_of, is_constant
+from tcsched._relax.importers.values import is_constant
 
 
 def _dequantized(node: Node, first: int, axis: int = 0) -> Any:

@@ -8,12 +8,12 @@ import onnx
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import dtype_of
+from tcsched._relax.graph import dims_of, dtype_of
 from tcsched._relax.importers.onnx import operators, quantized
 from tcsched._relax.importers.onnx.extents import as_array, as_tensor, fold
 from tcsched._relax.importers.onnx.node import STOCK_CONVERTERS, Converter, Node, stock
 from tcsched._relax.importers.signature import CONVERSION_ERRORS, Signature, cause
-from tcsched._relax.importers.values import dims_of, has_shape, is_constant, named_constant
+from tcsched._relax.importers.values import has_shape, is_constant, named_constant
 
 # TVM's table knows no domains. These of its operators are onnxruntime's, and its Attention is not the standard one.
 _STOCK_CONTRIB = ("Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "Gelu", "SkipLayerNormalization")

@@ -15,10 +15,10 @@ from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import cast, dtype_of
-from tcsched._relax.importers.attention import attention
+from tcsched._relax.attention import attention
+from tcsched._relax.graph import cast, dims_of, dtype_of
 from tcsched._relax.importers.signature import CONVERSION_ERRORS, cause
-from tcsched._relax.importers.values import dims_of, extent_tensor, has_shape
+from tcsched._relax.importers.values import extent_tensor, has_shape
 
 aten = torch.ops.aten
 

@@ -4,8 +4,7 @@ from typing import Any
 
 from tvm import relax
 
-from tcsched._relax.graph import cast, dtype_of
-from tcsched._relax.importers.values import dims_of, same_extent
+from tcsched._relax.graph import cast, dims_of, dtype_of, same_shape
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
@@ -45,6 +44,6 @@ def _with_heads_of(query: Any, tensor: Any) -> Any:
     if query.ty.ndim < 3 or tensor.ty.ndim < 3:
         return tensor
     heads, own = dims_of(query)[-3], dims_of(tensor)[-3]
-    if same_extent(heads, own) or same_extent(heads, 1):
+    if same_shape([heads], [own]) or same_shape([heads], [1]):
         return tensor
     return relax.op.repeat(tensor, heads // own, tensor.ty.ndim - 3)
