@@ -26,7 +26,7 @@ LogPath: TypeAlias = "str | os.PathLike[str]"
 
 _COMMENT_MARKS = ("#", "//")
 _MOST_LINES_NAMED = 5
-_EXTENT = re.compile(r"\b(?:[bmnkdhw]|c[io])\s*=\s*\+?([0-9]{1,30})", re.IGNORECASE)
+_EXTENT = re.compile(r"[:,;\s](?:[bmnkdhw]|c[io])\s*=\s*\+?([0-9]{1,30})")
 
 
 class BadLine(NamedTuple):
@@ -43,7 +43,9 @@ class Log:
     def records_of(self, workload: Workload) -> list[Record]:
         """In the order in which they were written, however each spells the spec."""
         alike = self._by_extents.get(_extents(str(workload)), [])
-        return [record for record in alike if workload_of(record) == workload]
+        spellings = {record.workload: record for record in alike}
+        matching = {spec for spec, record in spellings.items() if workload_of(record) == workload}
+        return [record for record in alike if record.workload in matching]
 
     @functools.cached_property
     def _by_extents(self) -> dict[tuple[int, ...], list[Record]]:
@@ -143,8 +145,7 @@ def _decoded(line: str) -> object:
         value, end = _decode_start(line)
     except (ValueError, RecursionError):
         raise BadRecord("it is cut short" if _may_start_a_record(line) else "it is not JSON") from None
-    rest = line[end:].lstrip(", \t")
-    if rest and not rest.startswith(_COMMENT_MARKS):
+    if end < len(line) and (rest := line[end:].lstrip(", \t")) and not rest.startswith(_COMMENT_MARKS):
         raise BadRecord("something follows its JSON value")
     return value
 
@@ -155,7 +156,7 @@ def _may_start_a_record(line: str) -> bool:
 
 
 def _extents(spec: str) -> tuple[int, ...]:
-    return tuple(sorted(map(int, _EXTENT.findall(spec))))
+    return tuple(sorted(map(int, _EXTENT.findall(spec.lower()))))
 
 
 @contextlib.contextmanager

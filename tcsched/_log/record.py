@@ -1,5 +1,6 @@
 """One line of a tuning log."""
 
+import functools
 import json
 import math
 from collections.abc import Iterable, Mapping
@@ -89,32 +90,45 @@ def record_from_json(data: object, line: int = 0) -> Record:
         raise BadRecord("it is not a JSON object")
     if not _KNOWN_KEYS.issuperset(data):
         data = {key.strip().lower(): value for key, value in data.items()}
-    if data.get("format") != LOG_FORMAT:
-        _check_format(data)
-    origin, status = _word(data, "origin"), _word(data, "status")
-    if origin not in (MEASURED, ESTIMATED):
-        raise BadRecord(f"its origin is {origin!r}, not {MEASURED} or {ESTIMATED}")
     get = data.get
-    versions, spread, samples = get("versions"), get("spread"), get("samples")
-    return Record(
-        _text(data, "workload"),
-        _word(data, "gpu"),
-        _word(data, "arch"),
-        _config(get("config")),
-        _whole("template_version", get("template_version", 1)),
-        _optional_text(get("cubin_sha256")),
-        origin,
-        status,
-        _seconds(get("seconds")) if status == OK else None,
-        None if spread is None else _real("spread", spread),
-        0 if samples is None else _whole("samples", samples),
-        _optional_text(get("detail")),
-        _optional_text(get("date")),
-        versions if isinstance(versions, dict) else None,
-        line,
+    if get("format") != LOG_FORMAT:
+        _check_format(data)
+    given = get("config")
+    if not isinstance(given, dict):
+        raise BadRecord("it has no config" if given is None else f"its config is {given!r:.40}, not an object")
+    try:
+        gpu, arch, origin, status, version = _labels(
+            get("gpu"), get("arch"), get("origin"), get("status"), get("template_version", 1)
+        )
+        config = _config(*given, *given.values())
+    except TypeError:  # from the caches, which hash their arguments
+        raise BadRecord("it has a list or an object where a name or a number belongs") from None
+    seconds = _real("seconds", get("seconds")) if status == OK else None
+    if seconds is not None and seconds <= 0:
+        raise BadRecord(f"its seconds is {seconds}, not above zero")
+    cubin, spread, samples, detail, date, versions = map(get, _OPTIONAL_KEYS)
+    return Record._make(
+        (
+            _text("workload", get("workload")),
+            gpu,
+            arch,
+            config,
+            version,
+            None if cubin is None else str(cubin).strip(),
+            origin,
+            status,
+            seconds,
+            None if spread is None else _real("spread", spread),
+            0 if samples is None else _whole("samples", samples),
+            None if detail is None else str(detail).strip(),
+            None if date is None else str(date).strip(),
+            versions if isinstance(versions, dict) else None,
+            line,
+        )
     )
 
 
+_OPTIONAL_KEYS = ("cubin_sha256", "spread", "samples", "detail", "date", "versions")
 _KNOWN_KEYS = frozenset({"format", *Record._fields})
 
 
@@ -129,24 +143,36 @@ def _check_format(data: dict[str, Any]) -> None:
         raise BadRecord(f"there is no format {version}")
 
 
-def _text(data: dict[str, Any], key: str) -> str:
-    value = data.get(key)
-    if isinstance(value, str) and (value := value.strip()):
-        return value
-    raise BadRecord(f"its {key} is {data[key]!r:.40}, not a name" if key in data else f"it has no {key}")
+# A log repeats a few labels and configs many times, so each is checked once. Records share the results.
+@functools.lru_cache(maxsize=1024, typed=True)
+def _labels(gpu: Any, arch: Any, origin: Any, status: Any, version: Any) -> tuple[str, str, str, str, int]:
+    origin = _word("origin", origin)
+    if origin not in (MEASURED, ESTIMATED):
+        raise BadRecord(f"its origin is {origin!r}, not {MEASURED} or {ESTIMATED}")
+    return _word("gpu", gpu), _word("arch", arch), origin, _word("status", status), _whole("template_version", version)
 
 
-def _word(data: dict[str, Any], key: str) -> str:
-    return _text(data, key).lower()
+@functools.lru_cache(maxsize=16384, typed=True)
+def _config(*keys_then_values: Any) -> dict[str, Any]:
+    count = len(keys_then_values) // 2
+    given = {key.strip().lower(): value for key, value in zip(keys_then_values, keys_then_values[count:], strict=False)}
+    template = _word("template", given.pop("template", None))
+    return {"template": template, **{key: _whole(key, value) for key, value in given.items()}}
 
 
-def _optional_text(value: object) -> str | None:
-    return None if value is None else str(value).strip()
+def _text(key: str, value: object) -> str:
+    if isinstance(value, str) and (text := value.strip()):
+        return text
+    raise BadRecord(f"it has no {key}" if value is None else f"its {key} is {value!r:.40}, not a name")
+
+
+def _word(key: str, value: object) -> str:
+    return _text(key, value).lower()
 
 
 def _real(key: str, value: Any) -> float:
     try:
-        if not isinstance(value, bool) and math.isfinite(number := float(value)):
+        if type(value) is not bool and math.isfinite(number := float(value)):
             return number
     except (TypeError, ValueError, OverflowError):
         pass
@@ -159,21 +185,3 @@ def _whole(key: str, value: object) -> int:
     if not (number := _real(key, value)).is_integer():
         raise BadRecord(f"its {key} is {value!r:.40}, not a whole number")
     return int(number)
-
-
-def _seconds(value: object) -> float:
-    if (seconds := _real("seconds", value)) <= 0:
-        raise BadRecord(f"its seconds is {seconds}, not above zero")
-    return seconds
-
-
-def _config(given: object) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise BadRecord("it has no config" if given is None else f"its config is {given!r:.40}, not an object")
-    config = {key.strip().lower(): value for key, value in given.items()}
-    template = _word(config, "template")
-    for key, value in config.items():
-        if type(value) is not int and key != "template":
-            config[key] = _whole(key, value)
-    config["template"] = template
-    return config

@@ -1,17 +1,23 @@
-"""Where candidates run: the emulator, this machine's GPU, or (in rpc.py) others' GPUs."""
+"""Where candidates run: the emulator, this machine's GPU, or (in rpc/) others' GPUs."""
 
+import time
 from collections.abc import Callable
 from typing import Protocol
 
-from tcsched._errors import TcschedError
+from tcsched._errors import Failed, TcschedError
 from tcsched._log.record import CRASH, FAULT, TIMEOUT
 from tcsched._runtime.kernel import Kernel
-from tcsched._tuning.trial import DeviceFacts, Outcome, device_facts, emulator_trial, gpu_trial
+from tcsched._tuning.trial import DeviceFacts, Outcome, device_facts, emulator_trial, gpu_trial, open_gpu
 from tcsched._tuning.worker import Closed, Pool, Worker, WorkerHung, usable_cores
 
-TRIAL_SECONDS = 60.0
-_EMULATOR_TRIAL_SECONDS = 600.0
-START_SECONDS = 120.0
+START_SECONDS = 120.0  # for a new process to import what it needs and open its device
+
+# A trial on a GPU has hung once it has outlasted the sum of these.
+_LEAST_TRIAL_SECONDS = 20.0
+_SECONDS_PER_GB = 15.0  # to draw, copy and compare its tensors
+_RUNS_AT_PEAK_RATE = 1000
+_EMULATED_TRIAL_SECONDS = 600.0
+_START_ATTEMPTS = 3
 
 
 class Runner(Protocol):
@@ -34,18 +40,36 @@ def gives_times(runner: Runner) -> bool:
     return runner.device is not None and not runner.device.is_stand_in
 
 
+def trial_limit(kernel: Kernel, device: DeviceFacts | None) -> float:
+    """The seconds after which a trial counts as hung."""
+    if device is None or device.is_stand_in:
+        return _EMULATED_TRIAL_SECONDS
+    workload = kernel.workload
+    gigabytes = sum(tensor.nbytes_at(workload.extents) for tensor in (*workload.inputs, workload.output)) / 1e9
+    at_peak = workload.macs / kernel.gpu.peak_macs_per_s(workload.accumulate)
+    return _LEAST_TRIAL_SECONDS + _SECONDS_PER_GB * gigabytes + _RUNS_AT_PEAK_RATE * at_peak
+
+
 class LocalRunner:
+    """`prepare` runs first in each new worker, so that starting up is not taken for a hang."""
+
     def __init__(
-        self, trial: Callable[[Kernel, bool], Outcome], device: DeviceFacts | None, width: int, timeout: float
+        self,
+        trial: Callable[[Kernel, bool], Outcome],
+        device: DeviceFacts | None,
+        width: int = 1,
+        prepare: Callable[[], None] | None = None,
     ) -> None:
         self.device, self.width = device, width
-        self._trial, self._timeout = trial, timeout
+        self._trial, self._prepare = trial, prepare
         self._workers = Pool(Worker() for _ in range(width))
 
     def run(self, kernel: Kernel, final: bool) -> Outcome:
         with self._workers.borrowed() as worker:
+            if self._prepare and not worker.is_running:
+                _start(worker, self._prepare)
             try:
-                outcome = worker.call(self._trial, kernel, final, timeout=self._timeout)
+                outcome = worker.call(self._trial, kernel, final, timeout=trial_limit(kernel, self.device))
             except Closed:
                 raise
             except TcschedError as error:
@@ -59,10 +83,25 @@ class LocalRunner:
             worker.close()
 
 
+def _start(worker: Worker, prepare: Callable[[], None]) -> None:
+    """A device that does not open is no fault of a candidate's, so it ends the run and is not logged."""
+    for attempt in reversed(range(_START_ATTEMPTS)):
+        try:
+            worker.call(prepare, timeout=START_SECONDS)
+            return
+        except Closed:
+            raise
+        except TcschedError as error:
+            worker.replace()
+            if not attempt:
+                raise Failed(f"a worker cannot open the GPU: {error}. The records so far are in the log.") from None
+            time.sleep(1)  # the driver may still be clearing up after the last worker
+
+
 def emulator_runner() -> Runner:
-    return LocalRunner(emulator_trial, None, usable_cores(), _EMULATOR_TRIAL_SECONDS)
+    return LocalRunner(emulator_trial, None, usable_cores())
 
 
-def gpu_runner(timeout: float = TRIAL_SECONDS) -> Runner:
+def gpu_runner(device: DeviceFacts | None = None) -> Runner:
     """For this machine's first GPU. Raises NoGpu."""
-    return LocalRunner(gpu_trial, device_facts(), 1, timeout)
+    return LocalRunner(gpu_trial, device or device_facts(), prepare=open_gpu)

@@ -59,6 +59,10 @@ def device_facts() -> DeviceFacts:
     return DeviceFacts(device.name, device.capability, device.sms, device.driver_version, device.is_stand_in)
 
 
+def open_gpu() -> None:
+    open_device().synchronize()
+
+
 def emulator_trial(kernel: Kernel, final: bool) -> Outcome:
     fault = check_kernel(kernel, "emulator", macs=_EMULATED_MACS).fault
     return Outcome(WRONG, fault) if fault else Outcome(OK)

@@ -44,6 +44,10 @@ class Worker:
         self._lock = threading.Lock()
         self._closed = False
 
+    @property
+    def is_running(self) -> bool:
+        return self._child is not None
+
     def call(self, function: Callable[..., Result], *args: Any, timeout: float) -> Result:
         """Run a module-level function there. A TcschedError is raised again here; any other error is a death."""
         with self._lock:

@@ -4,7 +4,6 @@ import json
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,56 +11,32 @@ from tcsched._errors import Failed, Refused
 from tcsched._log.append import create_log
 from tcsched._log.merge import RECORDS_FILE
 from tcsched._log.read import Log, open_log
-from tcsched._log.record import ESTIMATED, MEASURED, Record, config_key
+from tcsched._log.record import ESTIMATED, MEASURED, config_key
 from tcsched._tuning.pack.archive import Pack
+from tcsched._tuning.pack.schedule import Queue, Schedule
 from tcsched._tuning.pack.vendor import read_vendor_times, time_vendors
 from tcsched._tuning.progress import Progress
 from tcsched._tuning.rig import Rig, Trial
 from tcsched._tuning.runners import Runner, gives_times, gpu_runner
-from tcsched._tuning.tally import FINAL_ROUNDS, believed, best_of, failures_by_cause, finalists
+from tcsched._tuning.tally import believed, best_of, failures_by_cause
 from tcsched._workloads.records import Workload
 
 VENDOR_FILE, SUMMARY_FILE = "vendor.jsonl", "summary.json"
 SUMMARY_FORMAT = 1
 
-_FIRST_BATCH, _BATCH = 2, 7
 # The shares of the time by which each phase must end: the first batches, the vendor's libraries, the other candidates.
 _FIRST_ENDS, _VENDOR_ENDS, _SEARCH_ENDS = 0.5, 0.7, 0.88
-_TRIAL_SECONDS = 30.0  # a hang must not cost much of a short loan
-_STAND_IN_TRIAL_SECONDS = 300.0
 _STAND_IN_MACS = 2**27  # the stand-in emulates every block
 
 
-@dataclass
-class _Queue:
-    """One workload's candidates."""
-
-    workload: Workload
-    trials: dict[object, Trial]  # the most promising first
-    records: list[Record]
-    elapsed: float = 0.0
-
-    def untried(self) -> list[Trial]:
-        tried = {config_key(record.config) for record in self.records}
-        return [trial for key, trial in self.trials.items() if key not in tried]
-
-    def finalists(self) -> list[Trial]:
-        return [self.trials[config_key(record.config)]._replace(final=True) for record in finalists(self.records)]
-
-    def run(self, rig: Rig, trials: list[Trial], deadline: float) -> None:
-        started = time.monotonic()
-        self.records += [record for _, record in rig.run(trials, deadline)]
-        self.elapsed += time.monotonic() - started
-
-
 def run_pack(
-    path: Path, out: Path, seconds: float | None, progress: Progress, make_runner: Callable[[], Runner] | None = None
+    path: Path, out: Path, seconds: float | None, progress: Progress, make_runner: Callable[[], Runner] = gpu_runner
 ) -> dict[str, Any]:
     """Records are appended as they come, and a second run into the same folder goes on where the first stopped."""
     started = time.monotonic()
     if seconds is not None and not 0 < seconds < math.inf:
         raise Refused(f"--time must be a number of seconds above 0, not {seconds}.")
-    pack, runner = Pack(path), (make_runner or _local_runner)()
+    pack, runner = Pack(path), make_runner()
     device, timed = runner.device, gives_times(runner)
     assert device is not None
     if device.capability != pack.gpu.capability:
@@ -85,15 +60,14 @@ def run_pack(
         notes.append(f"{skipped} workloads are too large for the stand-in, and were left out.")
     progress.start(f"running {path.name} on the {device.name}", sum(len(queue.untried()) for queue in runnable))
     with Rig(gpu, pack, runner, log.path, progress.advance) as rig:
-        for queue in runnable:
-            queue.run(rig, queue.untried()[: max(0, _FIRST_BATCH - len(queue.records))], by(_FIRST_ENDS))
+        schedule = Schedule(rig, runnable)
+        schedule.start_each(by(_FIRST_ENDS))
         if timed:
-            started_ones = [queue.workload for queue in runnable if queue.records]
-            notes += time_vendors(started_ones, gpu.name, out / VENDOR_FILE, by(_VENDOR_ENDS))
-        _share_time(rig, runnable, by(_SEARCH_ENDS if timed else 1))
-        for _ in range(FINAL_ROUNDS if timed else 0):
-            for queue in runnable:
-                queue.run(rig, queue.finalists(), by(1))
+            workloads = [queue.workload for queue in runnable]
+            notes += time_vendors(workloads, gpu.name, out / VENDOR_FILE, by(_VENDOR_ENDS))
+            schedule.share_time(by(_SEARCH_ENDS))
+            schedule.time_finalists(by(1))
+        schedule.share_time(by(1))
     vendor = read_vendor_times(out / VENDOR_FILE, gpu.name)
     summary = {
         "format": SUMMARY_FORMAT,
@@ -120,12 +94,7 @@ def exit_status(summary: dict[str, Any]) -> int:
     return 0 if tried and all(row["config"] for row in tried) else 1
 
 
-def _local_runner() -> Runner:
-    runner = gpu_runner(_TRIAL_SECONDS)
-    return runner if gives_times(runner) else gpu_runner(_STAND_IN_TRIAL_SECONDS)
-
-
-def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) -> _Queue:
+def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) -> Queue:
     trials: dict[object, Trial] = {config_key(trial.config): trial for trial in pack.trials[workload]}
     records = [
         record
@@ -134,17 +103,10 @@ def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) ->
         and (record.gpu, record.origin) == (gpu, MEASURED if timed else ESTIMATED)
         and record.template_version == pack.template_versions[record.config["template"]]
     ]
-    return _Queue(workload, trials, believed(records))
+    return Queue(workload, trials, believed(records))
 
 
-def _share_time(rig: Rig, queues: list[_Queue], deadline: float) -> None:
-    """The workload that has had the least time goes next, so that a few huge ones cannot use it all."""
-    while time.monotonic() < deadline and (waiting := [queue for queue in queues if queue.untried()]):
-        queue = min(waiting, key=lambda queue: queue.elapsed)
-        queue.run(rig, queue.untried()[:_BATCH], deadline)
-
-
-def _row(queue: _Queue, count: int, vendor: dict[str, Any] | None) -> dict[str, Any]:
+def _row(queue: Queue, count: int, vendor: dict[str, Any] | None) -> dict[str, Any]:
     best = best_of(queue.records)
     return {
         "workload": str(queue.workload),

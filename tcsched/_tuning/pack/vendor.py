@@ -1,7 +1,6 @@
 """Timing cuBLAS and cuDNN beside a pack's kernels, where PyTorch is there."""
 
 import contextlib
-import importlib.util
 import json
 import time
 from collections.abc import Iterable
@@ -12,11 +11,12 @@ from tcsched._errors import TcschedError
 from tcsched._log.append import append_lines
 from tcsched._log.record import MEASURED, now
 from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
-from tcsched._tuning.runners import START_SECONDS, TRIAL_SECONDS
+from tcsched._tuning.runners import START_SECONDS
 from tcsched._tuning.worker import Worker
 from tcsched._workloads.records import Workload
 
 VENDOR_FORMAT = 1
+_VENDOR_SECONDS = 90.0  # the first call also loads the libraries
 
 
 def read_vendor_times(path: Path, gpu: str) -> dict[str, dict[str, Any]]:
@@ -36,8 +36,6 @@ def time_vendors(workloads: Iterable[Workload], gpu: str, path: Path, deadline: 
     waiting = [workload for workload in workloads if str(workload) not in done and not why_no_vendor(workload)]
     if not waiting:
         return []
-    if importlib.util.find_spec("torch") is None:
-        return ["cuBLAS and cuDNN were not timed: PyTorch is not installed."]
     notes = []
     # PyTorch has a process of its own, so that neither its faults nor its memory touch our kernels.
     with contextlib.closing(Worker()) as worker:
@@ -52,7 +50,7 @@ def time_vendors(workloads: Iterable[Workload], gpu: str, path: Path, deadline: 
                 notes.append(f"The time ran out before cuBLAS or cuDNN was timed on {len(waiting) - index} workloads.")
                 break
             try:
-                row = worker.call(_vendor_row, workload, gpu, timeout=TRIAL_SECONDS)
+                row = worker.call(_vendor_row, workload, gpu, timeout=_VENDOR_SECONDS)
             except TcschedError as error:
                 notes.append(f"PyTorch was not timed on {workload}: {error}")
                 worker.replace()

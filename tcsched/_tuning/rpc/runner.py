@@ -13,13 +13,12 @@ from tcsched._errors import Failed, Refused, TcschedError, TcschedWarning
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Kernel
 from tcsched._tuning.rpc.link import count_servers, open_session, run_in_session
-from tcsched._tuning.runners import START_SECONDS, TRIAL_SECONDS, Runner, gives_times
+from tcsched._tuning.runners import START_SECONDS, Runner, gives_times, trial_limit
 from tcsched._tuning.trial import DeviceFacts, Outcome
 from tcsched._tuning.worker import Closed, Worker
 
 _CONNECT_SECONDS = 10.0
 _TRACKER_SECONDS = 60.0
-_ANSWER_SECONDS = TRIAL_SECONDS + 60  # the server stops a trial that hangs, so a longer silence is the network's
 _COMEBACK_SECONDS = 15.0  # how long a run that has lost its last server waits for one
 _MOST_ATTEMPTS = 3  # for one trial, beyond one for each server
 _ADDRESS = re.compile(r"\[?(.+?)\]?:([0-9]{1,5})")
@@ -85,10 +84,12 @@ class RemoteRunner:
         return left_out
 
     def run(self, kernel: Kernel, final: bool) -> Outcome:
+        # The server itself stops a trial that hangs, so a longer silence is the network's.
+        limit = trial_limit(kernel, self.device) + START_SECONDS
         for _ in range(self.width + _MOST_ATTEMPTS):
             worker = self._borrow()
             try:
-                outcome = worker.call(run_in_session, kernel, final, timeout=_ANSWER_SECONDS)
+                outcome = worker.call(run_in_session, kernel, final, timeout=limit)
             except Closed:
                 raise
             except TcschedError as error:

@@ -6,8 +6,8 @@ import json
 
 from tcsched._errors import TcschedError
 from tcsched._runtime.kernel import kernel_from_json
-from tcsched._tuning.runners import START_SECONDS, TRIAL_SECONDS, LocalRunner, Runner
-from tcsched._tuning.trial import device_facts, gpu_trial
+from tcsched._tuning.runners import START_SECONDS, Runner, gpu_runner
+from tcsched._tuning.trial import device_facts
 from tcsched._tuning.worker import Worker
 
 DESCRIBE, RUN = "tcsched.rpc.describe", "tcsched.rpc.run"
@@ -36,4 +36,4 @@ def _runner() -> Runner:
     # The GPU is touched only in workers: TVM's server stops serving for good when a session's process dies.
     with contextlib.closing(Worker()) as worker:
         device = worker.call(device_facts, timeout=START_SECONDS)
-    return LocalRunner(gpu_trial, device, 1, TRIAL_SECONDS)
+    return gpu_runner(device)

@@ -1,0 +1,110 @@
+"""TVM's own tracker and servers, all bound to 127.0.0.1. The servers have the stand-in driver."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from tcsched._errors import Failed, Refused, TcschedWarning
+from tcsched._gpus import resolve_gpu
+from tcsched._log.record import config_key
+from tcsched._tuning.progress import Silent
+from tcsched._tuning.rpc.link import count_servers
+from tcsched._tuning.rpc.runner import remote_runner
+from tcsched.emulator._driver import stand_in_environment
+from tests.log.records import lines
+from tests.tuning.fakes import A100, real_builder, session, tiny_space
+from tests.tuning.test_workers import wait_until
+
+HOST, KEY = "127.0.0.1", "lab"
+# What `python -m tvm.exec.rpc_tracker` and `rpc_server` start in a second process, which would import TVM again.
+TRACKER = f"""
+from tvm.rpc.tracker import PopenTrackerServerState
+tracker = PopenTrackerServerState("{HOST}", 29190, 29290, silent=True)
+print(tracker.port, flush=True)
+tracker.thread.join()
+"""
+SERVER = f"""
+import multiprocessing, sys
+from tvm.rpc.server import PopenRPCServerState
+multiprocessing.set_start_method("fork")
+PopenRPCServerState("{HOST}", 29300, 29400, tracker_addr=("{HOST}", int(sys.argv[1])), key="{KEY}").thread.join()
+"""
+
+
+def kill(process):
+    """The process and its sessions, which share the group that it was started to lead."""
+    if process.poll() is None:
+        os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@pytest.fixture
+def start(tmp_path):
+    with contextlib.ExitStack() as started:
+
+        def start(script, *args, env=os.environ):
+            command = [sys.executable, "-c", script, *map(str, args)]
+            options = {"env": {**env, "TMPDIR": str(tmp_path)}, "cwd": tmp_path, "start_new_session": True}
+            process = started.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, **options))
+            started.callback(kill, process)
+            return process
+
+        yield start
+
+
+def test_two_servers_share_the_trials_and_the_run_outlives_one(tmp_path, start):
+    port = int(start(TRACKER).stdout.readline())
+    servers = [start(SERVER, port, env=stand_in_environment("a100")) for _ in range(2)]
+    wait_until(lambda: count_servers(HOST, port, KEY)[1] == 2)
+
+    class Killer(Silent):
+        def advance(self, record):
+            if len(lines(tmp_path / "log")) == 2:
+                kill(servers[0])
+
+    runner, note = remote_runner(f"{HOST}:{port}", KEY, A100, must_measure=False)
+    assert (runner.width, note) == (2, None)
+    options = {"spaces": tiny_space(tmp_path), "progress": Killer(), "make_builder": real_builder}
+    with pytest.warns(TcschedWarning, match="server was lost"):
+        report = session(tmp_path / "log", runner, "dense:m=64,n=64,k=64", trials=5, **options)
+    records = lines(tmp_path / "log")
+    assert [(one["status"], one["origin"]) for one in records] == [("ok", "estimated")] * 5
+    assert len({config_key(one["config"]) for one in records}) == 5
+    assert "stand-in" in report["device"]
+    wait_until(lambda: count_servers(HOST, port, KEY)[:2] == (1, 1))  # the survivor is free again
+
+
+@pytest.mark.full
+def test_a_wrong_key_a_wrong_gpu_and_the_loss_of_every_server(tmp_path, start):
+    port = int(start(TRACKER).stdout.readline())
+    server = start(SERVER, port, env=stand_in_environment("a100"))
+
+    def connect(key=KEY, gpu=A100, must_measure=False):
+        wait_until(lambda: count_servers(HOST, port, KEY)[1] == 1)
+        return remote_runner(f"{HOST}:{port}", key, gpu, must_measure=must_measure)[0]
+
+    with pytest.raises(Refused, match=r"no server with the key 'lap'\. Its keys: lab"):
+        connect(key="lap")
+    with pytest.raises(Refused, match="it has the A100"):
+        connect(gpu=resolve_gpu("h100"))
+    with pytest.raises(Refused, match="gives no times"):
+        connect(must_measure=True)
+    runner = connect()
+    kill(server)
+    with pytest.warns(TcschedWarning), pytest.raises(Failed, match="every server"):
+        session(tmp_path / "log", runner, trials=2)
+    assert lines(tmp_path / "log") == []
+
+
+def test_a_bad_address_or_a_tracker_that_is_down_is_refused_at_once():
+    with pytest.raises(Refused, match="host:port"):
+        remote_runner(HOST, KEY, A100, must_measure=False)
+    with socket.socket() as unlistening:
+        unlistening.bind((HOST, 0))
+        with pytest.raises(Refused, match="cannot reach the tracker"):
+            remote_runner(f"{HOST}:{unlistening.getsockname()[1]}", KEY, A100, must_measure=False)

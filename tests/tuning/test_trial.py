@@ -1,0 +1,67 @@
+"""The code that only a real GPU reaches, run on the stand-in driver with a made-up clock."""
+
+import dataclasses
+import json
+
+import pytest
+
+from tcsched import _cuda
+from tcsched._build import build_kernel
+from tcsched._errors import Failed
+from tcsched._runtime import timing
+from tcsched._runtime.vendor import VendorTiming
+from tcsched._tuning.pack import vendor
+from tcsched._tuning.trial import gpu_trial
+from tcsched._workloads.spec import as_workload
+from tcsched.emulator._driver import call_on_stand_in
+from tests.log.records import config
+from tests.tuning.fakes import A100, DENSE
+
+MADE_UP_SECONDS = 0.02
+
+
+def trials_on_a_pretend_gpu(kernel):
+    _cuda.LocalDevice.is_stand_in = False
+    timing._seconds_between = lambda *events: MADE_UP_SECONDS
+    loadable = dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
+    unfused = dataclasses.replace(loadable, workload=as_workload(f"{kernel.workload},epilogue=relu"))
+    return gpu_trial(loadable, False), gpu_trial(loadable, True), gpu_trial(unfused, False)
+
+
+def test_a_kernel_is_timed_only_after_it_passes_and_a_finalist_for_longer():
+    kernel = build_kernel(as_workload("dense:m=64,n=64,k=64"), A100, config())
+    first, final, unfused = call_on_stand_in("a100", trials_on_a_pretend_gpu, kernel)
+    assert (first.status, first.seconds, final.seconds) == ("ok", MADE_UP_SECONDS, MADE_UP_SECONDS)
+    assert final.samples == 3 * first.samples > 0
+    assert (unfused.status, unfused.seconds) == ("wrong", None)
+
+
+class InProcess:
+    def call(self, function, *args, timeout):
+        return function(*args)
+
+    def replace(self):
+        pass
+
+    close = replace
+
+
+def test_the_vendors_times_are_written_once_and_a_failure_is_noted(tmp_path, monkeypatch):
+    def time_vendor(workload):
+        if workload.epilogue:
+            raise Failed("out of memory")
+        return VendorTiming("cuBLAS", "2.11", timing.Timing(2e-5, 0.01, 9, 1), timing.Timing(1e-5, 0.01, 9, 1))
+
+    monkeypatch.setattr(vendor, "Worker", InProcess)
+    monkeypatch.setattr(vendor, "why_no_torch", lambda: None)
+    monkeypatch.setattr(vendor, "time_vendor", time_vendor)
+    workloads = [as_workload(DENSE + keys) for keys in (",epilogue=relu", ",accumulate=float16", "")]
+    for _ in range(2):
+        (note,) = vendor.time_vendors(workloads, "h100", tmp_path / "vendor.jsonl", float("inf"))
+        assert "epilogue=relu: out of memory" in note
+    row = json.loads((tmp_path / "vendor.jsonl").read_text())
+    assert (row["workload"], row["seconds"], row["product_seconds"]) == (
+        DENSE,
+        pytest.approx(2e-5),
+        pytest.approx(1e-5),
+    )
