@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto
 NATIVE_SOURCES := $(shell find tcsched -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-full test-peers pack tuning-logs lint clean
+.PHONY: install demo test test-full test-peers test-relay test-install pack tuning-logs lint clean
 
 install: .venv/.native
 
@@ -25,13 +25,16 @@ demo: install
 	$(BIN)/python tutorials/demo.py
 
 test: install
-	$(PYTEST) -m 'not (full or peers or relay)'
+	$(PYTEST) -m 'not (full or install or peers or relay)'
 
 test-full: .venv/.models
-	$(PYTEST) -m 'not (peers or relay)'
+	$(PYTEST) -m 'not (install or peers or relay)'
 
 test-peers: .venv/.peers
 	$(PYTEST) -m peers
+
+test-install: install
+	$(PYTEST) -m install tests/install
 
 pack: install
 	$(BIN)/tcsched pack --gpu h100 --output pack.pyz
@@ -46,6 +49,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 clean:
 	rm -rf .venv .venv-* build dist
