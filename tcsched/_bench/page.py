@@ -52,7 +52,12 @@ def as_html(results: Results, changes: Sequence[Change]) -> str:
     add_plot(add(body, "div", kind="scroll"), results)
     squares = " Squares are cuBLAS and cuDNN, through PyTorch." if any(row.vendor for row in results.ops) else ""
     legend = f"The line is the published peak: {results.dram_gb_per_s:,.0f} GB/s, then the tensor cores' rate."
-    add(body, "p", f"{legend} Circles are tcsched's kernels, numbered as below.{squares}", "faint")
+    add(
+        body,
+        "p",
+        f"{legend} Circles are tcsched's kernels, numbered as below; hover over one for its workload.{squares}",
+        "faint",
+    )
     add(body, "h2", "Workloads")
     _add_table(body, results_table(results), "row")
     if changes:

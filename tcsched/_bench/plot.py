@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element, SubElement
 from tcsched._bench.results import MEASURED, Results
 
 _WIDTH, _HEIGHT = 900, 460
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 880, 20, 405
-_LABEL_SIZE = (16, 12)  # about the room that a row's number takes
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 865, 20, 405
+_LABEL_ROOM = (14, 10)  # a row's number is left out if a mark or another number is this near its middle
 
 
 def add(parent: Element, tag: str, text: str | None = None, kind: str | None = None, **attributes: object) -> Element:
@@ -25,7 +25,8 @@ def add_plot(parent: Element, results: Results) -> None:
     if not points:
         return
     slope = results.dram_gb_per_s / 1000  # TFLOP/s for each FLOP a byte
-    peaks = sorted({row.peak_tflops for _, row, _ in points})
+    sums = {row.peak_tflops: row.accumulate for _, row, _ in points}
+    peaks = sorted(sums)
     theirs = [
         (row, tflops * (row.seconds or 0) / row.vendor_seconds) for _, row, tflops in points if row.vendor_seconds
     ]
@@ -54,11 +55,11 @@ def add_plot(parent: Element, results: Results) -> None:
     for peak in peaks:
         corners = ((x_ticks[0], x_ticks[0] * slope), (peak / slope, peak), (x_ticks[-1], peak))
         add(svg, "polyline", kind="roof", points=" ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in corners))
-        add(svg, "text", f"peak {peak:,.0f}", "end", x=_RIGHT - 6, y=y(peak) - 6)
+        add(svg, "text", f"{sums[peak]} sums: {peak:,.0f}", "end", x=_RIGHT - 6, y=y(peak) - 6)
     for row, rate in theirs:
         mark = add(svg, "rect", kind="vendor", x=x(row.flops_per_byte) - 4, y=y(rate) - 4, width=8, height=8)
         add(mark, "title", f"{row.vendor}: {row.workload}: {rate:,.1f} TFLOP/s")
-    labelled: list[tuple[float, float]] = []
+    taken = [(x(row.flops_per_byte), y(rate)) for row, rate in (*(point[1:] for point in points), *theirs)]
     for number, row, rate in points:
         place = x(row.flops_per_byte), y(rate)
         link = add(svg, "a", href=f"#row{number}")
@@ -71,9 +72,11 @@ def add_plot(parent: Element, results: Results) -> None:
             cy=place[1],
             r=4,
         )
-        if not any(abs(place[0] - a) < _LABEL_SIZE[0] and abs(place[1] - b) < _LABEL_SIZE[1] for a, b in labelled):
-            add(link, "text", str(number), "number", x=place[0] + 6, y=place[1] + 12)
-            labelled.append(place)
+        for label in ((place[0] + _LABEL_ROOM[0] + 1, place[1]), (place[0] - _LABEL_ROOM[0] - 1, place[1])):
+            if not any(abs(label[0] - a) < _LABEL_ROOM[0] and abs(label[1] - b) < _LABEL_ROOM[1] for a, b in taken):
+                add(link, "text", str(number), "number middle", x=label[0], y=label[1] + 4)
+                taken.append(label)
+                break
 
 
 def _log_axis(values: Sequence[float], start: int, end: int) -> tuple[Callable[[float], float], list[float]]:

@@ -24,6 +24,7 @@ class Row:
     config: dict[str, Any]
     origin: str  # of the config, not of the time
     passed: bool
+    sampled: bool
     check: str
     seconds: float | None = None  # on the device: the median, or the estimate
     spread: float | None = None  # the interquartile range, as a share of the median
@@ -31,6 +32,7 @@ class Row:
     wall_spread: float | None = None
     tflops: float | None = None
     roofline_share: float | None = None
+    accumulate: str  # the dtype of the sums, which sets the peak
     peak_tflops: float
     flops_per_byte: float
     bound: str  # "compute" or "memory"

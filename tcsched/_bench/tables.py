@@ -9,6 +9,7 @@ from tcsched._bench.results import MEASURED, Results, Row
 from tcsched._configs.complete import describe
 
 _NO_VALUE = "-"
+_DESCRIPTION = ("workload", "count", "check", "config", "origin")
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ def results_table(results: Results) -> Table:
     columns: dict[str, Callable[[Row], str]] = {
         "workload": lambda row: row.workload,
         "count": lambda row: str(row.count),
-        "check": lambda row: ("ok, sampled" if "sampled" in row.check else "ok") if row.passed else "FAILED",
+        "check": lambda row: ("ok, sampled" if row.sampled else "ok") if row.passed else "FAILED",
     }
     if results.timing == MEASURED:
         columns["device µs"] = lambda row: _time(row.seconds, row.spread)
@@ -48,6 +49,18 @@ def results_table(results: Results) -> Table:
     columns["config"] = lambda row: describe(row.config)
     columns["origin"] = lambda row: row.origin
     return Table(list(columns), [[cell(row) for cell in columns.values()] for row in results.ops])
+
+
+def narrow_tables(results: Results) -> list[Table]:
+    """For a terminal: what each workload is, and then its figures, under the same numbers."""
+    whole = results_table(results)
+
+    def part(*, described: bool) -> Table:
+        places = [place for place, column in enumerate(whole.columns) if (column in _DESCRIPTION) == described]
+        rows = [[str(number), *(row[place] for place in places)] for number, row in enumerate(whole.rows, start=1)]
+        return Table(["#", *(whole.columns[place] for place in places)], rows)
+
+    return [part(described=True), part(described=False)]
 
 
 def changes_table(results: Results, changes: Sequence[Change]) -> Table:

@@ -56,14 +56,11 @@ def command(
     regressions = sum(change.is_regression for change in changes)
 
     if not as_json:
-        table = tables.results_table(results)
-        common.print_table(table.columns, table.rows)
-        click.echo("\n".join(tables.summary(results)))
-    if changes and not as_json:
-        table = tables.changes_table(results, changes)
-        click.echo()
-        common.print_table(table.columns, table.rows)
-        click.echo(f"Regressions beyond the noise: {regressions}.")
+        for table in tables.narrow_tables(results) + ([tables.changes_table(results, changes)] if old else []):
+            common.print_table(table.columns, table.rows)
+            click.echo()
+        verdict = [f"Regressions beyond the noise: {regressions}."] if old else []
+        click.echo("\n".join(tables.summary(results) + verdict))
     for path in outputs:
         files.write(path, results, changes)
     if as_json:

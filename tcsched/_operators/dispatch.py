@@ -32,24 +32,23 @@ def dispatch(options: tuple[Any, ...], tensors: Sequence[Any], copy: bool) -> An
 
 def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
     x, out = tensors[0], tensors[_OUT]
-    framework = FRAMEWORK_OF_TYPE.get(type(x)) or framework_of("x", x)
-    key, addresses, held = [options, framework, registry_state()], [], []
+    framework = FRAMEWORK_OF_TYPE.get(kind := type(x)) or framework_of("x", x)
+    key: list[Any] = []
+    seen = []  # of each tensor that was given
     try:
         stream = framework.stream(x)
         for tensor in tensors:
             if tensor is None:
-                address, layout, keeper = 0, None, None
-            else:
-                if FRAMEWORK_OF_TYPE.get(type(tensor)) is not framework:
-                    _require_one_framework(framework, tensors)
-                address, layout, keeper = framework.glance(tensor, stream)
-                held.append(keeper)
-            key.append(layout)
-            addresses.append(address)
+                key.append(None)
+                continue
+            if type(tensor) is not kind and FRAMEWORK_OF_TYPE.get(type(tensor)) is not framework:
+                _require_one_framework(framework, tensors)
+            seen.append(glance := framework.glance(tensor, stream))
+            key.append(glance[1])
     except _EXPORT_ERRORS as error:
-        raise _not_exported(TENSORS[len(addresses)], error) from None
+        raise _not_exported(TENSORS[len(key)], error) from None
     try:
-        plan = PLANS.get(tuple(key))
+        plan = PLANS.get(whole_key := (options, framework, registry_state(), *key))
     except TypeError:
         raise Refused(f"an option is of a wrong type: {options[1:]!r}.") from None
     if plan is None:
@@ -58,39 +57,39 @@ def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
         if call.reading.zero_operands and 0 not in call.reading.out_shape:
             zeros = (framework.zeros(x, shape, layouts["x"].dtype) for shape in call.reading.zero_operands)
             return _run(options, (*zeros, *tensors[2:]))
-        plan = PLANS[tuple(key)] = make_plan(call, Options(*options), layouts["x"])
+        plan = PLANS[whole_key] = make_plan(call, Options(*options), framework, layouts)
 
     if out is not None:
-        result, out_address = out, addresses[_OUT]
+        result, out_address = out, seen[-1][0]
     elif plan.out_axes and not framework.can_permute:
         raise NeedsCopy("x", f"is a permuted view, and {framework.name} cannot give the output as one")
     else:
-        result = framework.empty(x, plan.out_shape, plan.out_dtype)
+        result = plan.allocate(x)
         out_address = framework.address(result, stream)
     if plan.launch:
-        arguments = _kernel_addresses(plan, addresses, out_address)
+        arguments = _kernel_addresses(plan, seen, out_address)
         if plan.workspace_bytes:
-            held.append(framework.workspace(x, plan.workspace_bytes, stream))
-            arguments.append(framework.address(held[-1], stream))
+            workspace = framework.workspace(x, plan.workspace_bytes, stream)
+            arguments.append(framework.address(workspace, stream))
         plan.launch(arguments, stream)
         if not framework.has_streams and plan.device:
             plan.device.synchronize(stream)
     return framework.permuted(result, plan.out_axes) if plan.out_axes and out is None else result
 
 
-def _kernel_addresses(plan: Plan, addresses: list[int], out: int) -> list[int]:
+def _kernel_addresses(plan: Plan, seen: list[tuple[int, Any, Any]], out: int) -> list[int]:
     """The inputs' addresses, then the output's. Each tensor is contiguous by now, so ranges that meet do overlap."""
     if out % ALIGNMENT:
         raise _misaligned("out", out)
     arguments, out_end = [], out + plan.out_bytes
-    for place, nbytes in plan.inputs:
-        address = addresses[place]
+    for name, place, nbytes in plan.inputs:
+        address = seen[place][0]
         if address % ALIGNMENT:
-            raise _misaligned(TENSORS[place], address)
+            raise _misaligned(name, address)
         if address < out_end and out < address + nbytes:
-            raise NeedsCopy("out", f"overlaps {TENSORS[place]}")
+            raise NeedsCopy("out", f"overlaps {name}")
         if not address:
-            raise Refused(f"{TENSORS[place]} has no memory behind it.")
+            raise Refused(f"{name} has no memory behind it.")
         arguments.append(address)
     arguments.append(out)
     return arguments

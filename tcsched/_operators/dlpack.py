@@ -21,7 +21,7 @@ _NAMED_CODES = {6: "bool", 10: "float8_e4m3fn", 12: "float8_e5m2"}
 # DLTensor: data, then device, ndim and dtype as they are, then shape, strides and byte_offset. A versioned one follows
 # its version, two pointers and its flags.
 _read_tensor = struct.Struct("=Q8si4sQQQ").unpack_from
-_read_versioned = struct.Struct("=I20xQQ8si4sQQQ").unpack_from
+_read_head, _HEAD_BYTES = struct.Struct("=I20xQ").unpack_from, 32
 # Reading through one view of the whole address space is several times faster than ctypes' own structures.
 _MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(0)
 
@@ -29,8 +29,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-# All but a tensor's address, undecoded, to serve as a key: version, flags, device, dtype, shape and strides.
-Fields: TypeAlias = tuple[int, int, bytes, bytes, bytes, bytes]
+# All but a tensor's address, undecoded, to serve as a key: flags, device, dtype, shape and strides.
+Fields: TypeAlias = tuple[int, bytes, bytes, bytes, bytes]
 
 
 @dataclass(frozen=True)
@@ -62,24 +62,23 @@ def read_capsule(capsule: Any) -> tuple[int, Fields]:
     try:
         pointer = _capsule_pointer(capsule, b"dltensor_versioned")
     except ValueError:
-        return read_unversioned(capsule)
-    major, flags, data, device, ndim, dtype, shape, strides, offset = _read_versioned(_MEMORY, pointer)
+        return read_tensor(_capsule_pointer(capsule, b"dltensor"))
+    major, flags = _read_head(_MEMORY, pointer)
     if major != VERSION[0]:
         raise Refused(f"the tensor speaks DLPack {major}, and tcsched reads DLPack {VERSION[0]}.")
-    span = 8 * ndim
-    strides = _MEMORY[strides : strides + span] if strides else b""
-    return data + offset, (major, flags, device, dtype, _MEMORY[shape : shape + span], strides)
+    return read_tensor(pointer + _HEAD_BYTES, flags)
 
 
-def read_unversioned(capsule: Any) -> tuple[int, Fields]:
-    data, device, ndim, dtype, shape, strides, offset = _read_tensor(_MEMORY, _capsule_pointer(capsule, b"dltensor"))
+def read_tensor(pointer: int, flags: int = 0) -> tuple[int, Fields]:
+    """The same, from the address of a DLTensor."""
+    data, device, ndim, dtype, shape, strides, offset = _read_tensor(_MEMORY, pointer)
     span = 8 * ndim
     strides = _MEMORY[strides : strides + span] if strides else b""
-    return data + offset, (0, 0, device, dtype, _MEMORY[shape : shape + span], strides)
+    return data + offset, (flags, device, dtype, _MEMORY[shape : shape + span], strides)
 
 
 def layout_of(fields: Fields) -> Layout:
-    _, flags, device, dtype, shape_bytes, stride_bytes = fields
+    flags, device, dtype, shape_bytes, stride_bytes = fields
     shape, strides = (tuple(memoryview(raw).cast("q")) for raw in (shape_bytes, stride_bytes))
     compact = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
     # What is written to a producer's copy would be lost.

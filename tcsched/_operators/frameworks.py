@@ -1,8 +1,10 @@
 """What DLPack leaves to each framework: its current stream, and how to allocate, copy and permute its tensors."""
 
+import functools
 import importlib
+import operator
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from tcsched._errors import Refused
@@ -10,6 +12,8 @@ from tcsched._operators import dlpack
 from tcsched._versions import require_pinned_tvm
 
 Shape = tuple[int, ...]
+
+_TVM_OBJECT_HEADER_BYTES = 24  # by the ffi's C ABI, a tensor's DLTensor follows it
 
 
 class Framework:
@@ -41,21 +45,22 @@ class Framework:
     def address(self, fresh: Any, stream: int | None) -> int:
         return self.glance(fresh, stream)[0]
 
-    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
-        return self._make("empty", like, shape, dtype)
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
+        """A function from a tensor to a new one on its device. A plan keeps it, with its arguments converted."""
+        return functools.partial(self._make, "empty", shape=shape, dtype=dtype)
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
         return self._make("zeros", like, shape, dtype)
 
     def workspace(self, like: Any, nbytes: int, stream: int | None) -> Any:
         """Memory that may be dropped as soon as the launch is enqueued."""
-        return self.empty(like, (nbytes,), "int8")
+        return self.allocator((nbytes,), "int8")(like)
 
     def permuted(self, tensor: Any, axes: Shape) -> Any:
         return self._namespace(tensor).permute_dims(tensor, axes)
 
     def packed_copy(self, tensor: Any, shape: Shape, dtype: str) -> Any:
-        copy = self.empty(tensor, shape, dtype)
+        copy = self.allocator(shape, dtype)(tensor)
         self.assign(copy, tensor)
         return copy
 
@@ -143,8 +148,8 @@ class _Torch(Framework):
     def address(self, fresh: Any, stream: int | None) -> int:
         return fresh.data_ptr()
 
-    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
-        return like.new_empty(shape, dtype=self._dtypes[dtype])
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
+        return operator.methodcaller("new_empty", shape, dtype=self._dtypes[dtype])
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
         return like.new_zeros(shape, dtype=self._dtypes[dtype])
@@ -164,18 +169,23 @@ class _Tvm(Framework):
         self._of_thread = threading.local()
 
     def stream(self, tensor: Any) -> int | None:
-        device = tensor.device
-        return self._ffi.get_raw_stream(device) if device.dlpack_device_type() == dlpack.CUDA else None
+        on_gpu = tensor.__dlpack_device__()[0] == dlpack.CUDA
+        return self._ffi.get_raw_stream(tensor.device) if on_gpu else None
 
     def export(self, tensor: Any, stream: int | None) -> Any:
-        return tensor.__dlpack__()  # a TVM tensor has no flags, and no stream but the current one
+        return tensor.__dlpack__()  # TVM has no stream but the current one
 
     def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
-        address, fields = dlpack.read_unversioned(tensor.__dlpack__())
+        address, fields = dlpack.read_tensor(tensor.__chandle__() + _TVM_OBJECT_HEADER_BYTES)
         return address, fields, None
 
-    def empty(self, like: Any, shape: Shape, dtype: str) -> Any:
-        return self._runtime.empty(shape, dtype, like.device)
+    def address(self, fresh: Any, stream: int | None) -> int:
+        return fresh.data_ptr()
+
+    def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
+        allocate = self._ffi.get_global_func("runtime.TVMTensorAllocWithScope")  # what tvm.runtime.empty calls
+        own_shape, own_dtype = self._ffi.Shape(shape), self._ffi.dtype(dtype)
+        return lambda like: allocate(own_shape, own_dtype, like.device, None)
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
         return self._runtime.tensor(importlib.import_module("numpy").zeros(shape, dtype), like.device)

@@ -16,6 +16,7 @@ from tcsched._gpus import GPUS, Gpu, describe_device
 from tcsched._legality import require_legal
 from tcsched._operators import dlpack
 from tcsched._operators.dlpack import Layout
+from tcsched._operators.frameworks import Framework
 from tcsched._operators.shapes import Reading, from_text_keys, stored_order
 from tcsched._runtime.call import DEVICES, call_kernel
 from tcsched._runtime.gpu import Device, open_device
@@ -57,10 +58,9 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class Plan:
     launch: Launcher | None  # None if the output is empty
-    inputs: tuple[tuple[int, int], ...]  # of each: its place in TENSORS, and its bytes
-    out_shape: tuple[int, ...]  # as it lies in memory
+    inputs: tuple[tuple[str, int, int], ...]  # of each: its argument, that one's place among those given, and its bytes
+    allocate: Callable[[Any], Any]  # gives the output as it lies in memory
     out_axes: tuple[int, ...] | None  # the permutation that gives the caller's view, if one is needed
-    out_dtype: str
     out_bytes: int
     workspace_bytes: int
     device: Device | None  # None in the emulator
@@ -86,9 +86,9 @@ def check_call(options: Options, layouts: Mapping[str, Layout]) -> Call:
     return Call(workload, reading, names)
 
 
-def make_plan(call: Call, options: Options, x: Layout) -> Plan:
+def make_plan(call: Call, options: Options, framework: Framework, layouts: Mapping[str, Layout]) -> Plan:
     workload, reading = call.workload, call.reading
-    device = None if options.device == "emulator" else open_device(x.device[1])
+    device = None if options.device == "emulator" else open_device(layouts["x"].device[1])
     launch, workspace_bytes = None, 0
     if 0 not in reading.out_shape:
         kernel = build(str(workload), _gpu_of(device), log=options.log)
@@ -98,10 +98,9 @@ def make_plan(call: Call, options: Options, x: Layout) -> Plan:
     sizes = (tensor.nbytes_at({}) for tensor in workload.inputs)
     return Plan(
         launch=launch,
-        inputs=tuple(zip(map(TENSORS.index, call.names), sizes, strict=True)),
-        out_shape=tuple(reading.out_shape[axis] for axis in reading.out_order),
+        inputs=tuple(zip(call.names, map(list(layouts).index, call.names), sizes, strict=True)),
+        allocate=framework.allocator(tuple(reading.out_shape[axis] for axis in reading.out_order), workload.out),
         out_axes=None if axes == tuple(sorted(axes)) else axes,
-        out_dtype=workload.out,
         out_bytes=workload.output.nbytes_at({}),
         workspace_bytes=workspace_bytes,
         device=device,

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._runtime import check_blocks
+from tcsched._gpus import GPUS
 from tcsched._runtime.check import check_kernel
+from tcsched._runtime.emulated import emulate
+from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import call_on_stand_in
 
@@ -24,6 +26,11 @@ CASES = {
         {"block_m": 32, "block_n": 32},
     ),
     "transposed": ("conv2d_transpose:n=1,h=9,w=9,ci=16,co=40,kernel=3,stride=2,pad=1", "a100", SMALL_TILE),
+    "persistent": (
+        "dense:m=600,n=200,k=128",
+        replace(GPUS["h100"], sms=2),
+        {"template": "wgmma", "block_m": 64, "block_n": 64},
+    ),
     "dynamic": ("dense:m=150,n=96,k=64,dynamic=m", "a100", SMALL_TILE),
 }
 
@@ -83,21 +90,21 @@ def test_a_kernel_that_is_right_only_at_its_typical_extent_fails():
     assert " and m=" in check_kernel(fixed_grid).fault
 
 
-def test_the_last_row_of_more_than_2_to_the_31_outputs_is_run_and_right(monkeypatch):
-    samples = []
+def test_a_persistent_kernel_is_sampled_by_the_tile_and_not_by_the_block():
+    kernel = built("persistent")
+    check = check_kernel(kernel, macs=SAMPLE)
+    assert kernel.launches[0].grid[0] <= 4
+    assert check.outputs_checked < check.outputs_total / 4
 
-    def recorded(kernel, tiles, extents, inputs, **options):
-        samples.append((inputs, run_sample(kernel, tiles, extents, inputs, **options)))
-        return samples[-1][1]
 
-    run_sample = check_blocks.run_sample
-    monkeypatch.setattr(check_blocks, "run_sample", recorded)
-    check = check_kernel(tcsched.build("dense:m=65552,n=32768,k=16"), macs=2**20)
+def test_the_last_row_of_more_than_2_to_the_31_outputs_is_right():
+    kernel = tcsched.build("dense:m=65552,n=32768,k=16", "a100")
+    check = check_kernel(kernel, macs=2**20)
     assert (check.fault, check.sampled, check.outputs_total) == (None, True, 65552 * 32768)
-    (x, w), sample = samples[0]
-    expected = w[-16:].astype(np.float32) @ x[-1].astype(np.float32)
-    assert expected.any()
-    np.testing.assert_array_equal(sample.output[-1, -16:], expected)
+    x, w = sample_inputs(kernel.workload, exact=True)
+    across = -(-32768 // kernel.config["block_n"])
+    output = emulate(kernel, [x, w], blocks=lambda _, grid: range(grid[0] - across, grid[0])).output
+    np.testing.assert_array_equal(output[-1], w.astype(np.float32) @ x[-1].astype(np.float32))
 
 
 def faults_on_the_gpu(kernels):
