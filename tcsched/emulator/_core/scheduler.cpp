@@ -94,9 +94,9 @@ void take_turn(Warp& warp) {
   std::string detail = "no thread can go on";
   for (const auto& [line, names] : warps_by_line) detail += format("; at line %u waits warp %s", line, names.c_str());
   for (const auto& [offset, barrier] : block.mbarriers)
-    if (barrier.pending != barrier.expected || barrier.pending_bytes)
+    if (barrier.pending != barrier.expected || barrier.pending_bytes || !barrier.in_flight.empty())
       detail += format("; the mbarrier at %#x lacks %u of %u arrivals and %" PRId64 " bytes in phase %u", offset,
-                       barrier.pending, barrier.expected, barrier.pending_bytes, barrier.phase);
+                       barrier.pending - barrier.arrivals_in_flight, barrier.expected, barrier.pending_bytes, barrier.phase);
   fail_at_path(*first, "deadlock", detail);
 }
 
@@ -118,7 +118,7 @@ std::string describe(const Block& block, const Fault& fault, u32 warp, u32 line)
   const u32* size = block.launch.block;
   const u32 thread = warp * kLanes + fault.lane;
   std::string text = std::string(fault.kind) + ": " + fault.detail;
-  if (block.unwritten_read_line)
+  if (block.unwritten_read_line && std::string(fault.kind) != "race")
     text += format(" (line %u read shared address %#x before anything wrote it)", block.unwritten_read_line,
                    block.unwritten_read_offset);
   return text + "\n  in kernel " + block.program.name +

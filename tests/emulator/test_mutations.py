@@ -1,0 +1,104 @@
+"""Every barrier, wait, fence and bounds predicate of every template is needed, or is harmless for a stated reason.
+
+A new template joins by adding cases. `pytest -s` prints the verdicts.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tcsched
+from tcsched._runtime.emulated import emulate
+from tcsched._workloads.samples import mismatch, sample_inputs
+from tcsched.emulator import KernelFault
+from tests.emulator.mutants import mutants, next_uses_of_shared_memory
+
+WARPS = {"block_m": 32, "block_n": 32, "block_k": 32, "warps_m": 2, "warps_n": 1, "stages": 3, "split_k": 1}
+WARPGROUPS = {"block_m": 128, "block_n": 64, "warps_m": 8, "stages": 2, "split_k": 1}
+# The last tile of each dimension is nearly empty, so that bounds matter, and K takes every stage more than once.
+DENSE = "dense:m=33,n=40,k=200,epilogue=bias"
+CONV = "conv2d:n=1,h=3,w=11,ci=24,co=40,kernel=3,pad=1"
+CASES = {
+    "wmma with cp.async": (DENSE, "a100", {"template": "wmma", **WARPS}),
+    "wmma through registers": (CONV, "t4", {"template": "wmma", **WARPS, "stages": 2}),
+    "mma": (DENSE, "a100", {"template": "mma", **WARPS}),
+    "mma with a split reduction": (CONV, "a100", {"template": "mma", **WARPS, "split_k": 2}),
+    "mma in int8": (
+        "dense:m=33,n=48,k=400,dtype=int8",
+        "a100",
+        {"template": "mma", **WARPS, "block_k": 64},
+    ),
+    "wgmma with TMA": ("dense:m=129,n=72,k=328,epilogue=bias", "h100", {"template": "wgmma", **WARPGROUPS}),
+    "wgmma with cp.async": (
+        "conv2d:n=1,h=3,w=43,ci=24,co=72,kernel=3,pad=1",
+        "h100",
+        {"template": "wgmma", **WARPGROUPS, "stages": 3},
+    ),
+}
+
+
+def build(case):
+    kernel = tcsched.build(*CASES[case])
+    if kernel.config["template"] != "wgmma":
+        return kernel
+    # One persistent block takes all the tiles, so that it has to reuse its buffers.
+    return replace(kernel, launches=(replace(kernel.launches[0], grid=(1, 1, 1)), *kernel.launches[1:]))
+
+
+def bytes_moved(emulation, *opcodes):
+    return sum(
+        line.global_bytes for run in emulation.runs for line in run.counters.lines if line.opcode.startswith(opcodes)
+    )
+
+
+def why_harmless(mutant, original, mutated):
+    """The reason why a mutant that raised no fault and changed no output is right on a GPU too, if there is one."""
+    if mutant.kind == "bounds":
+        if bytes_moved(mutated, "st", "wmma.store") != bytes_moved(original, "st", "wmma.store"):
+            return None
+        if bytes_moved(mutated, "") == bytes_moved(original, ""):
+            return "the predicate holds for every thread at this shape"
+        return "the extra loads stay inside the tensor, and their values reach no output"
+    uses = next_uses_of_shared_memory(mutant)
+    if not uses and mutant.kind.removeprefix("short ").startswith(("bar.warp.sync", "cp.async.wait")):
+        return "the thread never touches shared memory again"
+    if mutant.kind == "bar.warp.sync" and all(".sync.aligned" in use for use in uses):
+        return "the next access is a .sync.aligned one, which waits for the warp's lanes by itself"
+    return None
+
+
+def verdict(kernel, mutant, inputs, original):
+    try:
+        mutated = emulate(replace(kernel, ptx=mutant.ptx), inputs, threads=1)
+    except KernelFault as fault:
+        return f"caught: {fault.kind}"
+    if np.array_equal(mutated.output, original.output):
+        reason = why_harmless(mutant, original, mutated)
+        return reason and f"harmless: {reason}"
+    # A load of the wrong element is no fault in itself. A missing wait must be one, whatever the values.
+    return "caught: wrong result" if mutant.kind == "bounds" else None
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_mutant_is_caught_or_harmless(case):
+    kernel = build(case)
+    inputs = sample_inputs(kernel.workload, exact=True)
+    original = emulate(kernel, inputs)
+    assert mismatch(kernel.workload, inputs, original.output, exact=True) is None
+    verdicts = {mutant: verdict(kernel, mutant, inputs, original) for mutant in mutants(kernel.ptx)}
+    assert [str(mutant) for mutant, found in verdicts.items() if not found] == []
+    print(f"\n{case}: {dict(Counter(verdicts.values()))}")
+
+    # The reasons must stay the exception, for bounds and for synchronization alike.
+    for is_bounds in (True, False):
+        caught = [
+            found.startswith("caught") for mutant, found in verdicts.items() if (mutant.kind == "bounds") == is_bounds
+        ]
+        assert sum(caught) > len(caught) / 2
+
+
+def test_every_template_has_a_case():
+    offered = {config["template"] for gpu in ("t4", "h100") for config in tcsched.space("dense:m=64,n=64,k=64", gpu)}
+    assert offered == {config["template"] for _, _, config in CASES.values()}

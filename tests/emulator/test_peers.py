@@ -1,0 +1,81 @@
+"""Outside witnesses. These kernels are known to be right on GPUs, so they test our reading of the PTX ISA."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tcsched.emulator._arrays import lazy_zeros
+from tcsched.emulator._run import run
+
+pytestmark = pytest.mark.peers
+
+SIZES = (272, 304, 400)  # no tile divides any of them
+LAYOUTS = [(False, True), (False, False), (True, True), (True, False)]
+TILES = [
+    {"tile": (128, 128, 64), "warps": 8, "stages": 3},
+    {"tile": (64, 64, 32), "warps": 4, "stages": 4},
+    {"tile": (64, 256, 128), "warps": 4, "stages": 2},
+    {"tile": (128, 32, 32), "warps": 4, "stages": 1},
+]
+ENGINES = {
+    "sm_80": ({"capability": 80}, ["mma.sync"]),
+    "sm_90": ({"capability": 90}, ["wgmma.mma_async"]),
+    "sm_90 tma": ({"capability": 90, "tma": True}, ["wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier.try_wait"]),
+}
+
+
+def check_product(kernel, dtype, transpose_a, transpose_b, opcodes, checks=True):
+    m, n, k = SIZES
+    generator = np.random.default_rng(0)
+    limit = 128 if dtype == "int8" else 8
+    left, right = generator.integers(-limit, limit, (m, k)), generator.integers(-limit, limit, (k, n))
+    a, b = (
+        np.ascontiguousarray(values.T if transposed else values, dtype)
+        for values, transposed in ((left, transpose_a), (right, transpose_b))
+    )
+    c = lazy_zeros((m, n), "int32" if dtype == "int8" else "float32")
+    result = run(
+        kernel.ptx,
+        grid=kernel.grid,
+        block=kernel.threads,
+        args=kernel.arguments(a, b, c),
+        shared_bytes=kernel.shared_bytes,
+        memory=[a, b, c],
+        checks=checks,
+    )
+    np.testing.assert_array_equal(c, left.astype(float) @ right)
+    for opcode in opcodes:
+        assert any(line.opcode.startswith(opcode) for line in result.counters.lines), opcode
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "x".join(map(str, tile["tile"])))
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), LAYOUTS)
+def test_triton_matches_numpy(engine, dtype, tile, transpose_a, transpose_b):
+    from benchmarks.peers.triton_gemm import triton_gemm
+
+    options, opcodes = ENGINES[engine]
+    kernel = triton_gemm(SIZES, dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b, **tile, **options)
+    if "tma" in options:
+        # Triton puts no fence between mbarrier.init and the copy. NVIDIA's guide asks for one, and so do we.
+        check_product(kernel, dtype, transpose_a, transpose_b, opcodes, checks=False)
+        kernel = replace(kernel, ptx=re.sub(r"mbarrier\.init[^;]*;", r"\g<0> fence.proxy.async;", kernel.ptx))
+    check_product(kernel, dtype, transpose_a, transpose_b, opcodes)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "transpose_a", "transpose_b"),
+    [
+        ("float16", (128, 128, 32), False, True),
+        ("float16", (128, 256, 64), True, False),
+        ("int8", (128, 128, 64), False, True),
+    ],
+)
+def test_cutlass_matches_numpy(dtype, tile, transpose_a, transpose_b):
+    from benchmarks.peers.cutlass_gemm import cutlass_gemm
+
+    kernel = cutlass_gemm(SIZES, dtype=dtype, tile=tile, transpose_a=transpose_a, transpose_b=transpose_b)
+    check_product(kernel, dtype, transpose_a, transpose_b, ["mma.sync", "ldmatrix", "cp.async.cg"])
