@@ -3,39 +3,34 @@
 python -m benchmarks.cost.fit DATA [--log measured.jsonl]... [--out tcsched/_cost/fitted.json]
 """
 
-import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 
 import click
 import numpy as np
-import xgboost
 from scipy.optimize import least_squares
 
 from benchmarks.cost.data import Sweep, all_sweeps
+from benchmarks.cost.trees import fit_forest
 from benchmarks.cost.vendor import VendorTable, vendor_tables
 from tcsched._cost.kernels import Kernels
 from tcsched._cost.model import SHIPPED_MODEL, CostModel
 from tcsched._cost.parameters import Levels, Parameters
-from tcsched._cost.trees import Forest
-from tcsched._gpus import Gpu
+from tcsched._gpus import OLDEST_CAPABILITY, Gpu
 
 # Errors are logarithms of estimated over measured time. One beyond this counts in proportion, not as its square.
 _OUTLIER = 0.1
-# Others' kernels are not ours, so a sweep's order matters more than its level.
+# Others' kernels are not ours, so their times on a shape matter more against each other than outright.
 _LEVEL_SHARE = 0.4
 _VENDOR_WEIGHT = 0.5  # of one GPU's vendor table, where one shape's sweeps weigh 1
 _NARROW_LOAD_WEIGHT = 0.4
-_MOST_KERNELS_OF_A_SWEEP = 600
+_VOLTA_WEIGHT = 0.25  # its tensor cores work unlike those of any GPU that tcsched serves
 # How much error it must save to move a constant from its default by a factor of e.
 _PRIOR_WEIGHT = 0.003
 _LEVEL_PRIOR_WEIGHTS = Levels(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)
 _ROUNDS = 2  # of choosing the kernel that stands for each vendor time, and fitting
-
-_TREES, _TREE_DEPTH = 30, 3
-_TREE_SETTINGS = {"eta": 0.05, "max_depth": _TREE_DEPTH, "min_child_weight": 60, "lambda": 60, "base_score": 0.0}
 
 
 @dataclass(frozen=True)
@@ -46,34 +41,42 @@ class _Timings:
     kernels: Kernels
     seconds: np.ndarray
     weights: np.ndarray
-    sweeps: np.ndarray  # which sweep each time is from; 0 for a vendor's
+    shapes: np.ndarray  # which shape's sweeps each time is from; 0 for a vendor's
 
-    def errors(self, model: CostModel, level_share: float) -> np.ndarray:
+    def errors(self, model: CostModel) -> np.ndarray:
         errors = np.log(model.simulate(self.kernels, self.gpu).seconds / self.seconds)
-        totals = np.maximum(np.bincount(self.sweeps, self.weights), 1e-12)
-        levels = np.bincount(self.sweeps, errors * self.weights) / totals
-        return errors - (1 - level_share) * levels[self.sweeps] * (self.sweeps > 0)
+        totals = np.maximum(np.bincount(self.shapes, self.weights), 1e-12)
+        levels = np.bincount(self.shapes, errors * self.weights) / totals
+        return errors - (1 - _LEVEL_SHARE) * levels[self.shapes] * (self.shapes > 0)
 
 
 def fit(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable]) -> CostModel:
-    model = CostModel()
+    model, weights = CostModel(), _weights_of(sweeps)
     for _ in range(_ROUNDS if vendors else 1):
-        model = _fit_constants(_timings_by_gpu(sweeps, vendors, model), model)
-    return replace(model, forest=_fit_forest(_timings_by_gpu(sweeps, [], model), model))
+        model = _fit_constants(_timings_by_gpu(weights, vendors, model), model)
+    return replace(model, forest=fit_forest(weights, model))
 
 
-def _timings_by_gpu(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable], model: CostModel) -> list[_Timings]:
+def _weights_of(sweeps: Sequence[Sweep]) -> dict[Sweep, np.ndarray]:
     """Every shape weighs the same, however many kernels were timed on it, and its fast kernels weigh the most."""
-    shape_weights: Counter[tuple[Gpu, str]] = Counter()
-    for sweep in sweeps:
-        shape_weights[sweep.gpu, sweep.shape] += 1 if sweep.is_aligned else _NARROW_LOAD_WEIGHT
+    shares = {sweep: 1 if sweep.is_aligned else _NARROW_LOAD_WEIGHT for sweep in sweeps}
+    totals: dict[tuple[Gpu, str], float] = defaultdict(float)
+    for sweep, share in shares.items():
+        totals[sweep.gpu, sweep.shape] += share / (_VOLTA_WEIGHT if sweep.gpu.capability < OLDEST_CAPABILITY else 1)
+    return {
+        sweep: share / totals[sweep.gpu, sweep.shape] / sweep.seconds / np.sum(1 / sweep.seconds)
+        for sweep, share in shares.items()
+    }
+
+
+def _timings_by_gpu(
+    weights: dict[Sweep, np.ndarray], vendors: Sequence[VendorTable], model: CostModel
+) -> list[_Timings]:
     parts: dict[Gpu, list[tuple[Kernels, np.ndarray, np.ndarray, np.ndarray]]] = {}
-    for number, sweep in enumerate(sweeps, start=1):
-        kept = np.argsort(sweep.seconds)[:: -(-len(sweep.seconds) // _MOST_KERNELS_OF_A_SWEEP)]
-        seconds = sweep.seconds[kept]
-        share = (1 if sweep.is_aligned else _NARROW_LOAD_WEIGHT) / shape_weights[sweep.gpu, sweep.shape]
-        weights = share / seconds / np.sum(1 / seconds)
-        parts.setdefault(sweep.gpu, []).append((sweep.kernels.take(kept), seconds, weights, np.full(len(kept), number)))
+    numbers: dict[str, int] = {}
+    for sweep, weight in weights.items():
+        number = np.full(len(weight), numbers.setdefault(sweep.shape, len(numbers) + 1))
+        parts.setdefault(sweep.gpu, []).append((sweep.kernels, sweep.seconds, weight, number))
     for table in vendors:
         count = len(table.seconds)
         part = (table.best_kernels(model), table.seconds, np.full(count, _VENDOR_WEIGHT / count), np.zeros(count, int))
@@ -102,7 +105,7 @@ def _fit_constants(timings: Sequence[_Timings], start: CostModel) -> CostModel:
 
     def residuals(moves: np.ndarray) -> np.ndarray:
         model = model_of(defaults * np.exp(moves))
-        weighted = [_softened(part.errors(model, _LEVEL_SHARE)) * np.sqrt(part.weights) for part in timings]
+        weighted = [_softened(part.errors(model)) * np.sqrt(part.weights) for part in timings]
         return np.concatenate([*weighted, priors * moves])
 
     # A GPU's levels touch only its own timings, so one evaluation serves the same level of every GPU.
@@ -115,31 +118,6 @@ def _fit_constants(timings: Sequence[_Timings], start: CostModel) -> CostModel:
 
 def _softened(errors: np.ndarray) -> np.ndarray:
     return errors * np.sqrt(2 / (1 + np.sqrt(1 + (errors / _OUTLIER) ** 2)))
-
-
-def _fit_forest(timings: Sequence[_Timings], model: CostModel) -> Forest:
-    simulations = [model.simulate(part.kernels, part.gpu) for part in timings]
-    features = np.concatenate([simulation.feature_matrix for simulation in simulations])
-    labels = np.concatenate([-part.errors(model, level_share=0) for part in timings])
-    weights = np.concatenate([part.weights for part in timings])
-    examples = xgboost.DMatrix(features, np.clip(labels, -0.3, 0.3), weight=weights / weights.mean(), nthread=1)
-    booster = xgboost.train({**_TREE_SETTINGS, "nthread": 1}, examples, _TREES)
-    return forest_of(booster, tuple(simulations[0].features), _TREE_DEPTH)
-
-
-def forest_of(booster: xgboost.Booster, feature_names: tuple[str, ...], depth: int) -> Forest:
-    """XGBoost's trees, each filled out to `depth`: an early leaf is copied to both of its children."""
-    trees = [json.loads(tree) for tree in booster.get_dump(dump_format="json")]
-    features, thresholds, leaves = [], [], []
-    for tree in trees:
-        inner, level = [], [tree]
-        for _ in range(depth):
-            inner += level
-            level = [child for node in level for child in node.get("children", (node, node))]
-        features.append([int(node.get("split", "f0")[1:]) for node in inner])
-        thresholds.append([node.get("split_condition", 0) for node in inner])
-        leaves.append([round(node["leaf"], 6) for node in level])
-    return Forest(feature_names, np.array(features), np.array(thresholds), np.array(leaves))
 
 
 DATA_ARGUMENT = click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))

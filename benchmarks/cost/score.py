@@ -3,7 +3,6 @@
 python -m benchmarks.cost.score DATA [--log measured.jsonl]...
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -14,21 +13,11 @@ import numpy as np
 
 from benchmarks.cost.data import Sweep, all_sweeps
 from benchmarks.cost.fit import DATA_ARGUMENT, LOG_OPTION, fit
+from benchmarks.cost.regret import CHOICES, regret
 from benchmarks.cost.vendor import VendorTable, vendor_tables
 from tcsched._cost.model import CostModel
 
-CHOICES = (1, 3)
 Regrets = dict[str, dict[Sweep, list[float]]]  # by method, then by sweep: one for each of CHOICES
-
-
-def regret(scores: np.ndarray, seconds: np.ndarray, choices: int) -> float:
-    """How much slower than the best is the best of the lowest-scored `choices`. Ties are broken at random, on average."""
-    choices = min(choices, len(scores))
-    cut = np.sort(scores)[choices - 1]
-    sure, tied = seconds[scores < cut], np.sort(seconds[scores == cut])
-    drawn = choices - len(sure)
-    chances = [math.comb(len(tied) - 1 - place, drawn - 1) / math.comb(len(tied), drawn) for place in range(len(tied))]
-    return float(np.dot(chances, np.minimum(tied, sure.min(initial=np.inf))) / seconds.min() - 1)
 
 
 def formula_scores(sweep: Sweep) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 
 from tcsched._configs.rules import WARP
 from tcsched._configs.wgmma import WGMMA_M
-from tcsched._cost.kernels import Kernels
+from tcsched._cost.kernels import LINE_BYTES, Kernels
 from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, Occupancy
 from tcsched._cost.parameters import Parameters
 from tcsched._cost.traffic import Traffic
@@ -63,7 +63,8 @@ def pipes_of(
     # Every warp issues a copy, even if the tile leaves it nothing to load. TMA needs none, but it cannot gather.
     copies = np.ceil(written / kernels.vector_bytes / (WARP * warps)) * warps
     copies = copies * np.maximum(warp_level, kernels.is_gathered)
-    copy = copies * np.where(kernels.is_async, p.async_copy_cycles, p.register_copy_cycles)
+    through_registers = p.register_copy_cycles + WARP * kernels.vector_bytes / LINE_BYTES
+    copy = copies * np.where(kernels.is_async, p.async_copy_cycles, through_registers)
 
     per_copy = p.copy_instructions * (2 - kernels.is_async) + p.gather_instructions * kernels.is_gathered
     fragment_loads = warps * (occupancy.warp_tile / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
@@ -82,21 +83,25 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
     issue_slowdown = np.maximum(p.lone_warp_cycles * _SCHEDULERS / warps, 1)
     alone = (pipes.tensor * tensor_slowdown, pipes.shared, pipes.copy, pipes.issue * issue_slowdown, pipes.port)
     barriers = kernels.barriers * (p.barrier_cycles + p.barrier_cycles_per_warp * warps) * warp_level
-    step = overlapped(p.pipe_overlap, *alone) + barriers
+    chain = kernels.block_k * kernels.itemsize / INSTRUCTION_K_BYTES * p.multiply_latency  # each sum waits for its last
+    step = overlapped(p.pipe_overlap, *alone, chain) + barriers
 
-    # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage.
     latency = p.l2_latency + p.dram_latency * kernels.cold_share
-    fetch = latency + pipes.port
-    slack = (ahead - kernels.is_async.all(axis=0) * min(p.refill_lag, 1)) * step
-    stall = (overlapped(p.latency_overlap, np.maximum(slack, 0), fetch) - slack) / np.maximum(ahead, 1)
-    stalls = np.maximum(steps - np.maximum(ahead, 1), 0) * stall
-
     around = _instructions_around_loop(kernels, p) / _SCHEDULERS
     staged = kernels.stages_output * 2 * kernels.tile.prod(axis=0) * kernels.sum_bytes / _shared_bytes_per_cycle(gpu)
     store = traffic.stored / kernels.blocks / p.store_bytes_per_cycle
     fill = np.minimum(ahead, steps) * pipes.copy
     residual = (kernels.residual_bytes > 0) * (kernels.split_k == 1) * latency
     ends = p.block_start_cycles * warp_level + fill + staged + residual + overlapped(2, around * issue_slowdown, store)
+
+    # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage. Only the
+    # first ones never wait. A persistent block's pipeline runs on from one output tile into the next.
+    fetch = latency + pipes.port
+    pace = step + kernels.is_warpgroup * ends / steps
+    slack = (ahead - kernels.is_async.all(axis=0) * (ahead > 0) * min(p.refill_lag, 1)) * pace
+    stall = (overlapped(p.latency_overlap, slack, fetch) - slack) / np.maximum(ahead, 1)
+    tiles_in_a_row = np.where(kernels.is_warpgroup, np.ceil(kernels.blocks / gpu.sms), 1)
+    stalls = np.maximum(steps - np.maximum(ahead, 1) / tiles_in_a_row, 0) * stall
 
     life = fetch * warp_level + steps * step + stalls + ends
     busy = overlapped(

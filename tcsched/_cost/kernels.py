@@ -1,7 +1,6 @@
 """A table of kernels, described by what they ask of the hardware. The physics knows no template and no operator."""
 
 import functools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -25,6 +24,7 @@ _WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
 _WMMA_SHARE = 0.9
 _SMOOTH_ACTIVATION_INSTRUCTIONS = 16
 _FRAGMENT = 16
+LINE_BYTES = 128
 _GROUP_ROWS = 8
 
 
@@ -53,7 +53,7 @@ class Kernels:
     group_rows: np.ndarray  # blocks walk down this many rows of tiles before they move to the next column
 
     vector_bytes: np.ndarray  # pair: the width of one load
-    run_bytes: np.ndarray  # pair: how much of a tile lies together in global memory
+    run_bytes: np.ndarray  # pair: how much of a tile lies together in global memory, up to a cache line
     is_async: np.ndarray  # pair: 0 if the values pass through registers
     is_gathered: np.ndarray  # pair: 1 if addresses take more than one add, as a padded convolution's do
     multicast: np.ndarray  # pair: how many blocks of a cluster one load serves
@@ -127,7 +127,7 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
     size = view.a.itemsize
     kinds = [copy_kind(access, role) for access, role in view.operands]
     runs = [
-        np.minimum(block_k if kind.along == Role.REDUCTION else side, _contiguous(access, kind.along, workload))
+        _run(access, kind.along, block_k if kind.along == Role.REDUCTION else side, workload)
         for (access, _), kind, side in zip(view.operands, kinds, tile, strict=True)
     ]
     gathered = [access.stride(role) is None or access.stride(Role.REDUCTION) is None for access, role in view.operands]
@@ -167,7 +167,7 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
         fragment=pair((fragment_m, _FRAGMENT**2 / fragment_m)),
         group_rows=each(_GROUP_ROWS),
         vector_bytes=pair([kind.vector * size for kind in kinds]),
-        run_bytes=pair(runs) * size,
+        run_bytes=np.minimum(pair(runs) * size, LINE_BYTES),
         is_async=pair([kind.is_async and gpu.capability >= 80 for kind in kinds]) * (stages > 1),
         is_gathered=pair(gathered),
         multicast=pair((1, 1)),
@@ -183,13 +183,14 @@ def _filled(value: object, shape: tuple[int, ...]) -> np.ndarray:
     return np.broadcast_to(np.asarray(value, float), shape)
 
 
-def _contiguous(access: Access, along: Role, workload: Workload) -> float:
-    """How many elements follow one another in memory along this index."""
+def _run(access: Access, along: Role, side: np.ndarray, workload: Workload) -> np.ndarray:
+    """How many elements of a tile follow one another in memory, when it spans `side` along this index."""
     if not access.is_contiguous_along(along):
-        return 1
+        return np.ones_like(side)
+    line = bind(access.digits[along][-1].extent, workload.extents)
     if access.stride(along) == 1:
-        return math.inf  # a row that is shorter than the tile runs on into the next
-    return bind(access.digits[along][-1].extent, workload.extents)
+        return np.where(side >= line, np.inf, side)  # whole rows run on into each other
+    return np.minimum(side, line)
 
 
 def _output_instructions(workload: Workload) -> int:

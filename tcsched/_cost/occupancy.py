@@ -31,12 +31,13 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     fragments = warp_tile.sum(axis=0) * INSTRUCTION_K_BYTES / (WARP * _REGISTER_BYTES) * warp_level
     copied_bytes = kernels.tile * kernels.block_k * kernels.itemsize / threads * warp_level
     loads = copied_bytes / kernels.vector_bytes
-    held = (1 - kernels.is_async) * (kernels.stages > 1) * np.maximum(copied_bytes / _REGISTER_BYTES, loads)
+    held = ((1 - kernels.is_async) * np.maximum(copied_bytes / _REGISTER_BYTES, loads)).sum(axis=0)
     addresses = loads * (0.5 + 2 * kernels.is_gathered)
 
-    # The compiler gives up the second set of fragments, and works addresses out again, before it spills.
-    least = sums + fragments + held.sum(axis=0) + _LOOP_REGISTERS / 2
-    wanted = least + fragments + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
+    # The compiler gives up the second set of fragments, and works addresses out again, before it spills. With one
+    # stage, nothing is held across the multiplies, so it can also load in smaller batches.
+    least = sums + fragments + held * (kernels.stages > 1) + _LOOP_REGISTERS / 2
+    wanted = least + fragments + held * (kernels.stages == 1) + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
     budget = np.minimum(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // threads)
     registers = np.ceil(np.minimum(wanted, budget) / _REGISTER_GRANULE) * _REGISTER_GRANULE
 

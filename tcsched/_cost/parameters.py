@@ -11,6 +11,7 @@ class Parameters:
     l2_latency: float = 300  # cycles from a load to its data in shared memory, on a hit
     dram_latency: float = 450  # more, on a miss
     refill_lag: float = 0.75  # K tiles from the start of a stage's refill to its last asynchronous copy
+    multiply_latency: float = 35
     barrier_cycles: float = 40
     barrier_cycles_per_warp: float = 4
     block_start_cycles: float = 400
@@ -34,6 +35,7 @@ class Parameters:
     l2_request_bytes: float = 8  # what a request costs beyond its data, which short runs pay more often
     dram_request_bytes: float = 8
     l2_usable_share: float = 0.5
+    idle_sm_cost: float = 0.15  # how much longer memory takes as the SMs that ask for it become few
 
     # A split reduction's second launch, as a share of the first one's
     second_launch_share: float = 1
@@ -43,6 +45,7 @@ class Parameters:
     latency_overlap: float = 3
     block_overlap: float = 2.5
     memory_overlap: float = 4
+    exposed_share: float = 0.04  # of an SM's time, which not even a saturated memory hides
 
 
 @dataclass(frozen=True)

@@ -44,7 +44,9 @@ def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, levels: Levels) -> Simul
         """Cycles for `count` blocks that run at once. Those on one SM fill each other's waits."""
         sharing, power = np.maximum(np.ceil(count / gpu.sms), 1), p.block_overlap
         on_sm = block.life * (1 + (sharing**power - 1) * (block.busy / block.life) ** power) ** (1 / power)
-        return overlapped(p.memory_overlap, on_sm, l2 * count / blocks, dram * count / blocks) * (count > 0)
+        share = count / blocks * (1 + p.idle_sm_cost * np.maximum(1 - count / gpu.sms, 0))
+        exposed = on_sm * p.exposed_share
+        return (exposed + overlapped(p.memory_overlap, on_sm - exposed, l2 * share, dram * share)) * (count > 0)
 
     persistent_start = kernels.is_warpgroup * (p.block_start_cycles + p.warpgroup_start_cycles + block.first_fetch)
     waves = blocks // slots * wave(slots) + wave(blocks % slots)

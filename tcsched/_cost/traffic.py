@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcsched._configs.rules import PARTIAL_SUM_BYTES
-from tcsched._cost.kernels import Kernels
+from tcsched._cost.kernels import LINE_BYTES, Kernels
 from tcsched._cost.parameters import Parameters
 from tcsched._gpus import Gpu
 
 _SECTOR_BYTES = 32
-_LINE_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,11 @@ class Traffic:
 
 def traffic_of(kernels: Kernels, gpu: Gpu, resident_blocks: np.ndarray, parameters: Parameters) -> Traffic:
     tiles = kernels.tiles
-    # The ragged edge of a tile is masked, so it is never fetched. Each operand is read once by each of the other's tiles.
+    # Each operand is read once for each of the other's tiles. A ragged edge is masked, so it is never fetched.
     requested = kernels.batch * kernels.extent * kernels.depth * kernels.itemsize * tiles[::-1]
-    run = np.minimum(kernels.run_bytes, _LINE_BYTES)
     # L1 serves the rest of a sector to the narrow loads that follow, so those waste less than their width suggests.
-    sector_waste = np.sqrt(np.maximum(_SECTOR_BYTES / run, 1))
-    extra_requests = 1 / np.maximum(run, _SECTOR_BYTES) - 1 / _LINE_BYTES
+    sector_waste = np.sqrt(np.maximum(_SECTOR_BYTES / kernels.run_bytes, 1))
+    extra_requests = 1 / np.maximum(kernels.run_bytes, _SECTOR_BYTES) - 1 / LINE_BYTES
     loaded = requested * sector_waste * (1 + parameters.l2_request_bytes * extra_requests)
     served = loaded / np.minimum(kernels.multicast, tiles[::-1])
 

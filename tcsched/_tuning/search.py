@@ -24,6 +24,7 @@ Describe: TypeAlias = Callable[[Workload, Gpu, Sequence[Config]], Kernels]
 _TREES_SHARE = 0.3  # of the predicted error; the Gaussian process gives the rest
 _FAILURE_PENALTY = 2.0
 _OPTIMISM = (0.5, 2.0)  # standard deviations taken off a score, in turn: to make sure, then to explore
+_MOST_DOUBT = 0.3  # else the first trials would all go to outlandish configs
 _JITTER = 0.01
 # The model is least sure between templates, so every so many trials go to the template that has had the fewest...
 _TEMPLATE_TURN = 4
@@ -113,7 +114,7 @@ class Search:
         tried = len(self._configs) - self.remaining
         if tried:
             optimism = _OPTIMISM[tried % len(_OPTIMISM)]
-            scores = scores - optimism * doubt + self._random.normal(0, _JITTER, len(scores))
+            scores = scores - optimism * np.minimum(doubt, _MOST_DOUBT) + self._random.normal(0, _JITTER, len(scores))
         eligible = self._is_open
         if tried % _TEMPLATE_TURN == _TEMPLATE_TURN - 1 and (owed := self._neglected_template()):
             eligible = eligible & (self._templates == owed)
@@ -134,9 +135,9 @@ class Search:
         fastest = sorted(timed, key=timed.__getitem__)[:MOST_OBSERVATIONS]
         for position in fastest:
             belief.observe(position, timed[position] - self._estimates[position], timed[position] - timed[fastest[0]])
-        for position in np.flatnonzero(~self._is_open):
+        for position in np.flatnonzero(~self._is_open).tolist():
             if position not in timed:
-                belief.count_as_tried(int(position))
+                belief.count_as_tried(position)
         return belief
 
     @functools.cached_property
