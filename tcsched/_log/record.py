@@ -103,32 +103,41 @@ def record_from_json(data: object, line: int = 0) -> Record:
         config = _config(*given, *given.values())
     except TypeError:  # from the caches, which hash their arguments
         raise BadRecord("it has a list or an object where a name or a number belongs") from None
-    seconds = _real("seconds", get("seconds")) if status == OK else None
-    if seconds is not None and seconds <= 0:
-        raise BadRecord(f"its seconds is {seconds}, not above zero")
-    cubin, spread, samples, detail, date, versions = map(get, _OPTIONAL_KEYS)
-    return Record._make(
-        (
-            _text("workload", get("workload")),
-            gpu,
-            arch,
-            config,
-            version,
-            None if cubin is None else str(cubin).strip(),
-            origin,
-            status,
-            seconds,
-            None if spread is None else _real("spread", spread),
-            0 if samples is None else _whole("samples", samples),
-            None if detail is None else str(detail).strip(),
-            None if date is None else str(date).strip(),
-            versions if isinstance(versions, dict) else None,
-            line,
-        )
+    # Values that are already as they should be are the rule, and are spared a call.
+    seconds = get("seconds") if status == OK else None
+    if status == OK and not (type(seconds) is float and 0 < seconds < math.inf):
+        seconds = _seconds(seconds)
+    spread, samples, versions = get("spread"), get("samples") or 0, get("versions")
+    cubin, detail, date = get("cubin_sha256"), get("detail"), get("date")
+    fields = (
+        _text("workload", get("workload")),
+        gpu,
+        arch,
+        config,
+        version,
+        cubin if type(cubin) is str else None,
+        origin,
+        status,
+        seconds,
+        spread if spread is None or (type(spread) is float and 0 <= spread < math.inf) else _real("spread", spread),
+        samples if type(samples) is int else _whole("samples", samples),
+        detail if type(detail) is str else None,
+        date if type(date) is str else None,
+        _shared(versions) if type(versions) is dict else None,
+        line,
     )
+    return tuple.__new__(Record, fields)
 
 
-_OPTIONAL_KEYS = ("cubin_sha256", "spread", "samples", "detail", "date", "versions")
+def _shared(versions: dict[str, str]) -> dict[str, str]:
+    """A run's records all name the same versions, so one copy serves them."""
+    if versions == (latest := _latest_versions[0]):
+        return latest
+    _latest_versions[0] = versions
+    return versions
+
+
+_latest_versions: list[dict[str, str]] = [{}]
 _KNOWN_KEYS = frozenset({"format", *Record._fields})
 
 
@@ -177,6 +186,12 @@ def _real(key: str, value: Any) -> float:
     except (TypeError, ValueError, OverflowError):
         pass
     raise BadRecord(f"its {key} is {value!r:.40}, not a number")
+
+
+def _seconds(value: object) -> float:
+    if (seconds := _real("seconds", value)) <= 0:
+        raise BadRecord(f"its seconds is {seconds}, not above zero")
+    return seconds
 
 
 def _whole(key: str, value: object) -> int:
