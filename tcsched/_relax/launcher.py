@@ -132,4 +132,4 @@ def device_stub(launch: Launch) -> Any:
 def _parameter_type(arg: Argument) -> Any:
     if isinstance(arg, Extent):
         return "int32"
-    return tirx.TensorMapType() if isinstance(arg, TensorMap) else tvm.ir.PointerType(tvm.ir.PrimType("uint8"))
+    return tvm.ir.PointerType(tirx.TensorMapType() if isinstance(arg, TensorMap) else tvm.ir.PrimType("uint8"))

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import mmap
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +13,8 @@ FORMAT = 1
 # The model has a function of this name, which returns the marker and then the manifest as one line of JSON.
 FUNCTION = "tcsched_manifest"
 _MARKER = "tcsched-model-manifest "
+# Of a 64-bit ELF header: the magic, where the table of sections starts, its entries' size, and their count.
+_ELF_HEADER = struct.Struct("<4s36xQ10xHH")
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,19 @@ def read_manifest(path: Path) -> Manifest:
         raise Refused(f"cannot read the compiled model {str(path)!r}: {error.strerror}.") from None
     except Refused:
         raise
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, struct.error):
         raise Refused(f"{str(path)!r} is not a compiled model, or is damaged. `tcsched compile` makes one.") from None
 
 
 def _manifest_line(path: Path) -> bytes:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        if _is_cut_short(content):
+            return b""
         content.seek(content.rfind(f"{_MARKER}{{".encode()))
         return content.readline()[len(_MARKER) :]
+
+
+def _is_cut_short(content: mmap.mmap) -> bool:
+    """Loading half a library would crash the process. The table of sections is the last thing in a whole one."""
+    magic, start, entry_bytes, entries = _ELF_HEADER.unpack_from(content)
+    return magic == b"\x7fELF" and start + entry_bytes * entries > len(content)

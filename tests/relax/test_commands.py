@@ -1,0 +1,179 @@
+"""`tcsched compile` and `tcsched run`."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+import tcsched
+from tcsched._cli.main import main
+from tcsched._errors import Refused
+from tcsched._relax import checking, pipeline
+from tcsched._relax.manifest import read_manifest
+from tcsched._relax.running import checked_inputs
+from tests.relax.models import integers
+
+X, W, BIAS = integers(24, 64), integers(64, 40, seed=1), integers(40)
+SPEC = "dense:m=24,n=40,k=64,epilogue=bias+relu"
+SAMPLE = Path(__file__).with_name("manifest_v1.txt")
+
+
+def save_layer(path, weight=W):
+    nodes = [
+        helper.make_node("MatMul", ["in/put:0", "w"], ["product"]),
+        helper.make_node("Add", ["product", "bias"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["file"]),
+    ]
+    graph = helper.make_graph(
+        nodes,
+        "layer",
+        [helper.make_tensor_value_info("in/put:0", TensorProto.FLOAT16, X.shape)],
+        [helper.make_tensor_value_info("file", TensorProto.FLOAT16, None)],
+        [numpy_helper.from_array(weight, "w"), numpy_helper.from_array(BIAS, "bias")],
+    )
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_with_a_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save_layer("layer.onnx")
+    np.savez("in.npz", **{"in/put:0": X})
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line):
+        status = main(line.split())
+        captured = capsys.readouterr()
+        return status, json.loads(captured.out) if "--json" in line else captured.out, captured.err
+
+    return run
+
+
+def test_a_model_is_compiled_checked_and_run_by_its_own_names(command):
+    status, text, _ = command("compile layer.onnx --gpu a100 --check")
+    assert status == 0
+    assert all(words in text for words in (SPEC, "100%", "Misses: 1", "agrees with onnxruntime", "Wrote model.so"))
+    status, report, _ = command("run model.so --inputs in.npz --outputs out.npz --device emulator --json")
+    assert (status, report["outputs"]) == (0, [{"name": "file", "dtype": "float16", "shape": [24, 40]}])
+    np.testing.assert_array_equal(np.load("out.npz")["file"], np.maximum(X.astype(float) @ W + BIAS, 0))
+
+
+def test_a_tuned_config_is_in_the_kernel_that_a_new_process_builds():
+    tcsched.tune("layer.onnx", "a100", "tuned.jsonl", trials=1)
+    (record,) = map(json.loads, Path("tuned.jsonl").read_text().splitlines())
+    # A config that no estimate would pick for so small a product.
+    kernel = tcsched.build(SPEC, "a100", {"template": "wmma", "block_m": 128, "block_n": 128, "block_k": 32})
+    record.update(config=kernel.config, origin="measured", seconds=1e-6, cubin_sha256=kernel.cubin_hash)
+    with Path("tuned.jsonl").open("a") as log:
+        print(json.dumps(record), file=log)
+    line = "-m tcsched compile layer.onnx --gpu a100 --log tuned.jsonl --json"
+    report = json.loads(subprocess.run([sys.executable, *line.split()], capture_output=True, check=True).stdout)
+    (op,) = report["ops"]
+    assert (op["workload"], op["implementation"], op["origin"], op["config"]) == (
+        SPEC,
+        "wmma",
+        "measured",
+        kernel.config,
+    )
+    assert (report["tensor_core_share"], report["log"]["hits"], report["log"]["misses"]) == (1, 1, 0)
+    assert kernel.cubin in Path("model.so").read_bytes()
+
+
+def test_a_wrong_kernel_fails_the_check_and_the_old_library_stays(command, monkeypatch):
+    def build_without_relu(requests):
+        return [
+            dataclasses.replace(tcsched.build(SPEC.removesuffix("+relu"), gpu), workload=workload)
+            for workload, gpu, *_ in requests
+        ]
+
+    monkeypatch.setattr(pipeline, "build_kernels", build_without_relu)
+    Path("model.so").write_text("old")
+    status, report, error = command("compile layer.onnx --gpu a100 --check --inputs in.npz --json")
+    assert (status, report["check"]["ok"], report["output"]) == (1, False, None)
+    assert "'file' disagrees with onnxruntime" in error
+    assert Path("model.so").read_text() == "old"
+    assert sorted(path.name for path in Path().iterdir()) == ["in.npz", "layer.onnx", "model.so"]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("compile absent.onnx --gpu a100", "absent.onnx"),
+        ("compile in.npz --gpu a100", "in.npz"),
+        ("compile layer.onnx --gpu a1000", "unknown GPU"),
+        ("compile layer.onnx --gpu a100 --log absent.jsonl", "absent.jsonl"),
+        ("compile layer.onnx --gpu a100 --host sparc", "unknown host"),
+        ("compile layer.onnx --gpu a100 --inputs in.npz", "--check"),
+        ("compile layer.onnx --gpu a100 -o layer.onnx", "would overwrite an input"),
+        ("compile layer.onnx --gpu a100 -o absent/model.so", "cannot write"),
+        ("compile layer.onnx --gpu a100 -o .", "not a plain file"),
+        ("run absent.so --inputs in.npz --outputs out.npz", "cannot read the compiled model"),
+        ("run layer.onnx --inputs in.npz --outputs out.npz", "not a compiled model"),
+        ("run layer.onnx --inputs layer.onnx --outputs out.npz", "not an .npz file"),
+        ("run layer.onnx --inputs in.npz --outputs in.npz", "would overwrite an input"),
+    ],
+)
+def test_bad_input_is_refused_by_name_and_nothing_is_written(command, line, words):
+    status, _, error = command(line)
+    assert status == 2
+    assert words in error
+    assert sorted(path.name for path in Path().iterdir()) == ["in.npz", "layer.onnx"]
+
+
+def test_a_library_that_was_cut_short_is_refused(command):
+    content = tcsched.compile("layer.onnx", "a100").path.read_bytes()
+    Path("model.so").write_bytes(content[: content.rindex(b"tcsched-model-manifest") + 2000])
+    status, _, error = command("run model.so --inputs in.npz --outputs out.npz --device emulator")
+    assert status == 2
+    assert "model.so" in error
+
+
+IDS, SCALE = np.zeros((2, 9), "int64"), np.zeros((2, 3), "float16")
+
+
+@pytest.mark.parametrize(
+    ("inputs", "words"),
+    [
+        ({"ids": IDS}, r"missing input: 'scale' \(float16\[batch, 3\]\)"),
+        ({"idz": IDS, "scale": SCALE}, "Did you mean 'ids'"),
+        ({"ids": IDS, "scale": SCALE.astype("float32")}, r"is float32\[2, 3\], and the model takes float16"),
+        ({"ids": IDS, "scale": SCALE[:1]}, "with batch = 2"),
+        ({"ids": IDS[0], "scale": SCALE}, r"is int64\[9\]"),
+        ({"ids": np.zeros((2, 513), "int64"), "scale": SCALE}, "length has size 513.*1 to 512"),
+        ({"ids": IDS[:0], "scale": SCALE[:0]}, "batch has size 0"),
+    ],
+)
+def test_inputs_are_checked_against_a_version_1_manifest(inputs, words):
+    manifest = read_manifest(SAMPLE)
+    assert [array.shape for array in checked_inputs(manifest, {"scale": SCALE, "ids": IDS})] == [(2, 9), (2, 3)]
+    with pytest.raises(Refused, match=words):
+        checked_inputs(manifest, inputs)
+
+
+def test_a_newer_format_is_named():
+    Path("newer.so").write_text(SAMPLE.read_text().replace('"format": 1', '"format": 2'))
+    with pytest.raises(Refused, match=r"has format 2.*Upgrade"):
+        read_manifest(Path("newer.so"))
+
+
+@pytest.mark.parametrize(
+    ("change", "ok"),
+    [
+        (lambda a: a * 1.001, True),
+        (lambda a: a * 1.02, False),
+        (lambda a: np.where(np.arange(a.size) == 7, 1.1, a), False),
+        (lambda a: np.where(np.arange(a.size) == 7, np.nan, a), False),
+        (lambda a: a[None], False),
+    ],
+)
+def test_the_check_notices_a_drift_one_wrong_element_a_nan_and_a_shape(change, ok):
+    right = np.ones(10_000)
+    assert checking.compare("y", change(right), right, 1e-2).ok is ok

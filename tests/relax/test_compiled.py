@@ -1,0 +1,209 @@
+"""Models compiled for real, exported, and run by TVM's own runtime on the stand-in driver."""
+
+import shutil
+import sys
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+
+import tcsched
+from tcsched._relax.running import execute, run_model
+from tcsched._toolchain.nvrtc import fatbin
+from tcsched.emulator._driver import call_on_stand_in, launch_counts, run_on_stand_in
+from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, reals
+
+X, W, BIAS = integers(24, 256), integers(256, 40, seed=1), integers(40)
+LAYER_SPEC = "dense:m=24,n=40,k=256,epilogue=bias+relu"
+LAYER_OUTPUT = np.maximum(X.astype(float) @ W + BIAS, 0)
+
+
+def layer(x):
+    return nn.relu(op.matmul(x, const(W)) + const(BIAS))
+
+
+def outputs(compiled, **inputs):
+    return list(compiled(inputs, device="emulator").values())
+
+
+def test_a_residual_network_runs_in_one_launch_for_each_product(tmp_path):
+    def network(x):
+        stem = nn.conv2d(x, const(reals(16, 3, 3, 3) / 4), padding=1)
+        norm = (const(abs(reals(16, seed=seed)) + 0.5) for seed in range(4))
+        y = named(nn.max_pool2d(nn.relu(nn.batch_norm(stem, *norm, axis=1, training=False)[0]), 2, 2))
+        y = nn.relu(nn.conv2d(y, const(reals(16, 16, 3, 3) / 12), padding=1) + const(reals(1, 16, 1, 1)) + y)
+        return op.matmul(op.reshape(nn.adaptive_avg_pool2d(y, 1), (2, 16)), const(reals(16, 10)))
+
+    x = reals(2, 3, 12, 12)
+    mod = model(network, x)
+    compiled = tcsched.compile(mod, "t4", tmp_path / "net.so")
+    assert compiled.report["tensor_core_share"] == 1
+    assert compiled.report["macs"] == 2 * (144 * 16 * 27 + 36 * 16 * 144 + 160)
+    run = run_model(compiled.path, {"x": x}, "emulator")
+    np.testing.assert_allclose(run.outputs["output"], on_cpu(fused(mod), x)[0], atol=0.02)
+    assert sum(count for name, count in run.launches.items() if name.startswith("tcsched_")) == 3
+    assert sum(run.launches.values()) <= 7
+
+
+def test_what_is_declined_keeps_its_precision(tmp_path):
+    above_one = np.full((80, 80), 1 + 2**-12, "float32")
+    image = np.full((1, 8, 4, 4), 1 + 2**-12, "float32")
+    # In float16, the first half of this sum is infinite.
+    halves = np.repeat([[8, -8]], 2048, axis=1).repeat(16, axis=0).astype("float16")
+    eights = np.full((4096, 16), 8, "float16")
+
+    def body(x, y, z):
+        identity = const(np.eye(80), "float32")
+        return (
+            op.matmul(x, identity),
+            nn.conv2d(y, const(np.eye(8).reshape(8, 8, 1, 1), "float32")),
+            op.matmul(x - const(1, "float32") + const(1024, "float32") * x, const(np.eye(80), "float16"), "float32"),
+            op.matmul(z, const(eights)),
+            nn.conv1d(op.reshape(z, (1, 16, 4096)), const(eights.T.reshape(16, 1, 4096)), groups=16),
+            op.mean(op.abs(z) * const(64, "float16"), 1),
+            op.astype(op.matmul(op.astype(x, "bfloat16"), op.astype(identity, "bfloat16")), "float32"),
+        )
+
+    mod = model(body, above_one, image, halves)
+    with tcsched.strategy.bar("dense", "mma"), tcsched.strategy.bar("dense", "wmma"):
+        compiled = tcsched.compile(mod, "a100", tmp_path / "declined.so")
+    ops = compiled.report["ops"]
+    assert compiled.report["tensor_core_share"] == 0
+    assert {each["implementation"] for each in ops} == {"tvm"}
+    words = ("float32 × float32", "float32 × float32", "float32 × float16", "barred", "depthwise", "bfloat16")
+    assert all(word in each["reason"] for word, each in zip(words, ops, strict=True))
+    found = outputs(compiled, x=above_one, y=image, z=halves)
+    assert [np.unique(each).tolist() for each in found] == [
+        [1.000244140625],
+        [1.000244140625],
+        [1024.25 + 2**-12],
+        [0],
+        [0],
+        [512],
+        [1],
+    ]
+    assert [str(each.dtype) for each in found[3:6]] == ["float16"] * 3
+
+
+@pytest.mark.parametrize(
+    ("gpu", "config"),
+    [
+        ("a100", {"template": "mma", "block_m": 128, "block_n": 128, "block_k": 64, "stages": 3, "split_k": 2}),
+        ("h100", {"template": "wgmma"}),
+    ],
+)
+def test_the_library_holds_exactly_the_kernel_whatever_its_launches_need(tmp_path, gpu, config):
+    kernel = tcsched.build(LAYER_SPEC, gpu, config)
+    assert kernel.launches[0].shared_bytes > 48 * 1024 or gpu == "h100"
+    with tcsched.strategy.register("dense", "chosen", config=kernel.config, priority=1000):
+        compiled = tcsched.compile(model(layer, X), gpu, tmp_path / "layer.so")
+    library = compiled.path.read_bytes()
+    assert fatbin(kernel.ptx, kernel.cubin, kernel.gpu.arch) in library
+    assert b"__global__" not in library
+    run = run_model(compiled.path, {"x": X}, "emulator")
+    np.testing.assert_array_equal(run.outputs["output"], LAYER_OUTPUT)
+    assert run.launches == {launch.name: 1 for launch in kernel.launches}
+
+
+def _run_at_sizes(path, inputs):
+    library, results = tvm.runtime.load_module(path), []
+    for x in inputs:
+        before = launch_counts()
+        results.append((execute(library, tvm.cuda(), [x])[0], set(launch_counts() - before)))
+    return results
+
+
+def test_one_library_serves_every_batch_and_length(tmp_path):
+    weight = integers(16, 16, limit=1)
+
+    def body(x):
+        y = named(op.matmul(x, const(weight)))
+        scores = op.clip(op.matmul(y, op.permute_dims(x, [0, 2, 1])), -1, 1)
+        return op.abs(op.matmul(scores, x))
+
+    compiled = tcsched.compile(model(body, (("batch", "length", 16), "float16")), "a100", tmp_path / "dynamic.so")
+    assert compiled.report["tensor_core_share"] == 1
+    inputs = [integers(*sizes, 16, limit=1) for sizes in ((1, 1), (3, 7), (2, 65), (9, 250))]
+    results = call_on_stand_in("a100", _run_at_sizes, str(compiled.path), inputs)
+    for x, (found, _) in zip(inputs, results, strict=True):
+        x = x.astype(float)
+        np.testing.assert_array_equal(found, abs((x @ weight @ x.transpose(0, 2, 1)).clip(-1, 1) @ x))
+    assert len([names for _, names in results if any("dense" in name for name in names)]) == len(inputs)
+    assert len({name for _, names in results for name in names if "dense" in name}) == 3
+
+
+def _call_with_a_view(path):
+    library = tvm.runtime.load_module(path)
+    whole = tvm.runtime.tensor(np.zeros(X.size + 8, "float16"), tvm.cuda())
+    view = whole._create_view(X.shape, "float16", 2)
+    relax.VirtualMachine(library, tvm.cuda())["main"](view)
+
+
+def test_a_misaligned_view_is_an_error_before_any_launch(tmp_path):
+    compiled = tcsched.compile(model(layer, X), "a100", tmp_path / "layer.so")
+    with pytest.raises(ValueError, match=r"16-byte boundary|byte_offset"):
+        call_on_stand_in("a100", _call_with_a_view, str(compiled.path))
+
+
+PLAIN_TVM = """
+import sys
+import numpy as np
+import tvm
+
+assert not [name for name in sys.modules if name.startswith("tcsched._relax")], "import tvm must stay quick"
+tvm.register_global_func("tvm_callback_cuda_compile", lambda *_: 1 / 0, override=True)
+mod = tvm.ir.load_json(open(sys.argv[1]).read())
+executable = tvm.compile(mod, tvm.target.Target("nvidia/nvidia-a100"), relax_pipeline="tcsched")
+assert "tvm.s_tir.tensor_intrin" not in sys.modules
+x = tvm.runtime.tensor(np.load(sys.argv[2]), tvm.cuda())
+np.save(sys.argv[2], tvm.relax.VirtualMachine(executable, tvm.cuda())["main"](x).numpy())
+"""
+
+
+def test_the_pipeline_is_known_to_tvm_with_nothing_set_and_uses_no_other_compiler(tmp_path):
+    def body(x):
+        return op.matmul(op.astype(layer(x), "float32"), const(np.eye(40), "float32"))
+
+    (tmp_path / "mod.json").write_text(tvm.ir.save_json(model(body, X)))
+    np.save(tmp_path / "x.npy", X)
+    run_on_stand_in([sys.executable, "-c", PLAIN_TVM, "mod.json", "x.npy"], "a100", cwd=tmp_path, check=True)
+    np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), LAYER_OUTPUT)
+
+
+def test_what_plain_tvm_exports_without_a_driver_also_runs(tmp_path):
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_86"})
+    tvm.compile(model(layer, X), target, relax_pipeline=tcsched.pipeline()).export_library(str(tmp_path / "plain.so"))
+    np.testing.assert_array_equal(
+        run_model(tmp_path / "plain.so", {"x": X}, "emulator").outputs["output_0"], LAYER_OUTPUT
+    )
+
+
+@pytest.mark.parametrize("target", ["llvm", "vulkan", {"kind": "cuda", "arch": "sm_70"}])
+def test_a_target_without_our_tensor_cores_is_refused(target):
+    with pytest.raises(tcsched.IllegalWorkload, match=r"no NVIDIA tensor cores|too old"):
+        tvm.compile(model(layer, X), tvm.target.Target(target), relax_pipeline="tcsched")
+
+
+def test_a_name_from_the_model_never_reaches_code(tmp_path):
+    names = ['x"; #include <evil> //', "float"]
+    mod = model(lambda x, y: op.exp(x) + y, (("a b;*/", 4), "float32"), (("a b;*/", 4), "float32"), names=names)
+    executable = tvm.compile(mod, tvm.target.Target("nvidia/nvidia-a100"), relax_pipeline="tcsched")
+    (source,) = (each.inspect_source() for each in executable.mod._collect_from_import_tree(lambda m: m.kind == "cuda"))
+    assert "<evil>" not in source
+    assert "a b" not in source
+    executable.export_library(str(tmp_path / "named.so"))
+    run = run_model(tmp_path / "named.so", dict.fromkeys(names, np.zeros((3, 4), "float32")), "emulator")
+    np.testing.assert_array_equal(run.outputs["output_0"], np.ones((3, 4)))
+
+
+@pytest.mark.parametrize("suffix", [".tar", ".so"])
+def test_a_library_can_be_built_for_an_aarch64_host(tmp_path, suffix):
+    path = tmp_path / f"orin{suffix}"
+    if suffix == ".so" and not shutil.which("aarch64-linux-gnu-gcc"):
+        with pytest.raises(tcsched.TcschedError, match=r"needs aarch64-linux-gnu-gcc.*\.tar"):
+            tcsched.compile(model(layer, X), "orin", path, host="aarch64")
+        return
+    content = tcsched.compile(model(layer, X), "orin", path, host="aarch64").path.read_bytes()
+    machines = {part[14:16] for part in content.split(b"\x7fELF")[1:]}
+    assert machines == {(183).to_bytes(2, "little"), (190).to_bytes(2, "little")}  # aarch64, and the cubin
