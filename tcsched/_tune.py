@@ -14,6 +14,7 @@ from tcsched._targets import is_model, workloads_of
 from tcsched._tuning.loop import Budget
 from tcsched._tuning.progress import shown_progress
 from tcsched._tuning.session import Group, local_runner, run_session
+from tcsched._versions import require_pinned_tvm
 from tcsched._workloads.records import Workload
 
 
@@ -42,6 +43,7 @@ def tune(
     `trials` is for each workload, and counts those already in the log, so the same call resumes. `time` is in seconds.
     The report is what `tcsched tune --json` prints.
     """
+    require_pinned_tvm()
     budget = _checked_budget(trials, time, seed)
     if not isinstance(log, str | os.PathLike):
         raise Refused(f"log is the path of the file to append to, not {log!r}.")
@@ -83,4 +85,4 @@ def _checked_budget(trials: Any, seconds: Any, seed: Any) -> Budget:
         raise Refused(f"time must be a number of seconds above 0, not {seconds!r}.")
     if not (isinstance(seed, numbers.Integral) and 0 <= int(seed) < 2**31):
         raise Refused(f"seed must be a whole number from 0 to {2**31 - 1}, not {seed!r}.")
-    return Budget(trials and int(trials), seconds and float(seconds), int(seed))
+    return Budget(None if trials is None else int(trials), None if seconds is None else float(seconds), int(seed))

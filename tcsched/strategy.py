@@ -45,7 +45,7 @@ def pin(op: str, name: str) -> _registry.Change:
 
 
 def bar(op: str, name: str) -> _registry.Change:
-    """Never choose this implementation, nor a logged config of it."""
+    """Never choose this implementation. If it is a template, its logged configs are shut out too."""
     return _registry.make_change("bar", op, _named(op, name))
 
 

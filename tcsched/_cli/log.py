@@ -77,7 +77,7 @@ def best(log: Path, gpu: str | None, workload: str | None, as_json: bool) -> Non
 
 @command.command("merge")
 @click.argument("sources", metavar="LOG...", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option("-o", "--output", "--out", required=True, type=_FILE, help="The log to append to, made if it is missing.")
+@click.option("-o", "--output", required=True, type=_FILE, help="The log to append to, made if it is missing.")
 @common.json_option
 def merge(sources: tuple[Path, ...], output: Path, as_json: bool) -> None:
     """Append other logs' records to one, without duplicates.

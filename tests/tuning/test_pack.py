@@ -179,6 +179,7 @@ def test_a_newer_or_damaged_pack_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "newer.pyz", "w") as archive:
         archive.writestr("pack.json", '{"format": 2}')
     (tmp_path / "cut.pyz").write_bytes(SAMPLE.read_bytes()[:-100])
-    for name, words in (("newer", "format 2"), ("cut", "damaged"), ("missing", "No such file")):
+    (tmp_path / "holed.pyz").write_bytes(SAMPLE.read_bytes()[:500] + bytes(8) + SAMPLE.read_bytes()[508:])
+    for name, words in (("newer", "format 2"), ("cut", "damaged"), ("holed", "damaged"), ("missing", "No such file")):
         with pytest.raises(Refused, match=words):
             Pack(tmp_path / f"{name}.pyz")

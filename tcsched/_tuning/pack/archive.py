@@ -72,6 +72,8 @@ class Pack:
         self._loaded: tuple[Workload, dict[object, Kernel]] | None = None
         try:
             with zipfile.ZipFile(path) as archive:
+                if archive.testzip():  # found later, damage would be logged as the candidates' failure
+                    raise zipfile.BadZipFile
                 manifest = json.loads(archive.read(_MANIFEST))
             newer = manifest["format"] > PACK_FORMAT
             if not newer:

@@ -22,6 +22,7 @@ from tcsched._tuning.progress import counted
 from tcsched._tuning.rig import Builder, Trial
 from tcsched._tuning.search import Observation
 from tcsched._tuning.task import Task, history_of
+from tcsched._versions import require_pinned_tvm
 from tcsched._workloads.records import Workload
 
 _SPARE_BUILDS = 8  # for each workload, beyond twice its candidates, to replace those that spill or fail
@@ -40,6 +41,7 @@ def write_pack(
     make_builder: Callable[[Gpu], Builder] = Compiler,
 ) -> dict[str, Any]:
     """The search proposes the candidates. It learns from `log`, and leaves out what that has measured."""
+    require_pinned_tvm()
     known = log or Log(path, [], [])
     tasks = [Task(workload, count, gpu, spaces, known, timed=True) for workload, count in workloads]
     history = functools.cache(lambda: history_of(gpu, known))
