@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", TcschedWarning)
-            warnings.showwarning = lambda message, *_: click.echo(f"tcsched: warning: {message}", err=True)  # type: ignore[assignment,misc]
+            warnings.showwarning = lambda message, *_: click.echo(f"tcsched: warning: {message}", err=True)
             return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
     except click.ClickException as error:
         error.show()
