@@ -1,7 +1,6 @@
 """A GPU as a device: its primary context, which PyTorch, CuPy and TVM also use, a stream and memory."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,6 +17,10 @@ class Device:
         self.cuda = driver()
         handle = checked(self.cuda.cuDeviceGet(ordinal), f"opening GPU {ordinal}")
         self.context = checked(self.cuda.cuDevicePrimaryCtxRetain(handle), f"opening GPU {ordinal}")
+        with self.current():
+            # Our own stream does not wait for the default one.
+            flags = int(self.cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            self.stream = int(checked(self.cuda.cuStreamCreate(flags), "making a stream"))
 
     @contextlib.contextmanager
     def current(self) -> Iterator[None]:
@@ -27,13 +30,6 @@ class Device:
             yield
         finally:
             self.cuda.cuCtxPopCurrent()
-
-    @functools.cached_property
-    def stream(self) -> int:
-        """A stream of our own, which does not wait for the default one."""
-        with self.current():
-            flags = int(self.cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            return int(checked(self.cuda.cuStreamCreate(flags), "making a stream"))
 
     def allocate(self, nbytes: int) -> int:
         with self.current():

@@ -12,13 +12,13 @@ from tcsched._errors import Refused
 from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._runtime.gpu import Device
 from tcsched._runtime.kernel import WORKSPACE, Extent, Kernel, Pointer, TensorMap
-from tcsched._workloads.sizes import round_up
 
 # The driver's CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion. A copy has no use for a sign.
 TENSOR_MAP_DTYPES = {"int8": 0, "uint8": 0, "int32": 3, "float16": 6, "float32": 7}
 TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 TENSOR_MAP_L2_PROMOTION = 2
 _TENSOR_MAP_BYTES = 128  # also its alignment
+_REMEMBERED_ADDRESSES = 256
 
 
 def tensor_names(kernel: Kernel) -> list[str]:
@@ -126,21 +126,23 @@ class _Parameters:
                 name = self._names[addresses.index(address)]
                 raise Refused(f"{name} is at {address:#x}; a kernel needs an address aligned to {ALIGNMENT} bytes.")
         for index, encoded in self._maps:
-            if encoded.address != addresses[index]:
-                encoded.point_at(addresses[index])
+            encoded.point_at(addresses[index])
         if extents != self._extents:
             self._set_extents(extents)
 
 
 class _EncodedMap:
-    """A CUtensorMap. It is encoded through ctypes, so that we choose its alignment and convert its shape once."""
+    """A CUtensorMap at `place`. ctypes encodes it, so that we choose its alignment and convert its shape once."""
 
     def __init__(self, spec: TensorMap) -> None:
+        storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
+        padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
+        self._bytes = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(storage, padding)
+        self.place = ctypes.addressof(self._bytes)
+        # Allocators hand out the same few addresses again and again.
+        self._encoded = functools.lru_cache(_REMEMBERED_ADDRESSES)(self._encode)
         rank = len(spec.dims)
-        self._storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
-        self.place = round_up(ctypes.addressof(self._storage), _TENSOR_MAP_BYTES)
-        self.address = 0
-        self._before = (ctypes.c_void_p(self.place), TENSOR_MAP_DTYPES[spec.dtype], rank)
+        self._before = (self._bytes, TENSOR_MAP_DTYPES[spec.dtype], rank)
         no_interleave = zero_fill = 0
         self._after = (
             (ctypes.c_uint64 * rank)(*spec.dims),
@@ -154,10 +156,12 @@ class _EncodedMap:
         )
 
     def point_at(self, address: int) -> None:
-        self.address = 0
+        self._bytes.raw = self._encoded(address)
+
+    def _encode(self, address: int) -> bytes:
         if status := _encode_tiled()(*self._before, ctypes.c_void_p(address), *self._after):
             raise error_of(status, "encoding a tensor map")
-        self.address = address
+        return self._bytes.raw
 
 
 @functools.cache

@@ -45,17 +45,26 @@ def child_shares(kernel, jobs):
     device = open_device()
     loaded = LoadedKernel(device, kernel)
 
-    def work(job):
+    def stage(job):
         extents, inputs = job
         spec = kernel.workload.output
         addresses = [device.allocate(size) for size in (*(a.nbytes for a in inputs), spec.nbytes_at(extents))]
         for address, array in zip(addresses, inputs, strict=False):
             device.upload(address, array)
+        return addresses, extents
+
+    def run(staged):
+        addresses, extents = staged
+        spec = kernel.workload.output
+        device.fill(addresses[-1], 0xFF, spec.nbytes_at(extents))
         loaded.launch(addresses, device.stream, tuple(extents.values()))
         return device.download(addresses[-1], spec.shape_at(extents), spec.dtype)
 
-    with ThreadPoolExecutor(4) as threads:
-        return list(threads.map(work, jobs))
+    staged = list(map(stage, jobs))
+    with ThreadPoolExecutor(2) as threads:
+        for _ in range(3):  # addresses also come back
+            outputs = list(threads.map(run, staged))
+    return outputs
 
 
 @pytest.mark.parametrize(
