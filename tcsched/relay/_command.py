@@ -20,8 +20,8 @@ _EXIT_REFUSED = 2
 
 class Command:
     def __init__(self, command: str | os.PathLike[str] | Sequence[str] | None, log: Path | None) -> None:
-        words = [_on_path()] if command is None else [command] if isinstance(command, str | os.PathLike) else command
-        program, *rest = map(os.fspath, words)
+        command = command or _on_path()
+        program, *rest = [os.fspath(command)] if isinstance(command, str | os.PathLike) else map(str, command)
         self._words = [str(Path(shutil.which(program) or program).absolute()), *rest]
         self._log = log
         answer = self._run("--version")
