@@ -1,6 +1,6 @@
 """Exports or fetches the real models that the benchmarks and the large tests use, into a cache folder.
 
-    python benchmarks/export_models.py [NAME ...]
+    python -m benchmarks.export_models [NAME ...]
 
 prints each file's path. It needs the `dev` and `models` extras. A file that is already there is kept.
 """
@@ -168,6 +168,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "resnet50_float16_b1.pt2": functools.partial(_export_program, RESNET, "float16", 1),
     "resnet50_float16_b8.pt2": functools.partial(_export_program, RESNET, "float16", 8),
     "vit_float16_b1.pt2": functools.partial(_export_program, VIT, "float16", 1),
+    "vit_float32_b1.pt2": functools.partial(_export_program, VIT, "float32", 1),
 }
 
 

@@ -85,6 +85,17 @@ def test_gemm_scales_and_powers():
     check(net, net.op("Pow", y, np.float32(2)), net.op("Pow", y, 3), net.op("Constant", value_floats=[1.5, 2]))
 
 
+@pytest.mark.parametrize(("axis", "recognised"), [(-1, True), (0, False)])
+def test_layer_norm_is_recognised_when_it_is_spelt_out(axis, recognised):
+    net = Net(opset=11)
+    x = net.input("x", 5 + normal(3, 8))
+    centred = net.op("Sub", x, net.op("ReduceMean", x, axes=[-1]))
+    variance = net.op("ReduceMean", net.op("Pow", centred, np.float32(2)), axes=[axis])
+    standard = net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, np.float32(0.1))))
+    mod = check(net, net.op("Add", net.op("Mul", standard, normal(8)), normal(8, seed=1)))
+    assert ("nn.layer_norm" in operators(mod)) == recognised
+
+
 def test_standard_attention():
     net, widths = Net(opset=23), {"q": 16, "k": 8, "v": 8}
     query, key, value = (net.input(name, normal(2, 5, width, seed=ord(name))) for name, width in widths.items())

@@ -2,9 +2,9 @@
 
 import pytest
 
+import tcsched
 from tcsched._errors import Refused
 from tcsched._relax.importers import load_model
-from tcsched._relax.rewrites import simplify
 from tests.importers.support import assert_all_close, normal, on_cpu, product_dtypes
 
 torch = pytest.importorskip("torch")
@@ -63,10 +63,9 @@ def test_a_half_model_from_a_file_with_a_dynamic_batch(tmp_path):
     mod = load_model(tmp_path / "tiny.pt2")
     assert list(mod.attrs["tcsched.inputs"]) == ["pixels"]
     assert [dtypes[:2] for dtypes in product_dtypes(mod)] == [("float16", "float16")] * 6
-    run = on_cpu(simplify(mod))
-    for batch in (1, 3):
-        x = normal(batch, 3, 12, 12, dtype="float16")
-        assert_all_close(run(x), expected(model, x), 1e-2)
+    compiled, x = tcsched.compile(mod, "a100", tmp_path / "tiny.so"), normal(3, 3, 12, 12, dtype="float16")
+    assert compiled.report["tensor_core_share"] == 1
+    assert_all_close([compiled({"pixels": x}, device="emulator")["output"]], expected(model, x), 1e-2)
     with pytest.raises(Refused, match="takes 1 to 16"):
         load_model(program, {"pixels": (17, 3, 12, 12)})
 

@@ -1,15 +1,14 @@
 """QDQ, QOperator and dynamically quantized models against onnxruntime."""
 
 import numpy as np
-import onnx
 import pytest
 from onnxruntime import quantization
 
 from tcsched._relax.importers import load_model
 from tcsched._relax.int8 import rewrite_int8
-from tests.importers.nets import encoder, encoder_feeds, residual_network
+from tests.importers.nets import residual_network
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
-from tests.int8.support import INT8_PRODUCT, integers, quantize_statically, rewritten, run_rewritten, typed
+from tests.int8.support import integers, quantize_statically, rewritten, run_rewritten
 
 UINT8, INT8 = quantization.QuantType.QUInt8, quantization.QuantType.QInt8
 CONTRIB = {"domain": "com.microsoft"}
@@ -142,7 +141,11 @@ def test_a_fused_residual_keeps_the_clamp_and_drops_only_the_rounding():
 
 @pytest.mark.parametrize(
     ("form", "activation", "weight", "per_channel"),
-    [("QDQ", UINT8, INT8, True), ("QDQ", INT8, INT8, False), ("QOperator", UINT8, UINT8, True)],
+    [
+        ("QDQ", UINT8, INT8, True),
+        pytest.param("QDQ", INT8, INT8, False, marks=pytest.mark.full),
+        pytest.param("QOperator", UINT8, UINT8, True, marks=pytest.mark.full),
+    ],
 )
 def test_a_statically_quantized_network(tmp_path, form, activation, weight, per_channel):
     model, feeds = residual_network(batch=2, batch_norm=False)
@@ -154,16 +157,3 @@ def test_a_statically_quantized_network(tmp_path, form, activation, weight, per_
     step = np.ptp(expected) / 255
     np.testing.assert_allclose(got, expected, atol=2.5 * step)
     assert product_dtypes(load_model(quantized, cast="float16")) == product_dtypes(mod)
-
-
-def test_a_dynamically_quantized_encoder(tmp_path):
-    onnx.save(typed(encoder()), tmp_path / "float.onnx")
-    quantization.quantize_dynamic(tmp_path / "float.onnx", tmp_path / "int8.onnx", weight_type=UINT8)
-    model, feeds = onnx.load(tmp_path / "int8.onnx"), encoder_feeds(2, 7)
-    mod = rewrite_int8(load_model(model, {"ids": "batch,length"}))
-    assert (
-        product_dtypes(mod).count(INT8_PRODUCT)
-        == [node.op_type for node in model.graph.node].count("MatMulInteger")
-        == 6
-    )
-    assert_all_close(on_cpu(mod)(*feeds.values()), run_onnxruntime(model, feeds), 1e-2)

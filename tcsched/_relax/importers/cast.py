@@ -98,7 +98,7 @@ def _half(graph: Graph, operand: Expr) -> Expr:
 
 def _kept_in_float16(graph: Graph) -> set[Expr]:
     """The greatest set of values that only products and other members read, and that narrow nothing else."""
-    calls = {binding.var: graph.given(binding.var) for binding in graph.bindings}
+    calls: dict[Expr, Expr] = {binding.var: graph.given(binding.var) for binding in graph.bindings}
     products = {var for var, call in calls.items() if _is_wide_product(call)}
     operands = {arg for var in products for arg in calls[var].args}
     after_product = set(products)

@@ -3,7 +3,7 @@
 import tvm
 
 from tcsched._relax.constants import fold_in_numpy
-from tcsched._relax.graph import Expr, Graph, dtype_of, inspect, op_name, rewrite
+from tcsched._relax.graph import dtypes_in, rewrite
 from tcsched._relax.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
 from tcsched._relax.int8.products import int8_product
 from tcsched._relax.int8.signed import EIGHT_BIT, in_int8
@@ -11,18 +11,8 @@ from tcsched._relax.int8.signed import EIGHT_BIT, in_int8
 
 def rewrite_int8(mod: tvm.IRModule) -> tvm.IRModule:
     """Run this before TVM folds constants, which would turn quantized weights into float32. It may be run twice."""
-    if not _is_quantized(mod):
+    if dtypes_in(mod).isdisjoint(EIGHT_BIT):
         return mod
     for rule in (fold_in_numpy, in_int8, int8_product, integer_bias, quantized_residual, spelled_out_quantize):
         mod = rewrite(mod, rule)
     return mod
-
-
-def _is_quantized(mod: tvm.IRModule) -> bool:
-    dtypes = set()
-
-    def look(_: Graph, __: Expr, value: Expr) -> None:
-        dtypes.update(map(dtype_of, value.args) if op_name(value) else ())
-
-    inspect(mod, look)
-    return not dtypes.isdisjoint(EIGHT_BIT)

@@ -12,6 +12,8 @@ from google.protobuf.message import DecodeError
 from tvm import relax
 
 from tcsched._errors import Refused
+from tcsched._relax.graph import rewrite
+from tcsched._relax.importers.onnx.layer_norm import layer_norm
 from tcsched._relax.importers.onnx.walk import Walker, is_supported, node_name, operator_name
 from tcsched._relax.importers.shapes import Dynamic, Shape, resolve_shapes
 from tcsched._relax.importers.signature import Signature, cause, unsupported
@@ -45,8 +47,7 @@ def import_onnx(model: Path | onnx.ModelProto, shapes: Any) -> tvm.IRModule:
             outputs = Walker(builder, signature, max(versions, default=1)).outputs_of(graph)
             result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         builder.emit_func_output(result)
-    mod = relax.transform.DeadCodeElimination()(builder.get())
-    return signature.record(mod, [info.name for info in graph.output])
+    return signature.record(rewrite(builder.get(), layer_norm), [info.name for info in graph.output])
 
 
 def _read(path: Path) -> onnx.ModelProto:

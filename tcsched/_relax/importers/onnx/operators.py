@@ -92,7 +92,7 @@ def _constant_of_shape(node: Node) -> Any:
     if shape is None:
         return stock(node)
     given = node.attributes.get("value")
-    value = np.float32(0) if given is None else onnx.numpy_helper.to_array(given).reshape(())
+    value = np.zeros((), np.float32) if given is None else onnx.numpy_helper.to_array(given).reshape(())
     if all(isinstance(extent, int) for extent in shape) and math.prod(shape) <= _LARGEST_FILLED_CONSTANT:
         return as_constant(np.full(shape, value))
     return relax.op.broadcast_to(as_constant(value), shape)

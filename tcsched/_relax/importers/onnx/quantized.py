@@ -20,7 +20,8 @@ from tcsched._relax.importers.values import is_constant
 
 def _dequantized(node: Node, first: int, axis: int = 0) -> Any:
     """Input `first` in real numbers, by the scale and the zero point that follow it."""
-    return _dequantize(node, *map(node.tensor, range(first, first + 3)), axis)
+    data, scale, zero_point = map(node.tensor, range(first, first + 3))
+    return _dequantize(node, data, scale, zero_point, axis)
 
 
 def _dequantize(node: Node, data: Any, scale: Any, zero_point: Any, axis: int) -> Any:
@@ -92,17 +93,25 @@ def _dynamic_quantize(node: Node) -> list[Any]:
     """TVM's converter divides by zero when every value is zero. onnxruntime then takes a scale of 1."""
     data = node.tensor(0)
     zero, one, levels = (relax.const(number, "float32") for number in (0, 1, 255))
-    low = node.emit(relax.op.minimum(_extreme(relax.op.min, data), zero))
-    span = node.emit(relax.op.subtract(relax.op.maximum(_extreme(relax.op.max, data), zero), low))
+    reach = node.emit(_reach(data))
+
+    def side(index: int) -> Any:
+        return relax.op.maximum(relax.op.take(reach, relax.const(index, "int64"), 0), zero)
+
+    span = node.emit(relax.op.add(side(0), side(1)))
     scale = node.emit(relax.op.where(relax.op.equal(span, zero), one, relax.op.divide(span, levels)))
-    unrounded = relax.op.clip(relax.op.negative(relax.op.divide(low, scale)), 0, 255)
+    unrounded = relax.op.clip(relax.op.divide(side(1), scale), 0, 255)
     zero_point = node.emit(relax.op.astype(relax.op.round(unrounded), "uint8"))
     return [relax.op.quantize(data, scale, zero_point, 0, "uint8"), scale, zero_point]
 
 
-def _extreme(reduce: Any, data: Any) -> Any:
-    """Rows first: a reduction to one number runs in a single thread block."""
-    return reduce(reduce(data, -1) if data.ty.ndim > 1 else data)
+def _reach(data: Any) -> Any:
+    """The greatest of `data` and of its negation. Rows go first: a reduction to one number runs in one thread block."""
+    signs = as_constant(np.reshape([1, -1], (2, *[1] * data.ty.ndim)), "float32")
+    both = relax.op.multiply(signs, data)
+    if data.ty.ndim < 2:
+        return relax.op.max(both, -1) if data.ty.ndim else both
+    return relax.op.max(relax.op.max(both, -1), list(range(1, data.ty.ndim)))
 
 
 def _scaled(product: Any, a_scale: Any, b_scale: Any, bias: Any) -> Any:
