@@ -59,8 +59,9 @@ def _class_of(opcode: str) -> str:
 
 def gather_counters(sources: Sequence[Source], counts: np.ndarray) -> Counters:
     """Turns the core's counts for each op into counts for each PTX instruction."""
-    # An instruction's ops all run equally often, and only one of them moves memory or multiplies.
-    per_source = np.maximum.reduceat(counts, [source.first_op for source in sources])
+    starts = [source.first_op for source in sources]
+    per_source = np.add.reduceat(counts, starts)
+    per_source[:, 0] = np.maximum.reduceat(counts[:, 0], starts)  # however many ops it has, an instruction runs once
     lines = tuple(
         LineCounters(source.line, source.opcode, *values)
         for source, values in zip(sources, per_source.tolist(), strict=True)

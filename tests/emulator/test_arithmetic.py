@@ -107,6 +107,7 @@ def saturated_byte(value):
         ("bfe.s32 {0}, {1}, 5, 9", lambda a, b, c: signed(a >> 5, 9)),
         ("bfe.u32 {0}, {1}, {2}, {3}", lambda a, b, c: (a >> b % 256) % (1 << c % 256)),
         ("bfi.b32 {0}, {1}, {2}, 28, 8", lambda a, b, c: b % (1 << 28) + (a << 28)),
+        ("min.relu.s32 {0}, {1}, {2}", lambda a, b, c: max(0, min(signed(a, 32), signed(b, 32)))),
         ("popc.b32 {0}, {1}", lambda a, b, c: a.bit_count()),
         ("clz.b32 {0}, {1}", lambda a, b, c: 32 - a.bit_length()),
         ("bfind.u32 {0}, {1}", lambda a, b, c: a.bit_length() - 1),
@@ -176,6 +177,19 @@ def test_fma_rounds_once(type, mode):
     exact = [Fraction(a) * Fraction(b) + Fraction(c) for a, b, c in zip(*(x.tolist() for x in inputs), strict=True)]
     actual = evaluate(f"fma.{mode}.{type} {{0}}, {{1}}, {{2}}, {{3}}", type, *inputs)
     assert_same_floats(actual, [rounded(value, type, mode) for value in exact])
+
+
+def test_the_forms_that_came_with_sm_100():
+    a, b, c = samples("f32", 3)
+    assert_same_floats(evaluate("max.NaN.f32 {0}, {1}, {2}, {3}", "f32", a, b, c), np.maximum.reduce([a, b, c]))
+    half = a.astype(np.float16)
+    assert_same_floats(evaluate("sub.rn.f32.f16 {0}, {1}, {2}", "f32", half, b), half - b)
+    pairs = evaluate("add.rn.f32x2 {0}, {1}, {2}", "u64", a.view(np.uint64), b.view(np.uint64))
+    assert_same_floats(pairs.view(np.float32), a + b)
+    source, target = np.arange(4), np.zeros(4, np.int64)
+    body = "ld.global.v4.b64 {%a0, %d1, %d2, %d3}, [%a0]; st.global.v4.b64 [%a1], {%d3, %d2, %d1, %a0};"
+    assert launch(kernel(body), grid=1, block=1, args=[source, target]).global_bytes == 64
+    assert target.tolist() == [3, 2, 1, 0]
 
 
 def test_packed_halves_work_on_each_half():

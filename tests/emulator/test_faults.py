@@ -98,6 +98,13 @@ CASES = {
     "too few bytes expected": (BULK_LOAD, "512;", "256;", "race", "without having waited"),
     "too many bytes expected": (BULK_LOAD, "512;", "528;", "deadlock", "and 16 bytes"),
     "no fence before a bulk store": (BULK_STORE, "fence.proxy.async;", "", "missing fence", "fence.proxy.async"),
+    "a bulk load over unfenced stores": (
+        "st.shared.u32 [%r0], 0; fence.proxy.async;" + BULK_LOAD,
+        "fence.proxy.async;",
+        "",
+        "missing fence",
+        "fence.proxy.async",
+    ),
     "source reused too early": (BULK_STORE, "read 0", "read 1", "race", "bulk store may still"),
     "others reuse the source": (
         BULK_STORE,
@@ -114,6 +121,13 @@ CASES = {
     "operand overwritten early": (WGMMA, "aligned 0; /*", "aligned 1; /*", "race", "wgmma may still"),
     "some lanes have left": (WGMMA, "mov.b32 %r4, 0;", "@%first ret;", "divergence", "32 lanes"),
     "endless loop": (LOOP, "10", "11", "endless loop", "warp instructions"),
+    "endless loop of copies": (
+        ASYNC_COPY,
+        "[%a0], 4; cp.async.commit_group;",
+        "[%a0], 4; again: cp.async.ca.shared.global [%r0], [%a0], 4; bra again;",
+        "endless loop",
+        "warp instructions|queued",
+    ),
     "trap": (COPY, "st.global.u32 [%a1], %r3", "trap", "trap", "stopped"),
 }
 

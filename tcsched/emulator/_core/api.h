@@ -48,9 +48,6 @@ typedef struct {
 tcemu_program* tcemu_load(const void* blob, size_t size, char* message, size_t message_size);
 void tcemu_unload(tcemu_program* program);
 
-/* Whether the core has an operation of this name, such as "add.u32". */
-int tcemu_has_operation(const char* name);
-
 uint64_t tcemu_static_shared_bytes(const tcemu_program* program);
 uint64_t tcemu_param_bytes(const tcemu_program* program);
 /* Gives the place of parameter `index` and returns 1, or returns 0 past the last one. */

@@ -17,12 +17,14 @@ Mask start_copy(Warp& warp, const Op& op, Mask active) {
     if (wanted[lane] == 0) continue;
     check_alignment(source.address[lane], size, lane);
     std::memcpy(pieces[lane].bytes, warp.block->global.read(source.address[lane], wanted[lane], lane), wanted[lane]);
-    if (tcemu_counts* counts = warp.block->counts_for(op)) count_global_range(*counts, source.address[lane], wanted[lane]);
+    if (tcemu_counts* counts = warp.block->counts_for(op))
+      count_global_range(*counts, source.address[lane], wanted[lane]);
   }
   load(warp, op, source, pieces);
   const Access target = access_at(warp, op.addresses[0], active, size, Order::InFlight);
   store(warp, op, target, pieces);
   if (!warp.block->races) return 0;
+  check_backlog(warp.async_copies.size(), first_lane(active));
   AsyncCopy& copy = warp.async_copies.emplace_back();
   copy.lanes = active;
   copy.size = size;
@@ -40,7 +42,8 @@ Mask commit_group(Warp& warp, const Op&, Mask active) {
 Mask wait_group(Warp& warp, const Op& op, Mask active) {
   for (AsyncCopy& copy : warp.async_copies) {
     Mask due = 0;
-    for (u32 lane = 0; lane < kLanes; ++lane) due |= Mask{warp.async_groups[lane] - copy.group[lane] > op.options[0]} << lane;
+    for (u32 lane = 0; lane < kLanes; ++lane)
+      due |= Mask{warp.async_groups[lane] - copy.group[lane] > op.options[0]} << lane;
     land(*warp.block, copy, due & active & copy.lanes, warp.index, warp.epoch);
     copy.lanes &= ~(due & active);
   }

@@ -74,7 +74,8 @@ void start_warp(Warp& warp) {
 void check_nothing_is_in_flight(const Block& block) {
   for (const Warp& warp : block.warps)
     if (warp.bulk_stores_waited < warp.bulk_stores) {
-      const u32 lane = u32(std::max_element(warp.last_bulk_store, warp.last_bulk_store + kLanes) - warp.last_bulk_store);
+      const u32 lane =
+          u32(std::max_element(warp.last_bulk_store, warp.last_bulk_store + kLanes) - warp.last_bulk_store);
       throw describe(block, {"race", lane, "the block ends before this bulk store is known to have read its source"},
                      warp.index, warp.bulk_store_line);
     }
@@ -106,7 +107,8 @@ void check_garbage_is_unused(Block& block) {
     return describe(block, {"unwritten shared memory", thread % kLanes, detail}, thread / kLanes,
                     block.unwritten_read_line);
   };
-  if (!block.global.can_replay()) throw blame_the_read("the value may reach an atomic");
+  if (!block.global.can_replay())
+    throw blame_the_read("the value cannot be followed in a block with atomics, or with millions of stores");
   block.counting = false;
   for (u8 fill : kReplayFills) {
     block.global.start_replay();

@@ -44,8 +44,7 @@ TensorMap tensor_map_at(Warp& warp, const Address& operand, u32 lane) {
 }
 
 // Inputs: the box's coordinates, innermost first.
-template <bool stores>
-Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
+template <bool stores> Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
   const TensorMap map = tensor_map_at(warp, op.addresses[1], lane);
   if (map.rank != op.rows.size()) fail("bad operand", lane, "%zu coordinates for rank %u", op.rows.size(), map.rank);
   const s64 element = s64(map.strides[0]);
@@ -56,7 +55,8 @@ Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
   u64 counts[5], lines = 1;
   for (u32 axis = 0; axis < map.rank; ++axis) {
     corner[axis] = s32(warp.row(op.rows[axis])[lane]);
-    if (stores && corner[axis] < 0) fail("out of bounds", lane, "a tensor store may not start at a negative coordinate");
+    if (stores && corner[axis] < 0)
+      fail("out of bounds", lane, "a tensor store may not start at a negative coordinate");
     counts[axis] = (map.box[axis] + map.element_strides[axis] - 1) / map.element_strides[axis];
     if (axis) lines *= counts[axis];
   }
@@ -83,8 +83,7 @@ Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
 }
 
 // Calls move(shared address, global address, bytes inside the tensor) for each 16 bytes.
-template <class Move>
-void each_chunk(Block& block, const Op& op, const Transfer& transfer, Move move) {
+template <class Move> void each_chunk(Block& block, const Op& op, const Transfer& transfer, Move move) {
   tcemu_counts* counts = block.counts_for(op);
   u32 offset = transfer.offset;
   for (const Line& line : transfer.lines) {
@@ -96,8 +95,7 @@ void each_chunk(Block& block, const Op& op, const Transfer& transfer, Move move)
   }
 }
 
-template <auto describe_transfer>
-Mask start_load(Warp& warp, const Op& op, Mask active) {
+template <auto describe_transfer> Mask start_load(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   for (u32 lane : each(active)) {
     const Transfer transfer = describe_transfer(warp, op, lane);
@@ -119,8 +117,7 @@ Mask start_load(Warp& warp, const Op& op, Mask active) {
 
 u32 store_agent(const Warp& warp) { return warp.block->agents.first_bulk_store + warp.index; }
 
-template <auto describe_transfer>
-Mask start_store(Warp& warp, const Op& op, Mask active) {
+template <auto describe_transfer> Mask start_store(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   for (u32 lane : each(active)) {
     warp.last_bulk_store[lane] = ++warp.bulk_stores;
@@ -134,16 +131,20 @@ Mask start_store(Warp& warp, const Op& op, Mask active) {
 }
 
 Mask commit_group(Warp& warp, const Op&, Mask active) {
-  for (u32 lane : each(active)) warp.bulk_groups[lane].push_back(warp.last_bulk_store[lane]);
+  for (u32 lane : each(active)) {
+    check_backlog(warp.bulk_groups[lane].size(), lane);
+    warp.bulk_groups[lane].push_back(warp.last_bulk_store[lane]);
+  }
   return 0;
 }
 
 // Options: how many of the latest groups may stay in flight.
 Mask wait_group(Warp& warp, const Op& op, Mask active) {
   for (u32 lane : each(active)) {
-    const std::vector<u32>& groups = warp.bulk_groups[lane];
+    std::vector<u32>& groups = warp.bulk_groups[lane];
     if (groups.size() <= op.options[0]) continue;
     warp.bulk_stores_waited = std::max(warp.bulk_stores_waited, groups[groups.size() - 1 - op.options[0]]);
+    groups.erase(groups.begin(), groups.end() - op.options[0]);
   }
   if (warp.bulk_stores) warp.clock.seen[store_agent(warp)] = warp.bulk_stores_waited;
   return 0;

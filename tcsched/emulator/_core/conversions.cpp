@@ -8,8 +8,7 @@
 namespace tcemu {
 namespace {
 
-template <class To, class From>
-To convert(From value) {
+template <class To, class From> To convert(From value) {
   if constexpr (std::is_integral_v<To> && std::is_floating_point_v<From>) {
     using Limits = std::numeric_limits<To>;
     // NaN gives zero, but the top bit alone where either type has 64 bits.
@@ -30,21 +29,18 @@ float round_to_odd(double value) {
 float multiply_add_to_odd(float a, float b, float c) { return round_to_odd(double{a} * b + c); }
 
 // Steps back from the nearest half if that lies on the wrong side.
-template <auto narrow, auto widen>
-u16 narrow_directed(float value, u32 mode) {
+template <auto narrow, auto widen> u16 narrow_directed(float value, u32 mode) {
   const u16 nearest = narrow(value);
   const bool outward = Rounding(mode) == (std::signbit(value) ? Rounding::Down : Rounding::Up);
   const float rounded = std::fabs(widen(nearest)), exact = std::fabs(value);
   return outward ? nearest + (rounded < exact) : nearest - (rounded > exact);
 }
 
-template <class To, class... From>
-void add_conversions_to(Operations& table) {
+template <class To, class... From> void add_conversions_to(Operations& table) {
   ((table["cvt." + type_name<To>() + "." + type_name<From>()] = lanewise<convert<To, From>>), ...);
 }
 
-template <class... Types>
-void add_conversions_among(Operations& table) {
+template <class... Types> void add_conversions_among(Operations& table) {
   (add_conversions_to<Types, Types...>(table), ...);
 }
 

@@ -26,7 +26,9 @@ template <class T> bool below(T a, T b) { return (a < b) | ((a == b) & std::sign
 template <class T> T minimum(T a, T b) { return below(a, b) | (b != b) ? a : b; }
 template <class T> T maximum(T a, T b) { return below(b, a) | (b != b) ? a : b; }
 template <class T> bool unordered(T a, T b) { return a != a || b != b; }
-template <class T> T keep_nan(T result, T a, T b) { return unordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : result; }
+template <class T> T keep_nan(T result, T a, T b) {
+  return unordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : result;
+}
 
 template <class T> T saturate(T a) { return a > 0 ? std::min(a, T(1)) : 0; }
 template <class T> T relu(T a) { return a <= 0 ? 0 : a; }
@@ -50,8 +52,7 @@ float sine(float a) { return std::sin(a); }
 float cosine(float a) { return std::cos(a); }
 float hyperbolic_tangent(float a) { return std::tanh(a); }
 
-template <class T>
-void add_arithmetic(Operations& table) {
+template <class T> void add_arithmetic(Operations& table) {
   const std::string type = "." + type_name<T>();
   add_comparisons<T>(table);
   table["nan" + type] = lanewise<unordered<T>>;
@@ -88,7 +89,9 @@ void add_arithmetic(Operations& table) {
 
 // The arithmetic sits behind a function pointer, so the compiler cannot move it across the change of mode.
 Mask run_with_rounding(Warp& warp, const Op& op, Mask active) {
-  std::fesetround(op.rounding == Rounding::Zero ? FE_TOWARDZERO : op.rounding == Rounding::Down ? FE_DOWNWARD : FE_UPWARD);
+  std::fesetround(op.rounding == Rounding::Zero   ? FE_TOWARDZERO
+                  : op.rounding == Rounding::Down ? FE_DOWNWARD
+                                                  : FE_UPWARD);
   op.rounded(warp, op, active);
   std::fesetround(FE_TONEAREST);
   return 0;

@@ -8,6 +8,8 @@
 namespace tcemu {
 namespace {
 
+constexpr size_t kLongestJournal = 1 << 22;  // stores; it bounds the memory that an endless loop takes
+
 u64* bits_for_writing(Allocation& allocation) {
   if (u64* bits = allocation.written_bits.load(std::memory_order_acquire)) return bits;
   static std::mutex first_write;
@@ -19,8 +21,7 @@ u64* bits_for_writing(Allocation& allocation) {
 }
 
 // Calls visit(word, mask) for the bits that stand for `size` bytes at `offset`.
-template <class Visit>
-void each_word(u64* bits, u64 offset, u64 size, Visit visit) {
+template <class Visit> void each_word(u64* bits, u64 offset, u64 size, Visit visit) {
   for (const u64 end = offset + size; offset < end; offset = (offset | 63) + 1) {
     const u64 count = std::min(end - offset, 64 - offset % 64);
     visit(bits + offset / 64, ~u64{0} >> (64 - count) << offset % 64);
@@ -30,7 +31,7 @@ void each_word(u64* bits, u64 offset, u64 size, Visit visit) {
 }  // namespace
 
 void GlobalMemory::start_block(bool keep_journal) {
-  may_be_ordered_ = used_atomics_ = replaying_ = false;
+  may_be_ordered_ = replaying_ = false;
   keep_journal_ = keep_journal;
   if (!mine_.empty()) mine_.clear();
   last_word_ = nullptr;
@@ -94,6 +95,7 @@ void GlobalMemory::write(u64 address, const u8* data, u32 size, u32 lane) {
            address - allocation.address);
   } else {
     mark_written(allocation, address, size, lane);
+    keep_journal_ &= journal_.size() < kLongestJournal;
     if (keep_journal_) {
       Write& entry = journal_.emplace_back(Write{host, size, {}, {}});
       copy_piece(entry.before, host, size);
@@ -104,7 +106,8 @@ void GlobalMemory::write(u64 address, const u8* data, u32 size, u32 lane) {
 }
 
 u8* GlobalMemory::for_atomic(u64 address, u32 size, u32 lane) {
-  may_be_ordered_ = used_atomics_ = true;
+  may_be_ordered_ = true;
+  keep_journal_ = false;  // other blocks may build on this write, so it cannot be undone
   Allocation& allocation = find_writable(address, size, lane);
   mark_written(allocation, address, size, lane);
   return allocation.host_of(address);

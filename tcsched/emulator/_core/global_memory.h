@@ -38,7 +38,7 @@ class GlobalMemory {
 
   // Atomics and volatile accesses can order one block after another, which nothing here follows.
   void note_ordering() { may_be_ordered_ = true; }
-  bool can_replay() const { return !used_atomics_; }
+  bool can_replay() const { return keep_journal_; }
 
   // Undoes the block's writes, and from now on expects the same ones again.
   void start_replay();
@@ -62,7 +62,7 @@ class GlobalMemory {
   Allocations& allocations_;
   std::vector<Allocation*> recent_;
   Allocation* last_ = nullptr;
-  bool checks_, may_be_ordered_ = false, used_atomics_ = false, keep_journal_ = false, replaying_ = false;
+  bool checks_, may_be_ordered_ = false, keep_journal_ = false, replaying_ = false;
   std::unordered_map<const u64*, u64> mine_;  // this block's share of each word of written bits
   const u64* last_word_ = nullptr;
   u64* last_share_ = nullptr;

@@ -11,8 +11,9 @@ template <class T> using Unsigned = std::make_unsigned_t<T>;
 template <class T, class IfSigned, class IfUnsigned>
 using BySign = std::conditional_t<std::is_signed_v<T>, IfSigned, IfUnsigned>;
 template <class T>
-using Twice = std::conditional_t<sizeof(T) == 2, BySign<T, s32, u32>,
-                                 std::conditional_t<sizeof(T) == 4, BySign<T, s64, u64>, BySign<T, __int128, unsigned __int128>>>;
+using Twice =
+    std::conditional_t<sizeof(T) == 2, BySign<T, s32, u32>,
+                       std::conditional_t<sizeof(T) == 4, BySign<T, s64, u64>, BySign<T, __int128, unsigned __int128>>>;
 
 template <class T> T same(T a) { return a; }
 template <class T> T select(T a, T b, bool first) { return first ? a : b; }
@@ -99,19 +100,19 @@ template <class A, class B> u32 dot_halves(u32 a, u32 b, u32 sum) { return sum +
 
 // cvt.pack: two saturated bytes, shifted into c from below.
 template <class T> u32 pack_saturated(s32 a, s32 b, u32 c) {
-  const auto byte = [](s32 x) { return u8(std::clamp<s32>(x, std::numeric_limits<T>::min(), std::numeric_limits<T>::max())); };
+  const auto byte = [](s32 x) {
+    return u8(std::clamp<s32>(x, std::numeric_limits<T>::min(), std::numeric_limits<T>::max()));
+  };
   return c << 16 | byte(a) << 8 | byte(b);
 }
 
-template <auto function>
-Mask on_predicates(Warp& warp, const Op& op, Mask active) {
+template <auto function> Mask on_predicates(Warp& warp, const Op& op, Mask active) {
   warp.set_predicate(op.rows[0], function(warp.predicate(op.rows[1]), warp.predicate(op.rows[2])), active);
   return 0;
 }
 
 // Operations that ignore the sign.
-template <class T>
-void add_bitwise(Operations& table) {
+template <class T> void add_bitwise(Operations& table) {
   const std::string type = "." + type_name<T>();
   table["mov" + type] = hot_lanewise<same<T>>;
   table["selp" + type] = hot_lanewise<select<T>>;
@@ -133,8 +134,7 @@ void add_bitwise(Operations& table) {
   table["bfi" + type] = lanewise<insert_field<T>>;
 }
 
-template <class T>
-void add_arithmetic(Operations& table) {
+template <class T> void add_arithmetic(Operations& table) {
   const std::string type = "." + type_name<T>();
   add_comparisons<T>(table);
   table["mul.hi" + type] = hot_lanewise<multiply_high<T>>;

@@ -1,6 +1,7 @@
 // The C interface: checks a launch against the GPU's limits, and spreads its blocks over the cores.
 #include <sched.h>
 
+#include <cfenv>
 #include <cinttypes>
 #include <cstdio>
 #include <mutex>
@@ -71,6 +72,10 @@ class Launch {
 
  private:
   void work() {
+    // Some libraries make the process flush subnormal numbers to zero.
+    std::fenv_t callers;
+    std::fegetenv(&callers);
+    std::fesetenv(FE_DFL_ENV);
     u64 position = 0;
     try {
       Block block(program_, args_, allocations_);
@@ -81,6 +86,7 @@ class Launch {
     } catch (const std::bad_alloc&) {
       stop(position, "out of memory: the host cannot hold the state of one block of kernel " + program_.name);
     }
+    std::fesetenv(&callers);
   }
 
   void stop(u64 position, const std::string& fault) {
@@ -121,8 +127,6 @@ tcemu_program* tcemu_load(const void* blob, size_t size, char* message, size_t m
 }
 
 void tcemu_unload(tcemu_program* program) { delete program; }
-
-int tcemu_has_operation(const char* name) { return int(tcemu::operations().count(name)); }
 
 uint64_t tcemu_static_shared_bytes(const tcemu_program* program) { return program->static_shared_bytes; }
 

@@ -37,9 +37,9 @@ struct AsyncCopy {
 
 // Where a register stands with wgmma.
 struct WgmmaUse {
-  u32 busy_until = 0;    // the number of the last wgmma that uses it
+  u32 busy_until = 0;     // the number of the last wgmma that uses it
   u32 fences_needed = 0;  // how many wgmma.fence the warp must have run before a wgmma may use it
-  u32 line = 0;          // of whichever of those came last
+  u32 line = 0;           // of whichever of those came last
 };
 
 // What starts afresh with each block.
@@ -154,6 +154,11 @@ struct Block {
 inline void Warp::release_into(Clock& target) {
   target.join(clock, block->agents.count);
   target.seen[index] = epoch++;
+}
+
+// A loop that queues async work and never waits must not use up the host's memory first.
+inline void check_backlog(size_t queued, u32 lane) {
+  if (queued > 1 << 16) fail("endless loop", lane, "over 65536 async operations are queued, and none is waited for");
 }
 
 // scheduler.cpp

@@ -73,7 +73,8 @@ void expect_bytes(MBarrier& barrier, u32 bytes, u32 lane) {
 }
 
 Mask expect(Warp& warp, const Op& op, Mask active) {
-  for (u32 lane : each(active)) expect_bytes(mbarrier_at(warp, op, op.addresses[0], lane), warp.row(op.rows[0])[lane], lane);
+  for (u32 lane : each(active))
+    expect_bytes(mbarrier_at(warp, op, op.addresses[0], lane), warp.row(op.rows[0])[lane], lane);
   return 0;
 }
 
@@ -121,8 +122,7 @@ Mask arrive_after_copies(Warp& warp, const Op& op, Mask active) {
 
 // done <- parity, or the phase that an arrive gave. Options: acquires.
 // PTX lets the wait block for a while. Here it blocks until nothing else can run, which spares the spinning.
-template <bool by_parity>
-Mask wait(Warp& warp, const Op& op, Mask active) {
+template <bool by_parity> Mask wait(Warp& warp, const Op& op, Mask active) {
   Mask done = 0;
   const MBarrier* acquired = nullptr;
   for (u32 lane : each(active)) {
@@ -151,6 +151,7 @@ MBarrier& mbarrier_at(Warp& warp, const Op& op, const Address& operand, u32 lane
   if (found == block.mbarriers.end() || !found->second.valid)
     fail("race", lane, "uses shared address %#x as an mbarrier, and no mbarrier.init came before", offset);
   read_shared(block, offset, 8, warp.accessor(op, lane));
+  check_backlog(found->second.in_flight.size(), lane);
   return found->second;
 }
 

@@ -12,8 +12,7 @@ u8* local_bytes(Warp& warp, u64 address, u32 size, u32 lane) {
 }
 
 // Calls visit(lane, size), with the size a constant in the commonest case, so that the inlined checks shrink.
-template <class Visit>
-void each_lane(const Access& access, Visit visit) {
+template <class Visit> void each_lane(const Access& access, Visit visit) {
   if (access.size == 16)
     for (u32 lane : each(access.lanes)) visit(lane, std::integral_constant<u32, 16>{});
   else
@@ -27,8 +26,7 @@ Accessor accessor_for(const Warp& warp, const Op& op, Order order, u32 lane) {
 }
 
 // Calls `run` once for each space that the lanes of a generic access point into.
-template <class Run>
-void split_by_space(const Access& generic, Run run) {
+template <class Run> void split_by_space(const Access& generic, Run run) {
   for (Mask left = generic.lanes; left;) {
     Access part = generic;
     part.space = resolve(Space::Generic, generic.address[first_lane(left)]).space;
@@ -46,7 +44,8 @@ void split_by_space(const Access& generic, Run run) {
 void prepare(Warp& warp, const Op& op, const Access& access) {
   u64 any_bits = 0;
   for (u64 address : access.address) any_bits |= address;
-  for (u32 lane : each(any_bits & (access.size - 1) ? access.lanes : 0)) check_alignment(access.address[lane], access.size, lane);
+  for (u32 lane : each(any_bits & (access.size - 1) ? access.lanes : 0))
+    check_alignment(access.address[lane], access.size, lane);
   if (access.space == Space::Global && access.order == Order::Strong) warp.block->global.note_ordering();
   if (tcemu_counts* counts = warp.block->counts_for(op)) {
     if (access.space == Space::Shared) count_shared(*counts, access);
@@ -90,11 +89,12 @@ void load(Warp& warp, const Op& op, const Access& access, Piece* pieces) {
   if (access.space == Space::Global)
     load_from([&](u32 lane, auto size) { return block.global.read(at[lane], size, lane); });
   else if (access.space == Space::Shared)
-    load_from([&](u32 lane, auto size) { return read_shared(block, at[lane], size, accessor_for(warp, op, access.order, lane)); });
+    load_from([&](u32 lane, auto size) {
+      return read_shared(block, at[lane], size, accessor_for(warp, op, access.order, lane));
+    });
   else if (access.space == Space::Local)
     load_from([&](u32 lane, u32 size) { return local_bytes(warp, at[lane], size, lane); });
-  else
-    load_from([&](u32 lane, u32 size) { return read_param(block, at[lane], size, lane); });
+  else load_from([&](u32 lane, u32 size) { return read_param(block, at[lane], size, lane); });
 }
 
 void store(Warp& warp, const Op& op, const Access& access, const Piece* pieces) {

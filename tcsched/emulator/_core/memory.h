@@ -82,7 +82,8 @@ inline u8* shared_bytes(Block& block, u64 address, u32 size, u32 lane) {
   return bytes;
 }
 
-[[gnu::always_inline]] inline void write_shared(Block& block, u64 address, const u8* data, u32 size, const Accessor& who) {
+[[gnu::always_inline]] inline void write_shared(Block& block, u64 address, const u8* data, u32 size,
+                                                const Accessor& who) {
   u8* bytes = shared_bytes(block, address, size, who.lane);
   if (block.races) block.races->write(u32(address), size, who, bytes, data);
   copy_piece(bytes, data, size);

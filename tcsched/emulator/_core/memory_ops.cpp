@@ -6,18 +6,15 @@
 namespace tcemu {
 namespace {
 
-template <class T>
-using Lane = std::conditional_t<sizeof(T) == 8, u64, u32>;
+template <class T> using Lane = std::conditional_t<sizeof(T) == 8, u64, u32>;
 
 // Options: strong.
-template <class T>
-Access vector_access(Warp& warp, const Op& op, Mask active) {
+template <class T> Access vector_access(Warp& warp, const Op& op, Mask active) {
   const u32 size = u32(op.rows.size() * sizeof(T));
   return access_at(warp, op.addresses[0], active, size, op.options[0] ? Order::Strong : Order::Plain);
 }
 
-template <class T>
-Mask load_vector(Warp& warp, const Op& op, Mask active) {
+template <class T> Mask load_vector(Warp& warp, const Op& op, Mask active) {
   Piece pieces[kLanes];
   load(warp, op, vector_access<T>(warp, op, active), pieces);
   for (size_t i = 0; i < op.rows.size(); ++i) {
@@ -27,8 +24,7 @@ Mask load_vector(Warp& warp, const Op& op, Mask active) {
   return 0;
 }
 
-template <class T>
-Mask store_vector(Warp& warp, const Op& op, Mask active) {
+template <class T> Mask store_vector(Warp& warp, const Op& op, Mask active) {
   Piece pieces[kLanes];
   for (size_t i = 0; i < op.rows.size(); ++i) {
     const auto* row = reinterpret_cast<const Lane<T>*>(warp.row(op.rows[i]));
@@ -52,10 +48,11 @@ u32 decrement(u32 old, u32 b, u32) { return old == 0 || old > b ? b : old - 1; }
 std::mutex global_atomics;
 
 // old <- b, c
-template <class T, T (*update)(T, T, T)>
-Mask atomic(Warp& warp, const Op& op, Mask active) {
+template <class T, T (*update)(T, T, T)> Mask atomic(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
-  const auto value = [&](u32 operand, u32 lane) -> T& { return reinterpret_cast<T*>(warp.row(op.rows[operand]))[lane]; };
+  const auto value = [&](u32 operand, u32 lane) -> T& {
+    return reinterpret_cast<T*>(warp.row(op.rows[operand]))[lane];
+  };
   const std::lock_guard lock(global_atomics);
   for (u32 lane : each(active)) {
     const Place place = resolve(op.addresses[0].space, address_of(warp, op.addresses[0], lane));
@@ -77,8 +74,7 @@ Mask atomic(Warp& warp, const Op& op, Mask active) {
   return 0;
 }
 
-template <class T, class Signed>
-void add_atomics(Operations& table, const std::string& bits) {
+template <class T, class Signed> void add_atomics(Operations& table, const std::string& bits) {
   table["atom.add.u" + bits] = table["atom.add.s" + bits] = atomic<T, sum<T>>;
   table["atom.min.u" + bits] = atomic<T, least<T>>;
   table["atom.max.u" + bits] = atomic<T, greatest<T>>;

@@ -84,8 +84,7 @@ struct StoredMatrix {
   }
 
   // Calls move(access, where in `bytes` each piece belongs). Pieces go down the lines first, as ldmatrix takes them.
-  template <class Move>
-  void each_access(Warp& warp, const Op& op, Move move) const {
+  template <class Move> void each_access(Warp& warp, const Op& op, Move move) const {
     const u64 start = address_of(warp, op.addresses[0], 0);
     const u32* strides = warp.row(op.rows.back());
     for (u32 lane = 1; lane < kLanes; ++lane)
@@ -94,7 +93,8 @@ struct StoredMatrix {
     const u32 line_bytes = length * element, piece = std::min(line_bytes, 16u);
     const u64 stride = u64{strides[0]} * element;
     check_alignment(start, std::min(line_bytes, 32u), 0);
-    if (stride % piece) fail("misaligned", 0, "a stride of %u elements is not a multiple of %u bytes", strides[0], piece);
+    if (stride % piece)
+      fail("misaligned", 0, "a stride of %u elements is not a multiple of %u bytes", strides[0], piece);
     warp.order_lanes();
     const Place place = resolve(op.addresses[0].space, start);
     Access access{place.space, 0, piece, Order::Collective, {}};
@@ -130,7 +130,8 @@ Mask wmma_load(Warp& warp, const Op& op, Mask active) {
 Mask wmma_store(Warp& warp, const Op& op, Mask active) {
   if (!warp.converged(active)) return active;
   StoredMatrix matrix(op);
-  for (u32 i = 0; i + 1 < op.rows.size(); ++i) std::memcpy(matrix.bytes + i * sizeof(Row), warp.row(op.rows[i]), sizeof(Row));
+  for (u32 i = 0; i + 1 < op.rows.size(); ++i)
+    std::memcpy(matrix.bytes + i * sizeof(Row), warp.row(op.rows[i]), sizeof(Row));
   if (matrix.transposed) matrix.flip(matrix.length, matrix.lines);
   matrix.each_access(warp, op, [&](const Access& access, const u32* places) {
     Piece pieces[kLanes];

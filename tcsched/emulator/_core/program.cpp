@@ -29,8 +29,7 @@ class Reader {
     return value;
   }
 
-  template <class ReadOne>
-  auto list(ReadOne read_one) {
+  template <class ReadOne> auto list(ReadOne read_one) {
     std::vector<decltype(read_one())> items;
     for (u64 count = word(); count > 0; --count) items.push_back(read_one());
     return items;
@@ -112,8 +111,8 @@ Program read_program(const void* blob, size_t size) {
   Program program;
   program.name = in.text();
   for (u32* field : {&program.rows, &program.static_shared_bytes, &program.dynamic_shared_start, &program.local_bytes,
-                     &program.param_bytes, &program.max_threads, &program.required_block[0],
-                     &program.required_block[1], &program.required_block[2], &program.max_registers})
+                     &program.param_bytes, &program.max_threads, &program.required_block[0], &program.required_block[1],
+                     &program.required_block[2], &program.max_registers})
     *field = in.small();
   program.params = in.list([&] { return Param{in.word(), in.word()}; });
   program.constants = in.list([&] { return Constant{in.small(), in.flag(), in.word()}; });

@@ -60,10 +60,22 @@ struct Op {
   std::vector<u32> options;  // their meaning is the operation's own
 };
 
-struct Constant { u32 row; bool wide; u64 value; };
-struct SpecialRegister { u32 row; std::string name; };
-struct ParamRegister { u32 row; u64 offset, size; };
-struct Param { u64 offset, size; };
+struct Constant {
+  u32 row;
+  bool wide;
+  u64 value;
+};
+struct SpecialRegister {
+  u32 row;
+  std::string name;
+};
+struct ParamRegister {
+  u32 row;
+  u64 offset, size;
+};
+struct Param {
+  u64 offset, size;
+};
 
 struct Program {
   std::string name;

@@ -72,7 +72,7 @@ void RaceDetector::fail_after_write(const Cell& last, u32 offset, Accessor who, 
 
 void RaceDetector::fail_without_fence(const Cell& last, u32 offset, Accessor who) const {
   fail("missing fence", who.lane,
-       "reads shared address %#x through the async proxy with no fence.proxy.async since line %u wrote it", offset,
+       "touches shared address %#x through the async proxy with no fence.proxy.async since line %u wrote it", offset,
        last.write_line);
 }
 

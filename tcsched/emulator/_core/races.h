@@ -41,8 +41,7 @@ class RaceDetector {
     for (u32 grain = refine(offset, size), at = offset; at < offset + size; at += grain) {
       Cell& last = cell(at);
       if (!who.comes_after(last.writer, last.write_stamp)) fail_after_write(last, at, who, "reads");
-      if (who.async_proxy && !last.by_async_proxy && epoch_of(last.write_stamp) > who.clock->fenced[last.writer])
-        fail_without_fence(last, at, who);
+      if (lacks_fence(last, who)) fail_without_fence(last, at, who);
       written &= last.write_line != 0;
       last.read_line = who.line;
       u32& mine = last.reads()[who.agent];
@@ -58,6 +57,7 @@ class RaceDetector {
       Cell& last = cell(at);
       if (!who.comes_after(last.writer, last.write_stamp) && std::memcmp(before, after, size))
         fail_after_write(last, at, who, "writes");
+      if (lacks_fence(last, who)) fail_without_fence(last, at, who);
       if (last.read_line) check_and_forget_reads(last, at, who);
       last = Cell{stamp(who.epoch, who.lane), who.line, 0, u16(who.agent), who.async_proxy};
     }
@@ -81,6 +81,10 @@ class RaceDetector {
     u16 writer, by_async_proxy;
     u32* reads() { return reinterpret_cast<u32*>(this + 1); }  // one stamp for each agent that can read
   };
+
+  static bool lacks_fence(const Cell& last, const Accessor& who) {
+    return who.async_proxy && !last.by_async_proxy && epoch_of(last.write_stamp) > who.clock->fenced[last.writer];
+  }
 
   // The first cells of all chunks lie together, since a tensor-core kernel's main loop needs no others.
   Cell& cell(u32 offset) {

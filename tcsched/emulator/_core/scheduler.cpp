@@ -64,7 +64,8 @@ void run_path(Warp& warp, size_t which, u64 turn_end) {
 
 [[noreturn]] void fail_at_path(const Warp& warp, const char* kind, const std::string& detail) {
   const Path& path = warp.paths.front();
-  throw describe(*warp.block, {kind, first_lane(path.lanes), detail}, warp.index, warp.block->program.ops[path.pc].line);
+  throw describe(*warp.block, {kind, first_lane(path.lanes), detail}, warp.index,
+                 warp.block->program.ops[path.pc].line);
 }
 
 void take_turn(Warp& warp) {
@@ -95,8 +96,9 @@ void take_turn(Warp& warp) {
   for (const auto& [line, names] : warps_by_line) detail += format("; at line %u waits warp %s", line, names.c_str());
   for (const auto& [offset, barrier] : block.mbarriers)
     if (barrier.pending != barrier.expected || barrier.pending_bytes || !barrier.in_flight.empty())
-      detail += format("; the mbarrier at %#x lacks %u of %u arrivals and %" PRId64 " bytes in phase %u", offset,
-                       barrier.pending - barrier.arrivals_in_flight, barrier.expected, barrier.pending_bytes, barrier.phase);
+      detail +=
+          format("; the mbarrier at %#x lacks %u of %u arrivals and %" PRId64 " bytes in phase %u", offset,
+                 barrier.pending - barrier.arrivals_in_flight, barrier.expected, barrier.pending_bytes, barrier.phase);
   fail_at_path(*first, "deadlock", detail);
 }
 

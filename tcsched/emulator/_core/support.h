@@ -17,8 +17,7 @@
 
 namespace tcemu {
 
-template <class To, class From>
-inline To bit_cast(From from) {
+template <class To, class From> inline To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
   std::memcpy(&to, &from, sizeof to);
@@ -50,8 +49,7 @@ struct each {
 };
 
 // Zeroed memory of which only the touched pages cost anything.
-template <class T>
-class LazyZeros {
+template <class T> class LazyZeros {
  public:
   explicit LazyZeros(size_t count) : bytes_((count + 1) * sizeof(T)) {
     void* mapped = mmap(nullptr, bytes_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

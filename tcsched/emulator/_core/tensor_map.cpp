@@ -40,7 +40,8 @@ const char* tcemu_encode_tensor_map(void* encoded, uint32_t data_type, uint32_t 
   if (interleave) return "the emulator has no interleaved layouts";
   if (swizzle > 3) return "the swizzle must be none, 32, 64 or 128 bytes";
   if (l2_promotion > 3) return "the L2 promotion must be none, 64, 128 or 256 bytes";
-  if (oob_fill > 1 || (oob_fill && data_type < kFirstFloatType)) return "the fill must be zero, or NaN for a float type";
+  if (oob_fill > 1 || (oob_fill && data_type < kFirstFloatType))
+    return "the fill must be zero, or NaN for a float type";
   TensorMap map;
   std::memset(&map, 0, sizeof map);
   map.address = address;

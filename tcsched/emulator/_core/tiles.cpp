@@ -16,7 +16,8 @@ using EightIndices = s32 __attribute__((vector_size(32)));
 #define TCEMU_SHUFFLE(a, b, ...) __builtin_shuffle(a, b, EightIndices{__VA_ARGS__})
 #endif
 
-[[gnu::always_inline]] inline void widen_values(float* __restrict to, const void* __restrict from, u32 count, Element type) {
+[[gnu::always_inline]] inline void widen_values(float* __restrict to, const void* __restrict from, u32 count,
+                                                Element type) {
   if (type == Element::F16)
     for (u32 i = 0; i < count; ++i) to[i] = f16_to_float(static_cast<const u16*>(from)[i]);
   else if (type == Element::BF16)
@@ -27,7 +28,8 @@ using EightIndices = s32 __attribute__((vector_size(32)));
     for (u32 i = 0; i < count; ++i) to[i] = static_cast<const u8*>(from)[i];
 }
 
-[[gnu::always_inline]] inline void add_values(void* to, const void* from, const float* __restrict product, Accumulation how) {
+[[gnu::always_inline]] inline void add_values(void* to, const void* from, const float* __restrict product,
+                                              Accumulation how) {
   const auto* integers = static_cast<const s32*>(from);
   Row sums;
   if (how.type == Element::F16)
@@ -36,7 +38,8 @@ using EightIndices = s32 __attribute__((vector_size(32)));
   else if (how.type == Element::F32)
     for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = bit_cast<u32>(static_cast<const float*>(from)[i] + product[i]);
   else if (how.saturates)
-    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = u32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
+    for (u32 i = 0; i < kLanes; ++i)
+      sums.lane[i] = u32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
   else
     for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = integers[i] + s32(product[i]);
   for (u32 i = 0; i < 4; ++i) static_cast<Eight*>(to)[i] = reinterpret_cast<const Eight*>(&sums)[i];
@@ -58,7 +61,9 @@ using EightIndices = s32 __attribute__((vector_size(32)));
 
 }  // namespace
 
-TCEMU_VECTORIZED void widen(float* to, const void* from, u32 count, Element type) { widen_values(to, from, count, type); }
+TCEMU_VECTORIZED void widen(float* to, const void* from, u32 count, Element type) {
+  widen_values(to, from, count, type);
+}
 
 TCEMU_VECTORIZED void widen_fragment(float* to, Warp& warp, const u32* rows, u32 count, Element type) {
   const u32 per_register = sizeof(Row) / bytes_of(type);
@@ -88,12 +93,14 @@ TCEMU_VECTORIZED void accumulate(void* to, const void* from, const float* produc
   add_values(to, from, product, how);
 }
 
-TCEMU_VECTORIZED void accumulate_fragment(Warp& warp, const u32* to, const u32* from, const float* product, Accumulation how) {
+TCEMU_VECTORIZED void accumulate_fragment(Warp& warp, const u32* to, const u32* from, const float* product,
+                                          Accumulation how) {
   static const Row zeros{};
   const auto input = [&](u32 i) { return from ? warp.row(from[i]) : zeros.lane; };
   if (how.type == Element::F16) return add_values(warp.row(to[0]), input(0), product, how);
   float values[2][kLanes];
-  for (u32 lane = 0; lane < kLanes; ++lane) values[0][lane] = product[2 * lane], values[1][lane] = product[2 * lane + 1];
+  for (u32 lane = 0; lane < kLanes; ++lane)
+    values[0][lane] = product[2 * lane], values[1][lane] = product[2 * lane + 1];
   for (u32 i = 0; i < 2; ++i) add_values(warp.row(to[i]), input(i), values[i], how);
 }
 

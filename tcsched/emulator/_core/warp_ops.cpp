@@ -22,8 +22,7 @@ bool members_present(Warp& warp, const Op& op, Mask active) {
 enum class Shuffle { Up, Down, Butterfly, Index };
 
 // value, in range <- a, b, clamp and segment mask, members
-template <Shuffle mode>
-Mask shuffle(Warp& warp, const Op& op, Mask active) {
+template <Shuffle mode> Mask shuffle(Warp& warp, const Op& op, Mask active) {
   if (!members_present(warp, op, active)) return active;
   const u32 *values = warp.row(op.rows[2]), *distance = warp.row(op.rows[3]), *control = warp.row(op.rows[4]);
   u32 result[kLanes];

@@ -87,7 +87,8 @@ Mask multiply_async(Warp& warp, const Op& op, Mask active) {
   alignas(32) float a[kRowsPerWarp * 32], a_by_k[kRowsPerWarp * 32], b[kMaxColumns * 32], product[kMaxColumns * 16];
   if (a_registers) {
     widen_fragment(a, warp, a_rows, a_registers, a_type);
-    for (u32 half = 0; half < 2; ++half) transpose(a_by_k + half * depth * 8, a + half * depth * 8, kRowsPerWarp, depth / 2);
+    for (u32 half = 0; half < 2; ++half)
+      transpose(a_by_k + half * depth * 8, a + half * depth * 8, kRowsPerWarp, depth / 2);
   } else {
     const u32 first = warp.index % kWarpsPerGroup * kRowsPerWarp;
     read_operand(op.options[7] ? a_by_k : a, warp, op, {warp, a_rows[0]}, op.options[7], first, kRowsPerWarp, a_type);
@@ -153,7 +154,8 @@ void check_against_wgmma(Warp& warp, const Op& op, Mask active) {
   for (size_t i = 0; i < op.rows.size(); ++i) {
     WgmmaUse& use = warp.wgmma_uses[op.rows[i]];
     if (use.busy_until > warp.wgmmas_waited)
-      fail("race", first_lane(active), "uses a register of the wgmma at line %u without having waited for it", use.line);
+      fail("race", first_lane(active), "uses a register of the wgmma at line %u without having waited for it",
+           use.line);
     // A register that no wgmma has had yet may be a constant, which many instructions read.
     if (i < op.outputs || use.busy_until) use = {0, warp.wgmma_fences + 1, op.line};
   }

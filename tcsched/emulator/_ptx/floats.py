@@ -65,6 +65,14 @@ def narrow(b: Builder, row: int, scalar: str, rounding: int = 0) -> int:
     return b.compute(f"cvt.{scalar}.f32", 16, row)
 
 
+def _extreme(b: Builder, operation: str, work: str, inputs: list[int], keeps_nan: bool) -> int:
+    row = inputs[0]
+    for other in inputs[1:]:
+        best = b.compute(operation, BITS[work], row, other)
+        row = b.compute(f"keep_nan.{work}", BITS[work], best, row, other) if keeps_nan else best
+    return row
+
+
 def arithmetic(b: Builder, i: Instruction) -> None:
     name = "fma" if i.name == "mad" else i.name
     type = i.need(*FLOATS)
@@ -76,16 +84,20 @@ def arithmetic(b: Builder, i: Instruction) -> None:
         i.take("approx", "full")
     mode = i.take(*ROUNDINGS[: 1 if scalar in HALVES else 4]) if name in _ROUNDED else ""
     flushes, limit = bool(i.take("ftz")), i.take("sat", "relu")
-    keeps_nan = name in ("min", "max") and i.take("NaN")
-    target, *operands = i.expect(1 + _INPUTS[name])
+    keeps_nan = name in ("min", "max") and bool(i.take("NaN"))
+    # From sm_100 on, min and max may take three inputs, and all but the last input of a sum may be halves.
+    half = i.take(*HALVES) if type == "f32" and name in ("add", "sub", "fma") else ""
+    target, *operands = i.expect(4 if name in ("min", "max") and len(i.operands) == 4 else 1 + _INPUTS[name])
+    rows = [widen(b, b.read(operand, half or type), half) for operand in operands[:-1]] + [b.read(operands[-1], type)]
 
     results = []
-    for parts in zip(*[unpack(b, b.read(operand, type), type) for operand in operands], strict=True):
+    for parts in zip(*[unpack(b, row, type) for row in rows], strict=True):
         inputs = [widen(b, part, scalar, flushes) for part in parts]
         operation = "fma_to_odd" if name == "fma" and scalar in HALVES else f"{name}.{work}"
-        row = b.compute(operation, BITS[work], *inputs, rounding=ROUNDINGS.index(mode or "rn"))
-        if keeps_nan:
-            row = b.compute(f"keep_nan.{work}", BITS[work], row, *inputs)
+        if name in ("min", "max"):
+            row = _extreme(b, operation, work, inputs, keeps_nan)
+        else:
+            row = b.compute(operation, BITS[work], *inputs, rounding=ROUNDINGS.index(mode or "rn"))
         if limit:
             row = b.compute(f"{limit}.{work}", BITS[work], row)
         results.append(narrow(b, flush(b, row, scalar) if flushes else row, scalar))

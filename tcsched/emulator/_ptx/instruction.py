@@ -19,7 +19,8 @@ class Instruction:
         if not match:
             raise Malformed("not an instruction")
         self.negated, self.guard, self.opcode = bool(match[1]), match[2], match[3]
-        self.name, *self.modifiers = self.opcode.split(".")
+        words: list[str] = self.opcode.split(".")
+        self.name, self.modifiers = words[0], words[1:]
         packed = "".join(match[4].split())
         self.operands: list[str] = _OPERAND.findall(packed)
         if ",".join(self.operands) != packed:

@@ -81,7 +81,11 @@ def _multiply(b: Builder, i: Instruction) -> None:
 
 def _binary(b: Builder, i: Instruction) -> None:
     type = i.need(*INTEGERS)
-    _apply(b, i, f"{i.name}.{type}", type, type, type)
+    target, *operands = i.expect(3)
+    row = b.compute(f"{i.name}.{type}", BITS[type], *(b.read(operand, type) for operand in operands))
+    if i.name in ("min", "max") and type == "s32" and i.take("relu"):
+        row = b.compute("max.s32", 32, row, b.zero)
+    b.assign(target, type, row)
 
 
 def _absolute(b: Builder, i: Instruction) -> None:

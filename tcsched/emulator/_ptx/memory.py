@@ -45,11 +45,21 @@ def _access(b: Builder, i: Instruction, address_at: int) -> tuple[str, list[str]
     strong = bool(i.take("volatile", "relaxed", "acquire", "release"))
     if strong:
         i.take(*SCOPES)
-    space, count, type = take_space(i), int(i.take("v2", "v4")[1:] or 1), i.need(*_MOVED)
-    if count * BITS[type] > 128:
-        raise Malformed("an access of over 16 bytes is not supported")
+    space, count, type = take_space(i), int(i.take("v2", "v4", "v8")[1:] or 1), i.need(*_MOVED)
+    if count * BITS[type] > (256 if space <= Space.GLOBAL else 128):
+        raise Malformed("the vector is too wide")
     operands = i.expect(2)
     return type, elements(operands[1 - address_at], count), b.address(operands[address_at], space), strong
+
+
+def _in_pieces(rows: list[int], size: int, address: Address) -> list[tuple[list[int], Address]]:
+    """The core moves 16 bytes for each lane at most, and sm_100 has accesses of 32."""
+    step = 16 // size
+    pieces = [
+        (rows[first : first + step], address._replace(offset=(address.offset + first * size) % 2**64))
+        for first in range(0, len(rows), step)
+    ]
+    return sorted(pieces, key=lambda piece: address.row in piece[0])  # a load may overwrite its own address
 
 
 def _load(b: Builder, i: Instruction) -> None:
@@ -64,14 +74,16 @@ def _load(b: Builder, i: Instruction) -> None:
     if fixed:
         b.program.param_registers += [(row, address.offset + n * size, size) for n, row in enumerate(rows)]
     else:
-        b.emit(f"ld.{bits}", rows, (), [address], [strong])
+        for part, at in _in_pieces(rows, size, address):
+            b.emit(f"ld.{bits}", part, (), [at], [strong])
     for target, row in [] if direct else zip(targets, rows, strict=True):
         b.assign(target, type, b.compute(f"cvt.s32.{type}", 32, row) if type in ("s8", "s16") else row, or_wider=True)
 
 
 def _store(b: Builder, i: Instruction) -> None:
     type, values, address, strong = _access(b, i, 0)
-    b.emit(f"st.{BITS[type]}", (), [b.read(value, type, or_wider=True) for value in values], [address], [strong])
+    for part, at in _in_pieces([b.read(value, type, or_wider=True) for value in values], BITS[type] // 8, address):
+        b.emit(f"st.{BITS[type]}", (), part, [at], [strong])
 
 
 def _atomic(b: Builder, i: Instruction) -> None:
@@ -113,6 +125,12 @@ def _prefetch(b: Builder, i: Instruction) -> None:
     b.emit("prefetch.tensormap" if what == "tensormap" else "nothing", addresses=[address])
 
 
+def _create_cache_policy(b: Builder, i: Instruction) -> None:
+    i.need("fractional")
+    i.ignore(_CACHE_HINTS)
+    b.assign(i.expect(1, 2)[0], i.need("b64"), b.constant(0, 64))
+
+
 DECODERS: dict[str, Decoder] = {
     "ld": _load,
     "st": _store,
@@ -122,4 +140,5 @@ DECODERS: dict[str, Decoder] = {
     "ldmatrix": _move_matrices,
     "stmatrix": _move_matrices,
     "prefetch": _prefetch,
+    "createpolicy": _create_cache_policy,
 }
