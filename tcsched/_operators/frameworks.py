@@ -126,7 +126,6 @@ class _Torch(Framework):
 
     def __init__(self) -> None:
         self._torch = torch = importlib.import_module("torch")
-        self._dtypes = {name: getattr(torch, name) for name in ("float16", "float32", "int8", "int32")}
         # The public call builds a Stream object, which takes microseconds.
         self._raw_stream = getattr(
             torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
@@ -149,10 +148,10 @@ class _Torch(Framework):
         return fresh.data_ptr()
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
-        return operator.methodcaller("new_empty", shape, dtype=self._dtypes[dtype])
+        return operator.methodcaller("new_empty", shape, dtype=getattr(self._torch, dtype))
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
-        return like.new_zeros(shape, dtype=self._dtypes[dtype])
+        return like.new_zeros(shape, dtype=getattr(self._torch, dtype))
 
     def permuted(self, tensor: Any, axes: Shape) -> Any:
         return tensor.permute(axes)
@@ -221,7 +220,7 @@ def framework_of(name: str, tensor: Any) -> Framework:
     """The framework of the argument `name`, found from the packages of its class and bases. Nothing new is imported."""
     kind = type(tensor)
     if kind not in FRAMEWORK_OF_TYPE:
-        if not hasattr(kind, "__dlpack__"):
+        if not (hasattr(tensor, "__dlpack__") and hasattr(tensor, "__dlpack_device__")):
             hint = " Call it outside jax.jit." if "Tracer" in kind.__name__ else ""
             raise Refused(f"{name} must be a tensor with __dlpack__, not {kind.__name__}.{hint}")
         packages = (base.__module__.partition(".")[0] for base in kind.__mro__)

@@ -131,3 +131,5 @@ def test_what_dlpack_cannot_say_of_a_pytorch_tensor_is_refused_on_a_repeat_call_
     ]:
         with pytest.raises(tcsched.TcschedError, match=message):
             dense(x, other, out_dtype=torch.float16)
+    with pytest.raises(tcsched.IllegalWorkload, match="bfloat16"):
+        dense(x.bfloat16()[::2], w.bfloat16(), copy=True)

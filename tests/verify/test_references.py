@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 
-from tcsched._runtime.vendor import torch_call, why_no_vendor
+from tcsched._runtime.vendor import time_vendor, torch_call, why_no_torch, why_no_vendor
 from tcsched._workloads.points import allowed_range_at, spread_points
 from tcsched._workloads.reference import allowed_range, reference
 from tcsched._workloads.samples import sample_inputs
@@ -64,3 +64,15 @@ def test_pytorch_is_given_the_same_work(workload):
 def test_pytorch_is_given_the_same_int8_work(epilogue):
     pytest.importorskip("torch")
     agrees_with_pytorch(as_workload(f"dense:m=24,n=16,k=32,dtype=int8,epilogue={epilogue}"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "spec", ["dense:m=256,n=256,k=256,epilogue=bias+relu", "conv2d:n=1,h=14,w=14,ci=64,co=64,kernel=3"]
+)
+def test_pytorch_is_timed_on_a_real_gpu(spec):
+    if reason := why_no_torch():
+        pytest.skip(reason)
+    vendor = time_vendor(as_workload(spec))
+    assert vendor.library == ("cuBLAS" if spec.startswith("dense") else "cuDNN")
+    assert min(vendor.timing.seconds, vendor.product_timing.seconds) > 0
