@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tcsched._configs.wgmma import BARRIER_BYTES
+from tcsched._configs.wgmma import BARRIER_BYTES, WARPGROUP
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, select
 
@@ -24,8 +24,8 @@ class Ring:
         return self._barriers + (self.stages + stage) * BARRIER_BYTES
 
     def set_up(self, writers: int, readers: int) -> None:
-        """Every thread of the block takes part."""
-        with self.kernel.when(self.kernel.thread == 0):
+        """Every thread of the block calls this. A consumer does the work, as it has nothing else to do yet."""
+        with self.kernel.when(self.kernel.thread == WARPGROUP):
             for stage in range(self.stages):
                 for barrier, count in ((self.full(stage), writers), (self.free(stage), readers)):
                     text = "mbarrier.init.shared::cta.b64 [{barrier}], {count};"
