@@ -1,0 +1,126 @@
+"""Our main loops beside CUTLASS's, Triton's and dlight's, at the same tile. Needs the `peers` extra.
+
+With no GPU this prints instruction counts for an A100 and an H100; they are not speed. With a GPU it compiles for that
+one, and also checks and times each kernel, beside cuBLAS or cuDNN.
+
+python -m benchmarks.peer_kernels [--only TEXT] [--json]
+"""
+
+import importlib.metadata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from benchmarks.peers.entrants import Entrant, Tile, entrants
+from benchmarks.sass import count_cubin
+from tcsched._cli.common import print_json, print_table, tracker
+from tcsched._cuda import NoGpu, local_device
+from tcsched._gpus import GPUS, Gpu, resolve_gpu
+from tcsched._runtime.check import check_kernel, large_inputs
+from tcsched._runtime.gpu import open_device
+from tcsched._runtime.staged import StagedKernel
+from tcsched._runtime.vendor import time_vendor
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import as_workload
+
+_PACKAGES = ("nvidia-cuda-nvrtc", "nvidia-cutlass", "triton", "apache-tvm")
+_SECONDS_TO_TIME = 0.3
+# ResNet-50's 3×3 convolutions: the input's side, the channels and the stride.
+_RESNET_CONVS = ((56, 64, 1), (56, 128, 2), (28, 128, 1), (28, 256, 2), (14, 256, 1), (14, 512, 2), (7, 512, 1))
+_RESNET_BATCH = 32
+
+
+@dataclass(frozen=True)
+class Case:
+    label: str
+    spec: str
+    tile: Tile
+    wgmma: bool = False
+
+
+def cases() -> Iterator[Case]:
+    for dtype, block_k in (("float16", 32), ("int8", 64)):
+        square = Tile((128, 128, block_k), (2, 2), 4)
+        yield Case(f"dense 4096³ {dtype}", f"dense:m=4096,n=4096,k=4096,dtype={dtype}", square)
+        if dtype == "float16":
+            yield Case("dense 4000×4008×4040 float16", "dense:m=4000,n=4008,k=4040", square)
+        for side, channels, stride in _RESNET_CONVS:
+            image = f"n={_RESNET_BATCH},h={side},w={side},ci={channels},co={channels}"
+            spec = f"conv2d:{image},kernel=3,pad=1,stride={stride},kernel_layout=OHWI,dtype={dtype}"
+            tile = Tile((128, min(channels, 128), block_k), (2, 2), 4)
+            yield Case(f"conv {side}²×{channels} stride {stride} {dtype}", spec, tile)
+    for dtype, block_k in (("float16", 64), ("int8", 128)):
+        for size in (4096, 8192):
+            # Triton stages a whole int32 tile of output through shared memory, so a wider one would not fit.
+            tile = Tile((128, 256 if dtype == "float16" else 128, block_k), (8, 1), 3)
+            yield Case(f"Hopper dense {size}³ {dtype}", f"dense:m={size},n={size},k={size},dtype={dtype}", tile, True)
+
+
+def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
+    workload = as_workload(case.spec)
+    heading = {"case": case.label, "gpu": gpu.name, "tile": str(case.tile)}
+    for entrant in entrants(workload, gpu, case.tile, wgmma=case.wgmma, timed=timed):
+        counts = count_cubin(entrant.cubin)
+        yield {
+            **heading,
+            "kernel": entrant.name,
+            "other per MMA": round(counts.other_per_mma, 2) if counts.loop else None,
+            "other": counts.others,
+            "MMA": counts.mmas,
+            "barriers": counts.barriers,
+            "registers": counts.registers,
+            "stack bytes": counts.stack_bytes,
+            **(_measured(entrant, workload) if timed else {}),
+        }
+    if timed and (vendor := time_vendor(workload, budget_seconds=_SECONDS_TO_TIME)):
+        yield {**heading, "tile": "its own", "kernel": vendor.library, **_speed(workload, vendor.timing.seconds)}
+
+
+def _measured(entrant: Entrant, workload: Workload) -> dict[str, Any]:
+    if entrant.kernel is None:
+        return {}
+    check = check_kernel(entrant.kernel, "gpu")
+    if check.fault:
+        return {"check": str(check)}
+    with StagedKernel(open_device(), entrant.kernel, large_inputs(workload, exact=False)) as staged:
+        return {"check": "ok", **_speed(workload, staged.time(_SECONDS_TO_TIME).seconds)}
+
+
+def _speed(workload: Workload, seconds: float) -> dict[str, Any]:
+    return {"measured µs": round(seconds * 1e6, 1), "TFLOP/s": round(2 * workload.macs / seconds / 1e12, 1)}
+
+
+def _gpu_with_a_clock() -> Gpu | None:
+    try:
+        return None if local_device().is_stand_in else resolve_gpu("local")
+    except NoGpu:
+        return None
+
+
+@click.command(help=__doc__)
+@click.option("--only", default="", help="Keep the cases whose label holds this text.")
+@click.option("--json", "as_json", is_flag=True)
+def main(only: str, as_json: bool) -> None:
+    local = _gpu_with_a_clock()
+    if local and local.capability < 80:
+        click.echo(f"These kernels need sm_80, and {local} is {local.arch}, so none is timed.", err=True)
+        local = None
+    rows: list[dict[str, Any]] = []
+    for case in tracker("Compiling")([case for case in cases() if only in case.label]):
+        timed = local is not None and (local.capability == 90 or not case.wgmma)
+        gpu = local if local and timed else GPUS["h100" if case.wgmma else "a100"]
+        rows += rows_of(case, gpu, timed=timed)
+    versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    if as_json:
+        print_json({"versions": versions, "rows": rows})
+        return
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    print_table(columns, ([row.get(column, "") for column in columns] for row in rows))
+    click.echo("Counts are for one trip of one warp through the main loop. They are not speed.")
+    click.echo(", ".join(f"{package} {version}" for package, version in versions.items()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Each compiler's kernel for one workload at one tile, as a record that tcsched can check and time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.peers.cutlass_conv import conv_op, cutlass_conv
+from benchmarks.peers.cutlass_gemm import cutlass_gemm, gemm_op
+from benchmarks.peers.dlight_gemm import dlight_gemm
+from benchmarks.peers.kernel import PeerKernel
+from benchmarks.peers.triton_gemm import triton_gemm
+from tcsched._build import build_kernel
+from tcsched._configs.complete import complete_config
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Kernel, Launch, Resources
+from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._workloads.records import Conv, Matmul, Workload
+
+
+@dataclass(frozen=True)
+class Tile:
+    block: tuple[int, int, int]
+    warps: tuple[int, int]
+    stages: int
+
+    def __str__(self) -> str:
+        return "×".join(map(str, self.block))
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    cubin: bytes
+    kernel: Kernel | None  # None if it can only be read, not launched
+
+
+def entrants(workload: Workload, gpu: Gpu, tile: Tile, *, wgmma: bool, timed: bool) -> Iterator[Entrant]:
+    """With `wgmma`, those that use Hopper's instructions. Otherwise, those that use mma.sync or wmma."""
+    for template in ("wgmma",) if wgmma else ("mma", "wmma"):
+        keys = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")
+        config = {"template": template, **dict(zip(keys, (*tile.block, *tile.warps, tile.stages, 1), strict=True))}
+        kernel = build_kernel(workload, gpu, complete_config(workload, gpu, config))
+        yield Entrant(f"tcsched {template}", kernel.cubin, kernel)
+    options = {"dtype": workload.dtype, "tile": tile.block, "stages": tile.stages}
+    options["half_output"] = workload.out == "float16"
+    if not wgmma:
+        warp_tile = (tile.block[0] // tile.warps[0], tile.block[1] // tile.warps[1])
+        yield from _cutlass(workload, gpu, {**options, "warp_tile": warp_tile, "arch": gpu.arch}, timed=timed)
+    if not isinstance(workload, Matmul):
+        return
+    options.update(capability=gpu.capability, warps=tile.warps[0] * tile.warps[1])
+    # On Hopper Triton always takes wgmma, so it has no entry among the others there.
+    if wgmma == (gpu.capability == 90):
+        for name in ("Triton", "Triton, TMA") if wgmma else ("Triton",):
+            peer = triton_gemm((workload.m, workload.n, workload.k), tma="TMA" in name, **options)
+            yield _of_peer(name, peer, workload, gpu)
+    if workload.dtype == "float16" and not wgmma:
+        yield _dlight(workload, gpu)
+
+
+def _cutlass(workload: Workload, gpu: Gpu, options: dict[str, Any], *, timed: bool) -> Iterator[Entrant]:
+    is_conv = isinstance(workload, Conv)
+    yield Entrant("CUTLASS", (conv_op if is_conv else gemm_op)(**options).shipped_cubin(), None)
+    if not is_conv:
+        peer = cutlass_gemm((workload.m, workload.n, workload.k), **options)
+        yield _of_peer("CUTLASS, fixed shape", peer, workload, gpu)
+    elif timed:  # each takes ten seconds to compile, and has much the same main loop as the shipped one
+        yield _of_peer("CUTLASS, fixed shape", cutlass_conv(workload, **options), workload, gpu)
+
+
+def _dlight(dense: Matmul, gpu: Gpu) -> Entrant:
+    program = dlight_gemm(dense, gpu)
+    binary = compile_cuda(program.source, gpu.arch)
+    return _launchable("dlight, own tile", binary.ptx, binary.cubin, program.launches[0], dense, gpu)
+
+
+def _of_peer(name: str, peer: PeerKernel, workload: Workload, gpu: Gpu) -> Entrant:
+    launch = Launch(peer.name, peer.grid, (peer.threads, 1, 1), peer.shared_bytes, peer.launch_args)
+    return _launchable(name, peer.ptx, peer.cubin, launch, workload, gpu)
+
+
+def _launchable(name: str, ptx: str, cubin: bytes, launch: Launch, workload: Workload, gpu: Gpu) -> Entrant:
+    kernel = Kernel(
+        workload=workload,
+        gpu=gpu,
+        config={"template": name, "split_k": 1},
+        origin="given",
+        source="",
+        ptx=ptx,
+        cubin=cubin,
+        launches=(launch,),
+        workspace_bytes=0,
+        resources=Resources(0, 0, 0),  # the benchmark reads these from the cubin
+    )
+    return Entrant(name, cubin, kernel)

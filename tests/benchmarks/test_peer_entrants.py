@@ -1,0 +1,37 @@
+"""The peer benchmark's kernels compute the workload that they are listed under, when launched as it launches them."""
+
+import pytest
+
+from tcsched._gpus import GPUS
+from tcsched._runtime.check import check_kernel
+from tcsched._workloads.spec import as_workload
+from tcsched.emulator._driver import stand_in_environment
+from tcsched.emulator._driver.child import call_in_environment
+
+pytestmark = pytest.mark.peers
+
+CONV = "conv2d:n=2,h=14,w=12,ci=64,co=128,kernel=3,pad=1,stride=2,kernel_layout=OHWI"
+
+
+def faults(kernels):
+    return {name: check_kernel(kernel, "gpu").fault for name, kernel in kernels.items()}
+
+
+@pytest.mark.parametrize(
+    ("spec", "gpu", "peers"),
+    [
+        ("dense:m=256,n=384,k=192", "a100", {"CUTLASS, fixed shape", "Triton", "dlight, own tile"}),
+        (CONV, "a100", {"CUTLASS, fixed shape"}),
+        ("dense:m=256,n=384,k=192", "h100", {"Triton", "Triton, TMA"}),
+    ],
+)
+def test_every_entrant_matches_numpy(spec, gpu, peers):
+    from benchmarks.peers.entrants import Tile, entrants
+
+    on_hopper = gpu == "h100"
+    tile = Tile((128, 128, 64), (8, 1), 3) if on_hopper else Tile((128, 128, 32), (2, 2), 4)
+    found = entrants(as_workload(spec), GPUS[gpu], tile, wgmma=on_hopper, timed=True)
+    kernels = {entrant.name: entrant.kernel for entrant in found if entrant.kernel}
+    assert peers < set(kernels)
+    # The emulator's checks ask for a fence that Triton's TMA kernel leaves out.
+    assert call_in_environment(stand_in_environment(gpu, checks=False), faults, kernels) == dict.fromkeys(kernels)
