@@ -98,7 +98,8 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
     # first ones never wait. A persistent block's pipeline runs on from one output tile into the next.
     fetch = latency + pipes.port
     pace = step + kernels.is_warpgroup * ends / steps
-    slack = (ahead - kernels.is_async.all(axis=0) * (ahead > 0) * min(p.refill_lag, 1)) * pace
+    lag = np.where(kernels.is_warpgroup, 1, min(p.refill_lag, 1))  # wgmma frees a stage only once the next is in flight
+    slack = (ahead - kernels.is_async.all(axis=0) * (ahead > 0) * lag) * pace
     stall = (overlapped(p.latency_overlap, slack, fetch) - slack) / np.maximum(ahead, 1)
     tiles_in_a_row = np.where(kernels.is_warpgroup, np.ceil(kernels.blocks / gpu.sms), 1)
     stalls = np.maximum(steps - np.maximum(ahead, 1) / tiles_in_a_row, 0) * stall

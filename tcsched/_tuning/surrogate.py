@@ -17,6 +17,7 @@ _SETTINGS = {
     "verbosity": 0,
 }
 _LARGEST_ERROR = 2.0  # so that one wild timing cannot bend the trees
+_PRESUMED_TO_RUN, _PRESUMED_WEIGHT = 64, 0.02
 
 
 class Examples(NamedTuple):
@@ -41,7 +42,12 @@ def predict_failures(examples: Sequence[Examples], candidates: np.ndarray, seed:
     failed = np.isnan(errors)
     if not failed.any():
         return np.zeros(len(candidates))
-    return np.clip(_boosted(features, failed, weights, candidates, seed), 0, 1)
+    # Most configs run. Counting a sample of them lightly shows what sets the failures apart, even if nothing ran yet.
+    presumed = candidates[np.random.default_rng(seed).integers(len(candidates), size=_PRESUMED_TO_RUN)]
+    features = np.concatenate([features, presumed])
+    labels = np.pad(failed, (0, _PRESUMED_TO_RUN))
+    weights = np.pad(weights, (0, _PRESUMED_TO_RUN), constant_values=_PRESUMED_WEIGHT)
+    return np.clip(_boosted(features, labels, weights, candidates, seed), 0, 1)
 
 
 def _joined(examples: Sequence[Examples], candidates: np.ndarray) -> Examples:

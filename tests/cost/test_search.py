@@ -94,13 +94,16 @@ def test_moves_to_a_template_that_the_model_underrates():
     assert sum(config["template"] == "wmma" for config, _ in made[16:]) >= 7
 
 
-def test_steers_away_from_failures():
-    def fails(config):
-        return config["block_m"] * config["block_n"] >= 128 * 128
+def test_finds_a_fast_config_though_all_the_models_favourites_fail():
+    favourites = [space()[index] for index in rank(WORKLOAD, GPU, space()).argsort()[:32]]
+    smallest = min(config["block_m"] * config["block_n"] for config in favourites)
 
-    assert all(fails(space()[index]) for index in rank(WORKLOAD, GPU, space()).argsort()[:32])
+    def fails(config):
+        return config["block_m"] * config["block_n"] >= smallest
+
     made = run(Search(WORKLOAD, GPU, space()), lambda config: None if fails(config) else as_modelled(config), 32)
-    assert sum(seconds is None for _, seconds in made[16:]) <= 3
+    best = rank(WORKLOAD, GPU, [config for config in space() if not fails(config)]).min()
+    assert min(seconds or math.inf for _, seconds in made) < 1.1 * best
 
 
 def test_learns_from_other_workloads():
