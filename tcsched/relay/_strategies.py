@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from tvm import relay, te, topi
 from tvm.relay.backend import te_compiler
+from tvm.relay.op.strategy.generic import wrap_compute_conv2d, wrap_topi_schedule
 
 from tcsched._errors import Refused
 from tcsched._legality import require_legal
@@ -17,8 +18,8 @@ from tcsched.relay._linking import kernel_call
 from tcsched.relay._operators import OPERATORS, workload_of
 from tcsched.relay._settings import Settings, logger
 
-# We have no kernel for these here, but their stock tensor-core schedules narrow too.
-_ONLY_FILTERED = ("nn.conv3d", "nn.contrib_conv2d_winograd_without_weight_transform")
+# We have no kernel for this one, but its stock tensor-core schedule narrows too.
+_WINOGRAD = "nn.contrib_conv2d_winograd_without_weight_transform"
 _WIDER_THAN_FLOAT16 = ("float32", "float64", "bfloat16")
 
 
@@ -26,7 +27,7 @@ _WIDER_THAN_FLOAT16 = ("float32", "float64", "bfloat16")
 def wrapping_strategies(settings: Settings) -> Iterator[None]:
     adapter = _Adapter(settings)
     with contextlib.ExitStack() as changes:
-        for name in (*OPERATORS, *_ONLY_FILTERED):
+        for name in (*OPERATORS, _WINOGRAD):
             op = relay.op.get(name)
             strategy = tvm.target.get_native_generic_func(f"tcsched.{name}")
             strategy.set_default(functools.partial(adapter.strategy, name, op.get_attr("FTVMStrategy")), True)
@@ -96,10 +97,15 @@ class _Adapter:
         if not narrowing:
             return strategy
         call = _described(op, inputs)
-        self._say_once(logger.warning, f"tcsched removed {' and '.join(narrowing)} for {call}: narrows it to float16.")
+        message = f"tcsched removed the schedules that would multiply {call} in float16: {', '.join(narrowing)}."
+        self._say_once(logger.warning, message)
         kept = _filtered(strategy, lambda other: other.name not in narrowing)
-        if not _names(kept):
-            raise Refused(f"TVM's only schedule for {call} narrows it to float16. Use nn.conv2d, or cast it yourself.")
+        if op == _WINOGRAD:  # TVM offers it the one schedule or the other, never both
+            kept.add_implementation(
+                wrap_compute_conv2d(topi.cuda.conv2d_nhwc_winograd_direct_without_weight_transform),
+                wrap_topi_schedule(topi.cuda.schedule_conv2d_nhwc_winograd_direct_without_weight_transform),
+                name="conv2d_nhwc_winograd_direct_without_weight_transform.cuda",
+            )
         return kept
 
     def _say_once(self, log: Callable[[str], None], message: str) -> None:

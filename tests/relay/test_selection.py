@@ -69,8 +69,9 @@ def selected(caplog):
                 library = relay.build(module, target or cuda())
         except tvm.TVMError as error:
             assert "target.build.cuda" in str(error), error
-        products = ("nn.dense", "nn.batch_matmul", "nn.conv2d", "nn.conv3d", "nn.matmul")
-        chosen = [r.args[0] for r in caplog.records if r.name == "te_compiler" and r.args[1] in products][-1]
+        products = ("dense", "matmul", "conv2d")
+        names = [record.args[0] for record in caplog.records if record.name == "te_compiler"]
+        chosen = [name for name in names if any(word in name for word in products)][-1]
         if chosen.endswith(".tcsched") and library is not None:
             assert "tcsched_" in library.get_lib().imported_modules[0].get_source()
         build.library = library
@@ -83,6 +84,18 @@ def test_the_install_brought_none_of_our_dependencies():
     installed = {distribution.name.lower() for distribution in importlib.metadata.distributions()}
     assert not installed & {"apache-tvm", "click", "cuda-bindings", "xgboost-cpu"}
     assert tcsched.__file__.startswith(sys.prefix) and tvm.__version__.startswith("0.16")
+
+
+def test_one_library_holds_many_kernels():
+    """It also fills the kernel cache for the tests below, with one start of the command."""
+    calls = [operator(dtype)["main"].body for operator in OPERATORS for dtype in ("float16", "int8")]
+    renamed = [
+        relay.Call(one.op, [relay.var(f"v{i}_{j}", arg.type_annotation) for j, arg in enumerate(one.args)], one.attrs)
+        for i, one in enumerate(calls)
+    ]
+    tcsched.relay.register()
+    (source,) = relay.build(tvm.IRModule.from_expr(relay.Tuple(renamed)), cuda()).get_lib().imported_modules
+    assert source.get_source().count("\nPACKED_FUNCTION(") == len(calls)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
@@ -106,7 +119,7 @@ def test_float32_and_mixed_operands_never_reach_tensor_cores(operator, dtypes, s
     ("module", "options", "reason"),
     [
         (lambda: dense("int8", out_dtype="int8"), "-arch=sm_80", "would narrow it"),
-        (lambda: dense("uint8", "int8"), "-arch=sm_80", "uint8 × int8"),
+        (lambda: dense("uint8"), "-arch=sm_80", "uint8 × uint8"),
         (lambda: dense("float16"), "-arch=sm_70", "too old"),
         (lambda: call(relay.nn.batch_matmul, (1, 8, 8), (4, 8, 8), "float16"), "-arch=sm_80", "not broadcast"),
         (lambda: call(relay.nn.conv2d, (1, 8, 9, 9), (8, 1, 3, 3), "float16", groups=8), "-arch=sm_80", "depthwise"),
@@ -129,12 +142,13 @@ def test_a_float32_nhwc_conv_loses_the_narrowing_schedule_until_undone(selected,
     assert selected(dense("float16")) == "dense_tensorcore.cuda"
 
 
-def test_a_float32_conv3d_loses_it_too(selected):
-    layouts = {"data_layout": "NDHWC", "kernel_layout": "DHWIO"}
-    module = call(relay.nn.conv3d, (16, 4, 4, 4, 16), (1, 1, 1, 16, 16), "float32", **layouts)
-    assert "tensorcore" in selected(module)
+def test_a_float32_winograd_conv_loses_it_too(selected):
+    attrs = {"data_layout": "NHWC", "kernel_layout": "HWIO", "padding": (1, 1), "kernel_size": (3, 3), "channels": 32}
+    winograd = relay.nn.contrib_conv2d_winograd_without_weight_transform
+    module = call(winograd, (16, 8, 8, 16), (6, 6, 16, 32), "float32", tile_size=4, **attrs)
+    assert "winograd_tensorcore" in selected(module)
     tcsched.relay.register()
-    assert selected(module) == "conv3d_ndhwc.cuda"
+    assert "winograd_direct" in selected(module)
 
 
 def test_registering_twice_is_undone_at_once(selected):
@@ -172,7 +186,7 @@ def test_an_autotvm_record_wins_only_when_preferred(selected):
         assert selected(dense("float16")) == "dense.tcsched"
     tcsched.relay.register(prefer_autotvm=True)
     assert selected(dense("float16")) == "dense.tcsched"
-    with record:
+    with record, cuda():
         op, module = relay.op.get("nn.dense"), relay.transform.InferType()(dense("float16"))
         body = module["main"].body
         inputs = [tvm.te.placeholder(arg.checked_type.shape, "float16") for arg in body.args]
@@ -185,6 +199,14 @@ def test_no_autotvm_record_brings_back_a_narrowing_schedule(selected):
     tcsched.relay.register(prefer_autotvm=True)
     with record:
         assert selected(conv_nhwc("float32")) == "conv2d_nhwc.gpu"
+
+
+def test_a_fused_tail_is_scheduled_for_the_gpu(selected):
+    """TVM checks that every loop is bound to threads before it finds that it has no code generator."""
+    tcsched.relay.register()
+    product = dense("float16")["main"].body
+    biased = relay.nn.bias_add(product, relay.var("bias", shape=(48,), dtype="float16"))
+    assert selected(tvm.IRModule.from_expr(relay.nn.relu(biased))) == "dense.tcsched"
 
 
 def test_shapes_are_not_padded_for_tvms_schedules(selected, caplog):
