@@ -64,6 +64,9 @@ def test_a_crash_of_the_trial_is_a_finding(capsys, monkeypatch):
         "explain dense:m=8,n=8,k=8 --gpu nvidia/nvidia-t4",
         "tune dense:m=8,n=8,k=8 --gpu t4 --log {0}/log.jsonl",
         "compile {0}/model.onnx --gpu t4",
+        "run {0}/model.so --inputs {0}/in.npz --outputs {0}/out.npz --device emulator",
+        "export dense:m=8,n=8,k=8 --gpu t4 -o {0}/c",
+        "pack dense:m=8,n=8,k=8 --gpu t4 -o {0}/pack.pyz",
     ],
 )
 def test_a_wrong_ffi_gives_every_command_a_message(wrong_ffi, tmp_path, arguments):

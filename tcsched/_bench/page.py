@@ -31,6 +31,7 @@ table { border-collapse: collapse; font-size: 13px; font-variant-numeric: tabula
 th, td { padding: .3rem .5rem; border-bottom: 1px solid var(--rule); text-align: right }
 th { vertical-align: bottom } td { white-space: nowrap; vertical-align: top }
 .text { text-align: left } .bad { color: var(--bad); font-weight: 600 } tr:target { background: var(--tint) }
+td.config { white-space: normal; min-width: 7rem }
 td.workload { white-space: normal; min-width: 16rem; font-family: ui-monospace, monospace; font-size: 12px }
 """
 
@@ -77,7 +78,7 @@ def _add_table(parent: Element, table: Table, id_prefix: str) -> None:
         row = add(rows, "tr", id=f"{id_prefix}{number}")
         add(row, "td", str(number), "faint")
         for column, text in zip(table.columns, cells, strict=True):
-            kinds = {"text": column in table.text_columns, "workload": column == "workload"}
+            kinds = {"text": column in table.text_columns, column: column in ("workload", "config")}
             kinds["bad"] = text.lower() in (FAILED, SLOWER)
             first, *rest = text.split(",") if column == "workload" else [text]
             cell = add(row, "td", first + "," * bool(rest), " ".join(kind for kind in kinds if kinds[kind]))

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, SubElement
 from tcsched._bench.results import MEASURED, Results
 
 _WIDTH, _HEIGHT = 900, 460
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 865, 20, 405
+_LEFT, _RIGHT, _TOP, _BOTTOM = 70, 765, 20, 405
 _LABEL_ROOM = (14, 10)  # a row's number is left out if a mark or another number is this near its middle
 
 
@@ -55,7 +55,7 @@ def add_plot(parent: Element, results: Results) -> None:
     for peak in peaks:
         corners = ((x_ticks[0], x_ticks[0] * slope), (peak / slope, peak), (x_ticks[-1], peak))
         add(svg, "polyline", kind="roof", points=" ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in corners))
-        add(svg, "text", f"{sums[peak]} sums: {peak:,.0f}", "end", x=_RIGHT - 6, y=y(peak) - 6)
+        add(svg, "text", f"{sums[peak]} sums: {peak:,.0f}", x=_RIGHT + 6, y=y(peak) + 4)
     for row, rate in theirs:
         mark = add(svg, "rect", kind="vendor", x=x(row.flops_per_byte) - 4, y=y(rate) - 4, width=8, height=8)
         add(mark, "title", f"{row.vendor}: {row.workload}: {rate:,.1f} TFLOP/s")

@@ -8,9 +8,11 @@ import ctypes
 import math
 import sys
 import types
+from unittest import mock
 
 import numpy as np
 
+from tcsched._operators.frameworks import framework_of
 from tcsched._runtime.gpu import open_device
 
 
@@ -114,8 +116,11 @@ def _makers(kind):
 
 
 def _install(name, kind, **members):
-    kind.__module__ = name
-    sys.modules[name] = types.SimpleNamespace(**_makers(kind), **members)
+    """The imitation is importable only while tcsched meets it, since TVM looks for the real PyTorch."""
+    kind.__module__, kind.library = name, types.SimpleNamespace(**_makers(kind), **members)
+    sample = kind(np.zeros(1))
+    with mock.patch.dict(sys.modules, {name: kind.library}):
+        framework_of("x", sample)
     return kind
 
 
@@ -144,10 +149,10 @@ def torch_like(stream):
             return self.viewed(lambda view: view.transpose(axes))
 
         def new_empty(self, shape, dtype):
-            return sys.modules["torch"].empty(shape, dtype)
+            return self.library.empty(shape, dtype)
 
         def new_zeros(self, shape, dtype):
-            return sys.modules["torch"].zeros(shape, dtype)
+            return self.library.zeros(shape, dtype)
 
     native = types.SimpleNamespace(_cuda_getCurrentRawStream=lambda index: stream)
     return _install("torch", Tensor, _C=native, to_dlpack=lambda tensor: tensor._capsule(Managed))
@@ -171,7 +176,7 @@ def jax_like():
         device = "cuda:0"
 
         def __array_namespace__(self):
-            return sys.modules["jax"]
+            return self.library
 
         def __dlpack__(self, *, stream=None, max_version=None):
             return super().__dlpack__(stream=stream)
