@@ -52,7 +52,7 @@ def recognise_activations(mod: tvm.IRModule) -> tvm.IRModule:
 def _recognise(graph: Graph, var: Expr, value: Expr) -> Expr | None:
     if op_name(value) not in ("add", "multiply", "divide") or dtype_of(var) not in _TOLERANCES:
         return None
-    ancestors = _ancestors(graph, var)
+    ancestors = _ancestors(graph, value)
     if not any(graph.call(ancestor, *_INNER_FUNCTIONS) is not None for ancestor in ancestors):
         return None
     for x in ancestors:
@@ -67,9 +67,10 @@ def _recognise(graph: Graph, var: Expr, value: Expr) -> Expr | None:
     return None
 
 
-def _ancestors(graph: Graph, var: Expr) -> list[Expr]:
-    """The nearest variables from which arithmetic alone leads to `var`."""
-    found, calls = [], [graph.given(var)]
+def _ancestors(graph: Graph, value: Expr) -> list[Expr]:
+    """The nearest variables from which arithmetic alone leads to `value`."""
+    found: list[Expr] = []
+    calls = [value]
     while calls and len(found) < _MOST_OPERATORS:
         for arg in calls.pop(0).args:
             if isinstance(arg, relax.Var) and dtype_of(arg) in _TOLERANCES and not any(map(arg.same_as, found)):
@@ -113,7 +114,7 @@ def _apply(name: str, first: Polynomial, last: Polynomial) -> Polynomial | None:
         return _product(first, {(0, 0): 1 / constant}) if constant else None
     if name == "power":
         square = _product(first, first)
-        return {2: square, 3: _product(square, first)}.get(constant)  # type: ignore[arg-type]
+        return {2.0: square, 3.0: _product(square, first)}.get(constant or 0.0)
     sign = 1 if name == "add" else -1
     return {powers: first.get(powers, 0) + sign * last.get(powers, 0) for powers in {*first, *last}}
 

@@ -31,6 +31,7 @@ _EXACT: dict[str, Callable[..., np.ndarray]] = {
 }
 _FLOAT_ONLY: dict[str, Callable[..., np.ndarray]] = {
     "divide": np.divide,
+    "matmul": lambda x, w: np.matmul(x, w, dtype=np.float64),  # TVM would sum float16 in float16
     "sqrt": np.sqrt,
     "rsqrt": lambda value: 1 / np.sqrt(value),
 }

@@ -81,7 +81,7 @@ def _merged(terms: Sequence[Term]) -> list[Term]:
     """Constant scales in a row become one, and so do constant biases, and clips."""
     merged: list[Term] = []
     for kind, operand in terms:
-        previous = merged[-1][1] if merged and merged[-1][0] == kind else None
+        previous: Any = merged[-1][1] if merged and merged[-1][0] == kind else None
         constants = isinstance(operand, np.ndarray) and isinstance(previous, np.ndarray)
         if kind == "clip" and previous and max(operand[0], previous[0]) <= min(operand[1], previous[1]):
             merged[-1] = (kind, (max(operand[0], previous[0]), min(operand[1], previous[1])))
@@ -144,9 +144,10 @@ def _tensor(graph: Graph, operand: Any, dtype: str) -> Expr:
             raise _Unfit
         return as_constant(stored)
     # The cast may stand after the product, where `graph.call` does not see yet.
-    widening = graph.given(operand)
-    if op_name(widening) == "astype" and (dtype_of(widening.args[0]), dtype_of(operand)) in _WIDENINGS:
-        operand = operand if dtype_of(operand) == dtype else widening.args[0]
+    widening: Any = graph.given(operand)
+    if op_name(widening) == "astype" and dtype_of(operand) != dtype:
+        source = widening.args[0]
+        operand = source if (dtype_of(source), dtype_of(operand)) in _WIDENINGS else operand
     if dtype_of(operand) != dtype and (dtype_of(operand), dtype) not in _WIDENINGS:
         raise _Unfit
     return cast(operand, dtype)

@@ -22,6 +22,7 @@ from tcsched._relax.graph import (
     rewrite,
 )
 from tcsched._relax.layout import in_layout, spatial_letters
+from tcsched._relax.scans import lower_scans
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3))
@@ -70,7 +71,7 @@ def lower(mod: tvm.IRModule, target: Any) -> tvm.IRModule:
     """TVM's CUDA pipeline, with our way of applying its schedules."""
     with target:
         fusing = stock.library_dispatch_passes(target) + stock.legalize_passes(target)[:-1]
-        mod = tvm.transform.Sequential(fusing)(mod)
+        mod = tvm.transform.Sequential(fusing)(lower_scans(mod))
         # A reshape is known by its unscheduled loops.
         mod = relax.transform.DeadCodeElimination()(relax.transform.RewriteDataflowReshape()(mod))
         for name, function in mod.functions_items():
@@ -97,7 +98,8 @@ def _scheduled(name: str, function: Any) -> Any:
         for rule in _RULES:
             try:
                 schedule = rule().apply(function, target, False)
-            except (ScheduleError, AssertionError):
+            # A rule that does not fit a function says so by None, or by failing in one of these ways.
+            except (ScheduleError, RuntimeError, ValueError, IndexError, AssertionError):
                 continue
             if schedule is not None:
                 return schedule.mod["main"].with_attr("tirx.is_scheduled", True)

@@ -8,13 +8,14 @@ from tcsched._relax.constants import fold_constants
 from tcsched._relax.decompose import decompose
 from tcsched._relax.graph import tidy
 from tcsched._relax.int8 import rewrite_int8
+from tcsched._relax.layer_norm import recognise_layer_norms
 from tcsched._relax.layout import to_channels_last
 
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
-    """Fold constants and batch norm, split attention into products, and name activations. Dtypes are kept."""
+    """Fold constants and batch norm, split attention into products, and recognise spelt-out operators. Dtypes are kept."""
     mod = decompose(fold_constants(as_dataflow(mod)))
-    return recognise_activations(fold_constants(mod))
+    return recognise_layer_norms(recognise_activations(fold_constants(mod)))
 
 
 def prepare(mod: tvm.IRModule) -> tvm.IRModule:

@@ -40,7 +40,7 @@ def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu") -> Mod
         if fault := why_no_gpu(manifest.arch):
             raise Refused(f"{fault} The emulator needs no GPU: use --device emulator.")
         outputs, launches = _run_here(path, manifest.arch, arrays), None
-    named = len(manifest.outputs) == len(outputs)
+    named = len(set(manifest.outputs)) == len(manifest.outputs) == len(outputs)
     names = manifest.outputs if named else [f"output_{index}" for index in range(len(outputs))]
     return ModelRun(dict(zip(names, outputs, strict=True)), launches)
 

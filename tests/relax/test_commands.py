@@ -66,6 +66,18 @@ def test_a_model_is_compiled_checked_and_run_by_its_own_names(command):
     np.testing.assert_array_equal(np.load("out.npz")["file"], np.maximum(X.astype(float) @ W + BIAS, 0))
 
 
+def test_a_pytorch_program_is_checked_against_pytorch():
+    torch = pytest.importorskip("torch")
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x, factor, *, extra):
+            return {"y": super().forward(x) * factor, "z": extra + 1}
+
+    program = torch.export.export(Layer(64, 40).half(), (torch.from_numpy(X), 2), {"extra": torch.ones(3)})
+    check = tcsched.compile(program, "a100", check=True).report["check"]
+    assert (check["reference"], [output["ok"] for output in check["outputs"]]) == ("PyTorch", [True, True])
+
+
 def test_a_tuned_config_is_in_the_kernel_that_a_new_process_builds():
     tcsched.tune("layer.onnx", "a100", "tuned.jsonl", trials=1)
     (record,) = map(json.loads, Path("tuned.jsonl").read_text().splitlines())

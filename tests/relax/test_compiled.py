@@ -133,6 +133,17 @@ def test_one_library_serves_every_batch_and_length(tmp_path):
     assert len({name for _, names in results for name in names if "dense" in name}) == 3
 
 
+def test_running_sums_and_products_have_no_race(tmp_path):
+    def body(x):
+        return op.cumsum(x, -1), op.cumsum(x, 1), op.cumsum(x, None, "float32"), op.cumprod(x, 0, exclusive=True)
+
+    x = integers(3, 70, 5)
+    found = outputs(tcsched.compile(model(body, (("a", "b", 5), "float16")), "a100", tmp_path / "scans.so"), x=x)
+    shifted = np.concatenate([np.ones_like(x[:1]), x[:-1]])
+    for one, right in zip(found, (x.cumsum(-1), x.cumsum(1), x.cumsum(), shifted.cumprod(0)), strict=True):
+        np.testing.assert_array_equal(one, right)
+
+
 def _call_with_a_view(path):
     library = tvm.runtime.load_module(path)
     whole = tvm.runtime.tensor(np.zeros(X.size + 8, "float16"), tvm.cuda())
@@ -207,3 +218,18 @@ def test_a_library_can_be_built_for_an_aarch64_host(tmp_path, suffix):
     content = tcsched.compile(model(layer, X), "orin", path, host="aarch64").path.read_bytes()
     machines = {part[14:16] for part in content.split(b"\x7fELF")[1:]}
     assert machines == {(183).to_bytes(2, "little"), (190).to_bytes(2, "little")}  # aarch64, and the cubin
+
+
+def _compile_check_and_run(mod_json, path):
+    compiled = tcsched.compile(tvm.ir.load_json(mod_json), "local", path, check=True)
+    return compiled.report, compiled({"x": X})["output"]
+
+
+def test_with_a_driver_the_gpu_is_used_and_the_library_holds_code_too(tmp_path):
+    path = tmp_path / "local.so"
+    report, found = call_on_stand_in("l4", _compile_check_and_run, tvm.ir.save_json(model(layer, X)), path)
+    assert (report["arch"], report["check"]["device"], report["check"]["ok"]) == ("sm_89", "gpu", True)
+    np.testing.assert_array_equal(found, LAYER_OUTPUT)
+    assert b"__global__" not in path.read_bytes()
+    with pytest.raises(tcsched.TcschedError, match=r"compiled for sm_89.*is sm_75"):
+        call_on_stand_in("t4", run_model, path, {"x": X})

@@ -1,4 +1,4 @@
-"""Which workloads a graph becomes, and that they compute what the graph did. NumPy's reference stands in for kernels."""
+"""Which workloads a graph becomes, and that they compute what the graph did. NumPy stands in for kernels."""
 
 import math
 
@@ -121,6 +121,23 @@ def test_a_formula_that_is_nearly_gelu_is_left_alone():
     mod = model(body, X)
     assert workloads(mod) == [f"{DENSE},out=float32"]
     np.testing.assert_allclose(on_cpu(fused(mod), X)[0], SUM * (np.vectorize(math.erf)(SUM / 1.41) + 1) / 2, atol=1e-5)
+
+
+@pytest.mark.parametrize(("axis", "recognised"), [(-1, True), (0, False)])
+def test_a_spelt_out_layer_norm_becomes_one_operator_that_does_not_overflow(axis, recognised):
+    x, gamma, beta = reals(5, 16) * 300, reals(16), reals(16, seed=1)
+
+    def body(x):
+        centred = named(x - op.mean(x, axis, keepdims=True))
+        variance = op.mean(op.power(centred, half(2)), axis, keepdims=True)
+        return const(beta) + centred / op.sqrt(variance + half(1e-3)) * const(gamma)
+
+    rewritten = fused(model(body, x))
+    assert (operators(rewritten) == ["nn.layer_norm"]) == recognised
+    if recognised:
+        wide = x.astype(float)
+        right = (wide - wide.mean(-1, keepdims=True)) / wide.std(-1, keepdims=True) * gamma + beta
+        np.testing.assert_allclose(on_cpu(rewritten, x)[0], right, atol=5e-3)
 
 
 @st.composite
