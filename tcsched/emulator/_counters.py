@@ -16,7 +16,7 @@ _CLASSES = {
         *(f"cp.async{bulk}.{verb}" for bulk in ("", ".bulk") for verb in ("commit_group", "wait_group", "wait_all")),
     ),
     "memory": ("ld", "st", "ldmatrix", "stmatrix", "wmma", "cp", "atom", "red", "prefetch"),
-    "warp": ("shfl", "vote", "elect", "activemask"),
+    "warp": ("shfl", "vote", "redux", "elect", "activemask"),
     "control": ("bra", "call", "ret", "exit", "trap", "setmaxnreg", "nanosleep", "griddepcontrol"),
     "move": ("mov", "cvta", "ld.param", "st.param"),
 }

@@ -69,6 +69,9 @@ extern "C" __global__ void warps(int* out, int* total) {
   mine[6] = __syncthreads_count(t % 3 == 0) + 100 * __syncthreads_or(t == 63) + 1000 * __syncthreads_and(t);
   if (t % 2) mine[7] = __shfl_sync(0xAAAAAAAA, t, 1);
   atomicAdd(total, t);
+#if __CUDA_ARCH__ >= 800
+  if (t % 2 == 0) mine[7] = __reduce_add_sync(0x55555555, t) + __reduce_min_sync(0x55555555, 5 - t);
+#endif
 }
 """
 
@@ -106,7 +109,7 @@ def test_shuffles_votes_and_atomics():
         np.full(64, 7),
         np.where(t < 32, 2, 1),
         np.full(64, 122),
-        t % 2 * (t // 32 * 32 + 1),
+        np.where(t % 2, t // 32 * 32 + 1, np.where(t < 32, 240 - 25, 752 - 57)),
     ]
     np.testing.assert_array_equal(out.T, expected)
     assert total[0] == t.sum()

@@ -40,7 +40,8 @@ SIGNALLED_COPY = f"""
     {wait_for("%s+4096")} ld.shared.u32 %r3, [%r1];"""
 BULK = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 BULK_LOAD = f"""
-    @%first mbarrier.init.shared.b64 [%s+4096], 1; fence.mbarrier_init.release.cluster; bar.sync 0;
+    setp.eq.u32 %p1, %t, 1;
+    @%p1 mbarrier.init.shared.b64 [%s+4096], 1; fence.mbarrier_init.release.cluster; bar.sync 0;
     @%first mbarrier.arrive.expect_tx.shared.b64 _, [%s+4096], 512;
     @%first {BULK} [%s], [%a0], 256, [%s+4096]; @%first {BULK} [%s+256], [%a0+256], 256, [%s+4096];
     {wait_for("%s+4096")} ld.shared.u32 %r3, [%r0];"""
@@ -149,6 +150,10 @@ def test_one_edit_makes_the_fault(case):
 
 def test_threads_may_write_one_value_to_one_place():
     run_body("st.shared.u32 [%s], 7; bar.sync 0; ld.shared.u32 %r3, [%s]; st.global.u32 [%a1], %r3;")
+
+
+def test_the_thread_that_sets_up_an_mbarrier_may_arm_it_without_a_fence():
+    run_body(BULK_LOAD.replace("%p1, %t, 1", "%p1, %t, 0").replace("fence.mbarrier_init.release.cluster;", ""))
 
 
 def test_a_warp_waits_for_registers_that_nobody_gives_up():

@@ -1,8 +1,5 @@
 """Outside witnesses. These kernels are known to be right on GPUs, so they test our reading of the PTX ISA."""
 
-import re
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -26,7 +23,7 @@ ENGINES = {
 }
 
 
-def check_product(kernel, dtype, transpose_a, transpose_b, opcodes, checks=True):
+def check_product(kernel, dtype, transpose_a, transpose_b, opcodes):
     m, n, k = SIZES
     generator = np.random.default_rng(0)
     limit = 128 if dtype == "int8" else 8
@@ -43,7 +40,6 @@ def check_product(kernel, dtype, transpose_a, transpose_b, opcodes, checks=True)
         args=kernel.arguments(a, b, c),
         shared_bytes=kernel.shared_bytes,
         memory=[a, b, c],
-        checks=checks,
     )
     np.testing.assert_array_equal(c, left.astype(float) @ right)
     for opcode in opcodes:
@@ -59,10 +55,6 @@ def test_triton_matches_numpy(engine, dtype, tile, transpose_a, transpose_b):
 
     options, opcodes = ENGINES[engine]
     kernel = triton_gemm(SIZES, dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b, **tile, **options)
-    if "tma" in options:
-        # Triton puts no fence between mbarrier.init and the copy. NVIDIA's guide asks for one, and so do we.
-        check_product(kernel, dtype, transpose_a, transpose_b, opcodes, checks=False)
-        kernel = replace(kernel, ptx=re.sub(r"mbarrier\.init[^;]*;", r"\g<0> fence.proxy.async;", kernel.ptx))
     check_product(kernel, dtype, transpose_a, transpose_b, opcodes)
 
 

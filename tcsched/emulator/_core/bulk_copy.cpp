@@ -95,21 +95,29 @@ template <class Move> void each_chunk(Block& block, const Op& op, const Transfer
   }
 }
 
+// The PTX ISA has the copy reach its mbarrier through the generic proxy, and Triton sets up and arms a barrier in one
+// thread with no fence. A barrier that is handed to another thread must have one, as in NVIDIA's own kernels.
+void check_set_up(const Warp& warp, const MBarrier& barrier, u32 lane) {
+  if (barrier.ready_for_tma || barrier.init_thread == warp.thread(lane)) return;
+  if (warp.clock.fenced[barrier.init_thread / kLanes] < barrier.init_epoch)
+    fail("missing fence", lane,
+         "no fence.mbarrier_init or fence.proxy.async followed another thread's mbarrier.init at line %u",
+         barrier.init_line);
+}
+
 template <auto describe_transfer> Mask start_load(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   for (u32 lane : each(active)) {
     const Transfer transfer = describe_transfer(warp, op, lane);
     MBarrier& barrier = mbarrier_at(warp, op, op.addresses[2], lane);
-    if (block.races && !barrier.init_fenced && warp.clock.fenced[barrier.init_warp] < barrier.init_epoch)
-      fail("missing fence", lane, "no fence.mbarrier_init or fence.proxy.async followed the mbarrier.init at line %u",
-           barrier.init_line);
+    if (block.races) check_set_up(warp, barrier, lane);
     const Accessor who{&warp.clock, warp.index, warp.index, kInFlight, lane, op.line, true};
     each_chunk(block, op, transfer, [&](u32 offset, u64 address, u32 inside) {
       Piece piece = transfer.fill;
       if (inside) copy_piece(piece.bytes, block.global.read(address, inside, lane), inside);
       write_shared(block, offset, piece.bytes, 16, who);
     });
-    barrier.in_flight.push_back({warp.index * kLanes + lane, op.line, 0, transfer.offset, transfer.bytes, {}});
+    barrier.in_flight.push_back({warp.thread(lane), op.line, 0, transfer.offset, transfer.bytes, {}});
     ++block.events;
   }
   return 0;

@@ -9,7 +9,6 @@
 namespace tcemu {
 namespace {
 
-template <class T> T add(T a, T b) { return a + b; }
 template <class T> T subtract(T a, T b) { return a - b; }
 template <class T> T multiply(T a, T b) { return a * b; }
 template <class T> T multiply_add(T a, T b, T c) { return std::fma(a, b, c); }
@@ -23,8 +22,8 @@ template <class T> T reciprocal_root(T a) { return T(1 / std::sqrt(double{a})); 
 
 // A NaN loses to a number, and -0 is less than +0.
 template <class T> bool below(T a, T b) { return (a < b) | ((a == b) & std::signbit(a)); }
-template <class T> T minimum(T a, T b) { return below(a, b) | (b != b) ? a : b; }
-template <class T> T maximum(T a, T b) { return below(b, a) | (b != b) ? a : b; }
+template <class T> T least_number(T a, T b) { return below(a, b) | (b != b) ? a : b; }
+template <class T> T greatest_number(T a, T b) { return below(b, a) | (b != b) ? a : b; }
 template <class T> bool unordered(T a, T b) { return a != a || b != b; }
 template <class T> T keep_nan(T result, T a, T b) {
   return unordered(a, b) ? std::numeric_limits<T>::quiet_NaN() : result;
@@ -67,8 +66,8 @@ template <class T> void add_arithmetic(Operations& table) {
   table["rcp" + type] = lanewise<reciprocal<T>>;
   table["sqrt" + type] = lanewise<root<T>>;
   table["rsqrt" + type] = lanewise<reciprocal_root<T>>;
-  table["min" + type] = hot_lanewise<minimum<T>>;
-  table["max" + type] = hot_lanewise<maximum<T>>;
+  table["min" + type] = hot_lanewise<least_number<T>>;
+  table["max" + type] = hot_lanewise<greatest_number<T>>;
   table["keep_nan" + type] = lanewise<keep_nan<T>>;
   table["sat" + type] = lanewise<saturate<T>>;
   table["relu" + type] = lanewise<relu<T>>;

@@ -17,14 +17,11 @@ using Twice =
 
 template <class T> T same(T a) { return a; }
 template <class T> T select(T a, T b, bool first) { return first ? a : b; }
-template <class T> T add(T a, T b) { return a + b; }
 template <class T> T subtract(T a, T b) { return a - b; }
 template <class T> T multiply(T a, T b) { return a * b; }
 template <class T> T multiply_add(T a, T b, T c) { return a * b + c; }
 template <class T> Twice<T> multiply_wide(T a, T b) { return Twice<T>(a) * b; }
 template <class T> T multiply_high(T a, T b) { return T(multiply_wide(a, b) >> kBits<T>); }
-template <class T> T minimum(T a, T b) { return std::min(a, b); }
-template <class T> T maximum(T a, T b) { return std::max(a, b); }
 template <class T> T absolute(T a) { return a < 0 ? -a : a; }
 
 // PTX leaves division by zero open. The host must not trap on it, nor on the least number over -1.

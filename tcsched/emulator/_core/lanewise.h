@@ -65,6 +65,9 @@ template <class T> std::string type_name() {
   return (std::is_floating_point_v<T> ? "f" : std::is_signed_v<T> ? "s" : "u") + std::to_string(8 * sizeof(T));
 }
 
+template <class T> T add(T a, T b) { return a + b; }
+template <class T> T minimum(T a, T b) { return std::min(a, b); }
+template <class T> T maximum(T a, T b) { return std::max(a, b); }
 template <class T> bool equal(T a, T b) { return a == b; }
 template <class T> bool unequal(T a, T b) { return a < b || a > b; }  // false for NaN
 template <class T> bool less(T a, T b) { return a < b; }

@@ -79,6 +79,7 @@ struct Warp : WarpState {
   void set_predicate(u32 number, Mask value, Mask active) { predicate(number) ^= (predicate(number) ^ value) & active; }
 
   Accessor accessor(const Op& op, u32 lane) const { return {&clock, index, index, epoch, lane, op.line, false}; }
+  u32 thread(u32 lane) const { return index * kLanes + lane; }
   void order_lanes() { clock.seen[index] = epoch++; }
   void release_into(Clock& target);
 
@@ -106,8 +107,9 @@ struct Delivery {
 
 struct MBarrier {
   u32 agent = 0, epoch = 0;
-  bool valid = false, init_fenced = false;
-  u32 init_warp = 0, init_epoch = 0, init_line = 0;
+  bool valid = false;
+  bool ready_for_tma = false;  // its set-up has been fenced, or the thread that set it up has armed it
+  u32 init_thread = 0, init_epoch = 0, init_line = 0;
   u32 expected = 0, pending = 0, phase = 0, arrivals_in_flight = 0;
   s64 pending_bytes = 0;
   std::deque<Delivery> in_flight;

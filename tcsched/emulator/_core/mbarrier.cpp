@@ -48,8 +48,8 @@ Mask initialize(Warp& warp, const Op& op, Mask active) {
     }
     ++barrier.epoch;
     barrier.valid = true;
-    barrier.init_fenced = false;
-    barrier.init_warp = warp.index, barrier.init_epoch = warp.epoch, barrier.init_line = op.line;
+    barrier.ready_for_tma = false;
+    barrier.init_thread = warp.thread(lane), barrier.init_epoch = warp.epoch, barrier.init_line = op.line;
     barrier.expected = barrier.pending = count;
     barrier.pending_bytes = barrier.phase = 0;
   }
@@ -63,18 +63,20 @@ Mask invalidate(Warp& warp, const Op& op, Mask active) {
 }
 
 Mask fence_initialization(Warp& warp, const Op&, Mask) {
-  for (auto& [offset, barrier] : warp.block->mbarriers) barrier.init_fenced |= barrier.init_warp == warp.index;
+  for (auto& [offset, barrier] : warp.block->mbarriers)
+    barrier.ready_for_tma |= barrier.init_thread / kLanes == warp.index;
   return 0;
 }
 
-void expect_bytes(MBarrier& barrier, u32 bytes, u32 lane) {
+void expect_bytes(const Warp& warp, MBarrier& barrier, u32 bytes, u32 lane) {
+  barrier.ready_for_tma |= bytes && barrier.init_thread == warp.thread(lane);
   barrier.pending_bytes += bytes;
   if (barrier.pending_bytes > kMaxCount) fail("bad operand", lane, "an mbarrier expects at most %u bytes", kMaxCount);
 }
 
 Mask expect(Warp& warp, const Op& op, Mask active) {
   for (u32 lane : each(active))
-    expect_bytes(mbarrier_at(warp, op, op.addresses[0], lane), warp.row(op.rows[0])[lane], lane);
+    expect_bytes(warp, mbarrier_at(warp, op, op.addresses[0], lane), warp.row(op.rows[0])[lane], lane);
   return 0;
 }
 
@@ -91,7 +93,7 @@ Mask arrive(Warp& warp, const Op& op, Mask active) {
       fail("race", lane, "arrives %u times at an mbarrier whose phase lacks %u arrivals", arrivals, barrier.pending);
     if (op.options[0] && released != &barrier) warp.release_into(barrier.arriving);
     released = &barrier;
-    expect_bytes(barrier, warp.row(op.rows[2])[lane], lane);
+    expect_bytes(warp, barrier, warp.row(op.rows[2])[lane], lane);
     warp.wide_row(op.rows[0])[lane] = barrier.phase;
     barrier.pending -= arrivals;
     finish_phase_if_due(*warp.block, barrier);
@@ -107,7 +109,7 @@ Mask arrive_after_copies(Warp& warp, const Op& op, Mask active) {
     MBarrier& barrier = mbarrier_at(warp, op, op.addresses[0], first);
     Mask lanes = 0;
     for (u32 lane : each(left)) lanes |= Mask{&mbarrier_at(warp, op, op.addresses[0], lane) == &barrier} << lane;
-    Delivery delivery{warp.index * kLanes + first, op.line, count_lanes(lanes), 0, 0, copies};
+    Delivery delivery{warp.thread(first), op.line, count_lanes(lanes), 0, 0, copies};
     for (AsyncCopy& copy : delivery.copies) copy.lanes &= lanes;
     for (AsyncCopy& copy : copies) copy.lanes &= ~lanes;
     if (op.options[0]) barrier.pending += delivery.arrivals;

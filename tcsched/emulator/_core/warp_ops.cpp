@@ -51,6 +51,20 @@ Mask ballot(Warp& warp, const Op& op, Mask active) {
   return 0;
 }
 
+// result <- value, members
+template <class T, T (*combine)(T, T)> Mask reduce(Warp& warp, const Op& op, Mask active) {
+  if (!members_present(warp, op, active)) return active;
+  const u32* values = warp.row(op.rows[1]);
+  u32 result[kLanes];
+  for (u32 lane : each(active)) {
+    result[lane] = values[lane];
+    for (u32 other : each(warp.row(op.rows[2])[lane] & active & ~(1u << lane)))
+      result[lane] = combine(result[lane], values[other]);
+  }
+  set_lanes(warp.row(op.rows[0]), result, active);
+  return 0;
+}
+
 Mask active_mask(Warp& warp, const Op& op, Mask active) {
   for (u32 lane : each(active)) warp.row(op.rows[0])[lane] = active;
   return 0;
@@ -89,6 +103,11 @@ void add_warp_operations(Operations& table) {
   table["shfl.bfly"] = shuffle<Shuffle::Butterfly>;
   table["shfl.idx"] = shuffle<Shuffle::Index>;
   table["ballot"] = ballot;
+  table["redux.add.u32"] = table["redux.add.s32"] = reduce<u32, add>;
+  table["redux.min.u32"] = reduce<u32, minimum>;
+  table["redux.min.s32"] = reduce<s32, minimum>;
+  table["redux.max.u32"] = reduce<u32, maximum>;
+  table["redux.max.s32"] = reduce<s32, maximum>;
   table["activemask"] = active_mask;
   table["elect"] = elect;
   table["setmaxnreg"] = set_register_budget;

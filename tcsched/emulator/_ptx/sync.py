@@ -86,6 +86,12 @@ def _vote(b: Builder, i: Instruction) -> None:
     b.assign(target, type, b.compute("or.pred", 1, result, nobody(vote)) if mode == "uni" else result)
 
 
+def _reduce_in_warp(b: Builder, i: Instruction) -> None:
+    _, verb, type = i.need("sync"), i.need("add", "min", "max"), i.need("u32", "s32")
+    target, value, members = i.expect(3)
+    b.assign(target, type, b.compute(f"redux.{verb}.{type}", 32, b.read(value, type), b.read(members, "b32")))
+
+
 def _active_mask(b: Builder, i: Instruction) -> None:
     b.emit("activemask", [b.target(i.expect(1)[0], i.need("b32")).row])
 
@@ -123,6 +129,7 @@ DECODERS: dict[str, Decoder] = {
     "shfl": _shuffle,
     "elect": _elect,
     "vote": _vote,
+    "redux": _reduce_in_warp,
     "activemask": _active_mask,
     "setmaxnreg": _set_register_budget,
     "trap": _trap,
