@@ -4,12 +4,14 @@ The model goes through TVM's own importer, CUDA pipeline and dlight schedules. N
 """
 
 import contextlib
+import importlib
 import io
 import math
 import warnings
 from collections import Counter
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import tvm
 import tvm_ffi
@@ -33,6 +35,9 @@ def stock_share(path: Path, shapes: dict[str, str], cast: str | None, gpu: str) 
             mod = load_model(path, shapes, cast) if cast else _imported(path, shapes)
     except CONVERSION_ERRORS:
         return "import fails"
+    # TVMScript inspects the stack for each of dlight's intrinsics, and naming every frame's module takes minutes.
+    with mock.patch("inspect.getmodule", lambda *_: None):
+        importlib.import_module("tvm.s_tir.tensor_intrin.cuda")
     # dlight never uses tensor cores for the arch sm_90a, and does for sm_90.
     arch = resolve_gpu(gpu).arch.removesuffix("a")
     *fusing, scheduling = pipeline.legalize_passes(target := tvm.target.Target({"kind": "cuda", "arch": arch}))

@@ -1,5 +1,6 @@
 """Imported ONNX models against onnxruntime."""
 
+import gc
 import re
 
 import numpy as np
@@ -82,7 +83,8 @@ def test_automatic_padding(mode):
 def test_gemm_scales_and_powers():
     net = Net()
     y = net.op("Gemm", net.input("x", normal(5, 3)), normal(4, 5), normal(4), alpha=0.3, beta=2.0, transA=1, transB=1)
-    check(net, net.op("Pow", y, np.float32(2)), net.op("Pow", y, 3), net.op("Constant", value_floats=[1.5, 2]))
+    whole = net.op("Pow", net.input("whole", np.arange(-9, 9)), 3)
+    check(net, whole, net.op("Pow", y, np.float32(2)), net.op("Pow", y, 3), net.op("Constant", value_floats=[1.5, 2]))
 
 
 @pytest.mark.parametrize(("axis", "recognised"), [(-1, True), (0, False)])
@@ -162,12 +164,13 @@ def test_an_unknown_operator_is_named_with_its_node():
         load_model(net.model(net.op("Relu", x, name="mine", domain="acme")))
 
 
-def test_a_node_that_does_not_convert_is_named(capsys):
+def test_a_node_that_does_not_convert_is_named(capfd):
     net = Net()
     model = net.model(net.op("MatMul", net.input("x", normal(2, 3)), normal(4, 5), name="proj"))
     with pytest.raises(Refused, match=r"node 'proj' \(MatMul\) with inputs float32\[2, 3\], float32\[4, 5\]"):
         load_model(model)
-    assert not capsys.readouterr().out
+    gc.collect()
+    assert capfd.readouterr() == ("", "")
 
 
 def test_a_value_that_nothing_defines_is_named():

@@ -9,10 +9,10 @@ import onnx
 import onnx.inliner
 import tvm
 from google.protobuf.message import DecodeError
-from tvm import relax
 
 from tcsched._errors import Refused
 from tcsched._relax.graph import rewrite
+from tcsched._relax.importers.building import build_main
 from tcsched._relax.importers.onnx.layer_norm import layer_norm
 from tcsched._relax.importers.onnx.walk import Walker, is_supported, node_name, operator_name
 from tcsched._relax.importers.shapes import Dynamic, Shape, resolve_shapes
@@ -41,13 +41,9 @@ def import_onnx(model: Path | onnx.ModelProto, shapes: Any) -> tvm.IRModule:
         signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
 
     versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    builder = relax.BlockBuilder()
-    with builder.function("main", list(signature.inputs.values())):
-        with builder.dataflow():
-            outputs = Walker(builder, signature, max(versions, default=1)).outputs_of(graph)
-            result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-        builder.emit_func_output(result)
-    return signature.record(rewrite(builder.get(), layer_norm), [info.name for info in graph.output])
+    opset, params = max(versions, default=1), list(signature.inputs.values())
+    mod = build_main(params, lambda builder: Walker(builder, signature, opset).outputs_of(graph))
+    return signature.record(rewrite(mod, layer_norm), [info.name for info in graph.output])
 
 
 def _read(path: Path) -> onnx.ModelProto:

@@ -8,7 +8,7 @@ import onnx
 from tvm import relax, te, tirx
 
 from tcsched._relax.attention import attention
-from tcsched._relax.graph import as_constant, cast, dims_of, dtype_of, simplified
+from tcsched._relax.graph import as_constant, cast, dims_of, dtype_of, is_float, simplified
 from tcsched._relax.importers.onnx.extents import from_extents
 from tcsched._relax.importers.onnx.node import Converter, Node, stock
 from tcsched._relax.importers.values import has_shape, is_constant, same_extent
@@ -90,7 +90,7 @@ def _expand(node: Node) -> Any:
 def _constant_of_shape(node: Node) -> Any:
     shape = node.integers(0)
     if shape is None:
-        return stock(node)
+        raise ValueError("its shape depends on the model's data")
     given = node.attributes.get("value")
     value = np.zeros((), np.float32) if given is None else onnx.numpy_helper.to_array(given).reshape(())
     if all(isinstance(extent, int) for extent in shape) and math.prod(shape) <= _LARGEST_FILLED_CONSTANT:
@@ -167,6 +167,10 @@ def _power(node: Node) -> Any:
     base, exponent = node.tensor(0), node.tensor(1)
     if is_constant(exponent) and not dims_of(exponent) and exponent.value.numpy() == 2 and not is_constant(base):
         return relax.op.multiply(base, base)
+    if not is_float(dtype_of(base)):
+        real = relax.op.power(cast(base, "float64"), cast(exponent, "float64"))
+        # CUDA's pow may fall a last place short of a whole number, and the cast truncates.
+        return relax.op.astype(relax.op.multiply(real, relax.const(1 + 2**-51, "float64")), dtype_of(base))
     if is_constant(exponent):
         exponent = as_constant(exponent.value.numpy().astype(dtype_of(base)))
     return stock(node.as_op("Pow", [base, node.emit(cast(exponent, dtype_of(base)))]))

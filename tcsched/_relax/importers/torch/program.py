@@ -18,6 +18,7 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from tvm import relax
 
 from tcsched._errors import Refused
+from tcsched._relax.importers.building import build_main
 from tcsched._relax.importers.module import import_module
 from tcsched._relax.importers.signature import CONVERSION_ERRORS, LOWER_BOUNDS, UPPER_BOUNDS, cause, unsupported
 from tcsched._relax.importers.torch.translator import KEPT_WHOLE, Translator, dtype_name, needed_nodes
@@ -50,22 +51,21 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
         else:
             weights[var] = named_constant(_array(program, spec.target), spec.target)
 
-    builder = translator.block_builder = relax.BlockBuilder()
-    with builder.function("main", [*inputs, *weights], attrs=_bounds(program, symbols)):
-        with builder.dataflow():
-            results = translator.translate(program.graph_module, placeholders)
-            outputs = [
-                result
-                for result, spec in zip(results, program.graph_signature.output_specs, strict=True)
-                if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
-            ]
-            if not outputs:
-                raise Refused("the program returns no tensor.")
-            output = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-        builder.emit_func_output(output)
-    mod = builder.get()
-    mod["main"] = mod["main"].bind_params(weights)
-    return import_module(relax.transform.DeadCodeElimination()(mod), shapes)
+    def emit_body(builder: relax.BlockBuilder) -> list[Any]:
+        translator.block_builder = builder
+        results = translator.translate(program.graph_module, placeholders)
+        outputs = [
+            result
+            for result, spec in zip(results, program.graph_signature.output_specs, strict=True)
+            if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
+        ]
+        if not outputs:
+            raise Refused("the program returns no tensor.")
+        return outputs
+
+    mod = build_main([*inputs, *weights], emit_body)
+    mod["main"] = mod["main"].bind_params(weights).with_attrs(_bounds(program, symbols))
+    return import_module(mod, shapes)
 
 
 def read_program(path: Path) -> torch.export.ExportedProgram:

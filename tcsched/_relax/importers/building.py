@@ -1,0 +1,30 @@
+"""Building the function `main` from a converted graph."""
+
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relax
+
+from tcsched._errors import Refused
+from tcsched._relax.graph import Expr, Graph, op_name, rebuilt, rewrite
+
+
+def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder], Sequence[Expr]]) -> tvm.IRModule:
+    """`emit_body` emits into one dataflow block, and gives the outputs."""
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(params)):
+        try:
+            with builder.dataflow():
+                outputs = emit_body(builder)
+                result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        except Refused:
+            # TVM prints a warning for a block that is left open.
+            builder._end_block()
+            raise
+        builder.emit_func_output(result)
+    return rewrite(builder.get(), _bounded_take)
+
+
+def _bounded_take(_graph: Graph, _var: Expr, call: Expr) -> Expr | None:
+    """TVM's converters let a bad index read outside its table, and warn of that at each build."""
+    return rebuilt(call, call.args, mode="wrap") if op_name(call) == "take" and call.attrs.mode == "fast" else None
