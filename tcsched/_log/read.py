@@ -20,6 +20,11 @@ from tcsched._text import decode
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
+try:
+    from orjson import loads as _quick_loads
+except ImportError:  # inside a pack, whose logs are short
+    from json import loads as _quick_loads  # type: ignore[assignment]
+
 SHIPPED_LOGS = Path(__file__).parents[1] / "_shipped" / "tuning_logs"
 
 LogPath: TypeAlias = "str | os.PathLike[str]"
@@ -137,15 +142,20 @@ def _numbered_lines(text: str) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-_decode_start = json.JSONDecoder().raw_decode
-
-
 def _decoded(line: str) -> object:
     try:
-        value, end = _decode_start(line)
+        return _quick_loads(line)
+    except (ValueError, RecursionError):
+        return _leniently_decoded(line)
+
+
+def _leniently_decoded(line: str) -> object:
+    """A comma or a comment may follow the value."""
+    try:
+        value, end = json.JSONDecoder().raw_decode(line)
     except (ValueError, RecursionError):
         raise BadRecord("it is cut short" if _may_start_a_record(line) else "it is not JSON") from None
-    if end < len(line) and (rest := line[end:].lstrip(", \t")) and not rest.startswith(_COMMENT_MARKS):
+    if (rest := line[end:].lstrip(", \t")) and not rest.startswith(_COMMENT_MARKS):
         raise BadRecord("something follows its JSON value")
     return value
 

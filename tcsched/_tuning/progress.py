@@ -43,10 +43,11 @@ class _Bar:
         self._bar, self._task = bar, None
 
     def start(self, what: str, trials: int | None) -> None:
-        self._task = self._bar.add_task(what, total=trials, last="")
+        self._bar.console.print(f"tcsched: {what}", markup=False, highlight=False)
+        self._task = self._bar.add_task("", total=trials)
 
     def advance(self, record: Record) -> None:
-        self._bar.update(self._task, advance=1, last=_result(record)[:60])
+        self._bar.update(self._task, advance=1, description=_result(record)[:48])
 
 
 @contextlib.contextmanager
@@ -57,11 +58,10 @@ def shown_progress(wanted: bool) -> Iterator[Progress]:
     from rich import console, progress
 
     columns = (
-        progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),
-        progress.TextColumn("{task.fields[last]}", markup=False),
+        progress.TextColumn("{task.description}", markup=False),
     )
     with progress.Progress(*columns, console=console.Console(stderr=True)) as bar:
         yield _Bar(bar)

@@ -9,7 +9,8 @@ from tcsched._tuning.rig import Rig, Trial
 from tcsched._tuning.tally import FINAL_ROUNDS, finalists
 from tcsched._workloads.records import Workload
 
-_FIRST_BATCH, _BATCH = 2, 7
+# Each turn of a workload draws its inputs and reference again, so turns are few and long.
+_FIRST_BATCH, _BATCH = 2, 14
 # What each failure costs in time, against a pass. A hang costs its whole limit, and the others a new worker.
 _SETBACKS = {OK: -1, FAULT: 1, CRASH: 1, TIMEOUT: 2}
 _MOST_SETBACKS = 4
