@@ -4,7 +4,16 @@ from pathlib import Path
 
 import click
 
-from tcsched._cli.common import gpu_option, json_option, log_option, print_json, print_table, targets_argument
+from tcsched._cli.common import (
+    cast_option,
+    gpu_option,
+    json_option,
+    log_option,
+    print_json,
+    print_table,
+    shape_option,
+    targets_argument,
+)
 
 
 @click.command("export")
@@ -15,8 +24,19 @@ from tcsched._cli.common import gpu_option, json_option, log_option, print_json,
     "-o", "--output", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to write into."
 )
 @click.option("--name", default="tcsched", show_default=True, help="Names the two files, and starts every function.")
+@shape_option
+@cast_option
 @json_option
-def command(targets: tuple[str, ...], gpu: str, log: Path | None, output: Path, name: str, as_json: bool) -> int:
+def command(
+    targets: tuple[str, ...],
+    gpu: str,
+    log: Path | None,
+    output: Path,
+    name: str,
+    shapes: tuple[str, ...],
+    cast: str | None,
+    as_json: bool,
+) -> int:
     """Write kernels as C source and a header, for any runtime to link.
 
     A TARGET is a spec, a suite's name, a file of workloads or a model. Each workload becomes a plain C function, and a
@@ -27,7 +47,8 @@ def command(targets: tuple[str, ...], gpu: str, log: Path | None, output: Path, 
     from tcsched._targets import workloads_of
 
     target = resolve_gpu(gpu)
-    report = export([workload for workload, _ in workloads_of(targets, target)], target, log, output, name)
+    workloads = [workload for workload, _ in workloads_of(targets, target, shapes, cast)]
+    report = export(workloads, target, log, output, name)
     if as_json:
         print_json(report)
         return 0

@@ -83,6 +83,7 @@ def test_an_export_repeats_exactly_and_replaces_only_its_own_files(tmp_path, cap
         (["dense:m=16,n=16,k=16,dtype=float32"], "float32 × float32"),
         ([SPEC, "--name", "my-net"], "cannot start a C function's name"),
         ([SPEC, "--name", "../up"], "cannot start a C function's name"),
+        ([SPEC, "--cast", "float16"], "apply to models"),
         ([SPEC, "--log", "missing.jsonl"], "missing.jsonl"),
     ],
 )

@@ -141,6 +141,14 @@ def test_launches_can_be_counted_without_being_run_or_run_without_checks():
     assert_right("plain", call_in_environment(stand_in_environment("a100", checks=False), *call)[0])
 
 
+def test_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
+    call = child_calls, kernel_of("plain"), inputs_of("plain")
+    (tmp_path / "dataclasses.py").write_text("raise SystemExit(9)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
+    assert_right("plain", call_on_stand_in("a100", *call)[0])
+
+
 def test_a_child_that_dies_is_reported():
     with pytest.raises(Failed, match="ended early, with status 3"):
         call_on_stand_in("t4", os._exit, 3)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tcsched._errors import Failed
-from tcsched.emulator._driver.environment import stand_in_environment
+from tcsched.emulator._driver.environment import program_calling, stand_in_environment
 
 Result = TypeVar("Result")
 
@@ -25,7 +25,7 @@ def call_in_environment(
     environment: Mapping[str, str], function: Callable[..., Result], /, *args: Any, **kwargs: Any
 ) -> Result:
     """The same, for a `stand_in_environment` with options. What the function raises is raised here."""
-    setup: dict[str, Any] = {"sys_path": sys.path}
+    setup: dict[str, Any] = {}
     if function.__module__ == "__main__":
         main = multiprocessing.spawn.get_preparation_data("stand-in")
         setup.update((key, main[key]) for key in main if key.startswith("init_main"))
@@ -35,7 +35,7 @@ def call_in_environment(
         with request.open("wb") as file:
             pickle.dump(setup, file)
             pickle.dump((function, args, kwargs), file)
-        program = f"from {__name__} import serve; serve()"
+        program = program_calling(__name__, "serve")
         status = subprocess.run([sys.executable, "-c", program, request, reply], env=environment).returncode
         if status or not reply.exists():
             raise Failed(f"the process on the stand-in driver ended early, with status {status}.")

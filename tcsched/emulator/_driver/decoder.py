@@ -29,7 +29,3 @@ def main() -> None:
         for message in _answer(ptx, _receive(sys.stdin.buffer)):
             sys.stdout.buffer.write(len(message).to_bytes(_LENGTH_BYTES, sys.byteorder) + message)
         sys.stdout.buffer.flush()
-
-
-if __name__ == "__main__":
-    main()

@@ -43,7 +43,13 @@ def stand_in_environment(
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("LD_LIBRARY_PATH")])),
         STAND_IN_VARIABLE: " ".join(map(str, settings)),
         f"{STAND_IN_VARIABLE}_PYTHON": sys.executable,
+        f"{STAND_IN_VARIABLE}_DECODER": program_calling(f"{__package__}.decoder", "main"),
     }
+
+
+def program_calling(module: str, function: str) -> str:
+    """Text for `python -c`. It imports what this process would, and nothing that merely lies in the working folder."""
+    return f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {module} import {function}; {function}()"
 
 
 def run_on_stand_in(command: Sequence[Any], gpu: Any, **options: Any) -> subprocess.CompletedProcess[Any]:

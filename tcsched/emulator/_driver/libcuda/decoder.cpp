@@ -13,15 +13,16 @@ namespace {
 // The child ends when this socket closes, which is when this process ends.
 int start_decoder() {
   char* python = std::getenv("TCSCHED_STAND_IN_PYTHON");
-  require(python, kOperatingSystem, "TCSCHED_STAND_IN_PYTHON names no interpreter for the PTX decoder");
+  char* program = std::getenv("TCSCHED_STAND_IN_DECODER");
+  require(python && program, kOperatingSystem, "the environment does not say how to start the PTX decoder");
   int ends[2];
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0, kOperatingSystem, "no socket for the decoder");
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  char flag[] = "-m", module[] = "tcsched.emulator._driver.decoder";
-  char* arguments[] = {python, flag, module, nullptr};
+  char flag[] = "-c";
+  char* arguments[] = {python, flag, program, nullptr};
   pid_t child;
   int failure = posix_spawn(&child, python, &actions, nullptr, arguments, environ);
   posix_spawn_file_actions_destroy(&actions);
