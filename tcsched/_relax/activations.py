@@ -13,6 +13,7 @@ import tvm
 from tvm import relax
 
 from tcsched._relax.graph import Expr, Graph, cast, dtype_of, is_float, op_name, rewrite, same_shape, shape_of
+from tcsched._workloads.dtypes import BITS
 
 # Coefficients by the power of x and the power of the inner function.
 Polynomial: TypeAlias = dict[tuple[int, int], float]
@@ -63,7 +64,8 @@ def _recognise(graph: Graph, var: Expr, value: Expr) -> Expr | None:
         for activation, name, argument, whole in _ACTIVATIONS:
             pairs = ((formula.inner[1], argument), (formula.polynomial, whole))
             if formula.inner[0] == name and all(_close(*pair, tolerance) for pair in pairs):
-                return activation(cast(x, dtype_of(var)))
+                wider = max(dtype_of(x), dtype_of(var), key=BITS.__getitem__)
+                return cast(graph.emit(activation(cast(x, wider))), dtype_of(var))
     return None
 
 

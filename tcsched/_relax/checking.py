@@ -4,12 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import tvm
 
+from tcsched._relax.graph import Expr, Graph, dtype_of, inspect, is_float, op_name
 from tcsched._relax.manifest import Input, Manifest
+from tcsched._relax.rewrites import as_dataflow
 
 # The error allowed in an output as a whole, relative to its norm, by the narrowest dtype that the model computes in.
 # With int8, one different rounding moves a value by a whole step, and later layers spread that.
-TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 1e-1}
+_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 1e-1}
 # No single element may be off by more than this many tolerances of the output's largest value.
 _OUTLIER = 3
 _DYNAMIC_SIZES = (2, 19, 5, 11)
@@ -24,6 +27,18 @@ class Agreement:
     relative_error: float | None
     largest_error: float | None
     cosine: float | None
+
+
+def tolerance_for(mod: tvm.IRModule) -> float:
+    """Only what the model rounds to counts: an input of bytes loses nothing."""
+    dtypes = {"float32"}
+
+    def look(_: Graph, var: Expr, value: Expr) -> None:
+        if op_name(value) and any(is_float(dtype_of(expr)) for expr in (var, *value.args)):
+            dtypes.add(dtype_of(var).removeprefix("u"))
+
+    inspect(as_dataflow(mod), look)
+    return max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
 
 def sample_inputs(manifest: Manifest) -> dict[str, np.ndarray]:

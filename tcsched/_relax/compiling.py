@@ -15,7 +15,6 @@ from tcsched._errors import Failed, Refused, TcschedError
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._relax import checking
 from tcsched._relax.files import drafting
-from tcsched._relax.graph import dtypes_in
 from tcsched._relax.hosts import Linker, host_target, linker_for, resolve_host
 from tcsched._relax.importers import load_model
 from tcsched._relax.importers.signature import CONVERSION_ERRORS, cause
@@ -124,8 +123,7 @@ def _check(library: Path, gpu: Gpu, mod: tvm.IRModule, model: Any, shapes: Any, 
     found = run_model(library, inputs, device).outputs
     if len(found) != len(wanted):
         raise Failed(f"the compiled model has {len(found)} outputs, and {reference} gives {len(wanted)}.")
-    dtypes = {dtype.removeprefix("u") for dtype in dtypes_in(mod)} | {"float32"}
-    tolerance = max(checking.TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    tolerance = checking.tolerance_for(mod)
     outputs = [checking.compare(*pair, right, tolerance) for pair, right in zip(found.items(), wanted, strict=True)]
     return {
         "ok": all(output.ok for output in outputs),

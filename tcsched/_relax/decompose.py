@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from tcsched._relax.attention import attention
+from tcsched._relax.einsum import einsum_as_matmul
 from tcsched._relax.graph import (
     CONVOLUTIONS,
     Expr,
@@ -15,14 +16,12 @@ from tcsched._relax.graph import (
     cast,
     dims_of,
     dtype_of,
-    is_float,
     is_static,
     op_name,
     rebuilt,
     rewrite,
     same_shape,
     shape_of,
-    size_of,
 )
 
 
@@ -41,7 +40,7 @@ def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
         return _attention(graph, value)
     if name in CONVOLUTIONS and not name.endswith("transpose"):
         return _with_padding_folded(graph, value)
-    return _einsum(value) if name == "einsum" else None
+    return einsum_as_matmul(value) if name == "einsum" else None
 
 
 def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
@@ -115,37 +114,3 @@ def _with_padding_folded(graph: Graph, conv: Expr) -> Expr | None:
     extra = [sides[letter][side] for side in (0, 1) for letter in "DHW" if letter in sides]
     padding = [own + more for own, more in zip(conv.attrs.padding, extra, strict=True)]
     return rebuilt(conv, [pad.args[0], conv.args[1]], padding=padding)
-
-
-def _einsum(call: Expr) -> Expr | None:
-    """A contraction of two tensors, as one batched product between transposes."""
-    operands = call.args[0].fields if isinstance(call.args[0], relax.Tuple) else []
-    inputs, arrow, output = call.attrs.subscripts.replace(" ", "").partition("->")
-    terms, shapes = inputs.split(","), [shape_of(operand) for operand in operands]
-    if len(operands) != 2 or not arrow or "." in inputs or not is_float(dtype_of(call)):
-        return None
-    sizes: dict[str, object] = {}
-    for term, shape in zip(terms, shapes, strict=True):
-        if shape is None or len(set(term)) != len(term):
-            return None
-        if not same_shape([sizes.setdefault(*pair) for pair in zip(term, shape, strict=True)], shape):
-            return None
-    left, right = terms
-    batch = [letter for letter in output if letter in left and letter in right]
-    rows, columns = (
-        [letter for letter in left if letter not in right],
-        [letter for letter in right if letter not in left],
-    )
-    summed = [letter for letter in left if letter in right and letter not in output]
-    if not summed or not set(rows + columns) <= set(output):
-        return None
-
-    def as_matrices(operand: Expr, term: str, outer: list[str]) -> Expr:
-        ordered = relax.op.permute_dims(operand, [term.index(letter) for letter in batch + outer + summed])
-        return relax.op.reshape(ordered, [size_of([sizes[each] for each in group]) for group in (batch, outer, summed)])
-
-    weights = relax.op.permute_dims(as_matrices(operands[1], right, columns), [0, 2, 1])
-    order = batch + rows + columns
-    product = relax.op.matmul(as_matrices(operands[0], left, rows), weights)
-    product = relax.op.reshape(product, relax.ShapeExpr([sizes[letter] for letter in order]))
-    return relax.op.permute_dims(product, [order.index(letter) for letter in output])

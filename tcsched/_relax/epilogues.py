@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
+from tvm import relax
 
 from tcsched._errors import Refused
 from tcsched._legality import why_illegal
@@ -35,13 +36,18 @@ def with_epilogue(graph: Graph, product: Product, taken: Container[Expr]) -> tup
     links = list(chain_after(graph, product.result, channels, taken))
     while links:
         try:
-            return _fused(graph, product, links), [link.result for link in links]
+            fused = _fused(graph, product, links, taken)
         except (_Unfit, Refused):
             links.pop()
+            continue
+        # A cast that the kernel reads past must not join another epilogue, which would leave its source uncomputed.
+        casts = [link.operand for link in links if _cast_source(graph, link.operand, taken) is not None]
+        read_past = [var for var in casts if not any(map(var.same_as, fused.inputs))]
+        return fused, [*(link.result for link in links), *read_past]
     return product, []
 
 
-def _fused(graph: Graph, product: Product, links: Sequence[Link]) -> Product:
+def _fused(graph: Graph, product: Product, links: Sequence[Link], taken: Container[Expr]) -> Product:
     out, channels = dtype_of(links[-1].result), product.workload.output_shape[-1]
     if out not in ("float16", "float32", "int32", "int8"):
         raise _Unfit
@@ -56,7 +62,9 @@ def _fused(graph: Graph, product: Product, links: Sequence[Link]) -> Product:
         raise _Unfit
     operands = [term[1][0] if term[0] == "requantize" else term[1] for term in terms]
     operands = [operand for operand, step in zip(operands, steps, strict=True) if step.takes_tensor]
-    tensors = [_tensor(graph, operand, spec.dtype) for operand, spec in zip(operands, workload.inputs[2:], strict=True)]
+    tensors = [
+        _tensor(graph, operand, spec.dtype, taken) for operand, spec in zip(operands, workload.inputs[2:], strict=True)
+    ]
     return replace(product, workload=workload, inputs=(*product.inputs, *tensors), result=links[-1].result)
 
 
@@ -136,18 +144,22 @@ def _step(kind: str, operand: Any) -> Step:
     return Step(kind.removeprefix("integer_"))
 
 
-def _tensor(graph: Graph, operand: Any, dtype: str) -> Expr:
+def _tensor(graph: Graph, operand: Any, dtype: str, taken: Container[Expr]) -> Expr:
     if isinstance(operand, np.ndarray):
         with np.errstate(all="ignore"):
             stored = operand.astype(dtype)
         if not (np.isfinite(stored).all() if dtype == "float32" else np.array_equal(stored, operand)):
             raise _Unfit
         return as_constant(stored)
-    # The cast may stand after the product, where `graph.call` does not see yet.
-    widening: Any = graph.given(operand)
-    if op_name(widening) == "astype" and dtype_of(operand) != dtype:
-        source = widening.args[0]
-        operand = source if (dtype_of(source), dtype_of(operand)) in _WIDENINGS else operand
+    if dtype_of(operand) != dtype and (source := _cast_source(graph, operand, taken)) is not None:
+        operand = source
     if dtype_of(operand) != dtype and (dtype_of(operand), dtype) not in _WIDENINGS:
         raise _Unfit
     return cast(operand, dtype)
+
+
+def _cast_source(graph: Graph, operand: Any, taken: Container[Expr]) -> Expr | None:
+    """What `operand` is a widened copy of. The cast may stand after the product, unseen by `graph.call`."""
+    call: Any = graph.given(operand) if isinstance(operand, relax.Var) and operand not in taken else None
+    widens = op_name(call) == "astype" and (dtype_of(call.args[0]), dtype_of(operand)) in _WIDENINGS
+    return call.args[0] if widens else None

@@ -27,6 +27,11 @@ from tcsched._relax.scans import lower_scans
 _NARROW_FLOATS = ("float16", "bfloat16")
 _POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3))
 _SUMMING = ("sum", "mean", "variance", "std", "nn.softmax", "nn.log_softmax", "nn.rms_norm", *_POOLS)
+# CUDA lacks several of these in float16, and the rest are rough there. The casts around them fuse away.
+_FUNCTIONS = frozenset(
+    """acos acosh asin asinh atan atan2 atanh cos cosh erf exp floor_divide floor_mod log log_add_exp mod nn.gelu
+    nn.gelu_tanh nn.selu nn.silu nn.softplus power round rsqrt sigmoid sin sinh tan tanh trunc""".split()  # noqa: SIM905
+)
 _RULES = (dlight.gpu.Matmul, dlight.gpu.GEMV, dlight.gpu.Reduction, dlight.gpu.GeneralReduction, dlight.gpu.Fallback)
 # dlight is told of a GPU that has no tensor cores. Its rule for them sums in float16, and takes 16 s to import.
 _PLAIN_GPU = {"kind": "cuda", "arch": "sm_60", "max_shared_memory_per_block": 48 * 1024, "max_threads_per_block": 1024}
@@ -60,7 +65,7 @@ def _widened(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         return relax.op.astype(rebuilt(norm, [cast(arg, "float32") for arg in norm.args])[call.index], dtype)
     if name == "einsum" and isinstance(operands := graph.value(call.args[0]), relax.Tuple):
         args = [relax.Tuple([cast(operand, "float32") for operand in operands.fields])]
-    elif name in _SUMMING:
+    elif name in _SUMMING or name in _FUNCTIONS:
         args = [cast(arg, "float32") for arg in call.args]
     else:
         return None

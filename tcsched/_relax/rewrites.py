@@ -13,7 +13,7 @@ from tcsched._relax.layout import to_channels_last
 
 
 def simplify(mod: tvm.IRModule) -> tvm.IRModule:
-    """Fold constants and batch norm, split attention into products, and recognise spelt-out operators. Dtypes are kept."""
+    """Fold constants and batch norm, expose products, and recognise spelt-out operators. Dtypes are kept."""
     mod = decompose(fold_constants(as_dataflow(mod)))
     return recognise_layer_norms(recognise_activations(fold_constants(mod)))
 

@@ -9,6 +9,7 @@ from tcsched._errors import Refused
 from tcsched._gpus import Gpu
 from tcsched._legality import why_illegal
 from tcsched._relax.dynamic import AxisRanges, variants
+from tcsched._relax.einsum import einsum_macs
 from tcsched._relax.epilogues import with_epilogue
 from tcsched._relax.graph import PRODUCTS, Expr, Graph, inspect, op_name
 from tcsched._relax.products import Product, multiply_accumulates, read_product
@@ -40,6 +41,8 @@ def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> list[Site]:
     def look(graph: Graph, var: Expr, value: Expr) -> None:
         if op_name(value) in PRODUCTS:
             sites.append(_site(graph, var, value, gpu, ranges, taken))
+        elif op_name(value) == "einsum" and (macs := ranges.nominal(einsum_macs(value))):
+            sites.append(Site("einsum", macs, None, (), "only an einsum of two float tensors becomes a product."))
 
     inspect(prepared, look)
     return sites

@@ -133,6 +133,27 @@ def test_one_library_serves_every_batch_and_length(tmp_path):
     assert len({name for _, names in results for name in names if "dense" in name}) == 3
 
 
+def test_float16_functions_compile_on_the_ordinary_path(tmp_path):
+    def body(x):
+        functions = (
+            nn.gelu,
+            nn.gelu_tanh,
+            nn.silu,
+            op.erf,
+            op.tanh,
+            op.exp,
+            op.sin,
+            op.round,
+            op.atan,
+            op.sinh,
+            nn.softmax,
+        )
+        positive = named(op.abs(x) + const(1, "float16"))
+        return (*(f(x) for f in functions), op.rsqrt(positive), op.log(positive), op.power(positive, x))
+
+    assert tcsched.compile(model(body, reals(3, 40)), "t4", tmp_path / "half.so", check=True).report["check"]["ok"]
+
+
 def test_running_sums_and_products_have_no_race(tmp_path):
     def body(x):
         return op.cumsum(x, -1), op.cumsum(x, 1), op.cumsum(x, None, "float32"), op.cumprod(x, 0, exclusive=True)

@@ -66,6 +66,15 @@ def test_two_products_that_meet_in_a_sum_fuse_it_once():
     np.testing.assert_array_equal(on_cpu(fused(mod), X, 2 * X)[0], 3 * SUM)
 
 
+def test_a_product_that_is_read_through_a_cast_still_gets_its_kernel():
+    def body(x, y):
+        return op.astype(op.astype(product(x), "float32") + op.astype(product(y), "float32"), "float16")
+
+    rewritten = fused(model(body, X, X))
+    assert operators(rewritten) == ["call_dps_packed"] * 2
+    np.testing.assert_array_equal(on_cpu(rewritten, X, 2 * X)[0], 3 * SUM)
+
+
 def test_a_float32_bias_is_not_narrowed_for_a_float16_output():
     # Rounded to float16, this bias would cancel the sum and leave 0.
     x, bias = np.full((1, 16), 64, "float16"), np.full(8, -1024 + 2**-4, "float32")
@@ -193,9 +202,11 @@ def test_attention_becomes_two_batched_products(causal):
     np.testing.assert_allclose(on_cpu(fused(mod), query, key, value, bias)[0], right, atol=3e-3)
 
 
-@pytest.mark.parametrize("subscripts", ["bqhd,bkhd->bhqk", "ij,jk->ki", "abc,cbd->da"])
+@pytest.mark.parametrize(
+    "subscripts", ["bqhd,bkhd->bhqk", "ij,jk->ki", "abc,cbd->da", "...ij,jk", "...qd,...kd->...qk", "i,i"]
+)
 def test_a_two_operand_einsum_is_a_product(subscripts):
-    terms = subscripts.partition("->")[0].split(",")
+    terms = subscripts.replace("...", "yz").partition("->")[0].split(",")
     arrays = [integers(*(2 + ord(letter) % 4 for letter in term)) for term in terms]
     mod = model(lambda x, y: op.einsum((x, y), subscripts), *arrays)
     assert len(workloads(mod)) == 1
