@@ -53,8 +53,7 @@ def cases() -> Iterator[Case]:
             yield Case(f"conv {side}²×{channels} stride {stride} {dtype}", spec, tile)
     for dtype, block_k in (("float16", 64), ("int8", 128)):
         for size in (4096, 8192):
-            # Triton stages a whole int32 tile of output through shared memory, so a wider one would not fit.
-            tile = Tile((128, 256 if dtype == "float16" else 128, block_k), (8, 1), 3)
+            tile = Tile((128, 256, block_k), (8, 1), 3)
             yield Case(f"Hopper dense {size}³ {dtype}", f"dense:m={size},n={size},k={size},dtype={dtype}", tile, True)
 
 

@@ -5,8 +5,7 @@ import pytest
 from tcsched._gpus import GPUS
 from tcsched._runtime.check import check_kernel
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import stand_in_environment
-from tcsched.emulator._driver.child import call_in_environment
+from tcsched.emulator._driver import call_on_stand_in
 
 pytestmark = pytest.mark.peers
 
@@ -33,5 +32,4 @@ def test_every_entrant_matches_numpy(spec, gpu, peers):
     found = entrants(as_workload(spec), GPUS[gpu], tile, wgmma=on_hopper, timed=True)
     kernels = {entrant.name: entrant.kernel for entrant in found if entrant.kernel}
     assert peers < set(kernels)
-    # The emulator's checks ask for a fence that Triton's TMA kernel leaves out.
-    assert call_in_environment(stand_in_environment(gpu, checks=False), faults, kernels) == dict.fromkeys(kernels)
+    assert call_on_stand_in(gpu, faults, kernels) == dict.fromkeys(kernels)

@@ -46,14 +46,11 @@ def lower_vectors(statement: Any) -> Any:
     def lower_single(store: Any) -> Any:
         # A vector of one element has lost its loop.
         if isinstance(store.value, tvm.ir.TensorLoad) and store.value.source.scope() == STRIP_SCOPE:
-            return _copy(
-                store.buffer[store.indices[0]], store.value, tirx.const(True), itemsize(str(store.buffer.dtype))
-            )
+            return _copy(store.buffer[store.indices[0]], store.value, 1)
         return store
 
-    return tvm_ffi.structural_map(
-        tvm_ffi.structural_map(statement, (tirx.For, lower)), (tirx.BufferStore, lower_single)
-    )
+    without_vectors = tvm_ffi.structural_map(statement, (tirx.For, lower))
+    return tvm_ffi.structural_map(without_vectors, (tirx.BufferStore, lower_single))
 
 
 def commit_copies() -> Any:
@@ -84,14 +81,13 @@ def _lower(statement: Any, lane: Any, length: int) -> Any:
     if isinstance(statement, tirx.IfThenElse):
         return tirx.IfThenElse(first(statement.condition), _lower(statement.then_case, lane, length), None)
     target, value = first(statement.buffer[statement.indices[0]]), statement.value
-    nbytes = length * itemsize(str(target.ty.dtype))
     inside, source = _guard_and_load(value)
     if _reads_a_vector(statement, source, lane):
-        return _copy(target, first(source), first(inside), nbytes)
+        return _copy(target, first(source), length, first(inside))
     # Each element is worked out in a register, and they are stored together.
     packed = nodes.buffer("packed", [length], statement.buffer.dtype, "local")
     fill = nodes.loop(lane, length, tirx.BufferStore(packed, value, [lane]), tirx.ForKind.UNROLLED)
-    return tirx.SeqStmt([tirx.AllocBuffer(packed), fill, _copy(target, packed[0], tirx.const(True), nbytes)])
+    return tirx.SeqStmt([tirx.AllocBuffer(packed), fill, _copy(target, packed[0], length)])
 
 
 def _guard_and_load(value: Any) -> tuple[Any, Any]:
@@ -112,7 +108,8 @@ def _reads_a_vector(store: Any, source: Any, lane: Any) -> bool:
     return tvm.sym.Analyzer().can_prove_equal(substitute(index, [lane], [lane + 1]) - index, 1)
 
 
-def _copy(target: Any, source: Any, inside: Any, nbytes: int) -> Any:
+def _copy(target: Any, source: Any, length: int, inside: Any = True) -> Any:
+    nbytes = length * itemsize(str(target.ty.dtype))
     if source.source.scope() == "global" and target.source.scope() != "local":
         name = f"tcsched_copy_async_{nbytes}"
         # Only the widest copy may bypass L1.

@@ -1,4 +1,4 @@
-"""The steps that schedule primitives cannot express: the ring of stages, its barriers, and one pool of shared memory.
+"""What follows the schedule: the ring of stages, its barriers, and one pool of shared memory.
 
 TVM has passes for these, but its pipeline takes two barriers a K tile, and its choice of what shares memory is known
 only after lowering and depends on the caller's pass settings. Here both follow from the config alone.
@@ -16,6 +16,13 @@ from tcsched._templates.wmma import copies, nodes
 from tcsched._templates.wmma.intrinsics import STRIP_SCOPE, TILE_SCOPE
 from tcsched._templates.wmma.tiling import Tiling
 from tcsched._workloads.dtypes import itemsize
+
+_KERNEL_ATTRIBUTES = {
+    "hand_threaded": 1,  # TVM adds no barriers of its own
+    "pragma_unroll_explicit": 0,  # it leaves unrolling to the CUDA compiler, which is quicker at it
+    "tirx.launch_bounds_min_blocks_per_sm": 1,  # ptxas does not spill to make room for one more block
+}
+_MULTIPLY, _REGISTERS = "multiply", "registers"  # the parts of a K tile that have no annotation
 
 
 class Step:
@@ -48,9 +55,8 @@ class _Pipeliner:
         if step == Step.K_TILES:
             return self._ring(loop)
         if step == Step.DRAIN_STRIP:
-            return tirx.SeqStmt(
-                [copies.warp_barrier(), _rolled(loop.loop_var, loop.extent, loop.body), copies.warp_barrier()]
-            )
+            drain = _rolled(loop.loop_var, loop.extent, loop.body)
+            return tirx.SeqStmt([copies.warp_barrier(), drain, copies.warp_barrier()])
         return loop
 
     def _lower_warp(self, scope: Any) -> Any:
@@ -60,8 +66,7 @@ class _Pipeliner:
         (strip,) = _allocated(scope.body, STRIP_SCOPE)
         body = self._placed(scope.body, strip, scope.node.var * self.tiling.strip.nbytes)
         body = tirx.SeqStmt([tirx.AllocBuffer(self.pool), body])
-        # TVM is to add no barriers of its own, and to leave unrolling to the CUDA compiler, which is quicker at it.
-        for key, value in (("hand_threaded", 1), ("pragma_unroll_explicit", 0)):
+        for key, value in _KERNEL_ATTRIBUTES.items():
             body = tirx.AttrStmt(0, key, value, body)
         return tirx.AttrStmt(scope.node, scope.attr_key, scope.value, body)
 
@@ -72,9 +77,8 @@ class _Pipeliner:
             if call.op.name != "tirx.tvm_access_ptr" or not call.args[1].args[0].same_as(buffer):
                 return call
             address = self.pool.access_ptr("rw", offset=start + call.args[2] * itemsize(str(buffer.dtype)))
-            return tvm.ir.Call(
-                "tirx.reinterpret", [address], ret_ty=tvm.ir.PointerType(buffer.data.ty.element_type, TILE_SCOPE)
-            )
+            typed = tvm.ir.PointerType(buffer.data.ty.element_type, TILE_SCOPE)
+            return tvm.ir.Call("tirx.reinterpret", [address], ret_ty=typed)
 
         def allocation(own: Any) -> Any:
             return tirx.Evaluate(0) if own.buffer.same_as(buffer) else own
@@ -92,8 +96,7 @@ class _Pipeliner:
         k_tile, ahead = loop.loop_var, self.tiling.stages - 1
         tiles = sorted(_allocated(loop.body, TILE_SCOPE), key=lambda tile: tile.name)
         steps = _by_step(loop.body)
-        is_async = bool(steps[Step.COPY])
-        commit = [copies.commit_copies()] if is_async else []
+        commit, wait = ([copies.commit_copies()], [copies.wait_for_copies(ahead - 1)]) if steps[Step.COPY] else ([], [])
 
         def load(tile: Any, *names: str) -> list[Any]:
             statements = [substitute(statement, [k_tile], [tile]) for name in names for statement in steps[name]]
@@ -105,7 +108,7 @@ class _Pipeliner:
         first = tirx.Var("first_tile", "int32")
         fill = [*load(first, Step.COPY, Step.FETCH, Step.DEPOSIT), *commit]
         trip = [
-            *([copies.wait_for_copies(ahead - 1)] if is_async else []),
+            *wait,
             copies.block_barrier(),
             *load(k_tile + ahead, Step.COPY, Step.FETCH),
             *commit,
@@ -115,9 +118,6 @@ class _Pipeliner:
         loops = [_rolled(first, ahead, nodes.sequence(fill)), _rolled(k_tile, loop.extent, tirx.SeqStmt(trip))]
         # After the last barrier the strips may overwrite the ring.
         return tirx.SeqStmt([*steps[_REGISTERS], *loops, copies.block_barrier()])
-
-
-_MULTIPLY, _REGISTERS = "multiply", "registers"
 
 
 def _by_step(k_tile_body: Any) -> dict[str, list[Any]]:
