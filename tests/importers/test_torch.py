@@ -105,6 +105,11 @@ def test_attention_masks():
     check(function, normal(2, 4, 3, 8))
 
 
+def test_a_position_table_is_cut_to_a_dynamic_length():
+    table, lengths = torch.from_numpy(normal(1, 16, 4)), ({1: torch.export.Dim("length", max=16)},)
+    check(lambda x: (x + table[:, : x.shape[1]]).flatten(1) ** 3.0, normal(2, 5, 4), dynamic_shapes=lengths)
+
+
 def test_a_branch_on_data():
     model = Function(lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,)))
     run, x = on_cpu(load_model(export(model, normal(3)))), abs(normal(3))

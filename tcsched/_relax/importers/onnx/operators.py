@@ -165,8 +165,6 @@ def _softmax(node: Node) -> Any:
 def _power(node: Node) -> Any:
     """The exponent may have another dtype than the base."""
     base, exponent = node.tensor(0), node.tensor(1)
-    if is_constant(exponent) and not dims_of(exponent) and exponent.value.numpy() == 2 and not is_constant(base):
-        return relax.op.multiply(base, base)
     if not is_float(dtype_of(base)):
         real = relax.op.power(cast(base, "float64"), cast(exponent, "float64"))
         # CUDA's pow may fall a last place short of a whole number, and the cast truncates.

@@ -76,7 +76,7 @@ def read_program(path: Path) -> torch.export.ExportedProgram:
     except (*CONVERSION_ERRORS, OSError, zipfile.BadZipFile, pickle.UnpicklingError) as error:
         raise Refused(
             f"{str(path)!r} is not a file from torch.export.save, or is corrupt, or is from a newer PyTorch than "
-            f"{torch.__version__}."
+            f"{torch.__version__}. If it returns a library's own output class, export a wrapper that returns tensors."
         ) from error
 
 

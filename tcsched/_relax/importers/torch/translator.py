@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
@@ -63,6 +64,7 @@ class Translator(ExportedProgramImporter):
             **{function: function for function in _ON_EXTENTS},
         }
         self.convert_map["scaled_dot_product_attention.default"] = self._attention
+        self.convert_map["slice.Tensor"] = self._slice_within_bounds
         for name, op in (*_ARITHMETIC.items(), *_COMPARISONS.items()):
             for overload in ("Tensor", "Scalar"):
                 self.convert_map[f"{name}.{overload}"] = functools.partial(self._promoted, op)
@@ -150,6 +152,15 @@ class Translator(ExportedProgramImporter):
         convolve = getattr(relax.op.nn, f"conv{rank}d" + ("_transpose" if transposed else ""))
         result = convolve(x, weight, groups=groups, **options)
         return result if bias is None else relax.op.add(result, relax.op.reshape(bias, [1, -1, *[1] * rank]))
+
+    def _slice_within_bounds(self, node: fx.Node) -> Any:
+        """Where PyTorch has proved that `x[:n]` is n long, TVM's min(n, length) would match no other tensor's shape."""
+        x, axis, start, end, step = (*node.args, *(None, 0, None, None, 1)[len(node.args) :])
+        if isinstance(end, fx.Node) and not isinstance(start, fx.Node) and (start or 0) >= 0 and step == 1:
+            length = end.meta["val"] - (start or 0)
+            if statically_known_true(node.meta["val"].shape[axis] == length):
+                return relax.op.strided_slice(self.env[x], [axis], [start or 0], [self.env[end]], assume_inbound=True)
+        return self._slice(node)
 
     def _attention(self, node: fx.Node) -> Any:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
