@@ -46,6 +46,11 @@ def script_of(page):
 def run(script, folder):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = {**os.environ, "PATH": path, "CUDA_VISIBLE_DEVICES": ""}
+    if "torch" not in read(script):
+        # PyTorch is optional, so such an example must work without it. TVM also loads in a fraction of the time.
+        (folder / "site").mkdir()
+        (folder / "site" / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
+        environment["PYTHONPATH"] = str(folder / "site")
     return subprocess.run(
         [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True, timeout=900
     )
