@@ -76,7 +76,7 @@ def _extras() -> Iterator[Finding]:
         if found := installed_version(package):
             yield Finding(package, OK, found)
         else:
-            yield Finding(package, NOTE, f"not installed; it serves {use}", f"pip install 'tcsched[{package}]'")
+            yield Finding(package, NOTE, f"not installed; it serves {use}", f"pip install {package}")
 
 
 def _gpu() -> Finding:

@@ -25,7 +25,7 @@ def plot_progress(all_series: Sequence[Series], path: Path) -> None:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
     except ImportError:
-        raise Refused("a plot needs matplotlib: pip install 'tcsched[plot]'.") from None
+        raise Refused("a plot needs matplotlib: pip install matplotlib") from None
     if path.suffix.lower() not in _SUFFIXES:
         raise Refused(f"the plot's name must end in {', '.join(_SUFFIXES)}, and {path.name} does not.")
     if not 1 <= len(all_series) <= _MOST_PANELS:

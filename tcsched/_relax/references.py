@@ -20,7 +20,7 @@ LIBRARIES = {"onnx": "onnxruntime", "torch": "PyTorch", "tvm": "TVM on the CPU"}
 
 def require_reference(model: Any) -> None:
     if form_of(model) == "onnx" and importlib.util.find_spec("onnxruntime") is None:
-        raise Refused("checking an ONNX model needs onnxruntime. Run: pip install 'tcsched[onnx]'")
+        raise Refused("checking an ONNX model needs onnxruntime. Run: pip install onnxruntime")
 
 
 def reference_outputs(model: Any, shapes: Any, inputs: dict[str, np.ndarray]) -> tuple[str, list[np.ndarray]]:

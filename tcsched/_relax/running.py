@@ -106,7 +106,7 @@ def _run_here(path: Path, arch: str, arrays: list[np.ndarray]) -> list[np.ndarra
     from tcsched._relax.device_code import DeviceCode
 
     if not tvm.runtime.enabled("cuda"):
-        raise Refused("TVM was imported before it could find libcudart.so.13. Run the model in a new process.")
+        raise Refused("TVM could not load its CUDA runtime. `tcsched doctor` checks the driver and the packages.")
     # A process that loads one path twice keeps the first file's code, and TVM links an archive beside itself.
     with tempfile.TemporaryDirectory() as folder:
         copy = shutil.copy(path, Path(folder) / ("model.tar" if path.suffix == ".tar" else "model.so"))

@@ -4,11 +4,11 @@ out = topi.dense(data, weight, bias, "float16")
 library = tvm.compile(topi.schedule_dense(out), target)
 """
 
-from tcsched._cuda import preload_cuda_runtime
+from tcsched._cuda import give_tvm_cuda
 from tcsched._versions import require_pinned_tvm
 
 require_pinned_tvm()
-preload_cuda_runtime()
+give_tvm_cuda()
 
 from tcsched.topi._compiler import take_over_our_kernels  # noqa: E402
 from tcsched.topi._compute import batch_matmul, conv1d, conv2d, conv2d_transpose, conv3d, dense  # noqa: E402

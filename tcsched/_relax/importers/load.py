@@ -37,7 +37,7 @@ def _import(model: Any, shapes: Any) -> tvm.IRModule:
 
         return import_module(model, shapes)
     if importlib.util.find_spec(form) is None:
-        raise Refused(f"reading this model needs the {form} package. Run: pip install 'tcsched[{form}]'")
+        raise Refused(f"reading this model needs the {form} package. Run: pip install {form}")
     if form == "torch":
         from tcsched._relax.importers.torch.program import import_program
 
