@@ -96,15 +96,20 @@ def measurements(entries: Iterable[Entry], gpu: Gpu, own: Log | None) -> Iterato
 
 
 def _standing_failure(entries: list[Entry]) -> Entry | None:
-    """A defect stands until the config passes on a newer template. Any pass clears a mishap of the machine's."""
-    passed_at = max((entry.record.template_version for entry in entries if entry.record.status == OK), default=None)
-    standing = [
-        entry
-        for entry in entries
-        if entry.record.status != OK
-        and (passed_at is None or (entry.record.status in DEFECTS and entry.record.template_version >= passed_at))
-    ]
+    passes = [entry.record for entry in entries if entry.record.status == OK]
+    failures = (entry for entry in entries if entry.record.status != OK)
+    standing = [entry for entry in failures if not any(_clears(passed, entry.record) for passed in passes)]
     return max(standing, key=lambda entry: (entry.record.status in DEFECTS, entry.record.trust), default=None)
+
+
+def _clears(passed: Record, failure: Record) -> bool:
+    """A pass on a newer template clears any failure. One on the same template clears what the machine may have caused.
+
+    The emulator says nothing about a hang on a GPU, so its pass clears only what never reached one.
+    """
+    if passed.template_version != failure.template_version:
+        return passed.template_version > failure.template_version
+    return failure.status not in DEFECTS and (passed.origin == MEASURED or failure.origin != MEASURED)
 
 
 @functools.lru_cache(maxsize=16384)

@@ -172,3 +172,19 @@ def test_hits_and_misses_are_counted(tmp_path, shipped):
     write(shipped / "a100.jsonl", record(workload=specs[1]))
     log = write(tmp_path / "log", record())
     assert count_hits(chosen(log, spec=spec) for spec in specs) == {"hits": 1, "shipped_hits": 1, "misses": 2}
+
+
+@pytest.mark.parametrize("status", ["timeout", "crash"])
+def test_only_a_pass_on_a_gpu_clears_a_failure_on_one(tmp_path, shipped, status):
+    emulated, failed = record(origin="estimated"), record(status=status)
+    assert chosen(write(tmp_path / "cleared", emulated, failed, record())).config == config()
+    assert chosen(write(tmp_path / "both", emulated, failed)).config != config()
+    write(shipped / "a100.jsonl", emulated)
+    assert chosen().config == config()
+    assert chosen(write(tmp_path / "own", failed)).config != config()
+
+
+@pytest.mark.parametrize("status", ["timeout", "crash", "build"])
+def test_a_pass_on_an_older_template_does_not_clear_a_failure_on_a_newer(tmp_path, status):
+    log = write(tmp_path / "log", record(template_version=0), record(status=status), record(config(32), 1.0))
+    assert chosen(log).config == config(32)
