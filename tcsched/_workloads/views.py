@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tcsched._workloads.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
-from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.dtypes import is_integer, itemsize
 from tcsched._workloads.records import Conv, Matmul, TensorSpec, Workload
 from tcsched._workloads.sizes import Size, bind, ceil_div, product, round_up
 
@@ -164,7 +164,9 @@ def _transposed_conv_view(conv: Conv) -> GemmView:
         out_spatial.append(Index({position: stride, phase: dilation}, first * stride - pad))
     axes = ((named.group, *phases), (named.image, *positions), (named.co,), named.reduction(taps))
     x, w = conv.inputs[:2]
-    a = make_access(x, named.image_indices(x_spatial, named.ci), axes)
+    # A tap past the kernel's end has a weight of zero. Its input is masked too, since zero times an infinity is a NaN.
+    past_end = [(tap, size) for tap, size in zip(w_spatial, conv.kernel, strict=True) if not tap.stays_below(size)]
+    a = make_access(x, named.image_indices(x_spatial, named.ci), axes, masks=[] if is_integer(conv.dtype) else past_end)
     b = make_access(w, named.weight_indices(w_spatial), axes)
     return GemmView(conv, axes, a, b, named.image_indices(out_spatial, named.co))
 

@@ -8,6 +8,7 @@ import pytest
 import tcsched
 from tcsched._configs.space_files import shipped_space
 from tcsched._runtime.check import check_kernel
+from tcsched._workloads.reference import reference
 from tests.kernels.support import GPUS, assert_right, build
 
 every_template = pytest.mark.parametrize("template", GPUS)
@@ -146,3 +147,15 @@ def test_one_kernel_serves_every_run_time_extent(template, spec, sizes):
     kernel = build(spec, template)
     for extents in sizes:
         assert_right(kernel, **extents)
+
+
+@any_shape_template
+@pytest.mark.parametrize(
+    "keys", ["ci=16,kernel=3,stride=2", "ci=5,kernel=1x4,stride=3", "ci=8,kernel=3,stride=2,layout=NCHW"]
+)
+def test_an_infinity_reaches_only_its_own_window_of_a_transposed_convolution(template, keys):
+    kernel = build(f"conv2d_transpose:n=1,h=4,w=4,co=16,{keys}", template)
+    x, w = (np.ones(tensor.shape, np.float16) for tensor in kernel.workload.inputs)
+    x[0, 1, 1, 1] = np.inf
+    np.testing.assert_array_equal(kernel(x, w, device="emulator"), reference(kernel.workload, [x, w]))
+    assert_right(kernel)
