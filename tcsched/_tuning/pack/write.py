@@ -98,6 +98,8 @@ def _build_candidates(
 @contextlib.contextmanager
 def _new_archive(path: Path) -> Iterator[zipfile.ZipFile]:
     """An earlier pack stays until the new one is whole."""
+    if path.is_dir():
+        raise Refused(f"cannot write the pack {path}: it is a folder. Name a file, such as pack.pyz.")
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
