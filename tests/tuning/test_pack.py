@@ -13,10 +13,12 @@ import pytest
 
 from tcsched._build import build_kernel
 from tcsched._cli.main import main
+from tcsched._configs.space_files import load_spaces
 from tcsched._errors import Failed, Refused
 from tcsched._gpus import resolve_gpu
 from tcsched._log.read import read_log
 from tcsched._log.record import config_key
+from tcsched._runtime.check import check_kernel
 from tcsched._strategy.choice import choose
 from tcsched._tuning.pack import run as pack_run
 from tcsched._tuning.pack.archive import Pack
@@ -183,3 +185,23 @@ def test_a_newer_or_damaged_pack_is_refused(tmp_path):
     for name, words in (("newer", "format 2"), ("cut", "damaged"), ("holed", "damaged"), ("missing", "No such file")):
         with pytest.raises(Refused, match=words):
             Pack(tmp_path / f"{name}.pyz")
+
+
+def test_a_persistent_kernel_is_timed_on_the_grid_of_the_gpu_that_runs_it(tmp_path):
+    (tmp_path / "one.toml").write_text(
+        'template = "wgmma"\n[space]\nblock_m = [64]\nblock_n = [16]\nwarps_m = [4]\nstages = [2]\nsplit_k = [1]\n'
+    )
+    spec, spaces, timed = "dense:m=768,n=176,k=64", load_spaces(tmp_path / "one.toml"), []  # 132 tiles
+    pack_of(tmp_path / "pack.pyz", [spec], H100, build_kernel, candidates=1, spaces=spaces)
+    pcie = DeviceFacts("NVIDIA H100 PCIe", 90, 114, 13000, is_stand_in=False)
+    runner = Runner(lambda kernel, final: timed.append(kernel) or pretend_trial(kernel, final), pcie)
+    run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: runner)
+    built_there = build_kernel(as_workload(spec), pcie.gpu, timed[0].config)
+    assert timed[0].launches[0].grid == built_there.launches[0].grid == (66, 1, 1)
+    assert check_kernel(timed[0]).fault is None
+
+
+def test_a_folder_is_refused_as_a_packs_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(Refused, match="is a folder"):
+        pack_of(Path(), [DENSE], candidates=1)

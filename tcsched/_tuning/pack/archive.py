@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tcsched._configs.wgmma import WgmmaRules, persistent_blocks
 from tcsched._errors import Refused
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
@@ -18,6 +19,7 @@ from tcsched._tuning.portable import add_code
 from tcsched._tuning.rig import Trial
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
+from tcsched._workloads.views import view_of
 
 PACK_FORMAT = 1
 _MANIFEST = "pack.json"
@@ -89,7 +91,7 @@ class Pack:
             )
 
     def _read(self, manifest: dict[str, Any]) -> None:
-        self.gpu = Gpu(**manifest["gpu"])
+        self.gpu = Gpu(**manifest["gpu"])  # the one that its kernels are launched for; any of the arch may be set
         self.versions: dict[str, str] = manifest["versions"]
         self.template_versions: dict[str, int] = manifest["template_versions"]
         self._entries = {as_workload(entry["workload"]): entry for entry in manifest["workloads"]}
@@ -103,7 +105,7 @@ class Pack:
         with self._lock:
             if self._loaded is None or self._loaded[0] != workload:
                 self._loaded = workload, {config_key(kernel.config): kernel for kernel in self._kernels(workload)}
-            return self._loaded[1][config_key(config)]
+            return _launched_for(self.gpu, self._loaded[1][config_key(config)])
 
     def _kernels(self, workload: Workload) -> list[Kernel]:
         try:
@@ -115,3 +117,12 @@ class Pack:
 
     def close(self) -> None:
         self._loaded = None
+
+
+def _launched_for(gpu: Gpu, kernel: Kernel) -> Kernel:
+    """A persistent kernel's grid follows the SM count. On another's grid, it would be timed with a wave too many."""
+    if kernel.config["template"] != WgmmaRules.name or gpu.sms == kernel.gpu.sms:
+        return kernel
+    product, *others = kernel.launches
+    grid = persistent_blocks(view_of(kernel.workload), gpu, kernel.config), 1, 1
+    return dataclasses.replace(kernel, gpu=gpu, launches=(dataclasses.replace(product, grid=grid), *others))

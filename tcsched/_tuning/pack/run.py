@@ -44,7 +44,7 @@ def run_pack(
             f"this pack is for {pack.gpu} ({pack.gpu.arch}), and the {device.name} is sm_{device.capability}. "
             f"Make one with `tcsched pack --gpu sm_{device.capability}`."
         )
-    gpu = device.gpu if timed else pack.gpu
+    gpu = pack.gpu = device.gpu if timed else pack.gpu
 
     def by(share: float) -> float:
         return started + share * (seconds or math.inf)
