@@ -14,10 +14,13 @@ _MARKS = (
 )
 
 
+def encoding_of(data: bytes) -> str:
+    return next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
+
+
 def decode(data: bytes) -> str:
     """The text with LF line ends and no byte-order mark. A byte that cannot be decoded becomes U+FFFD."""
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), "utf-8")
-    text = data.decode(encoding, errors="replace")
+    text = data.decode(encoding_of(data), errors="replace")
     # Files that were joined with `cat` have marks in the middle too.
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 

@@ -1,6 +1,5 @@
 """Appending to a log, so that no finished record is lost. It runs inside a pack too, so it uses no library."""
 
-import codecs
 import contextlib
 import fcntl
 import os
@@ -9,8 +8,7 @@ from pathlib import Path
 
 from tcsched._errors import Failed, Refused
 from tcsched._log.record import Record
-
-_UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+from tcsched._text import encoding_of
 
 
 def create_log(path: Path) -> None:
@@ -18,11 +16,11 @@ def create_log(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with _locked(path) as descriptor:
-            start = os.pread(descriptor, 2, 0)
+            encoding = encoding_of(os.pread(descriptor, 4, 0)).upper()
     except OSError as error:
         raise Refused(f"cannot write the log {path}: {error.strerror}.") from None
-    if start in _UTF16_MARKS:
-        raise Refused(f"the log {path} is UTF-16, and records are appended in UTF-8. Merge it into a new log first.")
+    if encoding != "UTF-8":
+        raise Refused(f"the log {path} is {encoding}, and records are added in UTF-8. Merge it into a new log first.")
 
 
 def append_records(path: Path, records: Iterable[Record]) -> None:
