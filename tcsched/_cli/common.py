@@ -7,6 +7,8 @@ from typing import Any
 
 import click
 
+_MOST_ROWS_FOLDED = 1000  # Rich lays out about this many in a second
+
 targets_argument = click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
 gpu_option = click.option(
     "--gpu", required=True, help="A name (a100), an arch (sm_86), a TVM tag, or 'local' for this machine's GPU."
@@ -43,6 +45,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     from rich.table import Table
     from rich.text import Text
 
+    rows = list(rows)
+    if len(rows) > _MOST_ROWS_FOLDED:
+        _print_long_table(columns, rows)
+        return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for column in columns:
         table.add_column(Text(column), overflow="fold")
@@ -52,3 +58,10 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
     if not console.is_terminal:
         console.width = 10_000
     console.print(table)
+
+
+def _print_long_table(columns: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    cells = [[" ".join(str(cell).split()) for cell in row] for row in (columns, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    header, *lines = ("   ".join(map(str.ljust, row, widths)) for row in cells)
+    click.echo("\n".join(line.rstrip() for line in (header, "-" * len(header), *lines)))

@@ -111,3 +111,20 @@ def test_shipped_logs_are_sound_and_name_the_device_of_any_measurement():
     for log in shipped_logs():
         assert problems_of(log)[0] == []
         assert all("device" in one.versions for one in log.records if one.origin == "measured")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
+def test_nothing_is_appended_to_a_log_in_a_wide_encoding(capsys, log, tmp_path, encoding):
+    wide, before = tmp_path / "wide.jsonl", f"\ufeff{record(workload=OTHER).to_line()}\n".encode(encoding)
+    wide.write_bytes(before)
+    assert encoding[:6].upper() in run(capsys, "merge", log, "-o", wide, status=2)["error"]
+    assert wide.read_bytes() == before
+
+
+def test_a_long_log_is_shown_whole_in_aligned_columns(capsys, tmp_path):
+    records = [record()] * 1500 + [record(status="build", detail="two\nlines")]
+    assert main(["log", "show", str(write(tmp_path / "log", *records))]) == 0
+    header, _, *rows = capsys.readouterr().out.splitlines()
+    assert [int(row.split()[0]) for row in rows] == list(range(1, 1502))
+    assert {row.index(SPEC) for row in rows} == {header.index("workload")}
+    assert rows[-1].endswith("two lines")
