@@ -14,10 +14,11 @@ from tcsched._gpus import resolve_gpu
 from tcsched._log.record import config_key
 from tcsched._tuning.progress import Silent
 from tcsched._tuning.rpc.link import count_servers
-from tcsched._tuning.rpc.runner import remote_runner
+from tcsched._tuning.rpc.runner import RemoteRunner, remote_runner
+from tcsched._tuning.trial import DeviceFacts
 from tcsched.emulator._driver import stand_in_environment
 from tests.log.records import lines
-from tests.tuning.fakes import A100, real_builder, session, tiny_space
+from tests.tuning.fakes import A100, PRETEND_A100, real_builder, session, tiny_space
 from tests.tuning.test_workers import wait_until
 
 HOST, KEY = "127.0.0.1", "lab"
@@ -108,3 +109,12 @@ def test_a_bad_address_or_a_tracker_that_is_down_is_refused_at_once():
         unlistening.bind((HOST, 0))
         with pytest.raises(Refused, match="cannot reach the tracker"):
             remote_runner(f"{HOST}:{unlistening.getsockname()[1]}", KEY, A100, must_measure=False)
+
+
+def test_a_server_with_a_gpu_that_is_too_old_is_left_out(monkeypatch):
+    devices = [PRETEND_A100, DeviceFacts("Tesla V100", 70, 80, 13000, is_stand_in=False)]
+    monkeypatch.setattr(RemoteRunner, "_free_servers", lambda *_: 2)
+    monkeypatch.setattr(RemoteRunner, "_open", lambda *_: devices.pop())
+    runner, note = remote_runner(f"{HOST}:29190", KEY, A100, must_measure=True)
+    runner.close()
+    assert (runner.width, runner.device, "V100" in note) == (1, PRETEND_A100, True)

@@ -133,7 +133,8 @@ class RemoteRunner:
     def _why_unusable(self, answer: DeviceFacts | str, wanted: str) -> str | None:
         if isinstance(answer, str):
             return answer
-        if self.device is None or _model(answer) != _model(self.device):
+        # The arch comes first, since one that is too old for tcsched has no model.
+        if self.device is None or answer.capability != self.device.capability or _model(answer) != _model(self.device):
             return f"it has the {answer.name}, and this run is on {self.device.name if self.device else wanted}."
         return None
 
