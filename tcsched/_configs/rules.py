@@ -19,7 +19,7 @@ class TemplateRules(ABC):
     name: ClassVar[str]
     # Raised whenever the generated code changes, so that the log can tell which measurements are of older code.
     version: ClassVar[int]
-    # Where nothing was measured or estimated, the highest that applies is taken.
+    # Where no record serves, the highest that applies is taken. Among equals, the estimate decides.
     priority: ClassVar[int]
     keys: ClassVar[tuple[str, ...]] = COMMON_KEYS
     splits_reduction: ClassVar[bool] = True

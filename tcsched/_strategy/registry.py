@@ -14,8 +14,6 @@ from tcsched._workloads.spec import OPERATORS
 from tcsched._workloads.views import view_of
 
 EVERY_OPERATOR = "*"
-# wgmma and mma share a level, so that the estimate decides between them: mma often wins on small shapes.
-_TEMPLATE_PRIORITIES = {"wgmma": 20, "mma": 20, "wmma": 10}
 ABOVE_TEMPLATES = 30
 
 Condition: TypeAlias = Callable[[Any, Any], object]
@@ -89,7 +87,7 @@ def checked_operator(op: object) -> str:
 
 def implementations_of(op: str) -> list[Implementation]:
     """The highest priority first. Within a level, the latest registered comes first, and the templates last."""
-    templates = [Implementation(name, _TEMPLATE_PRIORITIES[name]) for name in TEMPLATES]
+    templates = [Implementation(name, rules.priority) for name, rules in TEMPLATES.items()]
     return sorted([*reversed(_changed("register", op)), *templates], key=lambda one: -one.priority)
 
 
