@@ -54,8 +54,11 @@ class Task:
         self.workload, self.count, self.gpu = workload, count, gpu
         first, configs = candidates(workload, gpu, spaces)
         evidence = gather(workload, gpu, [log, *shipped_logs()])
-        if timed and spaces is None and (known := next(measurements(evidence.usable, gpu, log), None)):
-            first.append(known.config)  # the best of an older template, a shipped log or a sister GPU
+        if timed and spaces is None:
+            allowed = {one.name for one in shortlist(workload, gpu).open}
+            entries = [entry for entry in evidence.usable if entry.config["template"] in allowed]
+            if known := next(measurements(entries, gpu, log), None):
+                first.append(known.config)  # the best of an older template, a shipped log or a sister GPU
         self._first = {config_key(config): config for config in first}
         everything = {**self._first, **{config_key(config): config for config in configs}}
         self._configs = list(everything.values())

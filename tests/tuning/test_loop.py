@@ -216,3 +216,10 @@ def test_a_log_that_fills_its_disk_stops_the_run(log, monkeypatch):
         session(log, runner := Runner(fill_up), trials=32)
     assert len(lines(log)) == 2
     assert len(runner.calls) <= 4
+
+
+def test_a_barred_template_is_not_run_for_having_been_the_best_before(tmp_path):
+    log, runner = write(tmp_path / "log", record(config(template="wmma"), workload=DENSE, template_version=0)), Runner()
+    with strategy.bar("dense", "wmma"):
+        session(log, runner, trials=1)
+    assert {tile["template"] for _, tile, _ in runner.calls} == {"mma"}
