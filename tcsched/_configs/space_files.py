@@ -31,7 +31,11 @@ class Space:
 
 def load_spaces(paths: SpacePaths = None) -> tuple[Space, ...]:
     """The spaces in these files, or else the shipped one of every template."""
-    files = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
+    files: list[Any] = [] if paths is None else [paths]
+    if isinstance(paths, Iterable) and not isinstance(paths, str | Mapping):
+        files = list(paths)
+    if not all(isinstance(file, str | os.PathLike) for file in files):
+        raise Refused(f"a space is named by the path of its TOML file, not by {paths!r:.60}.")
     return tuple(map(_read_user_space, map(Path, files))) if files else tuple(map(shipped_space, TEMPLATES))
 
 

@@ -100,3 +100,9 @@ def test_bad_input_is_refused_before_a_log_is_made(tmp_path, capsys, args, words
 def test_the_function_refuses_bad_arguments(options):
     with pytest.raises(Refused):
         tcsched.tune(**{"targets": DENSE, "gpu": "a100", "log": "log", **options})
+
+
+@pytest.mark.parametrize("space", [123, {"block_m": [64]}, [{"template": "mma", "block_m": 64}]])
+def test_a_space_that_is_no_path_is_refused(tmp_path, space):
+    with pytest.raises(tcsched.TcschedError, match="path of its TOML file"):
+        tcsched.tune("dense:m=64,n=64,k=64", "a100", tmp_path / "log", space=space)
