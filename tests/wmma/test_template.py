@@ -121,6 +121,22 @@ def test_every_shape_is_offered_a_config(gpu, dtype):
         assert any(config["template"] == "wmma" for config in configs)
 
 
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "dense:m=1,n=1000,k=2048,epilogue=bias",
+        "dense:m=40,n=1,k=1,epilogue=bias+residual",
+        "dense:m=1,n=8,k=8,dtype=int8,transpose_b=0,epilogue=bias+requantize",
+        "conv1d:n=1,w=16,ci=1,co=8,kernel=1,stride=8,pad=1,epilogue=residual",
+        "conv2d_transpose:n=1,h=1,w=1,ci=8,co=8,kernel=1,stride=2,epilogue=bias",
+    ],
+)
+def test_a_tile_with_one_live_row_or_column_stays_in_registers(spec):
+    kernel = build(spec, "t4", block_m=16, block_n=16, block_k=64)
+    assert kernel.resources.defect is None
+    assert_right(kernel)
+
+
 def test_an_operand_of_over_two_billion_elements_is_read_to_its_end():
     check = check_kernel(build("dense:m=4194320,n=16,k=512,dtype=int8", "t4"), macs=2**24)
     assert (check.fault, check.sampled) == (None, True)

@@ -28,6 +28,15 @@ def gathered_extras(tiling: Tiling) -> dict[str, Access]:
     }
 
 
+def _opaque(conditions: list[Any]) -> Any:
+    """Their conjunction, from which TVM can deduce nothing. It guards every read of a stage that lives in registers.
+
+    Under `row < 1` TVM would write 0 for the row. The read would then no longer match the write, and the stage would
+    stay as large as the whole warp's share, on the stack.
+    """
+    return tirx.call_pure_extern("bool", "bool", tirx.all(*conditions))
+
+
 class Definition:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling = tiling
@@ -77,7 +86,8 @@ class Definition:
         fetched = self._elementwise(f"{letter}_fetched", axes, "local", tensor, gather)
 
         def masked(*place: Any) -> Any:
-            return or_zero([] if side.copy.kind.is_async else locate(*place)[2], fetched[place])
+            masks = [] if side.copy.kind.is_async else locate(*place)[2]
+            return or_zero([_opaque(masks)] if masks else [], fetched[place])
 
         return self._elementwise(f"{letter}_tile", axes, TILE_SCOPE, fetched, masked)
 
@@ -127,7 +137,7 @@ class Definition:
             store = tirx.BufferStore(element.source, problem.epilogue(sums[place], values), element.indices)
             reads = [nodes.point(source, place) for source in (sums, *gathered.values())]
             return {
-                "body": tirx.IfThenElse(tirx.all(*inside), store, None) if inside else store,
+                "body": tirx.IfThenElse(_opaque(inside), store, None) if inside else store,
                 "reads": reads + [nodes.whole(self.tensors[name]) for name in direct],
                 "writes": [nodes.whole(element.source)],
             }
