@@ -26,13 +26,15 @@ import numpy as np
 from benchmarks.export_models import RESNET, VIT, images, model_path, sentences
 from benchmarks.stock_tvm import stock_share
 from tcsched._errors import TcschedError
-from tcsched._relax.checking import TOLERANCES, compare
+from tcsched._relax.checking import compare
 from tcsched._relax.references import reference_outputs
 from tcsched._relax.running import run_model
 
 Inputs = dict[str, np.ndarray]
 
 MOST_RESNET_LAUNCHES = 65
+# The relative error allowed, by the narrowest dtype that a model computes in.
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "int8": 5e-2}
 COLUMNS = (
     "Model",
     "GPU",
