@@ -38,7 +38,24 @@ _FLOAT_ONLY: dict[str, Callable[..., np.ndarray]] = {
 
 
 def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
-    return relax.transform.FoldConstant()(rewrite(mod, fold_in_numpy))
+    left_over = []
+
+    def fold(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+        folded = fold_in_numpy(graph, var, value)
+        if folded is None and op_name(value) and not any(_is_computed(graph, arg) for arg in value.args):
+            left_over.append(var)
+        return folded
+
+    mod = rewrite(mod, fold)
+    # TVM's pass takes a second over a large model even if it finds nothing.
+    return relax.transform.FoldConstant()(mod) if left_over else mod
+
+
+def _is_computed(graph: Graph, expr: Expr) -> bool:
+    value = graph.value(expr)
+    if isinstance(value, relax.Tuple):
+        return any(_is_computed(graph, field) for field in value.fields)
+    return isinstance(value, relax.Var | relax.Call | relax.TupleGetItem)
 
 
 def fold_in_numpy(graph: Graph, var: Expr, value: Expr) -> Expr | None:

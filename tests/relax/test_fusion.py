@@ -180,6 +180,13 @@ def test_any_batched_broadcast_or_transposed_matmul_is_one_workload(shapes, cons
     np.testing.assert_array_equal(on_cpu(rewritten, *stored)[0], np.maximum(x @ w, 0))
 
 
+def test_a_weight_that_is_computed_from_constants_is_folded():
+    mod = model(lambda x: op.matmul(x, op.concat([const(W[:8]), op.flip(const(W[:7:-1]), 0)], 0)), X)
+    assert workloads(mod) == [DENSE]
+    assert operators(fused(mod)) == ["call_dps_packed"]
+    np.testing.assert_array_equal(on_cpu(fused(mod), X)[0], SUM)
+
+
 def test_transposes_of_the_last_two_axes_cost_nothing():
     mod = model(
         lambda x, y: op.matmul(op.permute_dims(x, [0, 2, 1]), op.permute_dims(y, [0, 2, 1])),
