@@ -1,11 +1,13 @@
 """What a template asks of a workload and of a config. Everything here is decided before anything is compiled."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tcsched._gpus import MAX_GRID_X, MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import ceil_div
 from tcsched._workloads.views import GemmView
 
@@ -79,6 +81,8 @@ class TemplateRules(ABC):
             return f"split_k={split} needs a workspace of fixed size, so it cannot serve run-time extents."
         if split > MAX_SPLIT:
             return f"split_k={split} is above the limit of {MAX_SPLIT}."
+        if split > 1 and (outputs := math.prod(view.shape[:3])) > MAX_EXTENT:
+            return f"split_k={split} adds up its parts for at most {MAX_EXTENT:,} outputs, and there are {outputs:,}."
         if output_tiles(view, config) * split > MAX_GRID_X:
             return f"it needs {output_tiles(view, config) * split} blocks, and a grid has at most {MAX_GRID_X}."
         return None

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tcsched
 from tcsched._configs.complete import complete_config
 from tcsched._configs.space import legal_configs
 from tcsched._configs.space_files import load_spaces
@@ -85,3 +86,8 @@ def test_a_bad_space_is_refused_with_its_path(tmp_path, old, new, message):
     (tmp_path / "mine.toml").write_text(FORMAT_1.replace(old, new))
     with pytest.raises(Refused, match=rf"mine\.toml: .*{message}"):
         load_spaces(tmp_path / "mine.toml")
+
+
+def test_a_split_is_refused_where_its_second_launch_could_not_count_the_outputs():
+    with pytest.raises(tcsched.TcschedError, match="2,147,581,953"):
+        tcsched.build("dense:m=65537,n=32769,k=64", "a100", {"template": "mma", "split_k": 2})
