@@ -60,8 +60,12 @@ class Step:
         if self.name == "requantize" and self.args and self.args[0] not in range(-128, 128):
             raise Refused(f"{self} needs a whole zero point from -128 to 127.")
         # Kernels compute in float32, so constants that round alike are one workload.
-        args = () if (self.name, self.args) == ("requantize", (0,)) else tuple(map(_as_float32, self.args))
+        args = () if (self.name, self.args) == ("requantize", (0,)) else tuple(map(self._as_used, self.args))
         object.__setattr__(self, "args", args)
+
+    def _as_used(self, arg: float) -> float:
+        may_clamp_int32 = self.name == "clip" and float(arg).is_integer() and abs(arg) < 2**31
+        return arg + 0.0 if may_clamp_int32 else _as_float32(arg)
 
     def __str__(self) -> str:
         return f"{self.name}({':'.join(map(_shortest, self.args))})" if self.args else self.name
