@@ -94,7 +94,8 @@ def _step(step: Step, value: Any, operand: Any) -> Any:
     if step.name in ("bias", "residual"):
         return value + operand
     if step.name == "scale":
-        return value * (step.args[0] if operand is None else operand)
+        # TVM's `*` would fold a factor of zero, and the product would vanish with it.
+        return tirx.Mul(value, tirx.const(step.args[0], "float32") if operand is None else operand)
     if step.name == "requantize":
         # Saturating first keeps the conversion defined, whatever the multiplier.
         zero = step.zero_point

@@ -159,3 +159,14 @@ def test_an_infinity_reaches_only_its_own_window_of_a_transposed_convolution(tem
     x[0, 1, 1, 1] = np.inf
     np.testing.assert_array_equal(kernel(x, w, device="emulator"), reference(kernel.workload, [x, w]))
     assert_right(kernel)
+
+
+def test_an_integer_clip_keeps_bounds_that_float32_cannot_hold():
+    kernel = build("dense:m=1,n=2,k=16,dtype=int8,epilogue=bias+clip(16777217:2147483647)", "mma")
+    x, w, bias = np.zeros((1, 16), np.int8), np.zeros((2, 16), np.int8), np.array([0, 2**31 - 1], np.int32)
+    assert kernel(x, w, bias, device="emulator").tolist() == [[16777217, 2**31 - 1]]
+
+
+@any_shape_template
+def test_a_scale_of_zero_leaves_the_bias(template):
+    assert_right(build("dense:m=8,n=8,k=16,epilogue=scale(0)+bias", template))
