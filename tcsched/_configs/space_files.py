@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 from tcsched._configs.rules import TemplateRules
 from tcsched._configs.templates import TEMPLATES, rules_of
 from tcsched._errors import Refused, unknown
+from tcsched._text import decode
 
 SPACE_FORMAT = 1
 SHIPPED_SPACES = Path(__file__).parents[1] / "_shipped" / "schedules"
@@ -63,11 +64,10 @@ def _read_toml(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        raw = path.read_bytes()
-        return tomllib.loads(raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return tomllib.loads(decode(path.read_bytes()))
     except OSError as error:
         raise Refused(f"cannot read the space: {error.strerror}.") from None
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+    except tomllib.TOMLDecodeError as error:
         raise Refused(f"the space is not valid TOML: {error}.") from None
 
 

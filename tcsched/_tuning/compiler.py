@@ -6,6 +6,7 @@ from collections.abc import Callable
 from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config, Kernel
+from tcsched._toolchain.nvrtc import compiler_version
 from tcsched._tuning.worker import Pool, Worker, usable_cores
 from tcsched._version import VERSION
 from tcsched._workloads.records import Workload
@@ -26,7 +27,7 @@ class Compiler:
         self.versions = {
             "tcsched": VERSION,
             "tvm": importlib.metadata.version("apache-tvm"),
-            "nvrtc": importlib.metadata.version("nvidia-cuda-nvrtc"),
+            "nvrtc": compiler_version(),
         }
         self.template_versions = {name: rules.version for name, rules in TEMPLATES.items()}
         self._gpu, self._compile_one = gpu, compile_one

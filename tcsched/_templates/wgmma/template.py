@@ -1,7 +1,6 @@
 """The `wgmma` kernel: persistent blocks, in each of which a producer warpgroup feeds one or two consumers."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,9 +48,7 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
             writer.write(tile, consumer.first_row, consumer.multiply(tile))
         writer.drain()
 
-    # No more blocks than the last wave needs: the rest would only compete for L2 and power.
-    tiles = output_tiles(view, config) * config["split_k"]
-    blocks = math.ceil(tiles / math.ceil(tiles / gpu.sms))
+    blocks = plan.persistent_blocks(view, gpu, config)
     return assemble(problem, config, gpu.arch, kernel.finish([(blocks, 1)], {}, rules.shared_bytes(view, config)))
 
 
