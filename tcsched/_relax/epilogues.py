@@ -104,7 +104,9 @@ def _merged(terms: Sequence[Term]) -> list[Term]:
 
 def _requantized(terms: Sequence[Term], channels: Any) -> list[Term]:
     """Replace a closing [scale,] round, [zero point,] clip by the step that does them all."""
-    *rest, (last, bounds) = terms or [("", ())]
+    if not terms:
+        raise _Unfit
+    *rest, (last, bounds) = terms
     zero_point = 0.0
     if rest and rest[-1][0] == "bias" and isinstance(rest[-1][1], np.ndarray) and np.ptp(rest[-1][1]) == 0:
         zero_point = float(rest.pop()[1][0])
