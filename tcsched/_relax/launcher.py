@@ -10,18 +10,16 @@ from tvm.tirx.build import codegen_build
 
 from tcsched._relax.dynamic import switch_points
 from tcsched._relax.graph import Expr, dtype_of, shape_of
+from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._runtime.kernel import WORKSPACE, Argument, Extent, Kernel, Launch, Pointer, TensorMap
+from tcsched._runtime.launcher import TENSOR_MAP_L2_PROMOTION, TENSOR_MAP_SWIZZLES
 from tcsched._workloads.records import MAX_EXTENT
 
-_ALIGNMENT = 16
 # The order in which a launch's sizes follow its arguments. TVM opts in to more than 48 KiB of shared memory by itself.
 _LAUNCH_SIZES = (
     *(f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"),
     "tirx.use_dyn_shared_memory",
 )
-# The values of CUtensorMapSwizzle, by bytes, and of CU_TENSOR_MAP_L2_PROMOTION_L2_128B.
-_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
-_L2_PROMOTION = 2
 
 
 def workspace_bytes(kernels: Sequence[Kernel]) -> int:
@@ -77,9 +75,9 @@ def _is_aligned(name: str, buffer: Any) -> Any:
     """TVM checks a tensor's strides but not its address, and a view may start anywhere."""
     address = tirx.reinterpret("uint64", buffer.data)
     message = (
-        f"a tensor-core kernel's tensor {name} must start on a {_ALIGNMENT}-byte boundary. Pass a copy of the view."
+        f"a tensor-core kernel's tensor {name} must start on a {ALIGNMENT}-byte boundary. Pass a copy of the view."
     )
-    return _check(address % tirx.IntImm("uint64", _ALIGNMENT) == tirx.IntImm("uint64", 0), message)
+    return _check(address % tirx.IntImm("uint64", ALIGNMENT) == tirx.IntImm("uint64", 0), message)
 
 
 def _check(condition: Any, message: str) -> Any:
@@ -111,8 +109,8 @@ def _encoded(var: Any, tensor_map: TensorMap, data: Any) -> list[Any]:
         *(tirx.IntImm("int64", number) for number in numbers),
         descriptor_dtype=tensor_map.dtype,
         rank=rank,
-        swizzle=_SWIZZLES[tensor_map.swizzle_bytes],
-        l2_promotion=_L2_PROMOTION,
+        swizzle=TENSOR_MAP_SWIZZLES[tensor_map.swizzle_bytes],
+        l2_promotion=TENSOR_MAP_L2_PROMOTION,
     )
     return [tirx.Bind(var, tirx.tvm_stack_alloca("tensormap", 1)), tirx.Evaluate(encode)]
 

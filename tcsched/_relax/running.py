@@ -14,8 +14,7 @@ from tcsched._cuda import NoGpu, local_device
 from tcsched._errors import Failed, Refused, unknown
 from tcsched._gpus import GPUS, resolve_gpu
 from tcsched._relax.manifest import Input, Manifest, read_manifest
-
-DEVICES = ("gpu", "emulator")
+from tcsched._runtime.call import DEVICES
 
 
 @dataclass(frozen=True)
