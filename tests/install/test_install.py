@@ -30,7 +30,8 @@ def built_wheel(folder):
 
 
 def git_url(folder):
-    return f"git+{CHECKOUT.as_uri()}"
+    # An older pip takes a URL with no host for a path.
+    return f"git+{CHECKOUT.as_uri()}".replace("///", "//localhost/", 1)
 
 
 def save_layer(path, weight):
