@@ -155,7 +155,7 @@ class Translator(ExportedProgramImporter):
 
     def _slice_within_bounds(self, node: fx.Node) -> Any:
         """Where PyTorch has proved that `x[:n]` is n long, TVM's min(n, length) would match no other tensor's shape."""
-        x, axis, start, end, step = (*node.args, *(None, 0, None, None, 1)[len(node.args) :])
+        x, axis, start, end, step = list(node.args) + [None, 0, None, None, 1][len(node.args) :]
         if isinstance(end, fx.Node) and not isinstance(start, fx.Node) and (start or 0) >= 0 and step == 1:
             length = end.meta["val"] - (start or 0)
             if statically_known_true(node.meta["val"].shape[axis] == length):
