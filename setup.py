@@ -5,6 +5,7 @@ After a change to their source, `python setup.py -q build_ext -i` rebuilds them 
 
 import os
 import shutil
+import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from setuptools.command.build_ext import build_ext
 FLAGS = ["-std=c++17", "-O3", "-g0", "-Wall", "-fvisibility=hidden", "-pthread"]
 # Registers are viewed as many types, PTX's integers wrap, and no kernel reads errno or the float flags.
 CORE_FLAGS = [*FLAGS, "-fno-strict-aliasing", "-fwrapv", "-fno-math-errno", "-fno-trapping-math"]
+# Not build_temp, which pip makes anew for each editable install.
+OBJECTS = f"build/objects.{sysconfig.get_platform()}"
 
 
 def library(name: str, folder: str, flags: list[str], link_flags: list[str]) -> Extension:
@@ -32,7 +35,9 @@ def library(name: str, folder: str, flags: list[str], link_flags: list[str]) -> 
 def stand_in(name: str, needs: str, *link_flags: str) -> Extension:
     """One of the stand-ins for NVIDIA's libraries. It links to an earlier library, in its folder or the one above."""
     linking = [f"-Wl,-soname,{name}{SUFFIXES[name]}", f"-l:{needs}", "-Wl,-rpath,$ORIGIN:$ORIGIN/..", *link_flags]
-    return library(f"tcsched.emulator._driver.{name}", f"tcsched/emulator/_driver/{name}", [*FLAGS, "-O1"], linking)
+    built = library(f"tcsched.emulator._driver.{name}", f"tcsched/emulator/_driver/{name}", [*FLAGS, "-O1"], linking)
+    built.depends += ["tcsched/emulator/_core/api.h", "tcsched/emulator/_driver/libcuda/driver.h"]
+    return built
 
 
 SUFFIXES = {"libcuda": ".so.1", "libcudart": ".so.13"}
@@ -59,10 +64,10 @@ class BuildLibraries(build_ext):
         )
 
     def compile_if_stale(self, ext: Extension, source: str) -> str:
-        (target,) = self.compiler.object_filenames([source], output_dir=self.build_temp)
-        newest = max(Path(path).stat().st_mtime for path in [source, *ext.depends])
+        (target,) = self.compiler.object_filenames([source], output_dir=OBJECTS)
+        newest = max(Path(path).stat().st_mtime for path in [source, *ext.depends, "setup.py"])
         if self.force or not Path(target).exists() or Path(target).stat().st_mtime < newest:
-            self.compiler.compile([source], output_dir=self.build_temp, extra_postargs=ext.extra_compile_args)
+            self.compiler.compile([source], output_dir=OBJECTS, extra_postargs=ext.extra_compile_args)
         return target
 
     def copy_file(self, infile: str, outfile: str, *args: Any, **kwargs: Any) -> tuple[str, bool]:
