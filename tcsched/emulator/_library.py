@@ -37,6 +37,7 @@ class LaunchArgs(ctypes.Structure):
         ("checks", c_uint32),
         ("threads", c_uint32),
         ("counts", c_void_p),
+        ("stop", POINTER(c_uint32)),
     )
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import weakref
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -67,6 +68,17 @@ def _fault(message: str, ptx: str) -> KernelFault:
     return KernelFault(message)
 
 
+def _launch_interruptibly(loaded: _Loaded, request: LaunchArgs, message: ctypes.Array[ctypes.c_char]) -> int:
+    """Python handles Ctrl-C only between its own instructions, so the core runs in a thread while this one waits."""
+    stop = ctypes.c_uint32()
+    request.stop = ctypes.pointer(stop)
+    with ThreadPoolExecutor(1) as pool:  # leaving it waits for the core, which holds pointers to the arrays
+        try:
+            return pool.submit(core().tcemu_launch, loaded.handle, request, message, MESSAGE_BYTES).result()
+        finally:
+            stop.value = 1
+
+
 def run(
     ptx: str,
     *,
@@ -114,7 +126,7 @@ def run(
         counts=counts.ctypes.data,
     )
     message = ctypes.create_string_buffer(MESSAGE_BYTES)
-    if core().tcemu_launch(loaded.handle, request, message, MESSAGE_BYTES):
+    if _launch_interruptibly(loaded, request, message):
         raise _fault(message.value.decode(errors="replace"), ptx)
     total = math.prod(request.grid)
     return Run(gather_counters(loaded.program.sources, counts), total if chosen is None else chosen.size, total, arrays)

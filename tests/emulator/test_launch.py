@@ -1,5 +1,9 @@
 """Arguments, counters, chosen blocks and lazily backed memory."""
 
+import os
+import signal
+import threading
+
 import numpy as np
 import pytest
 
@@ -65,6 +69,31 @@ def test_a_read_only_array_stays_as_it_is():
     with pytest.raises(KernelFault, match="read-only"):
         launch(SCALARS, grid=1, block=1, args=[out, 1, 1, 1, bytes(8)])
     assert not out.any()
+
+
+def test_ctrl_c_stops_a_launch():
+    # Only a stop ends this launch: it has 2^31 - 1 blocks, which each count to 2^20.
+    ptx = kernel(
+        """mov.u32 %r0, 0; red.global.or.b32 [%a0], 1;
+        again: add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 1048576; @%p0 bra again;""",
+        1,
+    )
+    started, over = np.zeros(1, np.uint32), threading.Event()
+
+    def interrupt():
+        while not over.wait(0.01):
+            if started[0]:
+                os.kill(os.getpid(), signal.SIGINT)
+                return
+
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores the signal
+    threading.Thread(target=interrupt).start()
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            launch(ptx, grid=2**31 - 1, block=1, args=[started])
+    finally:
+        over.set()
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_view_keeps_its_misalignment():

@@ -42,6 +42,7 @@ typedef struct {
   uint32_t checks;      /* 0 skips the search for races; bounds, alignment and deadlock are always checked */
   uint32_t threads;     /* 0 for every core that this process may use */
   tcemu_counts* counts; /* NULL, or one zeroed entry for each decoded instruction */
+  const uint32_t* stop; /* NULL, or a word that another thread sets to end the launch early, as a fault */
 } tcemu_launch_args;
 
 /* Loads one decoded kernel. Returns NULL, with the reason in `message`, if the blob is not one. */

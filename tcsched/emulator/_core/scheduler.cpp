@@ -72,6 +72,7 @@ void take_turn(Warp& warp) {
   Block& block = *warp.block;
   const u64 max_steps = block.launch.max_steps ? block.launch.max_steps : kDefaultMaxSteps;
   const u64 turn_end = block.steps + kStepsPerTurn;
+  if (block.launch.stop && __atomic_load_n(block.launch.stop, __ATOMIC_RELAXED)) throw std::string("stopped");
   for (Path& path : warp.paths) path.stalled = false;
   while (block.steps < turn_end) {
     const auto ready = std::find_if(warp.paths.begin(), warp.paths.end(), [](const Path& p) { return !p.stalled; });
