@@ -56,6 +56,9 @@ WGMMA = f"""
     wgmma.commit_group.sync.aligned; mov.b32 %r6, %r4; wgmma.wait_group.sync.aligned 0; add.u32 %r4, %r6, 1;
     wgmma.fence.sync.aligned; /* again */ {PRODUCT}
     wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; /* done */ bar.sync 1; st.shared.u32 [%r0], 1;"""
+COUNT = """
+    st.shared.u32 [%r0], 0; bar.sync 1; red.shared.add.u32 [%r1], 1; red.shared.add.u32 [%r0], 1; bar.sync 2;
+    ld.shared.u32 %r3, [%r0]; bar.sync 3; setp.eq.u32 %p1, %t, 32; @%p1 red.shared.add.u32 [%r1], 1;"""
 LOOP = "mov.u32 %r3, 0; again: add.u32 %r3, %r3, 2; setp.ne.u32 %p1, %r3, 10; @%p1 bra again;"
 LOCAL = ".local .align 4 .b8 stack[8]; st.local.u32 [stack+4], %t;"
 
@@ -71,6 +74,8 @@ CASES = {
     "write after read": (EXCHANGE, "bar.sync 2;", "", "race", "no barrier since"),
     "inside a warp": (EXCHANGE, "bar.warp.sync -1;", "", "race", "lane 1 of warp"),
     "write after write": (OVERWRITE, "bar.sync 0;", "", "race", "writes shared address .* wrote it"),
+    "read after atomics": (COUNT, "bar.sync 2;", "", "race", "atomically"),
+    "atomic after a read": (COUNT, "bar.sync 3;", "", "race", "atomically updates .* read it"),
     "nobody arrives": (HAND_OVER, "@!%p0 bar.arrive 3, 64;", "", "deadlock", "waits warp 0"),
     "an arrive orders nothing after it": (HAND_OVER, "@%p0 bar.sync", "@%p0 bar.arrive", "race", "read it"),
     "different barriers": (OVERWRITE, "bar.sync 0;", "@%p0 bar.sync 0; @!%p0 bar.sync 1;", "deadlock", "1, 2, 3"),
@@ -150,6 +155,13 @@ def test_one_edit_makes_the_fault(case):
 
 def test_threads_may_write_one_value_to_one_place():
     run_body("st.shared.u32 [%s], 7; bar.sync 0; ld.shared.u32 %r3, [%s]; st.global.u32 [%a1], %r3;")
+
+
+def test_a_compare_and_swap_may_start_from_a_plain_read():
+    run_body("""
+        st.shared.u32 [%r0], 0; bar.sync 0; ld.shared.u32 %r3, [%s];
+        again: add.u32 %r4, %r3, 1; atom.shared.cas.b32 %r5, [%s], %r3, %r4;
+        setp.ne.u32 %p1, %r5, %r3; mov.u32 %r3, %r5; @%p1 bra again;""")
 
 
 def test_the_thread_that_sets_up_an_mbarrier_may_arm_it_without_a_fence():

@@ -95,6 +95,9 @@ void load(Warp& warp, const Op& op, const Access& access, Piece* pieces) {
   else if (access.space == Space::Local)
     load_from([&](u32 lane, u32 size) { return local_bytes(warp, at[lane], size, lane); });
   else load_from([&](u32 lane, u32 size) { return read_param(block, at[lane], size, lane); });
+  if (access.space == Space::Shared && access.order != Order::Strong && block.races && block.races->has_atomics())
+    for (u32 lane : each(access.lanes))
+      block.races->read_beside_atomics(u32(at[lane]), access.size, accessor_for(warp, op, access.order, lane));
 }
 
 void store(Warp& warp, const Op& op, const Access& access, const Piece* pieces) {

@@ -47,7 +47,7 @@ u32 decrement(u32 old, u32 b, u32) { return old == 0 || old > b ? b : old - 1; }
 
 std::mutex global_atomics;
 
-// old <- b, c
+// old <- b, c. Options: races with plain reads.
 template <class T, T (*update)(T, T, T)> Mask atomic(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   const auto value = [&](u32 operand, u32 lane) -> T& {
@@ -63,6 +63,7 @@ template <class T, T (*update)(T, T, T)> Mask atomic(Warp& warp, const Op& op, M
     } else {
       const u32 offset = shared_offset(warp, op.addresses[0], lane, sizeof(T), sizeof(T));
       read_shared(block, offset, sizeof(T), warp.accessor(op, lane));
+      if (block.races && op.options[0]) block.races->atomic_update(offset, sizeof(T), warp.accessor(op, lane));
       bytes = block.shared.data() + offset;
     }
     T old;

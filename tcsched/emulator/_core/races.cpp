@@ -22,7 +22,10 @@ RaceDetector::RaceDetector(u32 bytes, const Agents& agents)
       grain_(chunks_),
       cells_(16 * chunks_ * cell_words_) {}
 
-void RaceDetector::reset() { std::fill(grain_.begin(), grain_.end(), kUntouched); }
+void RaceDetector::reset() {
+  std::fill(grain_.begin(), grain_.end(), kUntouched);
+  atomic_words_.clear();
+}
 
 u32 RaceDetector::split(u32 offset, u32 size) {
   const u32 start = offset & ~15u;
@@ -60,6 +63,30 @@ void RaceDetector::strong_write(u32 offset, u32 size, const Accessor& who) {
   read(offset, size, who);
   for (u32 grain = refine(offset, size), at = offset; at < offset + size; at += grain)
     if (!cell(at).write_line) cell(at).write_line = who.line;
+}
+
+void RaceDetector::Accesses::check_all_precede(const Accessor& who, u32 offset, const char* verb,
+                                               const char* earlier_verb) const {
+  for (u32 warp = 0; warp < std::size(stamps); ++warp)
+    if (!who.comes_after(warp, stamps[warp]))
+      fail("race", who.lane, "%s shared address %#x with no barrier since %s %s it at line %u", verb, offset,
+           name_thread(warp, stamps[warp]).c_str(), earlier_verb, lines[warp]);
+}
+
+void RaceDetector::atomic_update(u32 offset, u32 size, const Accessor& who) {
+  for (u32 at = offset; at < offset + size; at += 4) {
+    AtomicWord& word = atomic_words_[at];
+    word.reads.check_all_precede(who, at, "atomically updates", "read");
+    word.updates.add(who);
+  }
+}
+
+void RaceDetector::read_beside_atomics(u32 offset, u32 size, const Accessor& who) {
+  for (u32 at = offset & ~3u; at < offset + size; at += 4)
+    if (const auto found = atomic_words_.find(at); found != atomic_words_.end()) {
+      found->second.updates.check_all_precede(who, at, "reads", "atomically updated");
+      found->second.reads.add(who);
+    }
 }
 
 void RaceDetector::fail_after_write(const Cell& last, u32 offset, Accessor who, const char* verb) const {

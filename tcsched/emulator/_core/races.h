@@ -2,6 +2,7 @@
 // The common paths are inline, since a kernel's main loop spends much of its time in them.
 #pragma once
 
+#include <unordered_map>
 #include <vector>
 
 #include "clock.h"
@@ -27,6 +28,12 @@ struct Accessor {
     if (__builtin_expect(epoch_of(other) <= clock->seen[other_agent], 1)) return true;
     return other_agent == warp && lane_of(other) == lane && lane != kSeveralLanes && epoch_of(other) != kInFlight;
   }
+
+  // Adds this access to the stamp of its agent's earlier ones.
+  void add_to(u32& mine) const {
+    const bool shared_with_other_lane = lane_of(mine) != lane && epoch_of(mine) > clock->seen[agent];
+    mine = stamp(std::max(epoch, epoch_of(mine)), shared_with_other_lane ? kSeveralLanes : lane);
+  }
 };
 
 // An access is 1, 2, 4, 8 or 16 aligned bytes.
@@ -44,9 +51,7 @@ class RaceDetector {
       if (lacks_fence(last, who)) fail_without_fence(last, at, who);
       written &= last.write_line != 0;
       last.read_line = who.line;
-      u32& mine = last.reads()[who.agent];
-      const bool shared_with_other_lane = lane_of(mine) != who.lane && epoch_of(mine) > who.clock->seen[who.agent];
-      mine = stamp(std::max(who.epoch, epoch_of(mine)), shared_with_other_lane ? kSeveralLanes : who.lane);
+      who.add_to(last.reads()[who.agent]);
     }
     return written;
   }
@@ -64,8 +69,13 @@ class RaceDetector {
     if (size == 16) grain_[offset / 16] = 16;
   }
 
-  // An atomic or volatile write. It races with plain writes only.
+  // A volatile write. It races with plain writes only.
   void strong_write(u32 offset, u32 size, const Accessor& who);
+
+  // To the cells an atomic is a read. These find its races with plain reads, from a word's first atomic on.
+  void atomic_update(u32 offset, u32 size, const Accessor& who);
+  void read_beside_atomics(u32 offset, u32 size, const Accessor& who);
+  bool has_atomics() const { return !atomic_words_.empty(); }
 
   // The copy in flight to these bytes has landed, as an access of `agent`.
   void land(u32 offset, u32 size, u32 agent, u32 epoch, u32 lane) {
@@ -80,6 +90,15 @@ class RaceDetector {
     u32 write_stamp, write_line, read_line;  // a line of 0 means never
     u16 writer, by_async_proxy;
     u32* reads() { return reinterpret_cast<u32*>(this + 1); }  // one stamp for each agent that can read
+  };
+
+  struct Accesses {
+    u32 stamps[32], lines[32];  // by warp
+    void add(const Accessor& who) { who.add_to(stamps[who.warp]), lines[who.warp] = who.line; }
+    void check_all_precede(const Accessor&, u32 offset, const char* verb, const char* earlier_verb) const;
+  };
+  struct AtomicWord {
+    Accesses updates, reads;
   };
 
   static bool lacks_fence(const Cell& last, const Accessor& who) {
@@ -106,6 +125,7 @@ class RaceDetector {
   size_t readers_, cell_words_, chunks_;
   std::vector<u8> grain_;  // for each 16 bytes, how many of them one cell stands for
   LazyZeros<u32> cells_;
+  std::unordered_map<u32, AtomicWord> atomic_words_;  // by offset
 };
 
 }  // namespace tcemu

@@ -96,7 +96,8 @@ def _atomic(b: Builder, i: Instruction) -> None:
         i.operands.insert(0, "_")
     target, address, *values = i.expect(4 if verb == "cas" else 3)
     inputs = [b.read(values[0], type), b.read(values[-1], type)]
-    b.emit(f"atom.{verb}.{type}", [b.target(target, type).row], inputs, [b.address(address, space)])
+    races_with_reads = verb != "cas"  # its loop starts from a plain read, and a stale value costs only a turn
+    b.emit(f"atom.{verb}.{type}", [b.target(target, type).row], inputs, [b.address(address, space)], [races_with_reads])
 
 
 def _convert_address(b: Builder, i: Instruction) -> None:
