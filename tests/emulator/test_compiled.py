@@ -113,3 +113,13 @@ def test_shuffles_votes_and_atomics():
     ]
     np.testing.assert_array_equal(out.T, expected)
     assert total[0] == t.sum()
+
+
+def test_bitwise_reductions_in_a_warp():
+    source = """extern "C" __global__ void k(unsigned* x) {
+      unsigned v = x[threadIdx.x];
+      x[32] = __reduce_and_sync(~0u, v), x[33] = __reduce_or_sync(~0u, v), x[34] = __reduce_xor_sync(~0u, v);
+    }"""
+    x = np.random.default_rng(0).integers(0, 2**20, 35).astype(np.uint32) | 0x1010
+    run_cuda(source, x)
+    assert x[32:].tolist() == [ufunc.reduce(x[:32]) for ufunc in (np.bitwise_and, np.bitwise_or, np.bitwise_xor)]

@@ -9,8 +9,6 @@
 namespace tcemu {
 namespace {
 
-template <class T> T subtract(T a, T b) { return a - b; }
-template <class T> T multiply(T a, T b) { return a * b; }
 template <class T> T multiply_add(T a, T b, T c) { return std::fma(a, b, c); }
 template <class T> T divide(T a, T b) { return a / b; }
 template <class T> T negate(T a) { return -a; }

@@ -17,8 +17,6 @@ using Twice =
 
 template <class T> T same(T a) { return a; }
 template <class T> T select(T a, T b, bool first) { return first ? a : b; }
-template <class T> T subtract(T a, T b) { return a - b; }
-template <class T> T multiply(T a, T b) { return a * b; }
 template <class T> T multiply_add(T a, T b, T c) { return a * b + c; }
 template <class T> Twice<T> multiply_wide(T a, T b) { return Twice<T>(a) * b; }
 template <class T> T multiply_high(T a, T b) { return T(multiply_wide(a, b) >> kBits<T>); }
@@ -34,9 +32,6 @@ template <class T> T subtract_with_borrow(T a, T b, u32 borrow) { return a - b -
 template <class T> u32 carry_out(T a, T b, u32 carry) { return u32((Twice<T>(a) + b + carry) >> kBits<T>); }
 template <class T> u32 borrow_out(T a, T b, u32 borrow) { return Twice<T>(a) < Twice<T>(b) + borrow; }
 
-template <class T> T bit_and(T a, T b) { return a & b; }
-template <class T> T bit_or(T a, T b) { return a | b; }
-template <class T> T bit_xor(T a, T b) { return a ^ b; }
 template <class T> T shift_left(T a, u32 by) { return by < kBits<T> ? T(a << by) : T(0); }
 template <class T> T shift_right(T a, u32 by) {
   if (std::is_signed_v<T>) return a >> std::min(by, kBits<T> - 1);

@@ -66,6 +66,11 @@ template <class T> std::string type_name() {
 }
 
 template <class T> T add(T a, T b) { return a + b; }
+template <class T> T subtract(T a, T b) { return a - b; }
+template <class T> T multiply(T a, T b) { return a * b; }
+template <class T> T bit_and(T a, T b) { return a & b; }
+template <class T> T bit_or(T a, T b) { return a | b; }
+template <class T> T bit_xor(T a, T b) { return a ^ b; }
 template <class T> T minimum(T a, T b) { return std::min(a, b); }
 template <class T> T maximum(T a, T b) { return std::max(a, b); }
 template <class T> bool equal(T a, T b) { return a == b; }

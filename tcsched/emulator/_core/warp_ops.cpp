@@ -108,6 +108,9 @@ void add_warp_operations(Operations& table) {
   table["redux.min.s32"] = reduce<s32, minimum>;
   table["redux.max.u32"] = reduce<u32, maximum>;
   table["redux.max.s32"] = reduce<s32, maximum>;
+  table["redux.and.b32"] = reduce<u32, bit_and>;
+  table["redux.or.b32"] = reduce<u32, bit_or>;
+  table["redux.xor.b32"] = reduce<u32, bit_xor>;
   table["activemask"] = active_mask;
   table["elect"] = elect;
   table["setmaxnreg"] = set_register_budget;

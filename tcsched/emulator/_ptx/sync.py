@@ -87,7 +87,8 @@ def _vote(b: Builder, i: Instruction) -> None:
 
 
 def _reduce_in_warp(b: Builder, i: Instruction) -> None:
-    _, verb, type = i.need("sync"), i.need("add", "min", "max"), i.need("u32", "s32")
+    _, verb = i.need("sync"), i.need("add", "min", "max", "and", "or", "xor")
+    type = i.need("u32", "s32") if verb in ("add", "min", "max") else i.need("b32")
     target, value, members = i.expect(3)
     b.assign(target, type, b.compute(f"redux.{verb}.{type}", 32, b.read(value, type), b.read(members, "b32")))
 
