@@ -23,6 +23,7 @@ class Memory:
     def __init__(self) -> None:
         self.table: list[Allocation] = []
         self._written: dict[tuple[int, int], np.ndarray] = {}
+        self._addresses: dict[tuple[int, int, bool], int] = {}
         self._arrays: list[np.ndarray] = []  # so that no address is reused while this object lives
 
     def add(self, array: np.ndarray) -> int:
@@ -30,15 +31,18 @@ class Memory:
         if not array.flags.c_contiguous or array.dtype.hasobject:
             raise Refused("a kernel takes only C-contiguous arrays of numbers; use np.ascontiguousarray")
         host = array.ctypes.data
-        key = (host, array.nbytes)
+        key, writeable = (host, array.nbytes), array.flags.writeable
+        if (*key, writeable) in self._addresses:  # one allocation, so that its reads are checked against its writes
+            return self._addresses[(*key, writeable)]
         if key not in self._written:
             self._written[key] = lazy_zeros(array.nbytes // 64 + 1, np.uint64)
         # A view keeps its offset into the array that it came from, and so its misalignment.
         offset = host - array.base.ctypes.data if isinstance(array.base, np.ndarray) else 0
         address = _FIRST_ADDRESS + len(self._arrays) * _SPACING + offset % 256
         self._arrays.append(array)
+        self._addresses[(*key, writeable)] = address
         bits = self._written[key].ctypes.data
-        self.table += [Allocation(at, array.nbytes, host, bits, not array.flags.writeable) for at in (address, host)]
+        self.table += [Allocation(at, array.nbytes, host, bits, not writeable) for at in (address, host)]
         return address
 
     def written(self, array: np.ndarray) -> np.ndarray:
@@ -54,7 +58,10 @@ class Memory:
         return np.concatenate(found)
 
 
-def _encode(value: Argument, size: int, is_float: bool, memory: Memory) -> bytes:
+def _encode(value: Argument, size: int, ptx_type: str, memory: Memory) -> bytes:
+    is_float = ptx_type in ("f32", "f64")
+    if isinstance(value, float | np.floating) and ptx_type[0] in "su":
+        raise Refused(f"{value} is a float, and the parameter is an integer (.{ptx_type})")
     if isinstance(value, np.ndarray):
         return memory.add(value).to_bytes(8, "little")
     if isinstance(value, bytes | bytearray):
@@ -78,7 +85,7 @@ def pack_params(program: Program, args: Sequence[Argument], memory: Memory) -> b
     packed = bytearray(program.param_bytes)
     for index, (value, (offset, size)) in enumerate(zip(args, program.params, strict=True)):
         try:
-            data = _encode(value, size, index in program.float_params, memory)
+            data = _encode(value, size, program.param_types[index], memory)
             if len(data) != size:
                 raise Refused(f"it has {len(data)} bytes, and the parameter has {size}")
         except Refused as error:

@@ -37,6 +37,8 @@ def test_numbers_and_bytes_reach_the_kernel(b):
         (0, np.zeros((4, 4))[:, 0], "C-contiguous"),
         (0, [1, 2], "a list is not"),
         (1, 256, "does not fit"),
+        (3, 5.0, "is a float"),
+        (3, np.float64(5), "is a float"),
         (2, np.zeros(4), "has 8 bytes"),
         (4, b"short", "has 5 bytes"),
     ],

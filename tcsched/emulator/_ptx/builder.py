@@ -93,8 +93,7 @@ class Builder:
         program.param_bytes = offset + param.size
         if program.param_bytes > 32764:
             raise Malformed("a kernel's parameters may take 32764 bytes at most")
-        if param.type in ("f32", "f64"):
-            program.float_params.add(len(program.params))
+        program.param_types.append(param.type)
         program.params.append((offset, param.size))
         self._places[param] = (Space.PARAM, offset)
         self.scopes[-1].declare(param)

@@ -80,7 +80,7 @@ class Program:
     required_block: tuple[int, ...] = (0, 0, 0)
     max_registers: int = 0
     params: list[tuple[int, int]] = field(default_factory=list)  # offset, size
-    float_params: set[int] = field(default_factory=set)  # by index
+    param_types: list[str] = field(default_factory=list)
     constants: list[tuple[int, bool, int]] = field(default_factory=list)  # row, wide, value
     specials: dict[str, int] = field(default_factory=dict)  # name: row
     param_registers: list[tuple[int, int, int]] = field(default_factory=list)  # row, offset, size
