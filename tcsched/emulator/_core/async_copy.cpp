@@ -16,7 +16,8 @@ Mask start_copy(Warp& warp, const Op& op, Mask active) {
     if (wanted[lane] > size) fail("bad operand", lane, "src-size %u is more than cp-size %u", wanted[lane], size);
     if (wanted[lane] == 0) continue;
     check_alignment(source.address[lane], size, lane);
-    std::memcpy(pieces[lane].bytes, warp.block->global.read(source.address[lane], wanted[lane], lane), wanted[lane]);
+    const u8* bytes = warp.block->global.read(source.address[lane], wanted[lane], warp.thread(lane), op.line);
+    std::memcpy(pieces[lane].bytes, bytes, wanted[lane]);
     if (tcemu_counts* counts = warp.block->counts_for(op))
       count_global_range(*counts, source.address[lane], wanted[lane]);
   }

@@ -20,7 +20,7 @@ u32 special_value(const Block& block, const std::string& name, u32 thread) {
   const u32* size = block.launch.block;
   const u32 lane = thread % kLanes, axis = name.back() - 'x';
   const auto starts = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
-  if (starts("%tid.")) return thread / (axis == 0 ? 1 : axis == 1 ? size[0] : size[0] * size[1]) % size[axis];
+  if (starts("%tid.")) return coordinates(thread, size)[axis];
   if (starts("%ntid.")) return size[axis];
   if (starts("%nctaid.")) return block.launch.grid[axis];
   if (name == "%laneid") return lane;
@@ -144,14 +144,13 @@ Block::Block(const Program& program, const tcemu_launch_args& launch, Allocation
 }
 
 void Block::run(u64 linear_index) {
-  index[0] = u32(linear_index % launch.grid[0]);
-  index[1] = u32(linear_index / launch.grid[0] % launch.grid[1]);
-  index[2] = u32(linear_index / launch.grid[0] / launch.grid[1]);
+  index = coordinates(linear_index, launch.grid);
   counting = launch.counts != nullptr;
   unwritten_read_line = 0;
-  global.start_block(races.has_value());
+  global.start_block(linear_index, races.has_value());
   run_once(*this, kFirstFill);
   if (unwritten_read_line) check_garbage_is_unused(*this);
+  global.end_block();
 }
 
 }  // namespace tcemu

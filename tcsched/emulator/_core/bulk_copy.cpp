@@ -29,15 +29,16 @@ Transfer plain_transfer(Warp& warp, const Op& op, u32 lane) {
   return {{{address, bytes, 0, bytes}}, shared_offset(warp, op.addresses[0], lane, bytes, 16), bytes};
 }
 
-TensorMap tensor_map_at(Warp& warp, const Address& operand, u32 lane) {
+TensorMap tensor_map_at(Warp& warp, const Op& op, const Address& operand, u32 lane) {
   const Place place = resolve(operand.space, address_of(warp, operand, lane));
   if (place.space != Space::Param && place.space != Space::Global)
     fail("bad operand", lane, "a tensor map must lie in parameter, constant or global memory");
   check_alignment(place.address, 64, lane);
   TensorMap map;
   std::memcpy(&map,
-              place.space == Space::Param ? read_param(*warp.block, place.address, TCEMU_TENSOR_MAP_BYTES, lane)
-                                          : warp.block->global.read(place.address, TCEMU_TENSOR_MAP_BYTES, lane),
+              place.space == Space::Param
+                  ? read_param(*warp.block, place.address, TCEMU_TENSOR_MAP_BYTES, lane)
+                  : warp.block->global.read(place.address, TCEMU_TENSOR_MAP_BYTES, warp.thread(lane), op.line),
               sizeof map);
   if (const char* rule = broken_rule(map)) fail("bad operand", lane, "not a valid tensor map: %s", rule);
   return map;
@@ -45,7 +46,7 @@ TensorMap tensor_map_at(Warp& warp, const Address& operand, u32 lane) {
 
 // Inputs: the box's coordinates, innermost first.
 template <bool stores> Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
-  const TensorMap map = tensor_map_at(warp, op.addresses[1], lane);
+  const TensorMap map = tensor_map_at(warp, op, op.addresses[1], lane);
   if (map.rank != op.rows.size()) fail("bad operand", lane, "%zu coordinates for rank %u", op.rows.size(), map.rank);
   const s64 element = s64(map.strides[0]);
   const u32 line_bytes = u32(map.box[0] * element);
@@ -114,7 +115,7 @@ template <auto describe_transfer> Mask start_load(Warp& warp, const Op& op, Mask
     const Accessor who{&warp.clock, warp.index, warp.index, kInFlight, lane, op.line, true};
     each_chunk(block, op, transfer, [&](u32 offset, u64 address, u32 inside) {
       Piece piece = transfer.fill;
-      if (inside) copy_piece(piece.bytes, block.global.read(address, inside, lane), inside);
+      if (inside) copy_piece(piece.bytes, block.global.read(address, inside, warp.thread(lane), op.line), inside);
       write_shared(block, offset, piece.bytes, 16, who);
     });
     barrier.in_flight.push_back({warp.thread(lane), op.line, 0, transfer.offset, transfer.bytes, {}});
@@ -159,7 +160,7 @@ Mask wait_group(Warp& warp, const Op& op, Mask active) {
 }
 
 Mask prefetch_tensor_map(Warp& warp, const Op& op, Mask active) {
-  for (u32 lane : each(active)) tensor_map_at(warp, op.addresses[0], lane);
+  for (u32 lane : each(active)) tensor_map_at(warp, op, op.addresses[0], lane);
   return 0;
 }
 

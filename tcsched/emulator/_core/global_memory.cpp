@@ -1,6 +1,6 @@
 #include "global_memory.h"
 
-#include <cinttypes>
+#include <algorithm>
 #include <mutex>
 
 #include "fault.h"
@@ -9,6 +9,7 @@ namespace tcemu {
 namespace {
 
 constexpr size_t kLongestJournal = 1 << 22;  // stores; it bounds the memory that an endless loop takes
+constexpr size_t kMostEarlyReads = 1 << 20;
 
 u64* bits_for_writing(Allocation& allocation) {
   if (u64* bits = allocation.written_bits.load(std::memory_order_acquire)) return bits;
@@ -21,16 +22,18 @@ u64* bits_for_writing(Allocation& allocation) {
 }
 
 // Calls visit(word, mask) for the bits that stand for `size` bytes at `offset`.
-template <class Visit> void each_word(u64* bits, u64 offset, u64 size, Visit visit) {
+template <class Visit> void each_word(u64 offset, u64 size, Visit visit) {
   for (const u64 end = offset + size; offset < end; offset = (offset | 63) + 1) {
     const u64 count = std::min(end - offset, 64 - offset % 64);
-    visit(bits + offset / 64, ~u64{0} >> (64 - count) << offset % 64);
+    visit(offset / 64, ~u64{0} >> (64 - count) << offset % 64);
   }
 }
 
 }  // namespace
 
-void GlobalMemory::start_block(bool keep_journal) {
+void GlobalMemory::start_block(u64 linear_index, bool keep_journal) {
+  block_ = linear_index;
+  earlier_blocks_reads_ = early_reads_.size();
   may_be_ordered_ = replaying_ = false;
   keep_journal_ = keep_journal;
   if (!mine_.empty()) mine_.clear();
@@ -60,21 +63,37 @@ Allocation& GlobalMemory::find_writable(u64 address, u32 size, u32 lane) {
   return allocation;
 }
 
-void GlobalMemory::check_read(Allocation& allocation, u64 address, u32 size, u32 lane) {
+u64 GlobalMemory::share_of(const u64* word) const {
+  const auto share = mine_.find(word);
+  return share == mine_.end() ? 0 : share->second;
+}
+
+void GlobalMemory::check_read(Allocation& allocation, u64 address, u32 size, u32 thread, u32 line) {
+  const u64* bits = allocation.written_bits;
+  if (!bits) --input_reads_left_;
   if (may_be_ordered_) return;
-  each_word(allocation.written_bits, address - allocation.address, size, [&](u64* word, u64 mask) {
-    const u64 written = __atomic_load_n(word, __ATOMIC_RELAXED) & mask;
-    if (!written) return;
-    const auto share = mine_.find(word);
-    if (share == mine_.end() || written & ~share->second)
-      fail("race between blocks", lane, "reads offset %" PRIu64 " of an allocation, which another block writes",
-           address - allocation.address);
+  each_word(address - allocation.address, size, [&](u64 word, u64 mask) {
+    const u64 written = bits ? __atomic_load_n(bits + word, __ATOMIC_RELAXED) & mask : 0;
+    if (written && written & ~share_of(bits + word))
+      fail("race between blocks", thread, kReadsWhatAnotherWrites, address - allocation.address);
+    if (written != mask && !replaying_ && early_reads_.size() < kMostEarlyReads)
+      early_reads_.push_back({&allocation, word, mask, block_, thread, line});
   });
+}
+
+void GlobalMemory::end_block() {
+  const auto first = early_reads_.begin() + earlier_blocks_reads_;
+  for (auto read = first; read != early_reads_.end(); ++read)
+    if (const u64* bits = read->allocation->written_bits) read->mask &= ~share_of(bits + read->word);
+  const auto is_harmless = [&](const EarlyRead& read) { return may_be_ordered_ || !read.mask; };
+  early_reads_.erase(std::remove_if(first, early_reads_.end(), is_harmless), early_reads_.end());
 }
 
 void GlobalMemory::mark_written(Allocation& allocation, u64 address, u32 size, u32 lane) {
   if (!checks_ && !allocation.written) return;
-  each_word(bits_for_writing(allocation), address - allocation.address, size, [&](u64* word, u64 mask) {
+  u64* const bits = bits_for_writing(allocation);
+  each_word(address - allocation.address, size, [&](u64 index, u64 mask) {
+    u64* const word = bits + index;
     const u64 earlier = __atomic_fetch_or(word, mask, __ATOMIC_RELAXED) & mask;
     if (!checks_) return;
     if (word != last_word_) last_share_ = &mine_[last_word_ = word];

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <cinttypes>
 #include <deque>
 #include <optional>
 #include <unordered_map>
@@ -22,15 +23,33 @@ struct Allocation : tcemu_allocation {
 
 using Allocations = std::deque<Allocation>;
 
+constexpr char kReadsWhatAnotherWrites[] = "reads offset %" PRIu64 " of an allocation, which another block writes";
+
+// Bytes that a block read and did not write. They race if any block has written them when the launch ends.
+struct EarlyRead {
+  const Allocation* allocation;
+  u64 word, mask;  // of its written bits
+  u64 block;
+  u32 thread, line;
+
+  u64 written() const {
+    const u64* bits = allocation->written_bits;
+    return bits ? bits[word] & mask : 0;
+  }
+};
+
 // One block's view.
 class GlobalMemory {
  public:
   GlobalMemory(Allocations& allocations, bool checks) : allocations_(allocations), checks_(checks) {}
-  void start_block(bool keep_journal);
+  void start_block(u64 linear_index, bool keep_journal);
+  void end_block();
+  std::deque<EarlyRead> take_early_reads() { return std::move(early_reads_); }  // of all the blocks that ran here
 
-  const u8* read(u64 address, u32 size, u32 lane) {
-    Allocation& allocation = find(address, size, lane, "reads");
-    if (checks_ && allocation.written_bits.load(std::memory_order_acquire)) check_read(allocation, address, size, lane);
+  const u8* read(u64 address, u32 size, u32 thread, u32 line) {
+    Allocation& allocation = find(address, size, thread % kLanes, "reads");
+    if (checks_ && (input_reads_left_ || allocation.written_bits.load(std::memory_order_acquire)))
+      check_read(allocation, address, size, thread, line);
     return allocation.host_of(address);
   }
   void write(u64 address, const u8* data, u32 size, u32 lane);  // at most 16 bytes
@@ -56,7 +75,8 @@ class GlobalMemory {
   }
   Allocation& search(u64 address, u32 size, u32 lane, const char* verb);
   Allocation& find_writable(u64 address, u32 size, u32 lane);
-  void check_read(Allocation&, u64 address, u32 size, u32 lane);
+  void check_read(Allocation&, u64 address, u32 size, u32 thread, u32 line);
+  u64 share_of(const u64* word) const;
   void mark_written(Allocation&, u64 address, u32 size, u32 lane);
 
   Allocations& allocations_;
@@ -68,6 +88,11 @@ class GlobalMemory {
   u64* last_share_ = nullptr;
   std::vector<Write> journal_;
   size_t replayed_ = 0;
+
+  u64 block_ = 0;
+  std::deque<EarlyRead> early_reads_;
+  size_t earlier_blocks_reads_ = 0;
+  u32 input_reads_left_ = 1 << 14;  // an array that nobody has written yet is likely an input, so only these are kept
 };
 
 }  // namespace tcemu

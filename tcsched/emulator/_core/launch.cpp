@@ -67,7 +67,7 @@ class Launch {
     }
     work();
     for (std::thread& helper : helpers) helper.join();
-    return fault_;
+    return fault_.empty() ? find_early_read() : fault_;
   }
 
  private:
@@ -80,7 +80,7 @@ class Launch {
     try {
       Block block(program_, args_, allocations_);
       while ((position = next_++) < count_) block.run(args_.blocks ? args_.blocks[position] : position);
-      add_counts(block.counts);
+      collect(block);
     } catch (const std::string& fault) {
       stop(position, fault);
     } catch (const std::bad_alloc&) {
@@ -95,8 +95,21 @@ class Launch {
     if (position < fault_position_) fault_position_ = position, fault_ = fault;
   }
 
-  void add_counts(const std::vector<tcemu_counts>& counts) {
+  // A read that ran before another block's write shows only once every block has run.
+  std::string find_early_read() const {
+    for (const std::deque<EarlyRead>& reads : early_reads_)
+      for (const EarlyRead& read : reads)
+        if (const u64 written = read.written())
+          return "race between blocks: " + format(kReadsWhatAnotherWrites, read.word * 64 + __builtin_ctzll(written)) +
+                 describe_place(program_, coordinates(read.block, args_.grid), coordinates(read.thread, args_.block),
+                                read.line);
+    return "";
+  }
+
+  void collect(Block& block) {
     const std::lock_guard lock(mutex_);
+    early_reads_.push_back(block.global.take_early_reads());
+    const std::vector<tcemu_counts>& counts = block.counts;
     for (size_t pc = 0; pc < counts.size(); ++pc)
       for (auto field : {&tcemu_counts::executed, &tcemu_counts::macs, &tcemu_counts::shared_wavefronts,
                          &tcemu_counts::bank_conflicts, &tcemu_counts::global_sectors, &tcemu_counts::global_bytes})
@@ -112,6 +125,7 @@ class Launch {
   std::mutex mutex_;
   u64 fault_position_ = ~u64{0};
   std::string fault_;
+  std::deque<std::deque<EarlyRead>> early_reads_;  // by worker
 };
 
 }  // namespace

@@ -1,6 +1,7 @@
 // The state of a running block and its warps.
 #pragma once
 
+#include <array>
 #include <deque>
 #include <map>
 #include <optional>
@@ -14,6 +15,12 @@
 namespace tcemu {
 
 struct Block;
+
+// Of a block in its grid, or of a thread in its block.
+using Coordinates = std::array<u32, 3>;
+inline Coordinates coordinates(u64 linear_index, const u32* size) {
+  return {u32(linear_index % size[0]), u32(linear_index / size[0] % size[1]), u32(linear_index / size[0] / size[1])};
+}
 
 // One register, for all lanes. A 64-bit register takes two rows, and a predicate is a mask in the first word.
 struct alignas(64) Row {
@@ -131,7 +138,7 @@ struct Block {
   const Program& program;
   const tcemu_launch_args& launch;
   const u32 threads, shared_end;
-  u32 index[3] = {};
+  Coordinates index{};
   std::vector<Warp> warps;
   u32 live_warps = 0, spare_registers = 0;
   u64 steps = 0;
@@ -165,6 +172,7 @@ inline void check_backlog(size_t queued, u32 lane) {
 
 // scheduler.cpp
 void run_warps(Block&);
+std::string describe_place(const Program&, Coordinates block, Coordinates thread, u32 line);
 std::string describe(const Block&, const Fault&, u32 warp, u32 line);
 
 // barriers.cpp

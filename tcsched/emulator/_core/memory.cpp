@@ -87,7 +87,7 @@ void load(Warp& warp, const Op& op, const Access& access, Piece* pieces) {
     each_lane(access, [&](u32 lane, auto size) { copy_piece(pieces[lane].bytes, source(lane, size), size); });
   };
   if (access.space == Space::Global)
-    load_from([&](u32 lane, auto size) { return block.global.read(at[lane], size, lane); });
+    load_from([&](u32 lane, auto size) { return block.global.read(at[lane], size, warp.thread(lane), op.line); });
   else if (access.space == Space::Shared)
     load_from([&](u32 lane, auto size) {
       return read_shared(block, at[lane], size, accessor_for(warp, op, access.order, lane));

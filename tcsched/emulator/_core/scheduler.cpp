@@ -117,16 +117,19 @@ void run_warps(Block& block) {
   }
 }
 
+std::string describe_place(const Program& program, Coordinates block, Coordinates thread, u32 line) {
+  return "\n  in kernel " + program.name +
+         format(", block (%u, %u, %u), thread (%u, %u, %u), PTX line %u", block[0], block[1], block[2], thread[0],
+                thread[1], thread[2], line);
+}
+
 std::string describe(const Block& block, const Fault& fault, u32 warp, u32 line) {
-  const u32* size = block.launch.block;
-  const u32 thread = warp * kLanes + fault.lane;
+  const Coordinates thread = coordinates(warp * kLanes + fault.lane, block.launch.block);
   std::string text = std::string(fault.kind) + ": " + fault.detail;
   if (block.unwritten_read_line && std::string(fault.kind) != "race")
     text += format(" (line %u read shared address %#x before anything wrote it)", block.unwritten_read_line,
                    block.unwritten_read_offset);
-  return text + "\n  in kernel " + block.program.name +
-         format(", block (%u, %u, %u), thread (%u, %u, %u), PTX line %u", block.index[0], block.index[1],
-                block.index[2], thread % size[0], thread / size[0] % size[1], thread / size[0] / size[1], line);
+  return text + describe_place(block.program, block.index, thread, line);
 }
 
 }  // namespace tcemu
