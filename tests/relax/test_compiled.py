@@ -180,6 +180,7 @@ def test_a_misaligned_view_is_an_error_before_any_launch(tmp_path):
 
 PLAIN_TVM = """
 import sys
+sys.modules["torch"] = None  # a CUDA build would load the real libcudart ahead of the stand-in
 import numpy as np
 import tvm
 

@@ -152,3 +152,15 @@ def test_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
 def test_a_child_that_dies_is_reported():
     with pytest.raises(Failed, match="ended early, with status 3"):
         call_on_stand_in("t4", os._exit, 3)
+
+
+def tvm_finds_the_gpu():
+    import tvm
+
+    return tvm.cuda().exist
+
+
+def test_pytorch_is_kept_from_loading_the_real_cuda_runtime_first(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").write_text("import os; os._exit(3)")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert call_on_stand_in("a100", tvm_finds_the_gpu)

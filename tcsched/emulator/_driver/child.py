@@ -46,6 +46,8 @@ def call_in_environment(
 
 
 def serve() -> None:
+    # TVM imports PyTorch if it can, and a CUDA build of that would load the real libcudart ahead of the stand-in.
+    sys.modules["torch"] = None  # type: ignore[assignment]
     request, reply = map(Path, sys.argv[1:])
     with request.open("rb") as file:
         multiprocessing.spawn.prepare(pickle.load(file))
