@@ -17,14 +17,14 @@ install: .venv/.native
 	$(BIN)/python setup.py --quiet build_ext --inplace
 	touch $@
 
-.venv/.peers .venv/.models: .venv/.%: .venv/.native
+.venv/.tests .venv/.peers .venv/.models: .venv/.%: .venv/.native
 	$(BIN)/python -m pip install --quiet --editable '.[dev,$*]'
 	touch $@
 
 demo: install
 	$(BIN)/python tutorials/demo.py
 
-test: install
+test: .venv/.tests
 	$(PYTEST) -m 'not (full or install or peers or relay)'
 
 test-full: .venv/.models
