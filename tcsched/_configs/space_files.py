@@ -52,7 +52,9 @@ def is_knob_value(value: object) -> bool:
 def _read_user_space(path: Path) -> Space:
     try:
         document = _read_toml(path)
-        return _space_from(document, base=shipped_space(rules_of(document.get("template")).name))
+        if "template" not in document:
+            raise Refused('it names no template. Add a line such as template = "mma" before the first table.')
+        return _space_from(document, base=shipped_space(rules_of(document["template"]).name))
     except Refused as error:
         raise Refused(f"{path}: {error}") from None
 
@@ -77,8 +79,11 @@ def _space_from(document: Mapping[str, Any], base: Space | None) -> Space:
     for section in document:
         if section not in sections:
             raise Refused(unknown("entry", section, sections))
-    if document.get("format", SPACE_FORMAT) != SPACE_FORMAT:
-        raise Refused(f"it has format {document['format']!r}, and this tcsched reads {SPACE_FORMAT}. Upgrade tcsched.")
+    version = document.get("format", SPACE_FORMAT)
+    if not is_knob_value(version):
+        raise Refused(f"format = {version!r} must be a whole number, without quotes: format = {SPACE_FORMAT}.")
+    if version > SPACE_FORMAT:
+        raise Refused(f"it has format {version}, and this tcsched reads {SPACE_FORMAT}. Upgrade tcsched.")
     rules = rules_of(document["template"])
     values, defaults = {}, {}
     for dtype in _DTYPES:

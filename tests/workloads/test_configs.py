@@ -79,7 +79,8 @@ def test_a_users_space(tmp_path, encoding):
         ("stages", "stage", "Did you mean 'stages'"),
         ("[3]", "[]", "whole numbers"),
         ("[3]", "[3", "not valid TOML"),
-        ('template = "mma"', "", "unknown template"),
+        ('template = "mma"', "", "names no template"),
+        ("format = 1", 'format = "1"', "without quotes"),
     ],
 )
 def test_a_bad_space_is_refused_with_its_path(tmp_path, old, new, message):
