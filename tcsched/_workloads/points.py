@@ -111,4 +111,5 @@ def _conv_factors(
             source = np.array(spatial) * stride + shift
             between, weights = np.zeros_like(source), w[tap][channels]
         inside = ((source >= 0) & (source < size) & (between == 0)).all(axis=0)
-        yield x[(image, *np.where(inside, source, 0))] * inside[:, None], weights
+        pixels = (image, *np.where(inside, source, 0))
+        yield x[pixels] * inside[:, None], weights

@@ -87,7 +87,8 @@ def _scatter(conv: Conv, x: np.ndarray, w: np.ndarray) -> np.ndarray:
     padded = np.zeros((len(x), *map(sum, sides), conv.co))
     for tap, window in _windows(conv, conv.image):
         padded[window] += _grouped_product(x, np.split(w[tap], conv.groups, axis=0))
-    return padded[(slice(None), *(slice(before, before + size) for before, size, _ in sides))]
+    unpadded = (slice(None), *(slice(before, before + size) for before, size, _ in sides))
+    return padded[unpadded]
 
 
 def _grouped_product(pixels: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:

@@ -32,15 +32,16 @@ class Memory:
             raise Refused("a kernel takes only C-contiguous arrays of numbers; use np.ascontiguousarray")
         host = array.ctypes.data
         key, writeable = (host, array.nbytes), array.flags.writeable
-        if (*key, writeable) in self._addresses:  # one allocation, so that its reads are checked against its writes
-            return self._addresses[(*key, writeable)]
+        identity = (*key, writeable)
+        if identity in self._addresses:  # one allocation, so that its reads are checked against its writes
+            return self._addresses[identity]
         if key not in self._written:
             self._written[key] = lazy_zeros(array.nbytes // 64 + 1, np.uint64)
         # A view keeps its offset into the array that it came from, and so its misalignment.
         offset = host - array.base.ctypes.data if isinstance(array.base, np.ndarray) else 0
         address = _FIRST_ADDRESS + len(self._arrays) * _SPACING + offset % 256
         self._arrays.append(array)
-        self._addresses[(*key, writeable)] = address
+        self._addresses[identity] = address
         bits = self._written[key].ctypes.data
         self.table += [Allocation(at, array.nbytes, host, bits, not writeable) for at in (address, host)]
         return address
