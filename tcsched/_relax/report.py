@@ -6,10 +6,9 @@ from typing import Any
 
 from tcsched._configs.complete import describe
 from tcsched._relax.survey import Site
-from tcsched._strategy.choice import Choice, count_hits
+from tcsched._strategy.choice import ORDINARY_PATH, Choice, count_hits
 from tcsched._workloads.records import Workload
 
-ORDINARY_PATH = "tvm"
 TABLE_COLUMNS = ("workload", "count", "implementation", "origin", "config, or why not")
 
 

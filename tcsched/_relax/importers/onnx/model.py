@@ -11,9 +11,7 @@ import tvm
 from google.protobuf.message import DecodeError
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import rewrite
 from tcsched._relax.importers.building import build_main
-from tcsched._relax.importers.onnx.layer_norm import layer_norm
 from tcsched._relax.importers.onnx.walk import Walker, is_supported, node_name, operator_name
 from tcsched._relax.importers.shapes import Dynamic, Shape, resolve_shapes
 from tcsched._relax.importers.signature import Signature, cause, unsupported
@@ -43,7 +41,7 @@ def import_onnx(model: Path | onnx.ModelProto, shapes: Any) -> tvm.IRModule:
     versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
     opset, params = max(versions, default=1), list(signature.inputs.values())
     mod = build_main(params, lambda builder: Walker(builder, signature, opset).outputs_of(graph))
-    return signature.record(rewrite(mod, layer_norm), [info.name for info in graph.output])
+    return signature.record(mod, [info.name for info in graph.output])
 
 
 def _read(path: Path) -> onnx.ModelProto:
