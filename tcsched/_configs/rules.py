@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from tcsched._gpus import MAX_GRID_X, MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, Gpu
-from tcsched._runtime.kernel import Config
+from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import ceil_div
@@ -14,7 +14,6 @@ from tcsched._workloads.views import GemmView
 WARP = 32
 COMMON_KEYS = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")
 MAX_SPLIT = 256
-PARTIAL_SUM_BYTES = 4  # split reductions keep float32 or int32
 
 
 class TemplateRules(ABC):

@@ -3,10 +3,10 @@
 import math
 
 from tcsched._configs.copies import copy_kind
-from tcsched._configs.rules import PARTIAL_SUM_BYTES, WARP, TemplateRules, accumulator_registers, output_tiles
+from tcsched._configs.rules import WARP, TemplateRules, accumulator_registers, output_tiles
 from tcsched._configs.tma import is_plain, tma_fault
 from tcsched._gpus import MAX_REGISTERS_PER_THREAD, Gpu
-from tcsched._runtime.kernel import Config
+from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.access import VECTOR_BYTES, Role
 from tcsched._workloads.views import GemmView
 

@@ -12,13 +12,12 @@ import numpy as np
 
 from tcsched._errors import Failed
 from tcsched._runtime.emulated import Emulation, emulate
-from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Kernel
 from tcsched._workloads.records import Conv
 from tcsched._workloads.tiles import Tiles
 from tcsched.emulator._sampling import sample_blocks
 
 _FEWEST_TILES, _MOST_TILES = 4, 24
-_PARTIAL_SUM_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def _emulate_split(
     shape = tiles.view.shape[:3]
     parts = slots + tiles.count * np.arange(kernel.config["split_k"])[:, None]
     probe = _emulate(kernel, inputs, parts[0])
-    sums = probe.runs[0].written(probe.workspace)[::_PARTIAL_SUM_BYTES] // _PARTIAL_SUM_BYTES
+    sums = probe.runs[0].written(probe.workspace)[::PARTIAL_SUM_BYTES] // PARTIAL_SUM_BYTES
     found = tiles.holding(np.unravel_index(sums % math.prod(shape), shape))
     shares = np.ravel_multi_index(tiles.cells_of(found), shape) / math.prod(shape)
     return _emulate(kernel, inputs, parts, shares), found

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 Config: TypeAlias = dict[str, Any]
 
 WORKSPACE = "workspace"  # the name of the scratch tensor, which need not be cleared
+PARTIAL_SUM_BYTES = 4  # a split reduction keeps float32 or int32 there
 
 
 @dataclass(frozen=True)
