@@ -32,8 +32,8 @@ def library(name: str, folder: str, flags: list[str], link_flags: list[str]) -> 
     )
 
 
-def stand_in(name: str, needs: str, *link_flags: str) -> Extension:
-    """One of the stand-ins for NVIDIA's libraries. It links to an earlier library, in its folder or the one above."""
+def mock_driver(name: str, needs: str, *link_flags: str) -> Extension:
+    """One of the mocks for NVIDIA's libraries. It links to an earlier library, in its folder or the one above."""
     linking = [f"-Wl,-soname,{name}{SUFFIXES[name]}", f"-l:{needs}", "-Wl,-rpath,$ORIGIN:$ORIGIN/..", *link_flags]
     built = library(f"tcsched.emulator._driver.{name}", f"tcsched/emulator/_driver/{name}", [*FLAGS, "-O1"], linking)
     built.depends += ["tcsched/emulator/_core/api.h", "tcsched/emulator/_driver/libcuda/driver.h"]
@@ -43,8 +43,8 @@ def stand_in(name: str, needs: str, *link_flags: str) -> Extension:
 SUFFIXES = {"libcuda": ".so.1", "libcudart": ".so.13"}
 LIBRARIES = [
     library("tcsched.emulator._libtcemu", "tcsched/emulator/_core", CORE_FLAGS, ["-pthread"]),
-    stand_in("libcuda", "_libtcemu.so", "-pthread", "-ldl", "-Wl,-Bsymbolic"),
-    stand_in("libcudart", "libcuda.so.1", "-Wl,--default-symver"),  # TVM asks for symbols of version libcudart.so.13
+    mock_driver("libcuda", "_libtcemu.so", "-pthread", "-ldl", "-Wl,-Bsymbolic"),
+    mock_driver("libcudart", "libcuda.so.1", "-Wl,--default-symver"),  # TVM asks for symbols of version libcudart.so.13
 ]
 
 

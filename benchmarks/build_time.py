@@ -20,9 +20,9 @@ from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_table
 from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import GPUS
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.spec import as_workload
 from tcsched._workloads.suites import SUITES
-from tcsched._workloads.views import view_of
 
 MOST_MEDIAN_SECONDS = 1.5
 MOST_OTHER_PER_MMA = 1.5

@@ -27,7 +27,7 @@ CALLS, REPEATS = 2000, 25
 
 def has_gpu() -> bool:
     try:
-        return not local_device().is_stand_in
+        return not local_device().is_mock
     except NoGpu:
         return False
 

@@ -93,7 +93,7 @@ def _speed(workload: Workload, seconds: float) -> dict[str, Any]:
 
 def _gpu_with_a_clock() -> Gpu | None:
     try:
-        return None if local_device().is_stand_in else resolve_gpu("local")
+        return None if local_device().is_mock else resolve_gpu("local")
     except NoGpu:
         return None
 

@@ -18,8 +18,8 @@ from tcsched._legality import require_legal
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
 from tcsched._toolchain import cache
 from tcsched._toolchain.nvrtc import compile_cuda, compiler_version
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
-from tcsched._workloads.views import view_of
 
 if TYPE_CHECKING:
     from tcsched._templates.problem import Program

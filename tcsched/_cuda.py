@@ -13,8 +13,8 @@ from tcsched._errors import Failed, Refused
 
 DRIVER_LIBRARY = "libcuda.so.1"
 OLDEST_DRIVER = 13000  # as cuDriverGetVersion gives it: CUDA 13.0, which came with driver 580
-STAND_IN_MARK = "(tcsched stand-in)"  # ends the name of every device of the stand-in driver
-STAND_IN_VARIABLE = "TCSCHED_STAND_IN"  # set in a process that is meant to use it
+MOCK_DRIVER_MARK = "(tcsched mock driver)"  # ends the name of every device of the mock driver
+MOCK_DRIVER_VARIABLE = "TCSCHED_MOCK_DRIVER"  # set in a process that is meant to use it
 
 
 class NoGpu(Refused):
@@ -36,9 +36,9 @@ class LocalDevice:
     driver_version: int  # 13000 for CUDA 13.0
 
     @property
-    def is_stand_in(self) -> bool:
+    def is_mock(self) -> bool:
         """Whether this is the emulator playing a GPU, which can give no times."""
-        return self.name.endswith(STAND_IN_MARK)
+        return self.name.endswith(MOCK_DRIVER_MARK)
 
 
 @functools.cache
@@ -108,7 +108,7 @@ def give_tvm_cuda() -> None:
 
     Call this before `import tvm` if you can. If TVM came first, its CUDA runtime is loaded now.
     """
-    if STAND_IN_VARIABLE in os.environ:
+    if MOCK_DRIVER_VARIABLE in os.environ:
         return
     from cuda.pathfinder import load_nvidia_dynamic_lib
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from tcsched._errors import Refused, TcschedError
 from tcsched._toolchain.cache import cache_dir
 from tcsched._version import VERSION
-from tcsched._versions import PIN_REMEDY, PINNED, installed_version, pin_fault
+from tcsched._versions import PIN_REMEDY, PINNED, check_pin, installed_version
 
 # A note is a limit on what can be done here, such as having no GPU. A fault is something broken.
 OK, NOTE, FAULT = "ok", "note", "fault"
@@ -59,7 +59,7 @@ def _system() -> Iterator[Finding]:
 
 def _packages() -> Iterator[Finding]:
     for package, version in PINNED.items():
-        fault = pin_fault(package)
+        fault = check_pin(package)
         yield Finding(package, FAULT, fault, PIN_REMEDY) if fault else Finding(package, OK, f"{version}, as pinned")
     for package in _CUDA_PACKAGES:
         found = installed_version(package) or "not installed"

@@ -6,7 +6,8 @@ from tcsched._errors import IllegalWorkload
 from tcsched._gpus import OLDEST_CAPABILITY, Gpu
 from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import SMOOTH_ACTIVATIONS
-from tcsched._workloads.records import Conv, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.records import Workload
 
 _ACCUMULATORS = {"float16": ("float32", "float16"), "int8": ("int32",)}
 # The longest int8 reduction whose sum fits int32 whatever the values: each product can be (−128)².

@@ -17,7 +17,7 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def pin_fault(package: str) -> str | None:
+def check_pin(package: str) -> str | None:
     found = installed_version(package)
     if found == PINNED[package]:
         return None
@@ -28,5 +28,5 @@ def pin_fault(package: str) -> str | None:
 @functools.cache
 def require_pinned_tvm() -> None:
     """Call this before importing TVM."""
-    if faults := list(filter(None, map(pin_fault, PINNED))):
+    if faults := list(filter(None, map(check_pin, PINNED))):
         raise Refused(f"{'; '.join(faults)}. Other releases can crash the process. Run: {PIN_REMEDY}")

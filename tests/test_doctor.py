@@ -11,7 +11,7 @@ import pytest
 from tcsched import _doctor
 from tcsched._cli.main import main
 from tcsched._versions import PIN_REMEDY, PINNED
-from tcsched.emulator._driver import run_on_stand_in
+from tcsched.emulator._driver import run_on_mock_driver
 
 
 def python(*args, **environment):
@@ -35,7 +35,9 @@ def test_the_pins_are_those_that_the_package_requires():
 
 
 def test_a_sound_installation_builds_and_runs_a_kernel_on_both_devices():
-    child = run_on_stand_in([sys.executable, "-m", "tcsched", "doctor", "--json"], "t4", capture_output=True, text=True)
+    child = run_on_mock_driver(
+        [sys.executable, "-m", "tcsched", "doctor", "--json"], "t4", capture_output=True, text=True
+    )
     findings = {finding["name"]: finding for finding in json.loads(child.stdout)["findings"]}
     assert child.returncode == 0
     assert "known here as t4" in findings["GPU"]["detail"]

@@ -16,8 +16,9 @@ from tcsched._gpus import GPUS, Gpu
 from tcsched._log.read import read_log, workload_of
 from tcsched._log.record import MEASURED, OK, config_key
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.records import Matmul, Workload
-from tcsched._workloads.views import view_of
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import view_of
+from tcsched._workloads.records import Workload
 
 # Too old for tcsched, so it is described here, from NVIDIA's data sheet for the SXM2 card. It has no int8 tensor cores.
 V100 = Gpu("v100", 70, 80, 125, 125, 62, 900, 6 * 2**20, 96 * 2**10, 2048, 32)

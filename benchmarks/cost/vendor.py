@@ -12,7 +12,7 @@ from tcsched._cost.kernels import Kernels, describe_tilings
 from tcsched._cost.model import CostModel
 from tcsched._gpus import GPUS, Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.records import Matmul
+from tcsched._workloads.gemm.matmul import Matmul
 
 _AICONFIGURATOR_GPUS = {"a100_sxm": "a100", "h100_sxm": "h100", "h200_sxm": "h200", "b200_sxm": "b200"}
 _WEIGHT_COPIES = 5  # that the collector rotates, to limit reuse from L2

@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.peers.cutlass_compile import CutlassOp, listed
 from benchmarks.peers.kernel import PeerKernel
-from tcsched._workloads.records import Conv
+from tcsched._workloads.gemm.conv import Conv
 
 _DEFINITION = """
 using Layout = layout::TensorNHWC;

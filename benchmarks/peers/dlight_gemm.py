@@ -15,7 +15,7 @@ from tcsched._templates.compute import define, placeholders
 from tcsched._templates.problem import Program
 from tcsched._toolchain.codegen import cuda_source, cuda_target
 from tcsched._toolchain.scheduled import device_function
-from tcsched._workloads.records import Matmul
+from tcsched._workloads.gemm.matmul import Matmul
 
 
 def dlight_gemm(dense: Matmul, gpu: Gpu) -> Program:

@@ -14,7 +14,9 @@ from tcsched._configs.complete import complete_config
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Kernel, Launch, Resources
 from tcsched._toolchain.nvrtc import compile_cuda
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 
 
 @dataclass(frozen=True)

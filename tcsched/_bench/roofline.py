@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tcsched._gpus import Gpu
-from tcsched._workloads.records import Conv, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.records import Workload
 
 
 @dataclass(frozen=True)

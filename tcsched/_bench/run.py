@@ -36,7 +36,7 @@ class Benchmark:
         self._counts = dict(counted)
         self._chosen = chosen_kernels(list(self._counts), gpu, log)
         found = device_for([kernel for _, kernel in self._chosen])
-        if isinstance(found, LocalDevice) and found.is_stand_in:
+        if isinstance(found, LocalDevice) and found.is_mock:
             found = f"the {found.name} gives no times."
         device = None if isinstance(found, str) else found
         # The roofline is that of the GPU that gives the times.

@@ -14,8 +14,8 @@ from tcsched._errors import IllegalConfig, unknown
 from tcsched._gpus import Gpu
 from tcsched._legality import require_legal
 from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.views import GemmView, view_of
 from tcsched._workloads.records import Workload
-from tcsched._workloads.views import GemmView, view_of
 
 # Below this, a smaller tile loses more in traffic than it gains in busy SMs.
 _SMALLEST_TILE_TO_FILL_SMS = 64

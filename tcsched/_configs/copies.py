@@ -3,9 +3,9 @@
 import functools
 from dataclasses import dataclass
 
-from tcsched._workloads.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.gemm.views import MIN_ASYNC_BYTES
 from tcsched._workloads.sizes import ceil_div
-from tcsched._workloads.views import MIN_ASYNC_BYTES
 
 WORD_BYTES = 4
 
@@ -86,7 +86,7 @@ def copy_registers(access: Access, role: Role, plan: CopyPlan) -> int:
     lines, vectors = plan.loads
     own, reduction = (lines, vectors) if plan.kind.along == Role.REDUCTION else (vectors, lines)
     own_state = own // 2 if access.stride(role) is not None else own * (2 + len(access.bounds))
-    digits = len(access.digits[Role.REDUCTION])
-    k_state = reduction // 2 if access.stride(Role.REDUCTION) is not None else reduction * (1 + digits)
+    sub_axes = len(access.sub_axes[Role.REDUCTION])
+    k_state = reduction // 2 if access.stride(Role.REDUCTION) is not None else reduction * (1 + sub_axes)
     in_flight = 0 if plan.kind.is_async else lines * vectors * ceil_div(plan.kind.vector * access.itemsize, WORD_BYTES)
     return own_state + k_state + in_flight * 3 // 2 + lines * vectors // 2

@@ -4,7 +4,7 @@ from tcsched._configs.copies import copy_registers, plan_copy
 from tcsched._configs.rules import TemplateRules, accumulator_registers, is_power_of_two
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.views import GemmView
 
 MMA_M, MMA_N = 16, 8
 MMA_K_BYTES = 32  # m16n8k16 for float16, m16n8k32 for int8

@@ -7,9 +7,9 @@ from typing import ClassVar
 from tcsched._gpus import MAX_GRID_X, MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, Gpu
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import ceil_div
-from tcsched._workloads.views import GemmView
 
 WARP = 32
 COMMON_KEYS = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")

@@ -8,9 +8,9 @@ from tcsched._configs.space_files import Space, load_spaces
 from tcsched._gpus import Gpu
 from tcsched._legality import require_legal
 from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.views import GemmView, view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import ceil_div
-from tcsched._workloads.views import GemmView, view_of
 
 # Splitting pays only while SMs would be idle, and while each part still has a pipeline's worth of work.
 _MOST_BLOCKS_PER_SM_WHEN_SPLIT = 4

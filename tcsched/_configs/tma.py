@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tcsched._runtime.kernel import TensorMap
-from tcsched._workloads.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
 from tcsched._workloads.sizes import known_factor, product
 
 
@@ -34,7 +34,7 @@ class TmaLayout:
         )
 
     def _extent(self, role: Role) -> int:
-        return known_factor(product(digit.extent for digit in self.access.digits[role]))
+        return known_factor(product(sub_axis.extent for sub_axis in self.access.sub_axes[role]))
 
     def _stride_bytes(self, role: Role) -> int:
         # A single line has no stride of its own, and any valid one will do.

@@ -7,8 +7,8 @@ from tcsched._configs.rules import WARP, TemplateRules, accumulator_registers, o
 from tcsched._configs.tma import is_plain, tma_fault
 from tcsched._gpus import MAX_REGISTERS_PER_THREAD, Gpu
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
-from tcsched._workloads.access import VECTOR_BYTES, Role
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.views import GemmView
 
 WARPGROUP_WARPS = 4
 WARPGROUP = WARPGROUP_WARPS * WARP

@@ -6,10 +6,10 @@ from tcsched._configs.copies import WORD_BYTES, CopyPlan, copy_kind, copy_regist
 from tcsched._configs.rules import COMMON_KEYS, WARP, TemplateRules, accumulator_registers, is_power_of_two
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.access import Access, Role
 from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.gemm.access import Access, Role
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import ceil_div
-from tcsched._workloads.views import GemmView
 
 FRAGMENT_K = 16
 FRAGMENT_N_BY_M = {8: 32, 16: 16, 32: 8}

@@ -11,9 +11,10 @@ from tcsched._cost.model import estimate_seconds, shipped_model
 from tcsched._errors import IllegalConfig
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.records import Matmul, Workload
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import GemmView, view_of
+from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.views import GemmView, view_of
 
 _PLAIN_WORKLOAD = Matmul(m=256, n=256, k=256)  # if a template declines this, it is the GPU that it declines
 _REGISTERS_BESIDE_SUMS = 64

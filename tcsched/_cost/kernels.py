@@ -11,12 +11,12 @@ from tcsched._configs.rules import COMMON_KEYS
 from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.access import Access, Role
 from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.epilogue import SMOOTH_ACTIVATIONS
+from tcsched._workloads.gemm.access import Access, Role
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import bind
-from tcsched._workloads.views import view_of
 
 # The share of the data sheet's peak that warp-level instructions reach, where it is meant for wgmma or tcgen05.
 _WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
@@ -187,7 +187,7 @@ def _run(access: Access, along: Role, side: np.ndarray, workload: Workload) -> n
     """How many elements of a tile follow one another in memory, when it spans `side` along this index."""
     if not access.is_contiguous_along(along):
         return np.ones_like(side)
-    line = bind(access.digits[along][-1].extent, workload.extents)
+    line = bind(access.sub_axes[along][-1].extent, workload.extents)
     if access.stride(along) == 1:
         return np.where(side >= line, np.inf, side)  # whole rows run on into each other
     return np.minimum(side, line)

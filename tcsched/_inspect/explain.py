@@ -10,7 +10,7 @@ from tcsched._gpus import Gpu
 from tcsched._inspect.facts import facts_of
 from tcsched._inspect.kernels import chosen_kernels
 from tcsched._runtime.kernel import Kernel
-from tcsched._strategy.choice import ORDINARY_PATH, Choice, choose
+from tcsched._strategy.choice import FALLBACK, Choice, choose
 from tcsched._workloads.records import Workload
 
 
@@ -22,7 +22,7 @@ def explain(
     served = [workload for workload, _ in counted if workload not in declined]
     entries = {kernel.workload: _served(choice, kernel, source) for choice, kernel in chosen_kernels(served, gpu, log)}
     for workload, reason in declined.items():
-        entries[workload] = {"implementation": ORDINARY_PATH, "origin": None, "reason": reason}
+        entries[workload] = {"implementation": FALLBACK, "origin": None, "reason": reason}
     macs = {workload: workload.macs * count for workload, count in counted}
     return {
         "gpu": gpu.name,

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from tcsched._configs.rules import WARP
 from tcsched._gpus import REGISTERS_PER_SM
 from tcsched._runtime.kernel import Kernel
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.sizes import ceil_div, round_up
-from tcsched._workloads.tiles import Tiles
-from tcsched._workloads.views import view_of
 
 # An SM's registers are split among its four schedulers, and a warp takes them eight a thread at a time.
 _SCHEDULERS = 4

@@ -10,7 +10,8 @@ import tvm_ffi
 from tvm import relax
 
 from tcsched._relax.graph import Dim, simplified
-from tcsched._workloads.records import Conv, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.records import Workload
 
 # An axis counts at this size, or the nearest that its range allows, wherever work is added up.
 _NOMINAL_AXIS = 64

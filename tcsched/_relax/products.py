@@ -24,7 +24,9 @@ from tcsched._relax.graph import (
 )
 from tcsched._relax.layout import permuted, spatial_letters, transposed_from
 from tcsched._workloads.dtypes import canonical_dtype
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS
 
 _STEM_CHANNELS, _PADDED_STEM_CHANNELS = 3, 4

@@ -6,7 +6,7 @@ from typing import Any
 
 from tcsched._configs.complete import describe
 from tcsched._relax.survey import Site
-from tcsched._strategy.choice import ORDINARY_PATH, Choice, count_hits
+from tcsched._strategy.choice import FALLBACK, Choice, count_hits
 from tcsched._workloads.records import Workload
 
 TABLE_COLUMNS = ("workload", "count", "implementation", "origin", "config, or why not")
@@ -37,7 +37,7 @@ def _entries(placement: Placement) -> list[dict[str, Any]]:
     site = placement.site
     if not placement.choices:
         workload = str(site.workloads[0]) if site.workloads else site.operator
-        facts = {"implementation": ORDINARY_PATH, "origin": "default", "reason": placement.declined}
+        facts = {"implementation": FALLBACK, "origin": "default", "reason": placement.declined}
         return [{"workload": workload, **facts, "config": None, "log": None}]
     keys = ("implementation", "origin", "reason", "config", "log")
     return [

@@ -31,10 +31,10 @@ def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu") -> Mod
     if manifest.machine != platform.machine():
         raise Refused(f"{str(path)!r} is for an {manifest.machine} host, and this one is {platform.machine()}.")
     if device == "emulator":
-        from tcsched.emulator._driver import call_on_stand_in
+        from tcsched.emulator._driver import call_on_mock_driver
 
         gpu = resolve_gpu(manifest.gpu if manifest.gpu in GPUS else manifest.arch)
-        outputs, launches = call_on_stand_in(gpu, _run_and_count, path.resolve(), manifest.arch, arrays)
+        outputs, launches = call_on_mock_driver(gpu, _run_and_count, path.resolve(), manifest.arch, arrays)
     else:
         if fault := why_no_gpu(manifest.arch):
             raise Refused(f"{fault} The emulator needs no GPU: use --device emulator.")

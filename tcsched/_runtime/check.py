@@ -16,12 +16,12 @@ from tcsched._runtime.arguments import POISON
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.kernel import Kernel
 from tcsched._workloads.dtypes import is_integer
-from tcsched._workloads.points import allowed_range_at, spread_points
+from tcsched._workloads.gemm.points import allowed_range_at, spread_points
+from tcsched._workloads.gemm.reference import allowed_range
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.reference import allowed_range
 from tcsched._workloads.samples import Draw, outside_range, sample_inputs
-from tcsched._workloads.tiles import Tiles
-from tcsched._workloads.views import view_of
 
 # About a second of the emulator or of NumPy, for each input.
 MACS_AT_MOST = 2**30

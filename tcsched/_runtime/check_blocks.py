@@ -13,8 +13,8 @@ import numpy as np
 from tcsched._errors import Failed
 from tcsched._runtime.emulated import Emulation, emulate
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Kernel
-from tcsched._workloads.records import Conv
-from tcsched._workloads.tiles import Tiles
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.tiles import Tiles
 from tcsched.emulator._sampling import sample_blocks
 
 _FEWEST_TILES, _MOST_TILES = 4, 24

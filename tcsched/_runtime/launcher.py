@@ -50,7 +50,7 @@ class LoadedKernel:
         require_fit(kernel, device.info)
         self.device, self.kernel = device, kernel
         cuda = device.cuda
-        image = kernel.ptx.encode() + b"\0" if device.info.is_stand_in else kernel.cubin
+        image = kernel.ptx.encode() + b"\0" if device.info.is_mock else kernel.cubin
         with device.current():
             self._module = checked(cuda.cuModuleLoadData(image), f"loading the kernel for {kernel.workload}")
             self._functions = [self._function(launch.name, launch.shared_bytes) for launch in kernel.launches]

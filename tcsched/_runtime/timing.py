@@ -93,7 +93,7 @@ def wall_time(device: Device, call: Call, *, budget_seconds: float = 0.05) -> Ti
 
 
 def _require_clock(device: Device) -> None:
-    if device.info.is_stand_in:
+    if device.info.is_mock:
         raise Refused(f"the {device.info.name} is the emulator, which gives no times. Measure on a real GPU.")
 
 

@@ -18,7 +18,9 @@ from tcsched._runtime.check import large_inputs
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.timing import Call, Timing, time_calls
 from tcsched._workloads.epilogue import Step
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from tcsched._strategy.registry import Implementation, Shortlist, nothing_serves
 from tcsched._workloads.records import Workload
 
 USER_LOG, SHIPPED_LOG = "user", "shipped"
-ORDINARY_PATH = "tvm"  # what reports call the implementation of an operator that was declined
+FALLBACK = "tvm"  # what reports call the implementation of an operator that was declined
 _MOST_RECORDS_NAMED = 8
 
 

@@ -9,9 +9,9 @@ from tcsched._configs.templates import TEMPLATES
 from tcsched._errors import IllegalConfig, IllegalWorkload, Refused, unknown
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS
-from tcsched._workloads.views import view_of
 
 EVERY_OPERATOR = "*"
 ABOVE_TEMPLATES = 30

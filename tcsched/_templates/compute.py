@@ -8,7 +8,9 @@ from tvm import te, tirx
 
 from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import Step
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import bind
 
 WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the product's stage, with the workload's spec

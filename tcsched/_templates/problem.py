@@ -11,10 +11,10 @@ from tvm import te, tirx
 from tcsched._errors import Refused
 from tcsched._runtime.kernel import Launch
 from tcsched._templates.compute import WORKLOAD_ATTRIBUTE
-from tcsched._workloads.access import Access
+from tcsched._workloads.gemm.access import Access
+from tcsched._workloads.gemm.views import GemmView, view_of
 from tcsched._workloads.records import TensorSpec
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.views import GemmView, view_of
 
 
 @dataclass(frozen=True)

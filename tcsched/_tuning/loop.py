@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcsched._log.read import read_log
-from tcsched._tuning.rig import Rig, Trial
+from tcsched._tuning.measurer import Measurer, Trial
 from tcsched._tuning.tally import FINAL_ROUNDS, finalists
 from tcsched._tuning.task import Task, history_of
 
@@ -31,51 +31,54 @@ class Budget:
         return MEASURED_TRIALS if self.seconds is None else math.inf
 
 
-def run_loop(rig: Rig, groups: Sequence[Sequence[Task]], budget: Budget, started: float) -> None:
+def run_loop(measurer: Measurer, groups: Sequence[Sequence[Task]], budget: Budget, started: float) -> None:
     """A group is one model's tasks, which share their trials. `started` is a `time.monotonic()`."""
     tasks = [task for group in groups for task in group]
     seconds = math.inf if budget.seconds is None else budget.seconds
-    if rig.gives_times:
-        _search(rig, groups, budget, started + _SEARCH_SHARE_OF_TIME * seconds)
+    if measurer.gives_times:
+        _search(measurer, groups, budget, started + _SEARCH_SHARE_OF_TIME * seconds)
         for _ in range(FINAL_ROUNDS):
             for task in sorted(tasks, key=lambda task: -task.total_seconds):
                 again = [task.trial(record.config, final=True) for record in finalists(task.records)]
-                _run(rig, [task], again, started + seconds)
+                _run(measurer, [task], again, started + seconds)
     else:
-        _estimate(rig, tasks, budget, started + seconds)
+        _estimate(measurer, tasks, budget, started + seconds)
 
 
-def _run(rig: Rig, tasks: Sequence[Task], trials: Sequence[Trial], deadline: float) -> int:
+def _run(measurer: Measurer, tasks: Sequence[Task], trials: Sequence[Trial], deadline: float) -> int:
     task_of = {task.workload: task for task in tasks}
-    results = rig.run(trials, deadline)
+    results = measurer.run(trials, deadline)
     for trial, record in results:
         task_of[trial.workload].tell(record)
     return len(results)
 
 
-def _estimate(rig: Rig, tasks: Sequence[Task], budget: Budget, deadline: float) -> None:
+def _estimate(measurer: Measurer, tasks: Sequence[Task], budget: Budget, deadline: float) -> None:
     """With no times to learn from, the cost model's order stands, and each workload gets the same number."""
     trials = int(budget.trials_each(timed=False))
     if budget.seconds is not None:
-        _run(rig, tasks, [trial for task in tasks for trial in task.best_estimated(1 - task.tried)], deadline)
-    _run(rig, tasks, [trial for task in tasks for trial in task.best_estimated(trials - task.tried)], deadline)
+        _run(measurer, tasks, [trial for task in tasks for trial in task.best_estimated(1 - task.tried)], deadline)
+    _run(measurer, tasks, [trial for task in tasks for trial in task.best_estimated(trials - task.tried)], deadline)
     while budget.trials is None:
         unserved = [task for task in tasks if task.best is None and task.tried < MEASURED_TRIALS]
-        if not _run(rig, tasks, [trial for task in unserved for trial in task.best_estimated(trials)], deadline):
+        if not _run(measurer, tasks, [trial for task in unserved for trial in task.best_estimated(trials)], deadline):
             break
 
 
-def _search(rig: Rig, groups: Sequence[Sequence[Task]], budget: Budget, deadline: float) -> None:
+def _search(measurer: Measurer, groups: Sequence[Sequence[Task]], budget: Budget, deadline: float) -> None:
     each = budget.trials_each(timed=True)
-    batch = max(_BATCH, 2 * rig.runner.width)
+    batch = max(_BATCH, 2 * measurer.runner.width)
     while time.monotonic() < deadline:
         turns = [turn for group in groups if (turn := next_turn(group, each))]
         if not turns:
             break
         _, task, allowance = min(turns, key=lambda turn: turn[0])
-        count = int(min(allowance, batch if task.tried else max(_FIRST_BATCH, rig.runner.width)))
+        count = int(min(allowance, batch if task.tried else max(_FIRST_BATCH, measurer.runner.width)))
         if not _run(
-            rig, [task], task.searched(count, budget.seed, lambda: history_of(rig.gpu, read_log(rig.log))), deadline
+            measurer,
+            [task],
+            task.searched(count, budget.seed, lambda: history_of(measurer.gpu, read_log(measurer.log))),
+            deadline,
         ):
             break
 

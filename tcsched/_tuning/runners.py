@@ -37,12 +37,12 @@ class Runner(Protocol):
 
 
 def gives_times(runner: Runner) -> bool:
-    return runner.device is not None and not runner.device.is_stand_in
+    return runner.device is not None and not runner.device.is_mock
 
 
 def trial_limit(kernel: Kernel, device: DeviceFacts | None) -> float:
     """The seconds after which a trial counts as hung."""
-    if device is None or device.is_stand_in:
+    if device is None or device.is_mock:
         return _EMULATED_TRIAL_SECONDS
     workload = kernel.workload
     gigabytes = sum(tensor.nbytes_at(workload.extents) for tensor in (*workload.inputs, workload.output)) / 1e9

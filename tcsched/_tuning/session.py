@@ -16,8 +16,8 @@ from tcsched._log.record import ESTIMATED, MEASURED, OK
 from tcsched._strategy.choice import choose
 from tcsched._tuning.compiler import Compiler
 from tcsched._tuning.loop import Budget, run_loop
+from tcsched._tuning.measurer import Builder, Measurer
 from tcsched._tuning.progress import Progress, Silent, counted
-from tcsched._tuning.rig import Builder, Rig
 from tcsched._tuning.runners import Runner, emulator_runner, gives_times, gpu_runner
 from tcsched._tuning.tally import failures_by_cause
 from tcsched._tuning.task import Task
@@ -43,7 +43,7 @@ def local_runner(gpu: Gpu, *, must_measure: bool) -> tuple[Runner, str | None]:
     else:
         device = runner.device
         assert device is not None
-        if device.is_stand_in:
+        if device.is_mock:
             reason = f"the {device.name} gives no times."
         elif device.capability != gpu.capability:
             reason = f"this machine's {device.name} is sm_{device.capability}, and {gpu} is {gpu.arch}."
@@ -69,7 +69,7 @@ def run_session(
     started, timed, progress = time.monotonic(), gives_times(runner), progress or Silent()
     # Times are logged under the name of the GPU that gave them, which need not be the one that was asked for.
     tuned_gpu = runner.device.gpu if timed and runner.device else gpu
-    with Rig(tuned_gpu, make_builder(tuned_gpu), runner, log, progress.advance) as rig:
+    with Measurer(tuned_gpu, make_builder(tuned_gpu), runner, log, progress.advance) as measurer:
         known = open_log(log) if log.exists() else Log(log, [], [])
         task_groups = [[Task(*pair, tuned_gpu, spaces, known, timed=timed) for pair in group] for group in groups]
         tasks = [task for group in task_groups for task in group]
@@ -77,15 +77,15 @@ def run_session(
         device = runner.device.name if runner.device else "emulator"
         doing = f"measuring on the {device}" if timed else f"estimating for {gpu}, checking on the {device}"
         progress.start(doing, _trials_ahead(task_groups, budget.trials_each(timed)))
-        run_loop(rig, task_groups, budget, started)
+        run_loop(measurer, task_groups, budget, started)
     written = read_log(log)
     report = {
         "gpu": tuned_gpu.name,
         "log": str(log),
         "origin": MEASURED if timed else ESTIMATED,
         "device": device,
-        "trials": len(rig.records),
-        "failures": failures_by_cause(rig.records),
+        "trials": len(measurer.records),
+        "failures": failures_by_cause(measurer.records),
         "elapsed_seconds": round(time.monotonic() - started, 1),
         "workloads": [_task_report(task, written) for task in tasks],
     }

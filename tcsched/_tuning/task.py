@@ -13,7 +13,7 @@ from tcsched._log.read import Log, shipped_logs, workload_of
 from tcsched._log.record import MEASURED, Record, config_key
 from tcsched._runtime.kernel import Config
 from tcsched._strategy.registry import shortlist
-from tcsched._tuning.rig import Trial
+from tcsched._tuning.measurer import Trial
 from tcsched._tuning.search import Observation, Search
 from tcsched._tuning.tally import believed, best_of
 from tcsched._workloads.records import Workload

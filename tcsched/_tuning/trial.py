@@ -42,7 +42,7 @@ class DeviceFacts(NamedTuple):
     capability: int
     sms: int
     driver_version: int
-    is_stand_in: bool
+    is_mock: bool
 
     @property
     def gpu(self) -> Gpu:
@@ -56,7 +56,7 @@ class DeviceFacts(NamedTuple):
 def device_facts() -> DeviceFacts:
     """Raises NoGpu."""
     device = local_device()
-    return DeviceFacts(device.name, device.capability, device.sms, device.driver_version, device.is_stand_in)
+    return DeviceFacts(device.name, device.capability, device.sms, device.driver_version, device.is_mock)
 
 
 def open_gpu() -> None:
@@ -74,7 +74,7 @@ def gpu_trial(kernel: Kernel, final: bool) -> Outcome:
         if not final and (fault := check_kernel(kernel, "gpu").fault):
             return Outcome(WRONG, fault)
         device = open_device()
-        if device.info.is_stand_in:
+        if device.info.is_mock:
             return Outcome(OK)
         with StagedKernel(device, kernel, _timing_inputs(kernel.workload.at())) as staged:
             timings = [staged.time() for _ in range(_FINAL_TIMINGS if final else 1)]

@@ -8,8 +8,8 @@ from typing import TypeAlias
 import numpy as np
 
 from tcsched._workloads.dtypes import is_integer
+from tcsched._workloads.gemm.reference import allowed_range
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.reference import allowed_range
 
 _INT8_SPREAD = 74  # the standard deviation of uniform int8 values
 

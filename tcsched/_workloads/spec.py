@@ -8,7 +8,9 @@ from typing import Any
 from tcsched._errors import Refused, unknown
 from tcsched._workloads.dtypes import canonical_dtype
 from tcsched._workloads.epilogue import parse_epilogue
-from tcsched._workloads.records import SPATIAL_LETTERS, Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 
 _DTYPE_KEYS = ("dtype", "weight_dtype", "accumulate", "out")
 _COMMON_KEYS = (*_DTYPE_KEYS, "epilogue", "dynamic")

@@ -7,7 +7,9 @@ import tvm
 from tvm.topi.nn.utils import get_pad_tuple
 
 from tcsched._errors import IllegalWorkload
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 
 # A config is chosen for these values of the extents that Relay leaves open.
 _TYPICAL_MATRIX_EXTENT = 128

@@ -10,7 +10,8 @@ from tcsched._errors import IllegalWorkload, Refused
 from tcsched._legality import require_legal
 from tcsched._templates.compute import define
 from tcsched._workloads.epilogue import Step, parse_epilogue
-from tcsched._workloads.records import Conv, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import from_keys
 
 # A config is chosen for these values of an extent that is a variable. The kernel serves any value.

@@ -24,7 +24,7 @@ from tcsched._runtime.staged import StagedKernel
 from tcsched._runtime.timing import Timing
 from tcsched._runtime.vendor import VendorTiming
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 from tests.verify.test_check import writing_nothing
 from tests.verify.test_commands import SPEC
 
@@ -76,8 +76,8 @@ def test_without_a_gpu_every_form_says_that_the_times_are_estimates(capsys):
     assert not [attrs for _, attrs in page.tags if "src" in attrs or attrs.get("href", "#")[0] != "#"]
 
 
-def bench_on_the_stand_in():
-    """First as it is, and then with a made-up clock, since the stand-in gives no times."""
+def bench_on_the_mock_driver():
+    """First as it is, and then with a made-up clock, since the mock driver gives no times."""
 
     def printed(*options):
         with contextlib.redirect_stdout(io.StringIO()) as text:
@@ -97,7 +97,7 @@ def bench_on_the_stand_in():
 
 
 def test_on_a_gpu_it_shows_device_wall_and_library_times():
-    plain, table = call_on_stand_in("a100", bench_on_the_stand_in)
+    plain, table = call_on_mock_driver("a100", bench_on_the_mock_driver)
     assert (plain["timing"], plain["device"]) == ("estimated", None)
     for expected in ("4.0 ±1.0%", "9.0 ±5.0%", "cuBLAS", "6.0 ±2.0%", "1.50×", "Measured on the NVIDIA A100"):
         assert expected in table

@@ -5,7 +5,7 @@ import pytest
 from tcsched._gpus import GPUS
 from tcsched._runtime.check import check_kernel
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 
 pytestmark = pytest.mark.peers
 
@@ -32,4 +32,4 @@ def test_every_entrant_matches_numpy(spec, gpu, peers):
     found = entrants(as_workload(spec), GPUS[gpu], tile, wgmma=on_hopper, timed=True)
     kernels = {entrant.name: entrant.kernel for entrant in found if entrant.kernel}
     assert peers < set(kernels)
-    assert call_on_stand_in(gpu, faults, kernels) == dict.fromkeys(kernels)
+    assert call_on_mock_driver(gpu, faults, kernels) == dict.fromkeys(kernels)

@@ -12,7 +12,7 @@ from tcsched._configs.templates import rules_of
 from tcsched._export.source import function_name
 from tcsched._log.record import Record
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import stand_in_environment
+from tcsched.emulator._driver import mock_driver_environment
 from tcsched.emulator._driver.environment import FOLDER
 from tests.runtime.kernels import kernel_of
 
@@ -44,7 +44,7 @@ def program(tmp_path_factory):
     ],
 )
 def test_a_c_program_gets_the_right_result_or_a_reason(program, gpu, driver_version, printed):
-    environment = stand_in_environment(gpu, driver_version=driver_version)
+    environment = mock_driver_environment(gpu, driver_version=driver_version)
     done = subprocess.run([program], env=environment, capture_output=True, text=True)
     assert printed in done.stdout
     assert done.returncode == (0 if "right" in printed else 1)

@@ -1,4 +1,4 @@
-"""The exported functions of every template, plain and packed. Those named `child_...` run on the stand-in driver."""
+"""The exported functions of every template, plain and packed. Those named `child_...` run on the mock driver."""
 
 import ctypes
 import functools
@@ -11,7 +11,7 @@ import pytest
 from tcsched._export.source import function_name
 from tcsched._export.write import write_kernels
 from tcsched._runtime.gpu import open_device
-from tcsched.emulator._driver import call_on_stand_in, launch_counts
+from tcsched.emulator._driver import call_on_mock_driver, launch_counts
 from tests.runtime.kernels import CASES, assert_right, inputs_of, kernel_of, names_for
 
 BAD_ADDRESS, BAD_EXTENT, OVERLAP, INVALID_CONTEXT, INVALID_HANDLE = -1, -2, -3, 201, 400
@@ -64,7 +64,7 @@ def child_calls_plainly(library, jobs):
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 def test_plain_functions_give_the_right_result(gpu, library_for):
     names = names_for(gpu)
-    outputs = call_on_stand_in(gpu, child_calls_plainly, library_for(gpu), list(map(job_of, names)))
+    outputs = call_on_mock_driver(gpu, child_calls_plainly, library_for(gpu), list(map(job_of, names)))
     for name, output in zip(names, outputs, strict=True):
         assert_right(name, output)
 
@@ -89,7 +89,7 @@ def child_misuses(library, split_job, dynamic_job, conv_job):
 
 def test_bad_arguments_get_a_status_and_no_launch(library_for):
     jobs = map(job_of, ["workspace", "extents", "opt_in"])
-    assert not call_on_stand_in("a100", child_misuses, library_for("a100"), *jobs)
+    assert not call_on_mock_driver("a100", child_misuses, library_for("a100"), *jobs)
 
 
 def child_calls_packed(library, jobs):
@@ -124,7 +124,7 @@ def child_calls_packed(library, jobs):
 @pytest.mark.parametrize("gpu", ["a100", "h100"])
 def test_packed_functions_take_dlpack_tensors_on_the_gpu_or_the_host(gpu, library_for):
     names = names_for(gpu)
-    outputs = call_on_stand_in(gpu, child_calls_packed, library_for(gpu), list(map(job_of, names)))
+    outputs = call_on_mock_driver(gpu, child_calls_packed, library_for(gpu), list(map(job_of, names)))
     for name, output in zip(names, outputs, strict=True):
         assert_right(name, output)
 
@@ -168,5 +168,5 @@ def test_a_relay_era_call_on_gpu_tensors_uses_tvms_stream_and_pool(library_for, 
     host = str(tmp_path / "host.so")
     subprocess.run(["cc", "-shared", "-fPIC", Path(__file__).with_name("relay_host.c"), "-o", host], check=True)
     assert_right(
-        "workspace", call_on_stand_in("a100", child_plays_relay, library_for("a100"), host, job_of("workspace"))
+        "workspace", call_on_mock_driver("a100", child_plays_relay, library_for("a100"), host, job_of("workspace"))
     )

@@ -8,7 +8,7 @@ import pytest
 import tcsched
 from tcsched._configs.space_files import shipped_space
 from tcsched._runtime.check import check_kernel
-from tcsched._workloads.reference import reference
+from tcsched._workloads.gemm.reference import reference
 from tests.kernels.support import GPUS, assert_right, build
 
 every_template = pytest.mark.parametrize("template", GPUS)

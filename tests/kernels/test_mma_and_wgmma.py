@@ -10,9 +10,9 @@ from tcsched._gpus import resolve_gpu
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.kernel import TensorMap
 from tcsched._strategy.choice import choose
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.views import view_of
 from tests.kernels.support import assert_right, build
 
 RESNET_3X3 = "conv2d:n=1,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OHWI"

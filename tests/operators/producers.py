@@ -1,4 +1,4 @@
-"""DLPack producers on device memory that behave as PyTorch, CuPy and JAX do on a GPU. Use them on the stand-in driver.
+"""DLPack producers on device memory that behave as PyTorch, CuPy and JAX do on a GPU. Use them on the mock driver.
 
 Each keeps the rules that its model has: who owns the stream, which capsule it gives, and what it refuses.
 """

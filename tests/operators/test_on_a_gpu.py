@@ -1,4 +1,4 @@
-"""The operators on device memory, through the stand-in driver. Each function below runs in a child process."""
+"""The operators on device memory, through the mock driver. Each function below runs in a child process."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +9,7 @@ import tcsched
 from tcsched._operators import plan
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.launcher import LoadedKernel
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 from tests.operators import producers
 from tests.operators.support import K, M, N, conv_nchw, integers, product
 
@@ -120,11 +120,11 @@ def use_tvm():
 
 
 def test_tensors_that_behave_as_those_of_pytorch_cupy_and_jax():
-    call_on_stand_in("a100", use_producers)
+    call_on_mock_driver("a100", use_producers)
 
 
 def test_tvm_tensors_streams_and_threads():
-    call_on_stand_in("a100", use_tvm)
+    call_on_mock_driver("a100", use_tvm)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,7 @@ from tcsched._relax.ordinary import keep_precision
 from tcsched._relax.rewrites import prepare
 from tcsched._relax.running import execute
 from tcsched._relax.survey import find_sites
-from tcsched._workloads.reference import reference
+from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.spec import as_workload
 
 A100 = GPUS["a100"]

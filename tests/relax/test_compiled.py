@@ -1,4 +1,4 @@
-"""Models compiled for real, exported, and run by TVM's own runtime on the stand-in driver."""
+"""Models compiled for real, exported, and run by TVM's own runtime on the mock driver."""
 
 import shutil
 import sys
@@ -11,7 +11,7 @@ from tvm import relax
 import tcsched
 from tcsched._relax.running import execute, run_model
 from tcsched._toolchain.nvrtc import fatbin
-from tcsched.emulator._driver import call_on_stand_in, launch_counts, run_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver, launch_counts, run_on_mock_driver
 from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, reals
 
 X, W, BIAS = integers(24, 256), integers(256, 40, seed=1), integers(40)
@@ -125,7 +125,7 @@ def test_one_library_serves_every_batch_and_length(tmp_path):
     compiled = tcsched.compile(model(body, (("batch", "length", 16), "float16")), "a100", tmp_path / "dynamic.so")
     assert compiled.report["tensor_core_share"] == 1
     inputs = [integers(*sizes, 16, limit=1) for sizes in ((1, 1), (3, 7), (2, 65), (9, 250))]
-    results = call_on_stand_in("a100", _run_at_sizes, str(compiled.path), inputs)
+    results = call_on_mock_driver("a100", _run_at_sizes, str(compiled.path), inputs)
     for x, (found, _) in zip(inputs, results, strict=True):
         x = x.astype(float)
         np.testing.assert_array_equal(found, abs((x @ weight @ x.transpose(0, 2, 1)).clip(-1, 1) @ x))
@@ -175,12 +175,12 @@ def _call_with_a_view(path):
 def test_a_misaligned_view_is_an_error_before_any_launch(tmp_path):
     compiled = tcsched.compile(model(layer, X), "a100", tmp_path / "layer.so")
     with pytest.raises(ValueError, match=r"16-byte boundary|byte_offset"):
-        call_on_stand_in("a100", _call_with_a_view, str(compiled.path))
+        call_on_mock_driver("a100", _call_with_a_view, str(compiled.path))
 
 
 PLAIN_TVM = """
 import sys
-sys.modules["torch"] = None  # a CUDA build would load the real libcudart ahead of the stand-in
+sys.modules["torch"] = None  # a CUDA build would load the real libcudart ahead of the mock driver
 import numpy as np
 import tvm
 
@@ -200,7 +200,7 @@ def test_the_pipeline_is_known_to_tvm_with_nothing_set_and_uses_no_other_compile
 
     (tmp_path / "mod.json").write_text(tvm.ir.save_json(model(body, X)))
     np.save(tmp_path / "x.npy", X)
-    run_on_stand_in([sys.executable, "-c", PLAIN_TVM, "mod.json", "x.npy"], "a100", cwd=tmp_path, check=True)
+    run_on_mock_driver([sys.executable, "-c", PLAIN_TVM, "mod.json", "x.npy"], "a100", cwd=tmp_path, check=True)
     np.testing.assert_array_equal(np.load(tmp_path / "x.npy"), LAYER_OUTPUT)
 
 
@@ -249,9 +249,9 @@ def _compile_check_and_run(mod_json, path):
 
 def test_with_a_driver_the_gpu_is_used_and_the_library_holds_code_too(tmp_path):
     path = tmp_path / "local.so"
-    report, found = call_on_stand_in("l4", _compile_check_and_run, tvm.ir.save_json(model(layer, X)), path)
+    report, found = call_on_mock_driver("l4", _compile_check_and_run, tvm.ir.save_json(model(layer, X)), path)
     assert (report["arch"], report["check"]["device"], report["check"]["ok"]) == ("sm_89", "gpu", True)
     np.testing.assert_array_equal(found, LAYER_OUTPUT)
     assert b"__global__" not in path.read_bytes()
     with pytest.raises(tcsched.TcschedError, match=r"compiled for sm_89.*is sm_75"):
-        call_on_stand_in("t4", run_model, path, {"x": X})
+        call_on_mock_driver("t4", run_model, path, {"x": X})

@@ -1,4 +1,4 @@
-"""Relay graphs that run our kernels on the stand-in driver, and the rest on the host."""
+"""Relay graphs that run our kernels on the mock driver, and the rest on the host."""
 
 import ctypes
 import json
@@ -15,7 +15,7 @@ from tvm import relay
 from tvm.contrib import graph_executor
 
 import tcsched.relay
-from tcsched.emulator._driver import launch_counts, run_on_stand_in, stand_in_environment
+from tcsched.emulator._driver import launch_counts, mock_driver_environment, run_on_mock_driver
 from tcsched.emulator._driver.environment import FOLDER
 
 pytestmark = pytest.mark.relay
@@ -32,16 +32,18 @@ sys.modules["tcsched"] = None
 model = graph_executor.GraphModule(tvm.runtime.load_module("model.so")["default"](tvm.cpu()))
 model.run(x=np.load("x.npy"))
 np.save("y.npy", model.get_output(0).numpy())
-launches = ctypes.CDLL("libcuda.so.1").tcsched_stand_in_launches
+launches = ctypes.CDLL("libcuda.so.1").tcsched_mock_driver_launches
 launches.restype = ctypes.c_char_p
 print(launches().decode())
 """
 
 
 @pytest.fixture(scope="module", autouse=True)
-def on_stand_in():
-    """This TVM has no CUDA of its own, so the stand-in can join this very process."""
-    os.environ.update((key, value) for key, value in stand_in_environment("h100").items() if key.startswith("TCSCHED"))
+def on_mock_driver():
+    """This TVM has no CUDA of its own, so the mock driver can join this very process."""
+    os.environ.update(
+        (key, value) for key, value in mock_driver_environment("h100").items() if key.startswith("TCSCHED")
+    )
     ctypes.CDLL(str(FOLDER / "libcuda.so.1"))
 
 
@@ -89,13 +91,15 @@ def test_an_exported_library_holds_the_logged_kernel_and_matches_numpy(tmp_path)
     library.export_library(tmp_path / "model.so")
     np.save(tmp_path / "x.npy", x)
 
-    done = run_on_stand_in([sys.executable, "-c", DEPLOYED], "h100", cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    done = run_on_mock_driver(
+        [sys.executable, "-c", DEPLOYED], "h100", cwd=tmp_path, stdout=subprocess.PIPE, check=True
+    )
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
     ran = dict(line.split() for line in done.stdout.decode().strip().splitlines())
     assert [ran.pop(name) for name in launches] == ["1", "1"]
     assert {name.split("_")[1] for name in ran} == {"conv2d"}
 
-    failed = run_on_stand_in([sys.executable, "-c", DEPLOYED], "t4", cwd=tmp_path, capture_output=True, text=True)
+    failed = run_on_mock_driver([sys.executable, "-c", DEPLOYED], "t4", cwd=tmp_path, capture_output=True, text=True)
     assert failed.returncode == 1 and "built for another arch" in failed.stderr
 
 

@@ -1,4 +1,4 @@
-"""The code that drives a GPU, run on the stand-in driver. Functions named `child_...` run in a process on it."""
+"""The code that drives a GPU, run on the mock driver. Functions named `child_...` run in a process on it."""
 
 import dataclasses
 import itertools
@@ -15,7 +15,7 @@ from tcsched._runtime.gpu import open_device
 from tcsched._runtime.launcher import LoadedKernel
 from tcsched._runtime.staged import StagedKernel
 from tcsched._workloads.samples import mismatch, sample_inputs
-from tcsched.emulator._driver import call_on_stand_in, launch_counts, stand_in_environment
+from tcsched.emulator._driver import call_on_mock_driver, launch_counts, mock_driver_environment
 from tcsched.emulator._driver.child import call_in_environment
 from tests.runtime.kernels import assert_right, inputs_of, kernel_of, names_for
 
@@ -33,12 +33,12 @@ def child_calls(calls):
 def test_every_kind_of_kernel_runs_and_leaves_nothing_behind(gpu, capfd):
     names = names_for(gpu)
     calls = [(kernel_of(name), [np.asfortranarray(array) for array in inputs_of(name)]) for name in names]
-    outputs, counts, bytes_held, local = call_on_stand_in(gpu, child_calls, calls)
+    outputs, counts, bytes_held, local = call_on_mock_driver(gpu, child_calls, calls)
     for name, output in zip(names, outputs, strict=True):
         assert_right(name, output)
     assert counts == {launch.name: 1 for name in names for launch in kernel_of(name).launches}
     assert (bytes_held, local) == (0, GPUS[gpu])
-    assert "stand-in CUDA driver" in capfd.readouterr().err
+    assert "mock CUDA driver" in capfd.readouterr().err
 
 
 def child_shares(kernel, jobs):
@@ -74,7 +74,7 @@ def child_shares(kernel, jobs):
 def test_threads_share_a_kernel_with_changing_addresses_and_extents(name, extents):
     kernel = kernel_of(name)
     jobs = [(one, sample_inputs(kernel.workload.at(**one), exact=True, seed=i)) for i, one in enumerate(extents)]
-    for (one, inputs), output in zip(jobs, call_on_stand_in(kernel.gpu, child_shares, kernel, jobs), strict=True):
+    for (one, inputs), output in zip(jobs, call_on_mock_driver(kernel.gpu, child_shares, kernel, jobs), strict=True):
         assert mismatch(kernel.workload.at(**one), inputs, output, exact=True) is None
 
 
@@ -97,13 +97,13 @@ def child_refusals(plain, inputs, hopper, greedy):
 def test_misfits_are_refused_before_a_launch_and_a_later_minor_arch_runs():
     plain = kernel_of("plain")
     greedy = dataclasses.replace(plain, launches=(dataclasses.replace(plain.launches[0], shared_bytes=2**17),))
-    output = call_on_stand_in("a10", child_refusals, plain, inputs_of("plain"), kernel_of("tensor_maps"), greedy)
+    output = call_on_mock_driver("a10", child_refusals, plain, inputs_of("plain"), kernel_of("tensor_maps"), greedy)
     assert_right("plain", output)
 
 
 def test_an_old_driver_is_refused():
     with pytest.raises(NoGpu, match=r"supports CUDA 12\.8, .* 580 or later"):
-        call_in_environment(stand_in_environment("a100", driver_version=12080), local_device)
+        call_in_environment(mock_driver_environment("a100", driver_version=12080), local_device)
 
 
 def child_faults(kernel, inputs):
@@ -118,7 +118,7 @@ def child_faults(kernel, inputs):
 
 
 def test_an_overrun_and_a_fault_are_reported_and_the_fault_lasts():
-    call_on_stand_in("a100", child_faults, kernel_of("plain"), inputs_of("plain"))
+    call_on_mock_driver("a100", child_faults, kernel_of("plain"), inputs_of("plain"))
 
 
 def child_times(kernel, inputs):
@@ -143,9 +143,9 @@ def child_times(kernel, inputs):
         return results, staged.wall_time(budget_seconds=0).samples, staged.run()
 
 
-def test_timing_is_refused_on_the_stand_in_and_replays_short_kernels_as_a_graph():
+def test_timing_is_refused_on_the_mock_driver_and_replays_short_kernels_as_a_graph():
     kernel = kernel_of("tensor_maps")
-    (long, short), wall_samples, output = call_on_stand_in("h100", child_times, kernel, inputs_of("tensor_maps"))
+    (long, short), wall_samples, output = call_on_mock_driver("h100", child_times, kernel, inputs_of("tensor_maps"))
     first, probes, warm_up, samples = 1, 3, 2, 5
     assert long == (timing.Timing(1e-3, 0, samples, 1), first + probes + warm_up + samples)
     assert short[1] == first + probes + 5 * (warm_up + samples)

@@ -41,8 +41,8 @@ def test_the_gpu_and_the_emulator_agree(name, gpu):
 
 @pytest.mark.parametrize(("size", "as_graph"), [(128, True), (8192, False)])
 def test_a_time_is_no_faster_than_the_hardware(size, as_graph, gpu):
-    if local_device().is_stand_in:
-        pytest.skip("the stand-in gives no times")
+    if local_device().is_mock:
+        pytest.skip("the mock driver gives no times")
     kernel = tcsched.build(f"dense:m={size},n={size},k={size}", gpu)
     with StagedKernel(open_device(), kernel, sample_inputs(kernel.workload, exact=False)) as staged:
         timing = staged.time()

@@ -1,4 +1,4 @@
-"""What a TVM user would write. Each runs in a child process on the stand-in driver, with nothing else set."""
+"""What a TVM user would write. Each runs in a child process on the mock driver, with nothing else set."""
 
 import ctypes
 
@@ -52,7 +52,7 @@ def times_itself_with_the_output_first(x):
 
 
 def _view(owner, start):
-    """A 16 × 16 float16 tensor that starts some elements into device memory, which on the stand-in is the host's."""
+    """A 16 × 16 float16 tensor that starts some elements into device memory, which on the mock driver is the host's."""
     memory = (ctypes.c_uint16 * 256).from_address(owner.data_ptr() + 2 * start)
     capsule = np.frombuffer(memory, "float16").reshape(16, 16).__dlpack__()
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)

@@ -5,7 +5,7 @@ import pytest
 
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 from tests.topi import programs
 
 # The function, its options, the spec that they should mean, and the GPU to schedule for.
@@ -54,7 +54,7 @@ def results():
     calls["stages"] = ("with_stock_stages_after_it", X, W, BIAS, SKIP, ROW_COUNTS)
     calls["itself"] = ("times_itself_with_the_output_first", BYTES)
     calls["starts"] = ("calls_at_these_starts", list(STARTS))
-    return call_on_stand_in("a100", programs.each, calls)
+    return call_on_mock_driver("a100", programs.each, calls)
 
 
 @pytest.mark.parametrize("spec", [operator[2] for operator in OPERATORS])

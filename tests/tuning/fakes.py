@@ -1,4 +1,4 @@
-"""Stand-ins for the compiler and the stopwatch, so that the tuner's logic is tested without either."""
+"""Mocks for the compiler and the stopwatch, so that the tuner's logic is tested without either."""
 
 import os
 import threading
@@ -18,7 +18,7 @@ from tcsched._tuning.trial import DeviceFacts, Outcome
 from tcsched._workloads.spec import as_workload
 
 A100 = resolve_gpu("a100")
-PRETEND_A100 = DeviceFacts("NVIDIA A100", 80, 108, 13000, is_stand_in=False)
+PRETEND_A100 = DeviceFacts("NVIDIA A100", 80, 108, 13000, is_mock=False)
 DENSE = "dense:m=128,n=128,k=128"
 
 TINY_SPACE = """\

@@ -56,13 +56,13 @@ def test_without_a_gpu_the_best_estimates_are_logged_as_such(log):
     assert report["workloads"][0]["seconds"] == pytest.approx(favourite.seconds)
 
 
-def test_a_stand_in_never_gives_a_measured_record(log):
-    session(log, Runner(device=DeviceFacts("A100 (tcsched stand-in)", 80, 108, 13000, is_stand_in=True)), trials=2)
+def test_a_mock_driver_never_gives_a_measured_record(log):
+    session(log, Runner(device=DeviceFacts("A100 (tcsched mock driver)", 80, 108, 13000, is_mock=True)), trials=2)
     assert {one["origin"] for one in lines(log)} == {"estimated"}
 
 
 def test_times_are_logged_under_the_gpu_that_gave_them(log):
-    report = session(log, Runner(device=DeviceFacts("NVIDIA A30", 80, 56, 13000, is_stand_in=False)), trials=2)
+    report = session(log, Runner(device=DeviceFacts("NVIDIA A30", 80, 56, 13000, is_mock=False)), trials=2)
     assert {one["gpu"] for one in lines(log)} == {report["gpu"]} == {"a30-56sm"}
     assert "a30-56sm" in choose(as_workload(DENSE), A100, log).reason
 

@@ -29,7 +29,7 @@ from tcsched._tuning.pack.write import write_pack
 from tcsched._tuning.progress import Silent
 from tcsched._tuning.trial import DeviceFacts, Outcome
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import run_on_stand_in, stand_in_environment
+from tcsched.emulator._driver import mock_driver_environment, run_on_mock_driver
 from tests.log.records import lines
 from tests.tuning.fakes import A100, DENSE, Builder, Runner, empty_kernel, pretend_trial
 
@@ -80,7 +80,7 @@ def test_a_pack_checks_its_kernels_without_tvm_and_survives_a_fault(tmp_path, ba
     for absent in ("tvm", "tcsched", "click"):
         assert subprocess.run([bare_python, "-c", f"import {absent}"], cwd=tmp_path, capture_output=True).returncode
     command = [bare_python, "pack.pyz", "--time", "480", "--out", "results", "--json"]
-    done = run_on_stand_in(command, "h100", cwd=tmp_path, capture_output=True, text=True)
+    done = run_on_mock_driver(command, "h100", cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     records = lines(tmp_path / "results" / "records.jsonl")
     status_of = {config_key(one["config"]): one["status"] for one in records}
@@ -94,13 +94,13 @@ def test_a_pack_checks_its_kernels_without_tvm_and_survives_a_fault(tmp_path, ba
     assert main(["log", "merge", str(tmp_path / "results"), "-o", str(tmp_path / "home.jsonl")]) == 0
     assert choose(as_workload(SMALL), H100, tmp_path / "home.jsonl").config in built[2:]
 
-    wrong_gpu = run_on_stand_in(command, "a100", cwd=tmp_path, capture_output=True, text=True)
+    wrong_gpu = run_on_mock_driver(command, "a100", cwd=tmp_path, capture_output=True, text=True)
     assert (wrong_gpu.returncode, "--gpu sm_80" in wrong_gpu.stderr) == (2, True)
 
 
 def test_a_pack_of_the_first_format_still_runs(tmp_path):
     command = [Path(sysconfig.get_path("scripts"), "python"), "-m", "tcsched", "measure", SAMPLE, "--out", tmp_path]
-    done = subprocess.run(command, env=stand_in_environment("a100"), capture_output=True, text=True)
+    done = subprocess.run(command, env=mock_driver_environment("a100"), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "gives no times" in done.stdout
     assert [(one["status"], one["origin"]) for one in lines(tmp_path / "records.jsonl")] == [("ok", "estimated")]
@@ -133,7 +133,7 @@ def test_a_template_that_keeps_hanging_waits_until_the_others_are_done(tmp_path)
         return Outcome("timeout", "planted") if kernel.config["template"] == "wgmma" else pretend_trial(kernel, final)
 
     pack_of(tmp_path / "pack.pyz", [HUGE, f"{HUGE},epilogue=relu"], H100, candidates=8)
-    runner = Runner(wgmma_hangs, DeviceFacts("NVIDIA H100", 90, 132, 13000, is_stand_in=False))
+    runner = Runner(wgmma_hangs, DeviceFacts("NVIDIA H100", 90, 132, 13000, is_mock=False))
     run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: runner)
     templates = [tile["template"] for _, tile, final in runner.calls if not final]
     assert 0 < templates.count("mma") < 14
@@ -145,7 +145,7 @@ def test_a_pack_runs_on_a_sister_gpu_under_that_gpus_name_beside_the_vendors_tim
     pack_of(tmp_path / "pack.pyz", [DENSE], H100, candidates=2)
     row = {"format": 1, "workload": DENSE, "gpu": "h200", "library": "cuBLAS", "seconds": 1.25e-3}
     (tmp_path / "vendor.jsonl").write_text(f'{json.dumps(row)}\n{json.dumps({**row, "gpu": "h100"})}\n{{"form')
-    h200 = Runner(device=DeviceFacts("NVIDIA H200", 90, 132, 13000, is_stand_in=False))
+    h200 = Runner(device=DeviceFacts("NVIDIA H200", 90, 132, 13000, is_mock=False))
     summary = run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: h200)
     assert {one["gpu"] for one in lines(tmp_path / "records.jsonl")} == {"h200"}
     assert read_vendor_times(tmp_path / "vendor.jsonl", "h200") == {DENSE: row}
@@ -193,7 +193,7 @@ def test_a_persistent_kernel_is_timed_on_the_grid_of_the_gpu_that_runs_it(tmp_pa
     )
     spec, spaces, timed = "dense:m=768,n=176,k=64", load_spaces(tmp_path / "one.toml"), []  # 132 tiles
     pack_of(tmp_path / "pack.pyz", [spec], H100, build_kernel, candidates=1, spaces=spaces)
-    pcie = DeviceFacts("NVIDIA H100 PCIe", 90, 114, 13000, is_stand_in=False)
+    pcie = DeviceFacts("NVIDIA H100 PCIe", 90, 114, 13000, is_mock=False)
     runner = Runner(lambda kernel, final: timed.append(kernel) or pretend_trial(kernel, final), pcie)
     run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: runner)
     built_there = build_kernel(as_workload(spec), pcie.gpu, timed[0].config)

@@ -1,4 +1,4 @@
-"""TVM's own tracker and servers, all bound to 127.0.0.1. The servers have the stand-in driver."""
+"""TVM's own tracker and servers, all bound to 127.0.0.1. The servers have the mock driver."""
 
 import contextlib
 import os
@@ -16,7 +16,7 @@ from tcsched._tuning.progress import Silent
 from tcsched._tuning.rpc.link import count_servers
 from tcsched._tuning.rpc.runner import RemoteRunner, remote_runner
 from tcsched._tuning.trial import DeviceFacts
-from tcsched.emulator._driver import stand_in_environment
+from tcsched.emulator._driver import mock_driver_environment
 from tests.log.records import lines
 from tests.tuning.fakes import A100, PRETEND_A100, real_builder, session, tiny_space
 from tests.tuning.test_workers import wait_until
@@ -60,7 +60,7 @@ def start(tmp_path):
 
 def test_two_servers_share_the_trials_and_the_run_outlives_one(tmp_path, start):
     port = int(start(TRACKER).stdout.readline())
-    servers = [start(SERVER, port, env=stand_in_environment("a100")) for _ in range(2)]
+    servers = [start(SERVER, port, env=mock_driver_environment("a100")) for _ in range(2)]
     wait_until(lambda: count_servers(HOST, port, KEY)[1] == 2)
 
     class Killer(Silent):
@@ -76,14 +76,14 @@ def test_two_servers_share_the_trials_and_the_run_outlives_one(tmp_path, start):
     records = lines(tmp_path / "log")
     assert [(one["status"], one["origin"]) for one in records] == [("ok", "estimated")] * 5
     assert len({config_key(one["config"]) for one in records}) == 5
-    assert "stand-in" in report["device"]
+    assert "mock driver" in report["device"]
     wait_until(lambda: count_servers(HOST, port, KEY)[:2] == (1, 1))  # the survivor is free again
 
 
 @pytest.mark.full
 def test_a_wrong_key_a_wrong_gpu_and_the_loss_of_every_server(tmp_path, start):
     port = int(start(TRACKER).stdout.readline())
-    server = start(SERVER, port, env=stand_in_environment("a100"))
+    server = start(SERVER, port, env=mock_driver_environment("a100"))
 
     def connect(key=KEY, gpu=A100, must_measure=False):
         wait_until(lambda: count_servers(HOST, port, KEY)[1] == 1)
@@ -112,7 +112,7 @@ def test_a_bad_address_or_a_tracker_that_is_down_is_refused_at_once():
 
 
 def test_a_server_with_a_gpu_that_is_too_old_is_left_out(monkeypatch):
-    devices = [PRETEND_A100, DeviceFacts("Tesla V100", 70, 80, 13000, is_stand_in=False)]
+    devices = [PRETEND_A100, DeviceFacts("Tesla V100", 70, 80, 13000, is_mock=False)]
     monkeypatch.setattr(RemoteRunner, "_free_servers", lambda *_: 2)
     monkeypatch.setattr(RemoteRunner, "_open", lambda *_: devices.pop())
     runner, note = remote_runner(f"{HOST}:29190", KEY, A100, must_measure=True)

@@ -1,4 +1,4 @@
-"""The code that only a real GPU reaches, run on the stand-in driver with a made-up clock."""
+"""The code that only a real GPU reaches, run on the mock driver with a made-up clock."""
 
 import dataclasses
 import json
@@ -13,7 +13,7 @@ from tcsched._runtime.vendor import VendorTiming
 from tcsched._tuning.pack import vendor
 from tcsched._tuning.trial import gpu_trial
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 from tests.log.records import config
 from tests.tuning.fakes import A100, DENSE
 
@@ -21,7 +21,7 @@ MADE_UP_SECONDS = 0.02
 
 
 def trials_on_a_pretend_gpu(kernel):
-    _cuda.LocalDevice.is_stand_in = False
+    _cuda.LocalDevice.is_mock = False
     timing._seconds_between = lambda *events: MADE_UP_SECONDS
     loadable = dataclasses.replace(kernel, cubin=kernel.ptx.encode() + b"\0")
     unfused = dataclasses.replace(loadable, workload=as_workload(f"{kernel.workload},epilogue=relu"))
@@ -30,7 +30,7 @@ def trials_on_a_pretend_gpu(kernel):
 
 def test_a_kernel_is_timed_only_after_it_passes_and_a_finalist_for_longer():
     kernel = build_kernel(as_workload("dense:m=64,n=64,k=64"), A100, config())
-    first, final, unfused = call_on_stand_in("a100", trials_on_a_pretend_gpu, kernel)
+    first, final, unfused = call_on_mock_driver("a100", trials_on_a_pretend_gpu, kernel)
     assert (first.status, first.seconds, final.seconds) == ("ok", MADE_UP_SECONDS, MADE_UP_SECONDS)
     assert final.samples == 3 * first.samples > 0
     assert (unfused.status, unfused.seconds) == ("wrong", None)

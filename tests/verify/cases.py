@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from tcsched._errors import Refused
 from tcsched._workloads.epilogue import parse_epilogue
-from tcsched._workloads.records import SPATIAL_LETTERS, Conv, Matmul
+from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
+from tcsched._workloads.gemm.matmul import Matmul
 
 _NUMERICS = st.sampled_from(
     [

@@ -13,7 +13,7 @@ from tcsched._runtime.check import check_kernel
 from tcsched._runtime.emulated import emulate
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_stand_in
+from tcsched.emulator._driver import call_on_mock_driver
 
 SMALL_TILE = {"template": "mma", "block_m": 32, "block_n": 32, "block_k": 32, "split_k": 1}
 SAMPLE = 2**16  # multiply-accumulates: so few that even these small workloads are sampled
@@ -113,6 +113,6 @@ def faults_on_the_gpu(kernels):
 
 def test_on_a_gpu_a_stale_right_output_does_not_pass_for_a_new_one():
     kernels = [built("ragged"), writing_nothing(built("ragged")), built("split"), writing_nothing(built("split"))]
-    right, silent, right_int8, silent_int8 = call_on_stand_in("a100", faults_on_the_gpu, kernels)
+    right, silent, right_int8, silent_int8 = call_on_mock_driver("a100", faults_on_the_gpu, kernels)
     assert right == right_int8 == [None, None]
     assert all(silent + silent_int8)

@@ -5,12 +5,12 @@ import pytest
 from hypothesis import assume, given, settings
 
 from tcsched._runtime.vendor import time_vendor, torch_call, why_no_torch, why_no_vendor
-from tcsched._workloads.points import allowed_range_at, spread_points
-from tcsched._workloads.reference import allowed_range, reference
+from tcsched._workloads.gemm.points import allowed_range_at, spread_points
+from tcsched._workloads.gemm.reference import allowed_range, reference
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.tiles import Tiles
-from tcsched._workloads.views import view_of
 from tests.verify.cases import workloads
 
 

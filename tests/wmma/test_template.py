@@ -10,9 +10,9 @@ import tcsched
 from tcsched._configs.wmma import WmmaRules, sides_of, strip_layout
 from tcsched._runtime.check import check_kernel
 from tcsched._runtime.emulated import emulate
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.views import view_of
 from tests.kernels.support import assert_right
 
 SHAPES = {16: "m16n16k16", 32: "m32n8k16", 8: "m8n32k16"}

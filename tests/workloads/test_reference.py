@@ -6,7 +6,7 @@ import tvm
 from tvm import te
 
 from tcsched._templates.compute import define, placeholders
-from tcsched._workloads.reference import reference
+from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
 

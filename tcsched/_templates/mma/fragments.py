@@ -7,7 +7,7 @@ from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder
 from tcsched._templates.tirx.operand_copy import OperandCopy
 from tcsched._templates.tirx.sums import Sums
-from tcsched._workloads.access import Role
+from tcsched._workloads.gemm.access import Role
 
 _MMA_BY_ACCUMULATOR = {
     "float32": "m16n8k16.row.col.f32.f16.f16.f32",

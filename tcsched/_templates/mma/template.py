@@ -17,7 +17,7 @@ from tcsched._templates.tirx.output import Epilogue, Runs, assemble, plane_of, p
 from tcsched._templates.tirx.places import Place
 from tcsched._templates.tirx.sums import QUAD, ROWS_AT_ONCE, Sums
 from tcsched._templates.tirx.tiles import locate_tile, tiling
-from tcsched._workloads.access import Role
+from tcsched._workloads.gemm.access import Role
 
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:

@@ -10,23 +10,25 @@ from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, all_of, intrinsic, select, total, typed
 from tcsched._templates.tirx.places import Locator, Place, Position, is_before_edge, is_within
 from tcsched._templates.tirx.tiles import Swizzle, Tile
-from tcsched._workloads.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import known_factor
-from tcsched._workloads.views import GemmView
 
 K = Role.REDUCTION
 
 
 class _Cursor:
-    """A position that steps along the reduction by adding digit to digit, with carries."""
+    """A position that steps along the reduction by adding sub-axis to sub-axis, with carries."""
 
     def __init__(self, locator: Locator, start: Position, k: Any, block_k: int) -> None:
         self.kernel, self.locator, self.block_k = locator.kernel, locator, block_k
         values = [self.kernel.let("k_digit", value) for value in locator.split(K, k)]
-        self._inner_digits = [self.kernel.variable("k_digit", value) for value in values[1:]]
-        at = start + locator.of_digits(K, values)
+        self._inner_sub_axes = [self.kernel.variable("k_digit", value) for value in values[1:]]
+        at = start + locator.of_sub_axes(K, values)
         self._address = self.kernel.variable(f"{locator.access.tensor.name}_cursor", at.offset, "int64")
-        stepping = [any(digit.steps[slot] for digit in locator.access.digits[K]) for slot in range(1, len(at.terms))]
+        stepping = [
+            any(sub_axis.steps[slot] for sub_axis in locator.access.sub_axes[K]) for slot in range(1, len(at.terms))
+        ]
         self._coordinates = [
             self.kernel.variable("k_coordinate", value) if steps else self.kernel.let("k_coordinate", value)
             for value, steps in zip(at.coordinates, stepping, strict=True)
@@ -38,16 +40,16 @@ class _Cursor:
         return Position.of([self._address, *self._coordinates])
 
     def advance(self) -> None:
-        digits, increments = self.locator.access.digits[K], self.locator.split(K, self.block_k)
-        position = self.position + self.locator.of_digits(K, increments)
+        sub_axes, increments = self.locator.access.sub_axes[K], self.locator.split(K, self.block_k)
+        position = self.position + self.locator.of_sub_axes(K, increments)
         carry: Any = 0
-        for level in range(len(digits) - 1, 0, -1):
-            extent, register = known_factor(digits[level].extent), self._inner_digits[level - 1]
-            value = self.kernel.let("digit", total([register, increments[level], carry]))
+        for level in range(len(sub_axes) - 1, 0, -1):
+            extent, register = known_factor(sub_axes[level].extent), self._inner_sub_axes[level - 1]
+            value = self.kernel.let("sub_axis", total([register, increments[level], carry]))
             wraps = self.kernel.let("wraps", value >= extent)
             self.kernel.assign(register, select(wraps, value - extent, value))
             carry = select(wraps, 1, 0)
-            jump = self.locator.moved(digits[level - 1], 1) + self.locator.moved(digits[level], -extent)
+            jump = self.locator.moved(sub_axes[level - 1], 1) + self.locator.moved(sub_axes[level], -extent)
             jumps = [select(wraps, by, 0) if by else 0 for by in jump.coordinates]
             position += Position.of([select(wraps, jump.offset, 0, "int64"), *jumps])
         registers, values = [self._address, *self._coordinates], [position.offset, *position.coordinates]
@@ -150,14 +152,14 @@ class OperandCopy:
         ]
 
     def _start_reduction(self, tile: Tile, k: Any) -> None:
-        locator, digits = self._locator, self.access.digits[K]
+        locator, sub_axes = self._locator, self.access.sub_axes[K]
         start = locator.start
-        if len(self.access.digits[self.role]) <= 1:
+        if len(self.access.sub_axes[self.role]) <= 1:
             start += locator.part(self.role, self._own)
-        # While no K tile straddles a carry, the block's threads share their digits, and one cursor serves all.
-        self._one_cursor = len(digits) <= 1 or known_factor(digits[-1].extent) % self._block_k == 0
+        # While no K tile straddles a carry, the block's threads share their sub-axes, and one cursor serves all.
+        self._one_cursor = len(sub_axes) <= 1 or known_factor(sub_axes[-1].extent) % self._block_k == 0
         if self._one_cursor:
-            start += locator.moved(digits[-1], k) if digits else locator.of_digits(K, [])
+            start += locator.moved(sub_axes[-1], k) if sub_axes else locator.of_sub_axes(K, [])
             self._cursors = {0: _Cursor(locator, start, tile.k_start, self._block_k)}
         else:
             ks = sorted({self._own_and_k(*at)[1] for patch in self._patches() for at in self._vectors(patch)})
@@ -166,17 +168,17 @@ class OperandCopy:
         self._k_room = self.kernel.let("k_room", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
 
     def _own_part(self, own: int) -> Position:
-        digits = self.access.digits[self.role]
-        if len(digits) > 1:
+        sub_axes = self.access.sub_axes[self.role]
+        if len(sub_axes) > 1:
             return self._locator.part(self.role, self._own + self._ordered(own))
-        return self._locator.of_digits(self.role, [self._ordered(own)] * len(digits))
+        return self._locator.of_sub_axes(self.role, [self._ordered(own)] * len(sub_axes))
 
     def _source(self, across: int, along: int) -> tuple[Position, Any]:
         """Where a vector is, and whether it lies within the GEMM's edges."""
         own, k = self._own_and_k(across, along)
         position = self._cursors[0 if self._one_cursor else k].position + self._own_part(own)
-        if self._one_cursor and self.access.digits[K]:
-            position += self._locator.moved(self.access.digits[K][-1], k)
+        if self._one_cursor and self.access.sub_axes[K]:
+            position += self._locator.moved(self.access.sub_axes[K][-1], k)
         own_inside = is_before_edge(self.kernel, self.view, self.role, self._own + self._ordered(own), self._extent)
         k_inside = self._k_tile * self._block_k + (k if self._ragged_k else 0) < self._k_room
         return position, all_of(own_inside, k_inside)
@@ -211,7 +213,7 @@ class OperandCopy:
         self._loaded[across, along] = words
 
     def _masked(self, words: list[Any], coordinate: Any, slot: int) -> list[Any]:
-        step, size = known_factor(self.access.digits[self.kind.along][-1].steps[slot + 1]), self.access.itemsize
+        step, size = known_factor(self.access.sub_axes[self.kind.along][-1].steps[slot + 1]), self.access.itemsize
         limit, ones = self.access.bounds[slot].limit, 2 ** (8 * size) - 1
         keep = [select(is_within(coordinate + i * step, limit), ones, 0, "uint32") for i in range(self.kind.vector)]
         masks = ptx.join_words([typed(mask, "uint32") for mask in keep], size)

@@ -10,10 +10,10 @@ from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, all_of, divide, total
 from tcsched._templates.tirx.places import Locator, Place, is_before_edge
 from tcsched._toolchain.codegen import cuda_source
-from tcsched._workloads.access import Access, Axis, Index, Role, make_access
 from tcsched._workloads.dtypes import is_integer
+from tcsched._workloads.gemm.access import Access, Axis, Index, Role, make_access
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.records import TensorSpec
-from tcsched._workloads.views import GemmView
 
 _REDUCE_THREADS = 128
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcsched._templates.tirx.builder import KernelBuilder, all_of, cast, divide, total, typed, unsigned
-from tcsched._workloads.access import Access, Digit, Role
+from tcsched._workloads.gemm.access import Access, Role, SubAxis
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import bind, known_factor
-from tcsched._workloads.views import GemmView
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,28 +64,30 @@ class Locator:
 
     def part(self, role: Role, place: Place) -> Position:
         """What one index adds to a position."""
-        digits = self.access.digits[role]
-        if len(digits) == 1 and place.constant:
-            return self.part(role, Place(place.base)) + self.moved(digits[0], place.constant)
+        sub_axes = self.access.sub_axes[role]
+        if len(sub_axes) == 1 and place.constant:
+            return self.part(role, Place(place.base)) + self.moved(sub_axes[0], place.constant)
         key = (role, *place.key)
         if key not in self._parts:
-            self._parts[key] = self.named(self.of_digits(role, self.split(role, place.value)))
+            self._parts[key] = self.named(self.of_sub_axes(role, self.split(role, place.value)))
         return self._parts[key]
 
     def split(self, role: Role, index: Any) -> list[Any]:
-        """An index's digits, outermost first."""
+        """An index's sub-axes, outermost first."""
         values = []
-        for digit in reversed(self.access.digits[role][1:]):
-            index, value = divide(self.kernel.let("index", index), self.kernel.size(digit.extent))
+        for sub_axis in reversed(self.access.sub_axes[role][1:]):
+            index, value = divide(self.kernel.let("index", index), self.kernel.size(sub_axis.extent))
             values.append(value)
-        return [index, *reversed(values)] if self.access.digits[role] else []
+        return [index, *reversed(values)] if self.access.sub_axes[role] else []
 
-    def of_digits(self, role: Role, values: Sequence[Any]) -> Position:
-        moves = (self.moved(digit, value) for digit, value in zip(self.access.digits[role], values, strict=True))
+    def of_sub_axes(self, role: Role, values: Sequence[Any]) -> Position:
+        moves = (
+            self.moved(sub_axis, value) for sub_axis, value in zip(self.access.sub_axes[role], values, strict=True)
+        )
         return sum(moves, start=Position.of([0] * len(self.access.origin)))
 
-    def moved(self, digit: Digit, count: Any) -> Position:
-        stride, *steps = digit.steps
+    def moved(self, sub_axis: SubAxis, count: Any) -> Position:
+        stride, *steps = sub_axis.steps
         stride_bytes = bind(stride * self.access.itemsize, self.kernel.wide_extents)
         offset = _times(cast(count, "int64"), stride_bytes, "int64")
         return Position.of([offset, *(_times(count, known_factor(step), "int32") for step in steps)])

@@ -6,9 +6,9 @@ from typing import Any
 from tcsched._configs.rules import k_tiles_per_split
 from tcsched._runtime.kernel import Config
 from tcsched._templates.tirx.builder import KernelBuilder, divide, minimum, total
-from tcsched._workloads.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import Size, ceil_div
-from tcsched._workloads.views import GemmView
 
 # Blocks that run together cover a patch this many rows high, so they share what they read through L2.
 _PATCH_ROWS = 1024

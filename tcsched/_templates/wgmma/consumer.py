@@ -12,7 +12,7 @@ from tcsched._templates.tirx.builder import KernelBuilder, all_of, typed, unsign
 from tcsched._templates.tirx.sums import Sums
 from tcsched._templates.tirx.tiles import Tile
 from tcsched._templates.wgmma.ring import Ring, Turn, fence_async_proxy
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.views import GemmView
 
 _TYPES_BY_ACCUMULATOR = {"float32": "k16.f32.f16.f16", "float16": "k16.f16.f16.f16", "int32": "k32.s32.s8.s8"}
 _DESCRIPTOR_UNIT = 16  # a descriptor counts addresses and strides in these bytes

@@ -12,8 +12,8 @@ from tcsched._templates.tirx.builder import KernelBuilder, total, typed
 from tcsched._templates.tirx.operand_copy import OperandCopy
 from tcsched._templates.tirx.tiles import Tile
 from tcsched._templates.wgmma.ring import Ring, Turn
-from tcsched._workloads.access import Access, Role
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.access import Access, Role
+from tcsched._workloads.gemm.views import GemmView
 
 
 def box_corner(layout: TmaLayout, indices: Mapping[Role, Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from tcsched._templates.wgmma.consumer import Consumer
 from tcsched._templates.wgmma.producer import Producer
 from tcsched._templates.wgmma.ring import Ring
 from tcsched._templates.wgmma.writer import Writer
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.views import GemmView
 
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:

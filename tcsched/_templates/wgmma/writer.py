@@ -19,8 +19,8 @@ from tcsched._templates.tirx.sums import QUAD, ROWS_AT_ONCE, Sums
 from tcsched._templates.tirx.tiles import Swizzle, Tile
 from tcsched._templates.wgmma.producer import box_corner
 from tcsched._templates.wgmma.ring import fence_async_proxy
-from tcsched._workloads.access import VECTOR_BYTES, Role
-from tcsched._workloads.views import GemmView
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.views import GemmView
 
 _SLAB_BYTES = WARP_ROWS * LINE_BYTES
 

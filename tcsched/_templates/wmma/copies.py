@@ -15,8 +15,8 @@ from tvm.backend.cuda.op import cuda_func_call
 from tcsched._templates.problem import substitute
 from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.intrinsics import STRIP_SCOPE
-from tcsched._workloads.access import VECTOR_BYTES
 from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.gemm.access import VECTOR_BYTES
 
 BLOCK_BARRIER = "tcsched_block_barrier"  # every kernel of this template calls it, so it also marks their source
 _C_TYPES = {2: "unsigned short", 4: "unsigned", 8: "uint2", 16: "uint4"}

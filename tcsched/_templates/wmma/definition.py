@@ -15,7 +15,7 @@ from tcsched._configs.wmma import Side
 from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.intrinsics import STRIP_SCOPE, TILE_SCOPE, add_product
 from tcsched._templates.wmma.tiling import Tiling, or_zero
-from tcsched._workloads.access import Access, Role
+from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.sizes import bind
 
 

@@ -13,7 +13,7 @@ from tcsched._templates.problem import Problem
 from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.template import lowered
 from tcsched._templates.wmma.tiling import Tiling
-from tcsched._workloads.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import Symbolic, bind
 

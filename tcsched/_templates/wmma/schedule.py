@@ -11,7 +11,7 @@ from tcsched._templates.wmma import intrinsics
 from tcsched._templates.wmma.definition import gathered_extras
 from tcsched._templates.wmma.pipeline import Step
 from tcsched._templates.wmma.tiling import Tiling
-from tcsched._workloads.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 
 
 def schedule(function: Any, tiling: Tiling) -> Any:

@@ -11,7 +11,7 @@ from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._templates.problem import Problem
 from tcsched._templates.wmma.intrinsics import Fragment
-from tcsched._workloads.access import Access, Role
+from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.sizes import Size, bind, ceil_div
 
 # Blocks that run together walk this many row tiles before the next column, so that they share operands in L2.
@@ -68,9 +68,11 @@ class Tiling:
         if self.extents:
             return "int64"
         reach = abs(access.origin[0])
-        for role, digits in zip(Role, access.digits, strict=True):
-            for place, digit in enumerate(digits):
-                reach += abs(bind(digit.steps[0], {})) * (bind(digit.extent, {}) + (0 if place else self.tile[role]))
+        for role, sub_axes in zip(Role, access.sub_axes, strict=True):
+            for place, sub_axis in enumerate(sub_axes):
+                reach += abs(bind(sub_axis.steps[0], {})) * (
+                    bind(sub_axis.extent, {}) + (0 if place else self.tile[role])
+                )
         return "int32" if max(reach, math.prod(access.tensor.shape_at({}))) < 2**31 else "int64"
 
     def locate(self, access: Access, indices: Mapping[Role, Any]) -> tuple[Any, list[Any], list[Any]]:
@@ -83,9 +85,11 @@ class Tiling:
             extent = self.view.extent(role)
             if role != Role.BATCH and not (isinstance(extent, int) and extent % self.tile[role] == 0):
                 inside.append(index < bind(extent, self.extents))
-            for digit, value in zip(access.digits[role], access.split(role, index, self.extents), strict=True):
-                offset += value.astype(dtype) * bind(digit.steps[0], wide_extents)
-                coordinates = [known + value * step for known, step in zip(coordinates, digit.steps[1:], strict=True)]
+            for sub_axis, value in zip(access.sub_axes[role], access.split(role, index, self.extents), strict=True):
+                offset += value.astype(dtype) * bind(sub_axis.steps[0], wide_extents)
+                coordinates = [
+                    known + value * step for known, step in zip(coordinates, sub_axis.steps[1:], strict=True)
+                ]
         masks: list[Any] = []
         for coordinate, bound in zip(coordinates, access.bounds, strict=True):
             (masks if bound.is_mask else inside).extend([coordinate >= 0, coordinate < bound.limit])

@@ -15,11 +15,11 @@ from tcsched._errors import Refused
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
+from tcsched._tuning.measurer import Trial
 from tcsched._tuning.portable import add_code
-from tcsched._tuning.rig import Trial
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
-from tcsched._workloads.views import view_of
 
 PACK_FORMAT = 1
 _MANIFEST = "pack.json"
@@ -64,7 +64,7 @@ class PackWriter:
 
 
 class Pack:
-    """A pack's data, which serves a rig as its builder. Reading it runs none of the Python that the pack holds."""
+    """A pack's data, which serves a measurer as its builder. Reading it runs none of the Python that the pack holds."""
 
     width = 1
 

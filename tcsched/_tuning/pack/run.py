@@ -12,11 +12,11 @@ from tcsched._log.append import create_log
 from tcsched._log.merge import RECORDS_FILE
 from tcsched._log.read import Log, open_log
 from tcsched._log.record import ESTIMATED, MEASURED, config_key
+from tcsched._tuning.measurer import Measurer, Trial
 from tcsched._tuning.pack.archive import Pack
 from tcsched._tuning.pack.schedule import Queue, Schedule
 from tcsched._tuning.pack.vendor import read_vendor_times, time_vendors
 from tcsched._tuning.progress import Progress
-from tcsched._tuning.rig import Rig, Trial
 from tcsched._tuning.runners import Runner, gives_times, gpu_runner
 from tcsched._tuning.tally import believed, best_of, failures_by_cause
 from tcsched._workloads.records import Workload
@@ -26,7 +26,7 @@ SUMMARY_FORMAT = 1
 
 # The shares of the time by which each phase must end: the first batches, the vendor's libraries, the other candidates.
 _FIRST_ENDS, _VENDOR_ENDS, _SEARCH_ENDS = 0.5, 0.7, 0.88
-_STAND_IN_MACS = 2**27  # the stand-in emulates every block
+_MOCK_DRIVER_MACS = 2**27  # the mock driver emulates every block
 
 
 def run_pack(
@@ -54,13 +54,13 @@ def run_pack(
     queues = [_resumed(pack, workload, log, gpu.name, timed) for workload in pack.trials]
     # Small workloads go first, since a run that is cut short then covers the most.
     runnable = sorted(queues, key=lambda queue: queue.workload.macs)
-    runnable = [queue for queue in runnable if timed or queue.workload.macs <= _STAND_IN_MACS]
+    runnable = [queue for queue in runnable if timed or queue.workload.macs <= _MOCK_DRIVER_MACS]
     notes = [] if timed else [f"The {device.name} gives no times, so the records hold the cost model's estimates."]
     if skipped := len(queues) - len(runnable):
-        notes.append(f"{skipped} workloads are too large for the stand-in, and were left out.")
+        notes.append(f"{skipped} workloads are too large for the mock driver, and were left out.")
     progress.start(f"running {path.name} on the {device.name}", sum(len(queue.untried()) for queue in runnable))
-    with Rig(gpu, pack, runner, log.path, progress.advance) as rig:
-        schedule = Schedule(rig, runnable)
+    with Measurer(gpu, pack, runner, log.path, progress.advance) as measurer:
+        schedule = Schedule(measurer, runnable)
         schedule.start_each(by(_FIRST_ENDS))
         if timed:
             workloads = [queue.workload for queue in runnable]
@@ -75,7 +75,7 @@ def run_pack(
         "device": device.name,
         "origin": MEASURED if timed else ESTIMATED,
         "log": str(log.path),
-        "trials": len(rig.records),
+        "trials": len(measurer.records),
         "failures": failures_by_cause([record for queue in queues for record in queue.records]),
         "elapsed_seconds": round(time.monotonic() - started, 1),
         "notes": notes,

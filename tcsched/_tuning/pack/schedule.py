@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from tcsched._log.record import CRASH, FAULT, OK, TIMEOUT, Record, config_key
-from tcsched._tuning.rig import Rig, Trial
+from tcsched._tuning.measurer import Measurer, Trial
 from tcsched._tuning.tally import FINAL_ROUNDS, finalists
 from tcsched._workloads.records import Workload
 
@@ -36,8 +36,8 @@ class Queue:
 class Schedule:
     """Which trial comes next. A template that keeps faulting or hanging on an operator waits for the rest."""
 
-    def __init__(self, rig: Rig, queues: list[Queue]) -> None:
-        self._rig, self._queues = rig, queues
+    def __init__(self, measurer: Measurer, queues: list[Queue]) -> None:
+        self._measurer, self._queues = measurer, queues
         self._setbacks: Counter[tuple[str, str]] = Counter()
 
     def start_each(self, deadline: float) -> None:
@@ -69,7 +69,7 @@ class Schedule:
 
     def _run(self, queue: Queue, trial: Trial, deadline: float) -> None:
         started = time.monotonic()
-        for _, record in self._rig.run([trial], deadline):
+        for _, record in self._measurer.run([trial], deadline):
             queue.records.append(record)
             self._setbacks[_kind(trial)] = max(0, self._setbacks[_kind(trial)] + _SETBACKS.get(record.status, 0))
         queue.elapsed += time.monotonic() - started

@@ -17,9 +17,9 @@ from tcsched._log.read import Log
 from tcsched._log.record import BUILD, SPILL
 from tcsched._runtime.kernel import Kernel
 from tcsched._tuning.compiler import Compiler
+from tcsched._tuning.measurer import Builder, Trial
 from tcsched._tuning.pack.archive import PackWriter
 from tcsched._tuning.progress import counted
-from tcsched._tuning.rig import Builder, Trial
 from tcsched._tuning.search import Observation
 from tcsched._tuning.task import Task, history_of
 from tcsched._versions import require_pinned_tvm

@@ -43,7 +43,7 @@ def remote_runner(address: str, key: str, gpu: Gpu, *, must_measure: bool) -> tu
         on_error.callback(runner.close)
         left_out = runner.connect(gpu)
         if must_measure and not gives_times(runner):
-            raise Refused("cannot measure: the servers have the stand-in driver, which gives no times.")
+            raise Refused("cannot measure: the servers have the mock driver, which gives no times.")
         on_error.pop_all()
     return runner, f"{len(left_out)} of the servers were left out: {' '.join(left_out)}" if left_out else None
 
@@ -174,4 +174,4 @@ class RemoteRunner:
 
 
 def _model(device: DeviceFacts) -> tuple[str, bool]:
-    return device.gpu.name, device.is_stand_in
+    return device.gpu.name, device.is_mock

@@ -1,4 +1,4 @@
-/* The C interface of the emulator's core. Python (through ctypes) and the stand-in driver both call it. */
+/* The C interface of the emulator's core. Python (through ctypes) and the mock driver both call it. */
 #pragma once
 
 #include <stddef.h>

@@ -1,9 +1,9 @@
-"""A stand-in for libcuda.so.1 and libcudart.so.13 that runs kernels in the emulator.
+"""A mock driver for libcuda.so.1 and libcudart.so.13 that runs kernels in the emulator.
 
 It takes over a process's CUDA, so it only ever runs in a child. It says so on standard error, and gives no times.
 """
 
-from tcsched.emulator._driver.child import call_on_stand_in
-from tcsched.emulator._driver.environment import launch_counts, run_on_stand_in, stand_in_environment
+from tcsched.emulator._driver.child import call_on_mock_driver
+from tcsched.emulator._driver.environment import launch_counts, mock_driver_environment, run_on_mock_driver
 
-__all__ = ["call_on_stand_in", "launch_counts", "run_on_stand_in", "stand_in_environment"]
+__all__ = ["call_on_mock_driver", "launch_counts", "mock_driver_environment", "run_on_mock_driver"]

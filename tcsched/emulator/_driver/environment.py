@@ -1,4 +1,4 @@
-"""The environment variables that put a process on the stand-in driver."""
+"""The environment variables that put a process on the mock driver."""
 
 import ctypes
 import os
@@ -9,22 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._cuda import DRIVER_LIBRARY, OLDEST_DRIVER, STAND_IN_MARK, STAND_IN_VARIABLE
+from tcsched._cuda import DRIVER_LIBRARY, MOCK_DRIVER_MARK, MOCK_DRIVER_VARIABLE, OLDEST_DRIVER
 from tcsched._errors import Failed
 from tcsched._gpus import resolve_gpu
 
 FOLDER = Path(__file__).resolve().parent
 
 
-def stand_in_environment(
+def mock_driver_environment(
     gpu: Any, *, checks: bool = True, execute: bool = True, driver_version: int = OLDEST_DRIVER
 ) -> dict[str, str]:
-    """This process's environment, changed so that a child finds the stand-in, playing `gpu`.
+    """This process's environment, changed so that a child finds the mock driver, playing `gpu`.
 
     Without `checks` it does not look for races. Without `execute` it checks and counts launches, but runs none.
     """
     if not (FOLDER / DRIVER_LIBRARY).exists():
-        raise Failed(f"the stand-in driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
+        raise Failed(f"the mock driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
     played = resolve_gpu(gpu)
     settings = (  # in the order of `Settings` in state.h
         played.capability,
@@ -36,14 +36,14 @@ def stand_in_environment(
         driver_version,
         int(checks),
         int(execute),
-        f"{played.name.upper()} {STAND_IN_MARK}",
+        f"{played.name.upper()} {MOCK_DRIVER_MARK}",
     )
     return {
         **os.environ,
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(FOLDER), os.environ.get("LD_LIBRARY_PATH")])),
-        STAND_IN_VARIABLE: " ".join(map(str, settings)),
-        f"{STAND_IN_VARIABLE}_PYTHON": sys.executable,
-        f"{STAND_IN_VARIABLE}_DECODER": program_calling(f"{__package__}.decoder", "main"),
+        MOCK_DRIVER_VARIABLE: " ".join(map(str, settings)),
+        f"{MOCK_DRIVER_VARIABLE}_PYTHON": sys.executable,
+        f"{MOCK_DRIVER_VARIABLE}_DECODER": program_calling(f"{__package__}.decoder", "main"),
     }
 
 
@@ -52,13 +52,13 @@ def program_calling(module: str, function: str) -> str:
     return f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {module} import {function}; {function}()"
 
 
-def run_on_stand_in(command: Sequence[Any], gpu: Any, **options: Any) -> subprocess.CompletedProcess[Any]:
-    """`subprocess.run`, on the stand-in."""
-    return subprocess.run(command, env=stand_in_environment(gpu), **options)
+def run_on_mock_driver(command: Sequence[Any], gpu: Any, **options: Any) -> subprocess.CompletedProcess[Any]:
+    """`subprocess.run`, on the mock driver."""
+    return subprocess.run(command, env=mock_driver_environment(gpu), **options)
 
 
 def launch_counts() -> Counter[str]:
-    """In a process on the stand-in: how often each kernel has run."""
-    report = ctypes.CDLL(DRIVER_LIBRARY).tcsched_stand_in_launches
+    """In a process on the mock driver: how often each kernel has run."""
+    report = ctypes.CDLL(DRIVER_LIBRARY).tcsched_mock_driver_launches
     report.restype = ctypes.c_char_p
     return Counter({name: int(count) for name, count in map(str.split, report().decode().splitlines())})

@@ -12,8 +12,8 @@ namespace {
 
 // The child ends when this socket closes, which is when this process ends.
 int start_decoder() {
-  char* python = std::getenv("TCSCHED_STAND_IN_PYTHON");
-  char* program = std::getenv("TCSCHED_STAND_IN_DECODER");
+  char* python = std::getenv("TCSCHED_MOCK_DRIVER_PYTHON");
+  char* program = std::getenv("TCSCHED_MOCK_DRIVER_DECODER");
   require(python && program, kOperatingSystem, "the environment does not say how to start the PTX decoder");
   int ends[2];
   require(socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0, kOperatingSystem, "no socket for the decoder");

@@ -18,7 +18,7 @@ auto& fault_text = lasting<std::string>();
 thread_local int context_depth = 0;  // there is one context, so a thread's stack of them is only a height
 
 __attribute__((constructor)) void announce() {
-  std::fprintf(stderr, "tcsched: this process uses the stand-in CUDA driver. Kernels run on the CPU; nothing is timed.\n");
+  std::fprintf(stderr, "tcsched: this process uses the mock CUDA driver. Kernels run on the CPU; nothing is timed.\n");
 }
 
 void check_context(Context* context) {
@@ -43,7 +43,7 @@ int attribute_value(int attribute) {
     case 81: return gpu.shared_bytes_per_sm;
     case 97: return gpu.shared_bytes_per_block;
   }
-  throw Error{kInvalidValue, "the stand-in has no device attribute " + std::to_string(attribute)};
+  throw Error{kInvalidValue, "the mock driver has no device attribute " + std::to_string(attribute)};
 }
 
 }  // namespace
@@ -51,17 +51,17 @@ int attribute_value(int attribute) {
 const Settings& settings() {
   static const Settings parsed = [] {
     Settings s{};
-    const char* text = std::getenv("TCSCHED_STAND_IN");
+    const char* text = std::getenv("TCSCHED_MOCK_DRIVER");
     int fields = std::sscanf(text ? text : "", "%d %d %d %d %d %d %d %d %d %127[^\n]", &s.capability, &s.sms,
                              &s.shared_bytes_per_block, &s.shared_bytes_per_sm, &s.threads_per_sm, &s.l2_bytes,
                              &s.driver_version, &s.checks, &s.execute, s.name);
-    require(fields == 10, kNoDevice, "the stand-in driver was loaded, but TCSCHED_STAND_IN describes no GPU");
+    require(fields == 10, kNoDevice, "the mock driver was loaded, but TCSCHED_MOCK_DRIVER describes no GPU");
     return s;
   }();
   return parsed;
 }
 
-void check_device(int device) { require(device == 0, kInvalidDevice, "the stand-in has only device 0"); }
+void check_device(int device) { require(device == 0, kInvalidDevice, "the mock driver has only device 0"); }
 
 void check_needs(Needs needs) {
   if (needs >= Needs::kInit) require(initialised, kNotInitialized, "cuInit has not been called");
@@ -74,7 +74,7 @@ void fault(const std::string& text) {
   throw Error{kLaunchFailed, text};
 }
 
-// cuda-bindings finds every function through this one. What the stand-in lacks comes back as NULL.
+// cuda-bindings finds every function through this one. What the mock driver lacks comes back as NULL.
 EXPORT Status cuGetProcAddress_v2(const char* name, void** function, int, uint64_t, int* missing) {
   static void* self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   if (!name || !function) return kInvalidValue;

@@ -42,7 +42,7 @@ Status remember(const Error& error) {
   static std::string printed;
   if ((error.status == kLaunchFailed || error.status == kInvalidPtx) && printed != error.text) {
     printed = error.text;
-    std::fprintf(stderr, "tcsched stand-in: %s\n", printed.c_str());
+    std::fprintf(stderr, "tcsched mock driver: %s\n", printed.c_str());
   }
   return error.status;
 }

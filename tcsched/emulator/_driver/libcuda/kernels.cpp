@@ -33,7 +33,7 @@ T field(const char* start, size_t offset) {
 std::string ptx_in(const char* image) {
   constexpr char kFatbinMagic[] = "\x50\xed\x55\xba", kElfMagic[] = "\177ELF";
   constexpr uint16_t kPtxEntry = 1;
-  require(std::strncmp(image, kElfMagic, 4) != 0, kNoBinaryForGpu, "the stand-in runs PTX, and this is a cubin");
+  require(std::strncmp(image, kElfMagic, 4) != 0, kNoBinaryForGpu, "the mock driver runs PTX, and this is a cubin");
   if (std::strncmp(image, kFatbinMagic, 4) != 0) return image;
   const char* entry = image + field<uint16_t>(image, 6);
   for (const char* end = entry + field<uint64_t>(image, 8); entry < end;) {
@@ -44,7 +44,7 @@ std::string ptx_in(const char* image) {
     if (field<uint16_t>(entry, 0) == kPtxEntry && !compressed) return std::string(payload, strnlen(payload, size));
     entry = payload + size;
   }
-  throw Error{kNoBinaryForGpu, "the stand-in runs PTX, and this fatbin holds none that is uncompressed"};
+  throw Error{kNoBinaryForGpu, "the mock driver runs PTX, and this fatbin holds none that is uncompressed"};
 }
 
 // PTX serves its own arch and later ones; that of an `a` arch serves only its own.
@@ -156,7 +156,7 @@ EXPORT Status cuFuncSetAttribute(Function* handle, int attribute, int value) {
   return entry(Needs::kNoFault, [&] {
     Function& function = functions.at(handle);
     if (attribute == kCarveoutAttribute) return;  // only a hint
-    require(attribute == kMaxDynamicSharedAttribute, kInvalidValue, "the stand-in cannot set this attribute");
+    require(attribute == kMaxDynamicSharedAttribute, kInvalidValue, "the mock driver cannot set this attribute");
     int64_t room = settings().shared_bytes_per_block - int64_t(tcemu_static_shared_bytes(function.program.get()));
     require(0 <= value && value <= room, kInvalidValue, "the GPU has less shared memory for one block");
     function.max_dynamic_shared_bytes = value;
@@ -167,7 +167,7 @@ EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Function* handle, voi
   return entry(Needs::kNoFault, [&] {
     const Function& function = functions.at(handle);
     require(config && !(params && extra), kInvalidValue, "a launch needs a config, and not both params and extra");
-    require(!extra && !config->attribute_count, kNotSupported, "the stand-in takes no extra or launch attributes");
+    require(!extra && !config->attribute_count, kNotSupported, "the mock driver takes no extra or launch attributes");
     check_shape(function, *config);
     enqueue(config->stream, [function, shape = *config, packed = gather(function.program.get(), params)] {
       run(function, shape, packed);
@@ -183,7 +183,7 @@ EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
 }
 
 // For tests: a line of "name count" for each kernel that has run. It is valid until this thread asks again.
-EXPORT const char* tcsched_stand_in_launches() {
+EXPORT const char* tcsched_mock_driver_launches() {
   thread_local std::string lines;
   std::lock_guard<std::mutex> hold(driver_lock);
   lines.clear();

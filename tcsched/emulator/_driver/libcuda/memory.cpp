@@ -65,7 +65,7 @@ EXPORT Status cuMemAlloc_v2(Address* address, size_t size) {
 
 EXPORT Status cuMemAllocAsync(Address* address, size_t size, Stream* stream) {
   return entry(Needs::kNoFault, [&] {
-    require(!is_capturing(stream), kNotSupported, "the stand-in cannot allocate inside a graph");
+    require(!is_capturing(stream), kNotSupported, "the mock driver cannot allocate inside a graph");
     result(address) = allocate(size);
   });
 }

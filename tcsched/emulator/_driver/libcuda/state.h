@@ -1,4 +1,4 @@
-// What the stand-in driver's parts share. One lock guards it all, and work is done as soon as it is enqueued.
+// What the mock driver's parts share. One lock guards it all, and work is done as soon as it is enqueued.
 #pragma once
 
 #include <algorithm>

@@ -114,5 +114,5 @@ EXPORT Status cuEventSynchronize(Event* event) {
 }
 
 EXPORT Status cuEventElapsedTime_v2(float*, Event*, Event*) {
-  return entry(Needs::kNothing, [] { throw Error{kNotSupported, "the tcsched stand-in driver gives no times"}; });
+  return entry(Needs::kNothing, [] { throw Error{kNotSupported, "the tcsched mock driver gives no times"}; });
 }

@@ -1,4 +1,4 @@
-// libcudart.so.13: the calls of the CUDA runtime that TVM makes, on top of the stand-in driver.
+// libcudart.so.13: the calls of the CUDA runtime that TVM makes, on top of the mock driver.
 // The two interfaces number their statuses and device attributes alike.
 #include <cstdlib>
 #include <cstring>

@@ -8,7 +8,9 @@ import numpy as np
 
 from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import Step
-from tcsched._workloads.records import Conv, Matmul, Workload
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
 
 # The error of a sum of K products, per unit of √K × Σ|x·w|. Tensor cores truncate as they add, so float32 gets eight
 # of its last places; a float16 accumulator is rounded only once in eight or more products.

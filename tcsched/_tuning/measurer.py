@@ -46,7 +46,7 @@ class Builder(Protocol):
     def close(self) -> None: ...
 
 
-class Rig:
+class Measurer:
     """Use it in a `with` block, which ends its workers."""
 
     def __init__(
@@ -61,7 +61,7 @@ class Rig:
         self._turns = threading.Semaphore(runner.width)
         self._reporting = threading.Lock()
 
-    def __enter__(self) -> "Rig":
+    def __enter__(self) -> "Measurer":
         return self
 
     def __exit__(self, *exception: object) -> None:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._workloads.access import Axis, Index, Role
+from tcsched._workloads.gemm.access import Axis, Index, Role
+from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import bind, ceil_div
-from tcsched._workloads.views import GemmView
 
 _OUTPUT_ROLES = (Role.BATCH, Role.ROW, Role.COLUMN)
 
@@ -54,23 +54,23 @@ class Tiles:
 
     def outputs_at(self, cells: tuple[np.ndarray, ...]) -> np.ndarray:
         """The cells' flat indices in the output, sorted. A transposed convolution has cells that lie outside it."""
-        digits: dict[Axis, np.ndarray] = {}
+        sub_axes: dict[Axis, np.ndarray] = {}
         for role, index in zip(_OUTPUT_ROLES, cells, strict=True):
             if axes := self.view.axes[role]:
-                digits.update(zip(axes, np.unravel_index(index, _extents(axes)), strict=True))
+                sub_axes.update(zip(axes, np.unravel_index(index, _extents(axes)), strict=True))
         shape = self.view.workload.output.shape_at({})
-        where = np.array([_value(index, digits) for index in self.view.out_indices])
+        where = np.array([_value(index, sub_axes) for index in self.view.out_indices])
         inside = ((where >= 0) & (where < np.array(shape)[:, None])).all(axis=0)
         return np.sort(np.ravel_multi_index(tuple(where[:, inside]), shape))
 
     def cells_at(self, outputs: np.ndarray) -> tuple[np.ndarray, ...]:
         """The inverse of `outputs_at`."""
-        digits: dict[Axis, np.ndarray] = {}
+        sub_axes: dict[Axis, np.ndarray] = {}
         where = np.unravel_index(outputs, self.view.workload.output.shape_at({}))
         for index, values in zip(self.view.out_indices, where, strict=True):
-            digits.update(_solve(index, values))
+            sub_axes.update(_solve(index, values))
         return tuple(
-            np.ravel_multi_index([digits[axis] for axis in axes], _extents(axes)) if axes else np.zeros_like(outputs)
+            np.ravel_multi_index([sub_axes[axis] for axis in axes], _extents(axes)) if axes else np.zeros_like(outputs)
             for axes in self.view.axes[:3]
         )
 
@@ -79,12 +79,12 @@ def _extents(axes: Any) -> list[int]:
     return [bind(axis.extent, {}) for axis in axes]
 
 
-def _value(index: Index, digits: Mapping[Axis, np.ndarray]) -> Any:
-    return index.start + sum(step * digits[axis] for axis, step in index.terms.items())
+def _value(index: Index, sub_axes: Mapping[Axis, np.ndarray]) -> Any:
+    return index.start + sum(step * sub_axes[axis] for axis, step in index.terms.items())
 
 
 def _solve(index: Index, values: np.ndarray) -> dict[Axis, np.ndarray]:
-    """The digits that give an output coordinate these values. Each value is reached in one way only."""
+    """The sub-axes that give an output coordinate these values. Each value is reached in one way only."""
     axes = list(index.terms)
     if len(axes) == 1:
         return {axes[0]: (values - index.start) // index.terms[axes[0]]}

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tcsched._workloads.dtypes import is_integer
-from tcsched._workloads.records import Conv, Matmul, Workload
-from tcsched._workloads.reference import broadcast_epilogue, range_from_sums
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.reference import broadcast_epilogue, range_from_sums
+from tcsched._workloads.records import Workload
 
 _POSITIONS_AT_ONCE = 256
 _REDUCTION_AT_ONCE = 2048

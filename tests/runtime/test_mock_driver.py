@@ -1,4 +1,4 @@
-"""The stand-in driver's own rules. Functions named `child_...` run in a process on it."""
+"""The mock driver's own rules. Functions named `child_...` run in a process on it."""
 
 import ctypes
 import os
@@ -8,11 +8,11 @@ import sys
 import numpy as np
 import pytest
 
-from tcsched._cuda import STAND_IN_VARIABLE, checked
+from tcsched._cuda import MOCK_DRIVER_VARIABLE, checked
 from tcsched._errors import Failed
 from tcsched._runtime.gpu import open_device
 from tcsched._toolchain.nvrtc import fatbin
-from tcsched.emulator._driver import call_on_stand_in, launch_counts, stand_in_environment
+from tcsched.emulator._driver import call_on_mock_driver, launch_counts, mock_driver_environment
 from tcsched.emulator._driver.child import call_in_environment
 from tests.runtime.kernels import assert_right, inputs_of, kernel_of
 
@@ -89,7 +89,9 @@ def child_breaks_rules(cubin, hopper_fatbin):
 
 def test_calls_that_the_driver_documents_as_errors_are_errors():
     hopper = kernel_of("tensor_maps")
-    call_on_stand_in("a100", child_breaks_rules, kernel_of("plain").cubin, fatbin(hopper.ptx, hopper.cubin, "sm_90a"))
+    call_on_mock_driver(
+        "a100", child_breaks_rules, kernel_of("plain").cubin, fatbin(hopper.ptx, hopper.cubin, "sm_90a")
+    )
 
 
 def child_uses_tvm():
@@ -116,18 +118,18 @@ def child_uses_tvm():
 
 
 def test_tvms_runtime_runs_a_fatbin_and_gets_no_time():
-    output, name, version = call_on_stand_in("a100", child_uses_tvm)
+    output, name, version = call_on_mock_driver("a100", child_uses_tvm)
     np.testing.assert_array_equal(output, 2 * np.arange(96))
-    assert (name, version) == ("A100 (tcsched stand-in)", "8.0")
+    assert (name, version) == ("A100 (tcsched mock driver)", "8.0")
 
 
 def test_it_plays_no_gpu_unless_asked_and_is_never_silent():
-    environment = stand_in_environment("a100")
-    del environment[STAND_IN_VARIABLE]
+    environment = mock_driver_environment("a100")
+    del environment[MOCK_DRIVER_VARIABLE]
     program = "import ctypes; print(ctypes.CDLL('libcuda.so.1').cuInit(0))"
     done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True)
     no_device = "100"
-    assert done.stdout.strip() == no_device and "stand-in CUDA driver" in done.stderr
+    assert done.stdout.strip() == no_device and "mock CUDA driver" in done.stderr
 
 
 def child_calls(kernel, inputs):
@@ -136,9 +138,9 @@ def child_calls(kernel, inputs):
 
 def test_launches_can_be_counted_without_being_run_or_run_without_checks():
     call = child_calls, kernel_of("plain"), inputs_of("plain")
-    output, launches = call_in_environment(stand_in_environment("a100", execute=False), *call)
+    output, launches = call_in_environment(mock_driver_environment("a100", execute=False), *call)
     assert np.isnan(output).all() and launches == 1
-    assert_right("plain", call_in_environment(stand_in_environment("a100", checks=False), *call)[0])
+    assert_right("plain", call_in_environment(mock_driver_environment("a100", checks=False), *call)[0])
 
 
 def test_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
@@ -146,12 +148,12 @@ def test_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
     (tmp_path / "dataclasses.py").write_text("raise SystemExit(9)")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [folder for folder in sys.path if folder])
-    assert_right("plain", call_on_stand_in("a100", *call)[0])
+    assert_right("plain", call_on_mock_driver("a100", *call)[0])
 
 
 def test_a_child_that_dies_is_reported():
     with pytest.raises(Failed, match="ended early, with status 3"):
-        call_on_stand_in("t4", os._exit, 3)
+        call_on_mock_driver("t4", os._exit, 3)
 
 
 def tvm_finds_the_gpu():
@@ -163,4 +165,4 @@ def tvm_finds_the_gpu():
 def test_pytorch_is_kept_from_loading_the_real_cuda_runtime_first(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("import os; os._exit(3)")
     monkeypatch.syspath_prepend(tmp_path)
-    assert call_on_stand_in("a100", tvm_finds_the_gpu)
+    assert call_on_mock_driver("a100", tvm_finds_the_gpu)

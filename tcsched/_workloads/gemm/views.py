@@ -5,9 +5,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tcsched._workloads.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
 from tcsched._workloads.dtypes import is_integer, itemsize
-from tcsched._workloads.records import Conv, Matmul, TensorSpec, Workload
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import TensorSpec, Workload
 from tcsched._workloads.sizes import Size, bind, ceil_div, product, round_up
 
 MIN_ASYNC_BYTES = 4  # the narrowest cp.async
@@ -173,5 +175,5 @@ def _transposed_conv_view(conv: Conv) -> GemmView:
 
 def _swapped(view: GemmView) -> GemmView:
     order = (Role.BATCH, Role.COLUMN, Role.ROW, Role.REDUCTION)
-    a, b = (replace(access, digits=tuple(access.digits[role] for role in order)) for access in (view.b, view.a))
+    a, b = (replace(access, sub_axes=tuple(access.sub_axes[role] for role in order)) for access in (view.b, view.a))
     return replace(view, axes=tuple(view.axes[role] for role in order), a=a, b=b)

@@ -1,7 +1,7 @@
 """How the indices of an implicit GEMM reach one tensor.
 
 Each GEMM index (batch, row, column, reduction) is a mixed-radix number: a conv's row is image, height, width. A
-tensor's offset is linear in those digits, and so is each coordinate that can leave it, as a padded conv's height can.
+tensor's offset is linear in those sub-axes, and so is each coordinate that can leave it, as a padded conv's height can.
 """
 
 import enum
@@ -26,7 +26,7 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """One digit of a GEMM index, as an operator names it."""
+    """One sub-axis of a GEMM index, as an operator names it."""
 
     extent: Size
 
@@ -47,9 +47,9 @@ class Index:
 
 
 @dataclass(frozen=True)
-class Digit:
+class SubAxis:
     extent: Size
-    # What one more of this digit adds to the offset, and then to each bounded coordinate.
+    # What one more of this sub-axis adds to the offset, and then to each bounded coordinate.
     steps: tuple[Size, ...]
 
 
@@ -69,7 +69,7 @@ class Access:
     tensor: TensorSpec
     origin: tuple[int, ...]
     bounds: tuple[Bound, ...]
-    digits: tuple[tuple[Digit, ...], ...]  # by role, outermost first; neighbours that act as one are merged
+    sub_axes: tuple[tuple[SubAxis, ...], ...]  # by role, outermost first; neighbours that act as one are merged
 
     @property
     def itemsize(self) -> int:
@@ -77,40 +77,40 @@ class Access:
 
     def stride(self, role: Role) -> Size | None:
         """The offset between neighbours along `role`, or None if that is not one unbounded step."""
-        digits = self.digits[role]
-        if not digits:
+        sub_axes = self.sub_axes[role]
+        if not sub_axes:
             return 0
-        return digits[0].steps[0] if len(digits) == 1 and not any(digits[0].steps[1:]) else None
+        return sub_axes[0].steps[0] if len(sub_axes) == 1 and not any(sub_axes[0].steps[1:]) else None
 
     def varies_with(self, role: Role) -> bool:
-        return any(any(digit.steps) for digit in self.digits[role])
+        return any(any(sub_axis.steps) for sub_axis in self.sub_axes[role])
 
     def is_contiguous_along(self, role: Role) -> bool:
-        return bool(self.digits[role]) and self.digits[role][-1].steps[0] == 1
+        return bool(self.sub_axes[role]) and self.sub_axes[role][-1].steps[0] == 1
 
     def vector_length(self, role: Role, *, can_mask: bool = False) -> int:
         """How many neighbours along `role` make an aligned vector that is all inside the bounds or all outside."""
         if not self.is_contiguous_along(role):
             return 1
-        inner = self.digits[role][-1]
-        others = [digit for digits in self.digits for digit in digits if digit is not inner]
-        multiples = [inner.extent, self.origin[0], *(digit.steps[0] for digit in others)]
+        inner = self.sub_axes[role][-1]
+        others = [sub_axis for sub_axes in self.sub_axes for sub_axis in sub_axes if sub_axis is not inner]
+        multiples = [inner.extent, self.origin[0], *(sub_axis.steps[0] for sub_axis in others)]
         for slot, bound in enumerate(self.bounds, start=1):
             if inner.steps[slot] == 0 or (bound.is_mask and can_mask):
                 continue
             if inner.steps[slot] != 1:
                 return 1
-            multiples += [bound.limit, self.origin[slot], *(digit.steps[slot] for digit in others)]
+            multiples += [bound.limit, self.origin[slot], *(sub_axis.steps[slot] for sub_axis in others)]
         return math.gcd(VECTOR_BYTES // self.itemsize, *map(known_factor, multiples))
 
     def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
-        """The digits of an index, which may be a number, an array or a TVM expression. The first does not wrap."""
+        """The sub-axes of an index, which may be a number, an array or a TVM expression. The first does not wrap."""
         values = []
-        for digit in reversed(self.digits[role][1:]):
-            extent = bind(digit.extent, extents)
+        for sub_axis in reversed(self.sub_axes[role][1:]):
+            extent = bind(sub_axis.extent, extents)
             values.append(index % extent)
             index = index // extent
-        return [index, *reversed(values)] if self.digits[role] else []
+        return [index, *reversed(values)] if self.sub_axes[role] else []
 
 
 def make_access(
@@ -121,7 +121,7 @@ def make_access(
     shape: Sequence[Size] | None = None,
     masks: Sequence[tuple[Index, int]] = (),
 ) -> Access:
-    """The access `tensor[indices]`, where `axes` lists each role's digits. `shape` may reshape the tensor."""
+    """The access `tensor[indices]`, where `axes` lists each role's sub-axes. `shape` may reshape the tensor."""
     shape = tensor.shape if shape is None else shape
     strides = [product(shape[dim + 1 :]) for dim in range(len(shape))]
     checked = [
@@ -130,27 +130,27 @@ def make_access(
         if not index.stays_below(size)
     ] + [(index, Bound(limit, is_mask=True)) for index, limit in masks]
 
-    def digit(axis: Axis) -> Digit:
+    def sub_axis(axis: Axis) -> SubAxis:
         # An axis indexes at most one dimension of a tensor.
         steps = [
             index.terms[axis] * stride for index, stride in zip(indices, strides, strict=True) if axis in index.terms
         ]
-        return Digit(axis.extent, (steps[0] if steps else 0, *(index.terms.get(axis, 0) for index, _ in checked)))
+        return SubAxis(axis.extent, (steps[0] if steps else 0, *(index.terms.get(axis, 0) for index, _ in checked)))
 
     offset = sum(index.start * known_factor(stride) for index, stride in zip(indices, strides, strict=True))
     return Access(
         tensor=tensor,
         origin=(offset, *(index.start for index, _ in checked)),
         bounds=tuple(bound for _, bound in checked),
-        digits=tuple(_merged([digit(axis) for axis in group if axis.extent != 1]) for group in axes),
+        sub_axes=tuple(_merged([sub_axis(axis) for axis in group if axis.extent != 1]) for group in axes),
     )
 
 
-def _merged(digits: list[Digit]) -> tuple[Digit, ...]:
-    merged: list[Digit] = []
-    for digit in digits:
-        if merged and merged[-1].steps == tuple(step * digit.extent for step in digit.steps):
-            merged[-1] = Digit(merged[-1].extent * digit.extent, digit.steps)
+def _merged(sub_axes: list[SubAxis]) -> tuple[SubAxis, ...]:
+    merged: list[SubAxis] = []
+    for sub_axis in sub_axes:
+        if merged and merged[-1].steps == tuple(step * sub_axis.extent for step in sub_axis.steps):
+            merged[-1] = SubAxis(merged[-1].extent * sub_axis.extent, sub_axis.steps)
         else:
-            merged.append(digit)
+            merged.append(sub_axis)
     return tuple(merged)

@@ -1,0 +1,1 @@
+"""Dense, batch_matmul and convolution: the workloads that are one implicit GEMM."""

@@ -1,0 +1,146 @@
+"""The convolution workloads, plain and transposed, of one to three dimensions."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from tcsched._errors import Refused
+from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._workloads.records import check_extents
+from tcsched._workloads.sizes import Size, product
+
+SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conv(GemmWorkload):
+    """A convolution in one to three dimensions. Empty tuples and layouts are filled with their defaults."""
+
+    n: int
+    image: tuple[int, ...]
+    ci: int
+    co: int
+    kernel: tuple[int, ...]
+    stride: tuple[int, ...] = ()
+    pad: tuple[int, ...] = ()  # before each spatial axis, then after each
+    dilation: tuple[int, ...] = ()
+    groups: int = 1
+    layout: str = ""
+    kernel_layout: str = ""
+    transposed: bool = False
+    output_pad: tuple[int, ...] = ()
+
+    DYNAMIC_KEYS = ("n",)
+
+    def __post_init__(self) -> None:
+        for field, default in self._window_defaults().items():
+            if getattr(self, field) in ((), ""):
+                object.__setattr__(self, field, default)
+        if not self.kernel_layout:
+            object.__setattr__(self, "kernel_layout", self._default_kernel_layout())
+        super().__post_init__()
+
+    def _window_defaults(self) -> dict[str, object]:
+        ones, zeros = (1,) * self.rank, (0,) * self.rank
+        layout = f"N{self.spatial}C"
+        return {"stride": ones, "pad": zeros * 2, "dilation": ones, "output_pad": zeros, "groups": 1, "layout": layout}
+
+    def _default_kernel_layout(self) -> str:
+        channels = "OI" if self.channels_last == self.transposed else "IO"
+        return self.spatial + channels if self.channels_last else channels + self.spatial
+
+    @property
+    def op(self) -> str:
+        return f"conv{self.rank}d" + ("_transpose" if self.transposed else "")
+
+    @property
+    def rank(self) -> int:
+        return len(self.image)
+
+    @property
+    def spatial(self) -> str:
+        return SPATIAL_LETTERS[self.rank]
+
+    @property
+    def channels_last(self) -> bool:
+        return self.layout.endswith("C")
+
+    @cached_property
+    def output_image(self) -> tuple[int, ...]:
+        sizes = []
+        for axis, size in enumerate(self.image):
+            span = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+            padding = self.pad[axis] + self.pad[self.rank + axis]
+            if self.transposed:
+                sizes.append((size - 1) * self.stride[axis] + span - padding + self.output_pad[axis])
+            else:
+                sizes.append((size + padding - span) // self.stride[axis] + 1)
+        return tuple(sizes)
+
+    def _image_shape(self, image: tuple[int, ...], channels: int) -> tuple[Size, ...]:
+        return (self.size("n"), *image, channels) if self.channels_last else (self.size("n"), channels, *image)
+
+    @property
+    def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
+        sizes = dict(zip(self.spatial, self.kernel, strict=True))
+        if self.transposed:
+            sizes.update(I=self.ci, O=self.co // self.groups)
+        else:
+            sizes.update(I=self.ci // self.groups, O=self.co)
+        return self._image_shape(self.image, self.ci), tuple(sizes[letter] for letter in self.kernel_layout)
+
+    @property
+    def output_shape(self) -> tuple[Size, ...]:
+        return self._image_shape(self.output_image, self.co)
+
+    @property
+    def channel_axis(self) -> int:
+        return self.layout.index("C")
+
+    @property
+    def reduction_length(self) -> int:
+        return math.prod(self.kernel) * self.ci // self.groups
+
+    @property
+    def macs(self) -> int:
+        positions = math.prod(self.image if self.transposed else self.output_image)
+        return self.n * positions * self.co * self.reduction_length
+
+    def _shape_keys(self) -> dict[str, object]:
+        keys: dict[str, object] = {"n": self.n, **dict(zip(self.spatial.lower(), self.image, strict=True))}
+        keys.update(ci=self.ci, co=self.co, kernel=_joined(self.kernel))
+        for field, default in {**self._window_defaults(), "kernel_layout": self._default_kernel_layout()}.items():
+            value = getattr(self, field)
+            if value != default:
+                keys[field] = self._shortest(value) if isinstance(value, tuple) else value
+        return keys
+
+    def _shortest(self, values: tuple[int, ...]) -> str:
+        if len(set(values)) == 1:
+            return str(values[0])
+        return _joined(values[: self.rank] if values[: self.rank] == values[self.rank :] else values)
+
+    def _check_shape(self) -> None:
+        check_extents(n=self.n, ci=self.ci, co=self.co, groups=self.groups)
+        check_extents(**dict(zip(self.spatial.lower(), self.image, strict=True)))
+        for field, least in (("kernel", 1), ("stride", 1), ("dilation", 1), ("pad", 0), ("output_pad", 0)):
+            values, count = getattr(self, field), self.rank * (2 if field == "pad" else 1)
+            if len(values) != count or not all(least <= value <= 2**14 for value in values):
+                raise Refused(f"{field}={_joined(values)} needs {count} numbers from {least} to {2**14}.")
+        if self.ci % self.groups or self.co % self.groups:
+            raise Refused(f"groups={self.groups} must divide both ci={self.ci} and co={self.co}.")
+        if self.layout not in (f"N{self.spatial}C", f"NC{self.spatial}"):
+            raise Refused(f"layout={self.layout} must be N{self.spatial}C or NC{self.spatial}.")
+        if sorted(self.kernel_layout) != sorted("OI" + self.spatial):
+            raise Refused(f"kernel_layout={self.kernel_layout} must be an order of the letters OI{self.spatial}.")
+        if min(self.output_image) < 1:
+            raise Refused(
+                f"a {_joined(self.kernel)} kernel with dilation {_joined(self.dilation)} and pad {_joined(self.pad)} "
+                f"leaves no output from a {_joined(self.image)} input."
+            )
+        positions = product((self.n, *map(max, self.image, self.output_image)))
+        check_extents(**{"batch × positions": positions, "the reduction": self.reduction_length})
+
+
+def _joined(values: tuple[int, ...]) -> str:
+    return "x".join(map(str, values))
