@@ -3,7 +3,7 @@
 import math
 
 from tcsched._configs.copies import copy_kind
-from tcsched._configs.rules import WARP, TemplateRules, accumulator_registers, output_tiles
+from tcsched._configs.rules import WARP, TemplateRules, accumulator_registers
 from tcsched._configs.tma import is_plain, tma_fault
 from tcsched._gpus import MAX_REGISTERS_PER_THREAD, Gpu
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
@@ -93,12 +93,6 @@ class WgmmaRules(TemplateRules):
 
 def consumers(config: Config) -> int:
     return config["warps_m"] // WARPGROUP_WARPS
-
-
-def persistent_blocks(view: GemmView, gpu: Gpu, config: Config) -> int:
-    """No more blocks than the last wave needs: the rest would only compete for L2 and power."""
-    tiles = output_tiles(view, config) * config["split_k"]
-    return math.ceil(tiles / math.ceil(tiles / gpu.sms))
 
 
 def gathers(view: GemmView) -> bool:

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 Config: TypeAlias = dict[str, Any]
 
 WORKSPACE = "workspace"  # the name of the scratch tensor, which need not be cleared
-PARTIAL_SUM_BYTES = 4  # a split reduction keeps float32 or int32 there
+PARTIAL_SUM_BYTES = 4  # split-K keeps float32 or int32 there
 
 
 @dataclass(frozen=True)
@@ -64,6 +64,16 @@ class Launch:
     args: tuple[Argument, ...]
     # With run-time extents, the grid's x is the product of ceil(size / tile) over these pairs.
     tiling: tuple[tuple[Size, int], ...] = ()
+    # In a persistent grid, block i of n takes every n-th of this many tiles, so any n is right. Otherwise 0.
+    persistent_tiles: int = 0
+
+    def for_sms(self, sms: int) -> "Launch":
+        """The launch for a GPU with this many SMs. Only a persistent grid depends on that."""
+        if not self.persistent_tiles:
+            return self
+        # No more blocks than the last wave needs: the rest would only compete for L2 and power.
+        waves = ceil_div(self.persistent_tiles, sms)
+        return dataclasses.replace(self, grid=(ceil_div(self.persistent_tiles, waves), 1, 1))
 
     def grid_at(self, extents: Mapping[str, Any]) -> tuple[Any, int, int]:
         """The grid, given the run-time extents as numbers or as TVM expressions."""

@@ -6,6 +6,7 @@ more than NVRTC does.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 import operator
@@ -188,6 +189,11 @@ class KernelBuilder:
             self.name, (blocks, 1, 1), (self.threads, 1, 1), shared_bytes, (*self._params,), run_time_tiling
         )
         return function, launch
+
+    def finish_persistent(self, tiles: int, sms: int, shared_bytes: int) -> tuple[Any, Launch]:
+        """As `finish`, for a kernel whose blocks stride over the tiles by the grid's size."""
+        function, launch = self.finish([(tiles, 1)], {}, shared_bytes)
+        return function, dataclasses.replace(launch, persistent_tiles=tiles).for_sms(sms)
 
 
 def _sequence(statements: list[Any]) -> Any:

@@ -48,8 +48,9 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
             writer.write(tile, consumer.first_row, consumer.multiply(tile))
         writer.drain()
 
-    blocks = plan.persistent_blocks(view, gpu, config)
-    return assemble(problem, config, gpu.arch, kernel.finish([(blocks, 1)], {}, rules.shared_bytes(view, config)))
+    tiles = output_tiles(view, config) * config["split_k"]
+    gemm = kernel.finish_persistent(tiles, gpu.sms, rules.shared_bytes(view, config))
+    return assemble(problem, config, gpu.arch, gemm)
 
 
 def _uniform_warp_index(kernel: KernelBuilder) -> Any:

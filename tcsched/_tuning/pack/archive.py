@@ -10,18 +10,18 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._configs.wgmma import WgmmaRules, persistent_blocks
 from tcsched._errors import Refused
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
 from tcsched._tuning.measurer import Trial
 from tcsched._tuning.portable import add_code
+from tcsched._workloads.gemm.tiles import Tiles
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
-PACK_FORMAT = 1
+PACK_FORMAT = 2
 _MANIFEST = "pack.json"
 _MAIN = """\
 import sys
@@ -64,7 +64,7 @@ class PackWriter:
 
 
 class Pack:
-    """A pack's data, which serves a measurer as its builder. Reading it runs none of the Python that the pack holds."""
+    """A pack's data, which a measurer uses as its builder. Reading it runs none of the Python that the pack holds."""
 
     width = 1
 
@@ -91,6 +91,7 @@ class Pack:
             )
 
     def _read(self, manifest: dict[str, Any]) -> None:
+        self._format: int = manifest["format"]
         self.gpu = Gpu(**manifest["gpu"])  # the one that its kernels are launched for; any of the arch may be set
         self.versions: dict[str, str] = manifest["versions"]
         self.template_versions: dict[str, int] = manifest["template_versions"]
@@ -111,7 +112,8 @@ class Pack:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 stored = lzma.decompress(archive.read(self._entries[workload]["kernels"]))
-            return [kernel_from_json(kernel) for kernel in json.loads(stored)]
+            kernels = [kernel_from_json(kernel) for kernel in json.loads(stored)]
+            return list(map(_from_format_1, kernels)) if self._format == 1 else kernels
         except (OSError, *_DAMAGE) as error:
             raise Refused(f"{self.path} is damaged ({error}). Copy it again.") from None
 
@@ -121,8 +123,15 @@ class Pack:
 
 def _launched_for(gpu: Gpu, kernel: Kernel) -> Kernel:
     """A persistent kernel's grid follows the SM count. On another's grid, it would be timed with a wave too many."""
-    if kernel.config["template"] != WgmmaRules.name or gpu.sms == kernel.gpu.sms:
+    if gpu.sms == kernel.gpu.sms or not any(launch.persistent_tiles for launch in kernel.launches):
         return kernel
-    product, *others = kernel.launches
-    grid = persistent_blocks(view_of(kernel.workload), gpu, kernel.config), 1, 1
-    return dataclasses.replace(kernel, gpu=gpu, launches=(dataclasses.replace(product, grid=grid), *others))
+    return dataclasses.replace(kernel, gpu=gpu, launches=tuple(launch.for_sms(gpu.sms) for launch in kernel.launches))
+
+
+def _from_format_1(kernel: Kernel) -> Kernel:
+    """Its launches did not say whether a grid is persistent. Only those that are read the grid's size."""
+    if "%nctaid.x" not in kernel.ptx:
+        return kernel
+    gemm, *others = kernel.launches
+    tiles = Tiles(view_of(kernel.workload), kernel.config).count * kernel.config["split_k"]
+    return dataclasses.replace(kernel, launches=(dataclasses.replace(gemm, persistent_tiles=tiles), *others))
