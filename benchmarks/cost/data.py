@@ -64,7 +64,7 @@ def cutlass_sweeps(folder: Path) -> list[Sweep]:
 def _cutlass_sweep(rows: list[Row]) -> Sweep:
     first = rows[0]
     gpu, is_int8 = _CUTLASS_GPUS[first["gpu"]], first["dtype"] == "s8"
-    # For a column-major output CUTLASS computes the transposed product, so cta_m tiles n, and B is the first operand.
+    # For a column-major output CUTLASS computes the transposed GEMM, so cta_m tiles n, and B is the first operand.
     workload = Matmul(
         m=int(first["n"]),
         n=int(first["m"]),

@@ -1,11 +1,11 @@
-"""Fit the cost model's constants, then the trees that correct it.
+"""Fit the cost model's constants to measured times.
 
 python -m benchmarks.cost.fit DATA [--log measured.jsonl]... [--out tcsched/_cost/fitted.json]
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
 import click
@@ -13,23 +13,23 @@ import numpy as np
 from scipy.optimize import least_squares
 
 from benchmarks.cost.data import Sweep, all_sweeps
-from benchmarks.cost.trees import fit_forest
 from benchmarks.cost.vendor import VendorTable, vendor_tables
 from tcsched._cost.kernels import Kernels
 from tcsched._cost.model import SHIPPED_MODEL, CostModel
-from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.parameters import GpuParameters, Parameters
+from tcsched._files import write_text
 from tcsched._gpus import OLDEST_CAPABILITY, Gpu
 
 # Errors are logarithms of estimated over measured time. One beyond this counts in proportion, not as its square.
 _OUTLIER = 0.1
 # Others' kernels are not ours, so their times on a shape matter more against each other than outright.
-_LEVEL_SHARE = 0.4
+_BIAS_WEIGHT = 0.4  # on a shape's mean error
 _VENDOR_WEIGHT = 0.5  # of one GPU's vendor table, where one shape's sweeps weigh 1
 _NARROW_LOAD_WEIGHT = 0.4
 _VOLTA_WEIGHT = 0.25  # its tensor cores work unlike those of any GPU that tcsched serves
 # How much error it must save to move a constant from its default by a factor of e.
 _PRIOR_WEIGHT = 0.003
-_LEVEL_PRIOR_WEIGHTS = Levels(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)
+_GPU_PRIOR_WEIGHTS = GpuParameters(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)
 _ROUNDS = 2  # of choosing the kernel that stands for each vendor time, and fitting
 
 
@@ -46,15 +46,15 @@ class _Timings:
     def errors(self, model: CostModel) -> np.ndarray:
         errors = np.log(model.simulate(self.kernels, self.gpu).seconds / self.seconds)
         totals = np.maximum(np.bincount(self.shapes, self.weights), 1e-12)
-        levels = np.bincount(self.shapes, errors * self.weights) / totals
-        return errors - (1 - _LEVEL_SHARE) * levels[self.shapes] * (self.shapes > 0)
+        biases = np.bincount(self.shapes, errors * self.weights) / totals
+        return errors - (1 - _BIAS_WEIGHT) * biases[self.shapes] * (self.shapes > 0)
 
 
 def fit(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable]) -> CostModel:
     model, weights = CostModel(), _weights_of(sweeps)
     for _ in range(_ROUNDS if vendors else 1):
         model = _fit_constants(_timings_by_gpu(weights, vendors, model), model)
-    return replace(model, forest=fit_forest(weights, model))
+    return model
 
 
 def _weights_of(sweeps: Sequence[Sweep]) -> dict[Sweep, np.ndarray]:
@@ -91,32 +91,40 @@ def _timings_by_gpu(
 def _fit_constants(timings: Sequence[_Timings], start: CostModel) -> CostModel:
     """Least squares on the logarithm of each constant over its default, which keeps it positive."""
     names = [part.gpu.name for part in timings]
-    shared, each = len(fields(Parameters)), len(fields(Levels))
+    shared, each = len(fields(Parameters)), len(fields(GpuParameters))
 
     def values_of(model: CostModel) -> np.ndarray:
-        return np.concatenate([astuple(model.parameters), *(astuple(model.levels.get(n, Levels())) for n in names)])
+        return np.concatenate(
+            [astuple(model.parameters), *(astuple(model.per_gpu.get(n, GpuParameters())) for n in names)]
+        )
 
     def model_of(values: np.ndarray) -> CostModel:
-        levels = {name: Levels(*row) for name, row in zip(names, values[shared:].reshape(-1, each), strict=True)}
-        return CostModel(Parameters(*values[:shared]), levels)
+        per_gpu = {
+            name: GpuParameters(*row) for name, row in zip(names, values[shared:].reshape(-1, each), strict=True)
+        }
+        return CostModel(Parameters(*values[:shared]), per_gpu)
 
     defaults = values_of(CostModel())
-    priors = np.sqrt([*[_PRIOR_WEIGHT] * shared, *astuple(_LEVEL_PRIOR_WEIGHTS) * len(names)])
+    priors = np.sqrt([*[_PRIOR_WEIGHT] * shared, *astuple(_GPU_PRIOR_WEIGHTS) * len(names)])
 
-    def residuals(moves: np.ndarray) -> np.ndarray:
-        model = model_of(defaults * np.exp(moves))
-        weighted = [_softened(part.errors(model)) * np.sqrt(part.weights) for part in timings]
-        return np.concatenate([*weighted, priors * moves])
+    def residuals(log_ratios: np.ndarray) -> np.ndarray:
+        model = model_of(defaults * np.exp(log_ratios))
+        weighted = [_soft_l1(part.errors(model)) * np.sqrt(part.weights) for part in timings]
+        return np.concatenate([*weighted, priors * log_ratios])
 
-    # A GPU's levels touch only its own timings, so one evaluation serves the same level of every GPU.
-    owners = np.concatenate([np.full(len(part.seconds), index) for index, part in enumerate(timings)])
-    touches = np.hstack([np.ones((len(owners), shared)), np.repeat(owners[:, None] == np.arange(len(names)), each, 1)])
-    sparsity = np.vstack([touches, np.eye(len(defaults))])
-    moves = least_squares(residuals, np.log(values_of(start) / defaults), jac_sparsity=sparsity, ftol=3e-3, max_nfev=15)
-    return model_of(np.array([float(f"{value:.4g}") for value in defaults * np.exp(moves.x)]))
+    # A GPU's parameters affect only its own timings, so one evaluation differentiates the same one for every GPU.
+    gpu_indices = np.concatenate([np.full(len(part.seconds), index) for index, part in enumerate(timings)])
+    depends = np.hstack(
+        [np.ones((len(gpu_indices), shared)), np.repeat(gpu_indices[:, None] == np.arange(len(names)), each, 1)]
+    )
+    sparsity = np.vstack([depends, np.eye(len(defaults))])
+    solution = least_squares(
+        residuals, np.log(values_of(start) / defaults), jac_sparsity=sparsity, ftol=3e-3, max_nfev=15
+    )
+    return model_of(np.array([float(f"{value:.4g}") for value in defaults * np.exp(solution.x)]))
 
 
-def _softened(errors: np.ndarray) -> np.ndarray:
+def _soft_l1(errors: np.ndarray) -> np.ndarray:
     return errors * np.sqrt(2 / (1 + np.sqrt(1 + (errors / _OUTLIER) ** 2)))
 
 
@@ -132,7 +140,7 @@ LOG_OPTION = click.option(
 @click.option("--out", type=click.Path(path_type=Path), default=SHIPPED_MODEL)
 def main(data: Path, logs: tuple[Path, ...], out: Path) -> None:
     sweeps, vendors = all_sweeps(data, logs), vendor_tables(data)
-    out.write_text(fit(sweeps, vendors).to_json(), encoding="utf-8")
+    write_text(out, fit(sweeps, vendors).to_json())
     kernels, times = sum(len(sweep.seconds) for sweep in sweeps), sum(len(table.seconds) for table in vendors)
     click.echo(f"Fitted to {kernels} kernels in {len(sweeps)} sweeps and {times} vendor times; wrote {out}.")
 

@@ -13,5 +13,5 @@ def regret(scores: np.ndarray, seconds: np.ndarray, choices: int) -> float:
     cut = np.sort(scores)[choices - 1]
     sure, tied = seconds[scores < cut], np.sort(seconds[scores == cut])
     drawn = choices - len(sure)
-    chances = [math.comb(len(tied) - 1 - place, drawn - 1) / math.comb(len(tied), drawn) for place in range(len(tied))]
+    chances = [math.comb(len(tied) - 1 - rank, drawn - 1) / math.comb(len(tied), drawn) for rank in range(len(tied))]
     return float(np.dot(chances, np.minimum(tied, sure.min(initial=np.inf))) / seconds.min() - 1)

@@ -5,7 +5,6 @@ python -m benchmarks.cost.score DATA [--log measured.jsonl]...
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -44,7 +43,6 @@ def cross_validate(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable], fold
         for sweep in (sweep for sweep in sweeps if fold(sweep) == left_out):
             scores = {
                 "cost model": model.simulate(sweep.kernels, sweep.gpu).seconds,
-                "without trees": replace(model, forest=None).simulate(sweep.kernels, sweep.gpu).seconds,
                 "unfitted": CostModel().simulate(sweep.kernels, sweep.gpu).seconds,
                 "formula": formula_scores(sweep),
                 "fixed config": fixed_config_scores(sweep, known),
@@ -74,7 +72,7 @@ def print_regrets(title: str, regrets: Regrets) -> None:
         click.echo(f"| {label} | {len(chosen)} | {' | '.join(cells)} |")
 
 
-def print_levels(model: CostModel, tables: Sequence[VendorTable]) -> None:
+def print_vendor_ratios(model: CostModel, tables: Sequence[VendorTable]) -> None:
     click.echo("\n| Estimate over the vendor's time | Rows | 10th percentile | Median | 90th |\n|---|---|---|---|---|")
     for table in tables:
         ratios = model.simulate(table.best_kernels(model), table.gpu).seconds / table.seconds
@@ -90,7 +88,7 @@ def main(data: Path, logs: tuple[Path, ...]) -> None:
     click.echo("Percent slower than the best measured config: the first choice / the best of the first three.")
     print_regrets("Shape left out", cross_validate(sweeps, vendors, lambda part: getattr(part, "shape", None)))
     print_regrets("GPU left out", cross_validate(sweeps, vendors, lambda part: part.gpu))
-    print_levels(fit(sweeps, vendors), vendor_tables(data, seed=1))
+    print_vendor_ratios(fit(sweeps, vendors), vendor_tables(data, seed=1))
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ class VendorTable:
 
 
 def vendor_tables(folder: Path, rows_per_gpu: int = 200, seed: int = 0) -> list[VendorTable]:
-    """A seeded sample of each GPU's products. bfloat16 stands for float16, whose rates are the same."""
+    """A seeded sample of each GPU's GEMMs. bfloat16 stands for float16, whose rates are the same."""
     timed: dict[Gpu, list[tuple[tuple[int, int, int, str], float, int]]] = {}
     for row in read_rows(folder / "vendor_gemm_aiconfigurator.csv"):
         gpu, seconds = GPUS.get(_AICONFIGURATOR_GPUS.get(row["gpu"], "")), float(row["time_ms"]) / 1e3

@@ -1,4 +1,4 @@
-"""The fitted model: physics, corrected by trees."""
+"""The cost model: the physics with its fitted constants."""
 
 import functools
 import json
@@ -10,9 +10,8 @@ from typing import TypeVar
 import numpy as np
 
 from tcsched._cost.kernels import Kernels, describe_kernels
-from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.parameters import GpuParameters, Parameters
 from tcsched._cost.physics import Simulation, simulate
-from tcsched._cost.trees import Forest
 from tcsched._errors import Refused
 from tcsched._gpus import GPUS, Gpu
 from tcsched._runtime.kernel import Config
@@ -21,62 +20,50 @@ from tcsched._workloads.records import Workload
 MODEL_FORMAT = 1
 SHIPPED_MODEL = Path(__file__).with_name("fitted.json")
 
-_NUDGE = 0.7
-_Constants = TypeVar("_Constants", Parameters, Levels)
+_PERTURBATION = 0.7  # the factor on a constant in a finite difference
+_Constants = TypeVar("_Constants", Parameters, GpuParameters)
 
 
 @dataclass(frozen=True)
 class CostModel:
     parameters: Parameters = field(default_factory=Parameters)
-    levels: Mapping[str, Levels] = field(default_factory=dict)  # by the GPU's name
-    forest: Forest | None = None  # gives the logarithm of a factor on the physical time
+    per_gpu: Mapping[str, GpuParameters] = field(default_factory=dict)  # by the GPU's name
 
-    def levels_of(self, gpu: Gpu) -> Levels:
+    def gpu_parameters(self, gpu: Gpu) -> GpuParameters:
         """A bare arch, or a variant of a card, borrows from the table's GPU with the same chip."""
         same_chip = (
             known.name
             for known in GPUS.values()
             if (known.capability, known.l2_bytes) == (gpu.capability, gpu.l2_bytes)
         )
-        name = gpu.name if gpu.name in self.levels or gpu.name in GPUS else next(same_chip, "")
-        return self.levels.get(name, Levels())
+        name = gpu.name if gpu.name in self.per_gpu or gpu.name in GPUS else next(same_chip, "")
+        return self.per_gpu.get(name, GpuParameters())
 
     def simulate(self, kernels: Kernels, gpu: Gpu) -> Simulation:
-        physical = simulate(kernels, gpu, self.parameters, self.levels_of(gpu))
-        if self.forest is None:
-            return physical
-        return replace(physical, seconds=physical.seconds * np.exp(self.forest.predict(physical.features)))
+        return simulate(kernels, gpu, self.parameters, self.gpu_parameters(gpu))
 
     def sensitivities(self, kernels: Kernels, gpu: Gpu) -> np.ndarray:
-        """A row for each constant: how far the logarithm of each kernel's time moves with the constant's."""
-        parameters, levels = self.parameters, self.levels_of(gpu)
-        variants = [(nudged, levels) for nudged in _each_nudged(parameters)]
-        variants += [(parameters, nudged) for nudged in _each_nudged(levels)]
+        """The derivative of each kernel's log time by each constant's log, with a row for each constant."""
+        shared, of_gpu = self.parameters, self.gpu_parameters(gpu)
+        variants = [(perturbed, of_gpu) for perturbed in _each_perturbed(shared)]
+        variants += [(shared, perturbed) for perturbed in _each_perturbed(of_gpu)]
         seconds = np.array([simulate(kernels, gpu, *variant).seconds for variant in variants])
-        return np.log(seconds / simulate(kernels, gpu, parameters, levels).seconds) / np.log(_NUDGE)
+        return np.log(seconds / self.simulate(kernels, gpu).seconds) / np.log(_PERTURBATION)
 
     def to_json(self) -> str:
-        document = {"format": MODEL_FORMAT, **asdict(self)}
-        lines = (
-            f"{json.dumps(key)}: {json.dumps(value, default=np.ndarray.tolist)}" for key, value in document.items()
-        )
-        return "{\n" + ",\n".join(lines) + "\n}\n"
+        return json.dumps({"format": MODEL_FORMAT, **asdict(self)}, indent=2) + "\n"
 
     @classmethod
     def from_json(cls, text: str) -> "CostModel":
         document = json.loads(text)
         if document["format"] != MODEL_FORMAT:
             raise Refused(f"the cost model has format {document['format']!r}, and this tcsched reads {MODEL_FORMAT}.")
-        levels = {name: Levels(**values) for name, values in document["levels"].items()}
-        forest = None
-        if trees := document["forest"]:
-            arrays = (np.array(trees[key]) for key in ("features", "thresholds", "leaves"))
-            forest = Forest(tuple(trees["feature_names"]), *arrays)
-        return cls(Parameters(**document["parameters"]), levels, forest)
+        per_gpu = {name: GpuParameters(**values) for name, values in document["per_gpu"].items()}
+        return cls(Parameters(**document["parameters"]), per_gpu)
 
 
-def _each_nudged(constants: _Constants) -> list[_Constants]:
-    return [replace(constants, **{name: value * _NUDGE}) for name, value in asdict(constants).items()]
+def _each_perturbed(constants: _Constants) -> list[_Constants]:
+    return [replace(constants, **{name: value * _PERTURBATION}) for name, value in asdict(constants).items()]
 
 
 @functools.cache

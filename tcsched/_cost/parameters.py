@@ -7,15 +7,15 @@ from dataclasses import dataclass
 class Parameters:
     """What all GPUs share. Cycles are those of an SM."""
 
-    # Waiting
+    # Latencies
     l2_latency: float = 300  # cycles from a load to its data in shared memory, on a hit
     dram_latency: float = 450  # more, on a miss
     refill_lag: float = 0.75  # K tiles from the start of a stage's refill to its last asynchronous copy
-    multiply_latency: float = 35
+    multiply_latency: float = 35  # of one MMA instruction
     barrier_cycles: float = 40
     barrier_cycles_per_warp: float = 4
     block_start_cycles: float = 400
-    warpgroup_start_cycles: float = 1500  # more, to set up barriers and fetch tensor maps
+    warpgroup_start_cycles: float = 1500  # more, to initialize mbarriers and fetch tensor maps
 
     # An SM's pipes
     store_bytes_per_cycle: float = 32  # from one SM into L2
@@ -29,7 +29,7 @@ class Parameters:
     setup_instructions: float = 150  # of one warp, for each block
     store_instructions: float = 3  # for one output
     lone_warp_cycles: float = 2  # between two instructions of one warp
-    register_pipeline_cost: float = 1.1  # on the tensor pipe, where loads and stores sit between the multiplies
+    register_pipeline_cost: float = 1.1  # on the tensor pipe, where loads and stores sit between the MMA instructions
 
     # Memory
     l2_request_bytes: float = 8  # what a request costs beyond its data, which short runs pay more often
@@ -37,7 +37,7 @@ class Parameters:
     l2_usable_share: float = 0.5
     idle_sm_cost: float = 0.15  # how much longer memory takes as the SMs that ask for it become few
 
-    # A split reduction's second launch, as a share of the first one's
+    # The launch overhead of split-K's reduction kernel, as a share of the main kernel's
     second_launch_share: float = 1
 
     # How well two demands overlap. A time is their p-norm: 1 adds them, and a large one takes the longer.
@@ -49,7 +49,7 @@ class Parameters:
 
 
 @dataclass(frozen=True)
-class Levels:
+class GpuParameters:
     """What one GPU achieves."""
 
     launch_seconds: float = 1.5e-6

@@ -7,7 +7,7 @@ import numpy as np
 from tcsched._cost.block import block_of, overlapped, pipes_of
 from tcsched._cost.kernels import Kernels
 from tcsched._cost.occupancy import occupancy_of
-from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.parameters import GpuParameters, Parameters
 from tcsched._cost.traffic import traffic_of
 from tcsched._gpus import Gpu
 
@@ -19,7 +19,7 @@ _PARTIAL_SUMS_IN_FLIGHT = 4
 @dataclass(frozen=True)
 class Simulation:
     seconds: np.ndarray
-    # Shares of the time and other ratios, which mean the same for any shape and GPU. Trees learn from these.
+    # Shares of the time and other ratios, which mean the same for any shape and GPU. The search learns from these.
     features: dict[str, np.ndarray]
 
     @property
@@ -27,16 +27,16 @@ class Simulation:
         return np.stack(list(self.features.values()), axis=1).astype(np.float32)
 
 
-def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, levels: Levels) -> Simulation:
+def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, of_gpu: GpuParameters) -> Simulation:
     clock = gpu.peak_macs_per_s("float16") / gpu.sms / _MACS_PER_CYCLE.get(gpu.capability, 512)
     occupancy = occupancy_of(kernels, gpu)
     traffic = traffic_of(kernels, gpu, occupancy.blocks, p)
-    macs_per_cycle = kernels.peak_macs_per_s * levels.tensor_share / clock / gpu.sms
+    macs_per_cycle = kernels.peak_macs_per_s * of_gpu.tensor_share / clock / gpu.sms
     pipes = pipes_of(kernels, gpu, occupancy, traffic, macs_per_cycle, p)
     block = block_of(kernels, gpu, pipes, traffic, p)
 
-    l2_rate = levels.l2_bytes_per_cycle * gpu.sms
-    dram_rate = gpu.dram_gb_per_s * 1e9 * levels.dram_share / clock
+    l2_rate = of_gpu.l2_bytes_per_cycle * gpu.sms
+    dram_rate = gpu.dram_gb_per_s * 1e9 * of_gpu.dram_share / clock
     l2, dram = (traffic.served + traffic.stored) / l2_rate, traffic.dram / dram_rate
     blocks, slots = kernels.blocks, occupancy.blocks * gpu.sms
 
@@ -51,10 +51,10 @@ def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, levels: Levels) -> Simul
     persistent_start = kernels.is_warpgroup * (p.block_start_cycles + p.warpgroup_start_cycles + block.first_fetch)
     waves = blocks // slots * wave(slots) + wave(blocks % slots)
 
-    launch = levels.launch_seconds * clock
-    summing = p.l2_latency * (2 + kernels.split_k / _PARTIAL_SUMS_IN_FLIGHT)
-    summing = summing + np.maximum(traffic.summed / l2_rate, traffic.summed_from_dram / dram_rate)
-    launches = launch + (kernels.split_k > 1) * (launch * p.second_launch_share + summing)
+    launch = of_gpu.launch_seconds * clock
+    reduction = p.l2_latency * (2 + kernels.split_k / _PARTIAL_SUMS_IN_FLIGHT)
+    reduction = reduction + np.maximum(traffic.summed / l2_rate, traffic.summed_from_dram / dram_rate)
+    launches = launch + (kernels.split_k > 1) * (launch * p.second_launch_share + reduction)
     cycles = launches + persistent_start + waves
 
     blocks_on_sm = np.ceil(blocks / gpu.sms)

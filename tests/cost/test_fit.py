@@ -4,23 +4,21 @@ import itertools
 
 import numpy as np
 import pytest
-import xgboost
 
 from benchmarks.cost.data import log_sweeps
 from benchmarks.cost.fit import fit
 from benchmarks.cost.regret import regret
-from benchmarks.cost.trees import forest_of
 from tcsched._configs.space import legal_configs
 from tcsched._configs.templates import TEMPLATES
 from tcsched._cost.kernels import describe_kernels
 from tcsched._cost.model import CostModel
-from tcsched._cost.parameters import Levels, Parameters
+from tcsched._cost.parameters import GpuParameters, Parameters
 from tcsched._gpus import GPUS
 from tcsched._log.record import Record
 from tcsched._workloads.spec import as_workload
 
 GPU = GPUS["a10"]
-MADE_UP = CostModel(Parameters(barrier_cycles=150), {"a10": Levels(l2_bytes_per_cycle=10, launch_seconds=4e-6)})
+MADE_UP = CostModel(Parameters(barrier_cycles=150), {"a10": GpuParameters(l2_bytes_per_cycle=10, launch_seconds=4e-6)})
 
 
 def made_up_records(spec, step):
@@ -62,14 +60,6 @@ def test_only_current_measurements_are_fitted_to(tmp_path):
     spoilt = [record._replace(**change) for record, change in zip(others, changes, strict=False)]
     (sweep,) = sweeps_of([good, *spoilt], tmp_path / "log.jsonl")
     assert sweep.seconds.tolist() == [good.seconds]
-
-
-def test_exported_trees_predict_what_xgboost_does():
-    values = np.random.default_rng(0).integers(0, 9, (300, 3)).astype(np.float32) / 7
-    labels = np.where(values[:, 0] > 0.5, 1, values[:, 1] * values[:, 2])  # one branch ends early
-    booster = xgboost.train({"max_depth": 3, "base_score": 0.0, "nthread": 1}, xgboost.DMatrix(values, labels), 10)
-    predicted = forest_of(booster, ("a", "b", "c"), 3).predict(dict(zip("abc", values.T, strict=True)))
-    assert predicted == pytest.approx(booster.inplace_predict(values), abs=1e-5)
 
 
 @pytest.mark.parametrize("choices", [1, 2, 3, 9])

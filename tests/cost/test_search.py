@@ -101,9 +101,14 @@ def test_finds_a_fast_config_though_all_the_models_favourites_fail():
     def fails(config):
         return config["block_m"] * config["block_n"] >= smallest
 
-    made = run(Search(WORKLOAD, GPU, space()), lambda config: None if fails(config) else as_modelled(config), 32)
+    def best_found(seed):
+        search = Search(WORKLOAD, GPU, space(), seed=seed)
+        made = run(search, lambda config: None if fails(config) else as_modelled(config), 32)
+        return min(seconds or math.inf for _, seconds in made)
+
     best = rank(WORKLOAD, GPU, [config for config in space() if not fails(config)]).min()
-    assert min(seconds or math.inf for _, seconds in made) < 1.1 * best
+    # About two seeds in three get this close, so a single seed would pass or fail by chance.
+    assert np.median([best_found(seed) for seed in range(15)]) < 1.1 * best
 
 
 def test_learns_from_other_workloads():
