@@ -26,9 +26,9 @@ import numpy as np
 from benchmarks.export_models import RESNET, VIT, images, model_path, sentences
 from benchmarks.stock_tvm import stock_share
 from tcsched._errors import TcschedError
-from tcsched._relax.checking import compare
-from tcsched._relax.references import reference_outputs
-from tcsched._relax.running import run_model
+from tcsched._model.check import compare
+from tcsched._model.references import reference_outputs
+from tcsched._model.run import run_model
 
 Inputs = dict[str, np.ndarray]
 

@@ -10,8 +10,8 @@ from tcsched._version import VERSION as __version__
 _FUNCTIONS = {
     "build": "_api",
     "space": "_api",
-    "compile": "_relax.compiling",
-    "pipeline": "_relax.pipeline",
+    "compile": "_model.compile",
+    "pipeline": "_model.pipeline",
     "tune": "_tune",
     "dense": "_operators.functions",
     "batch_matmul": "_operators.functions",

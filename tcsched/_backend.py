@@ -12,6 +12,6 @@ def register() -> None:
 
 
 def _pipeline(**options: Any) -> Any:
-    from tcsched._relax.pipeline import pipeline
+    from tcsched._model.pipeline import pipeline
 
     return pipeline(**options)

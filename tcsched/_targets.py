@@ -76,8 +76,8 @@ def _listed_workloads(target: str | os.PathLike[str] | Workload) -> list[tuple[W
 
 
 def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> list[tuple[Workload, int]]:
-    from tcsched._relax.importers import load_model
-    from tcsched._relax.survey import model_workloads
+    from tcsched._frontend.load import load_model
+    from tcsched._relax.partition.sites import model_workloads
 
     return model_workloads(load_model(model, shapes=shapes, cast=cast), gpu)
 

@@ -27,9 +27,9 @@ def command(
     """Compile an ONNX or .pt2 MODEL into a library. No GPU is needed."""
     if inputs and not check:
         raise Refused("--inputs gives the inputs for --check, which was not asked for.")
-    from tcsched._relax.compiling import Disagreement, compile
-    from tcsched._relax.files import read_tensors
-    from tcsched._relax.importers import parse_shapes
+    from tcsched._frontend.shapes import parse_shapes
+    from tcsched._model.compile import Disagreement, compile
+    from tcsched._model.npz import read_tensors
 
     show = print_json if as_json else print_report
     try:
@@ -46,7 +46,7 @@ def command(
 
 
 def print_report(report: dict[str, Any]) -> None:
-    from tcsched._relax.report import TABLE_COLUMNS, table_rows
+    from tcsched._model.report import TABLE_COLUMNS, table_rows
 
     if report["ops"]:
         print_table(TABLE_COLUMNS, table_rows(report["ops"]))

@@ -17,12 +17,13 @@ _FILE = click.Path(path_type=Path)
 @json_option
 def command(model: Path, inputs: Path, outputs: Path, device: str, as_json: bool) -> int:
     """Run a compiled MODEL once."""
-    from tcsched._relax.files import drafting, read_tensors, write_tensors
-    from tcsched._relax.running import run_model
+    from tcsched._files import atomic_write
+    from tcsched._model.npz import read_tensors, write_tensors
+    from tcsched._model.run import run_model
 
-    with drafting(outputs, model, inputs) as draft:
+    with atomic_write(outputs, model, inputs) as temporary:
         run = run_model(model, read_tensors(inputs), device)
-        write_tensors(draft, run.outputs)
+        write_tensors(temporary, run.outputs)
     described = [{"name": name, "dtype": str(a.dtype), "shape": list(a.shape)} for name, a in run.outputs.items()]
     launches = None if run.launches is None else sum(run.launches.values())
     if as_json:

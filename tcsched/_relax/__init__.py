@@ -1,7 +1,5 @@
-"""Whole models: importers, graph rewrites, and the Relax pass that links kernels into them."""
+"""The passes that turn a Relax module into calls to kernels. `passes.py` gives their order."""
 
-from tcsched._cuda import give_tvm_cuda
-from tcsched._versions import require_pinned_tvm
+from tcsched._tvm.startup import prepare_tvm
 
-require_pinned_tvm()
-give_tvm_cuda()
+prepare_tvm()

@@ -7,7 +7,8 @@ import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
-from tcsched._relax.graph import PRODUCTS, dtype_of, inspect, op_name
+from tcsched._graph.exprs import PRODUCTS, dtype_of, op_name
+from tcsched._graph.rewrite import inspect
 
 
 class Net:

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import dtype_of, inspect, op_name
-from tcsched._relax.importers import load_model
+from tcsched._frontend.load import load_model
+from tcsched._graph.exprs import dtype_of, op_name
+from tcsched._graph.rewrite import inspect
 from tests.importers.nets import encoder, encoder_feeds, residual_network
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
 

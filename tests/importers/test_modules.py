@@ -7,8 +7,8 @@ from tvm import relax
 from tvm.relax.frontend.onnx import from_onnx
 
 from tcsched._errors import Refused
-from tcsched._relax.graph import shape_of
-from tcsched._relax.importers import load_model
+from tcsched._frontend.load import load_model
+from tcsched._graph.exprs import shape_of
 from tests.importers.nets import encoder
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, product_dtypes
 

@@ -9,8 +9,8 @@ import pytest
 from onnx import helper
 
 from tcsched._errors import Refused
-from tcsched._relax.importers import load_model
-from tcsched._relax.rewrites import simplify
+from tcsched._frontend.load import load_model
+from tcsched._relax.passes import simplify
 from tests.importers.nets import encoder, encoder_feeds, residual_network
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, run_onnxruntime
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tcsched._errors import Refused
-from tcsched._relax.importers.shapes import Dynamic, resolve_shapes
+from tcsched._frontend.shapes import Dynamic, resolve_shapes
 
 TOKENS = (Dynamic("batch"), Dynamic("length"))
 DECLARED = {"input_ids": TOKENS, "mask": TOKENS}

@@ -4,7 +4,7 @@ import pytest
 
 import tcsched
 from tcsched._errors import Refused
-from tcsched._relax.importers import load_model
+from tcsched._frontend.load import load_model
 from tests.importers.support import assert_all_close, normal, on_cpu, product_dtypes
 
 torch = pytest.importorskip("torch")

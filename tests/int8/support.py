@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 from onnxruntime import quantization
 
-from tcsched._relax.importers import load_model
-from tcsched._relax.int8 import rewrite_int8
+from tcsched._frontend.load import load_model
+from tcsched._relax.transform.int8 import rewrite_int8
 from tests.importers.support import on_cpu, product_dtypes
 
 INT8_PRODUCT = ("int8", "int8", "int32")

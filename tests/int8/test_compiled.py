@@ -6,7 +6,7 @@ import pytest
 from onnxruntime import quantization
 
 import tcsched
-from tcsched._relax.running import run_model
+from tcsched._model.run import run_model
 from tests.importers.nets import encoder, encoder_feeds, residual_network
 from tests.importers.support import Net, run_onnxruntime
 from tests.int8.support import exact_convolution, integers, quantize_statically, typed

@@ -6,8 +6,8 @@ import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tcsched._relax.importers import load_model
-from tcsched._relax.int8 import rewrite_int8
+from tcsched._frontend.load import load_model
+from tcsched._relax.transform.int8 import rewrite_int8
 from tests.importers.nets import residual_network
 from tests.importers.support import Net, on_cpu, operators, product_dtypes
 from tests.int8.support import exact_convolution, integers, rewritten, run_rewritten

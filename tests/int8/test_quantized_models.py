@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from onnxruntime import quantization
 
-from tcsched._relax.importers import load_model
-from tcsched._relax.int8 import rewrite_int8
+from tcsched._frontend.load import load_model
+from tcsched._relax.transform.int8 import rewrite_int8
 from tests.importers.nets import residual_network
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
 from tests.int8.support import integers, quantize_statically, rewritten, run_rewritten

@@ -4,12 +4,12 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tcsched._fallback.precision import keep_precision
 from tcsched._gpus import GPUS
-from tcsched._relax.graph import rewrite
-from tcsched._relax.ordinary import keep_precision
-from tcsched._relax.rewrites import prepare
-from tcsched._relax.running import execute
-from tcsched._relax.survey import find_sites
+from tcsched._graph.rewrite import rewrite
+from tcsched._model.run import execute
+from tcsched._relax.partition.sites import find_sites
+from tcsched._relax.passes import prepare
 from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.spec import as_workload
 

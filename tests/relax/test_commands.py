@@ -14,9 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 import tcsched
 from tcsched._cli.main import main
 from tcsched._errors import Refused
-from tcsched._relax import checking, pipeline
-from tcsched._relax.manifest import read_manifest
-from tcsched._relax.running import checked_inputs
+from tcsched._model import pipeline
+from tcsched._model.check import compare
+from tcsched._model.manifest import read_manifest
+from tcsched._model.run import checked_inputs
 from tests.relax.models import integers
 
 X, W, BIAS = integers(24, 64), integers(64, 40, seed=1), integers(40)
@@ -126,7 +127,7 @@ def test_a_wrong_kernel_fails_the_check_and_the_old_library_stays(command, monke
         ("compile layer.onnx --gpu a100 --inputs in.npz", "--check"),
         ("compile layer.onnx --gpu a100 -o layer.onnx", "would overwrite an input"),
         ("compile layer.onnx --gpu a100 -o absent/model.so", "cannot write"),
-        ("compile layer.onnx --gpu a100 -o .", "not a plain file"),
+        ("compile layer.onnx --gpu a100 -o .", "it is a folder"),
         ("run absent.so --inputs in.npz --outputs out.npz", "cannot read the compiled model"),
         ("run layer.onnx --inputs in.npz --outputs out.npz", "not a compiled model"),
         ("run layer.onnx --inputs layer.onnx --outputs out.npz", "not an .npz file"),
@@ -188,4 +189,4 @@ def test_a_newer_format_is_named():
 )
 def test_the_check_notices_a_drift_one_wrong_element_a_nan_and_a_shape(change, ok):
     right = np.ones(10_000)
-    assert checking.compare("y", change(right), right, 1e-2).ok is ok
+    assert compare("y", change(right), right, 1e-2).ok is ok

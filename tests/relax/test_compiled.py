@@ -9,7 +9,7 @@ import tvm
 from tvm import relax
 
 import tcsched
-from tcsched._relax.running import execute, run_model
+from tcsched._model.run import execute, run_model
 from tcsched._toolchain.nvrtc import fatbin
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts, run_on_mock_driver
 from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, reals
@@ -184,7 +184,8 @@ sys.modules["torch"] = None  # a CUDA build would load the real libcudart ahead 
 import numpy as np
 import tvm
 
-assert not [name for name in sys.modules if name.startswith("tcsched._relax")], "import tvm must stay quick"
+heavy = ("tcsched._relax", "tcsched._model", "tcsched._frontend", "tcsched._fallback", "tcsched._graph")
+assert not [name for name in sys.modules if name.startswith(heavy)], "import tvm must stay quick"
 tvm.register_global_func("tvm_callback_cuda_compile", lambda *_: 1 / 0, override=True)
 mod = tvm.ir.load_json(open(sys.argv[1]).read())
 executable = tvm.compile(mod, tvm.target.Target("nvidia/nvidia-a100"), relax_pipeline="tcsched")

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tcsched._relax.rewrites import simplify
+from tcsched._relax.passes import simplify
 from tcsched._workloads.spec import as_workload
 from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, operators, reals, workloads
 

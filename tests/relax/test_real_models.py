@@ -10,7 +10,7 @@ import pytest
 
 import tcsched
 from benchmarks.export_models import RESNET, images, model_path, sentences
-from tcsched._relax.running import run_model
+from tcsched._model.run import run_model
 
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 

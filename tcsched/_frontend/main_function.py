@@ -1,0 +1,40 @@
+"""Building the function `main` from a converted graph."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import tvm
+from tvm import relax
+
+from tcsched._errors import Refused
+from tcsched._graph.exprs import Expr, op_name, rebuilt, shape_of
+from tcsched._graph.rewrite import Graph, rewrite
+
+
+def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder], Sequence[Expr]]) -> tvm.IRModule:
+    """`emit_body` emits into one dataflow block, and gives the outputs."""
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(params)):
+        try:
+            with builder.dataflow():
+                outputs = emit_body(builder)
+                result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
+        except Refused:
+            # TVM prints a warning for a block that is left open.
+            builder._end_block()
+            raise
+        builder.emit_func_output(result)
+    return rewrite(rewrite(builder.get(), _bounded_take), _small_power)
+
+
+def _bounded_take(_graph: Graph, _var: Expr, call: Expr) -> Expr | None:
+    """TVM's converters let a bad index read outside its table, and warn of that at each build."""
+    return rebuilt(call, call.args, mode="wrap") if op_name(call) == "take" and call.attrs.mode == "fast" else None
+
+
+def _small_power(graph: Graph, _: Expr, call: Expr) -> Expr | None:
+    """A square or a cube as a product, which is cheaper than `pow`, and of which TVM does not warn."""
+    exponent = graph.scalar(call.args[1]) if op_name(call) == "power" and shape_of(call.args[1]) == () else None
+    return (
+        functools.reduce(relax.op.multiply, [call.args[0]] * int(exponent)) if exponent and exponent in (2, 3) else None
+    )

@@ -1,0 +1,83 @@
+"""The entry function's inputs and outputs. A model's own names are kept as data, and never name a variable."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+
+from tcsched._errors import Refused
+from tcsched._frontend.shapes import Axis, Dynamic
+
+INPUT_NAMES = "tcsched.inputs"
+OUTPUT_NAMES = "tcsched.outputs"
+LOWER_BOUNDS = "tir_var_lower_bound"
+UPPER_BOUNDS = "tir_var_upper_bound"
+
+# What TVM's converters and type rules raise when they meet something that they cannot take.
+CONVERSION_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError)
+
+_LONGEST_NAME = 40
+_LONGEST_CAUSE = 300
+
+
+class Signature:
+    """Makes the entry function's parameters and run-time extents, and records them on the finished module."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, relax.Var] = {}
+        self._extents: dict[str, tuple[tirx.Var, Dynamic]] = {}
+        self._taken: set[str] = set()
+
+    def add_input(self, name: str, shape: Sequence[Any], dtype: str) -> relax.Var:
+        self.inputs[name] = relax.Var(self._identifier("in", name), relax.TensorType(list(shape), dtype))
+        return self.inputs[name]
+
+    def extent(self, axis: Axis) -> Any:
+        if isinstance(axis, int):
+            return tirx.IntImm("int64", axis)
+        if axis.name not in self._extents:
+            self._extents[axis.name] = (tirx.Var(self._identifier("axis", axis.name), "int64"), axis)
+        return self._extents[axis.name][0]
+
+    def limit(self, extent: Any, high: int) -> None:
+        """Note that the model holds data only for a run-time extent of up to `high`, as a position table does."""
+        for name, (variable, axis) in self._extents.items():
+            if variable.same_as(extent):
+                if (axis.high or axis.low or 1) > high:
+                    raise Refused(f"the model holds data for {name} up to {high}, not {axis}.")
+                self._extents[name] = (variable, replace(axis, high=axis.high or high))
+
+    def record(self, mod: tvm.IRModule, outputs: Sequence[str]) -> tvm.IRModule:
+        main = mod["main"].with_attr("num_input", len(self.inputs))
+        for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
+            bounds = {var.name: getattr(axis, end) for var, axis in self._extents.values() if getattr(axis, end)}
+            main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
+        mod["main"] = main
+        return mod.with_attrs({INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)})
+
+    def _identifier(self, prefix: str, name: str) -> str:
+        """These names reach CUDA source. The prefix keeps them clear of its keywords and macros."""
+        identifier = "_".join([prefix, *re.findall("[A-Za-z0-9]+", name)])[:_LONGEST_NAME].rstrip("_")
+        while identifier in self._taken:
+            identifier += "0"
+        self._taken.add(identifier)
+        return identifier
+
+
+def cause(error: BaseException) -> str:
+    """The first line of another library's error, cut short."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    text = "".join(filter(str.isprintable, lines[0]))
+    return text if len(text) <= _LONGEST_CAUSE else text[:_LONGEST_CAUSE] + "..."
+
+
+def unsupported(nodes: dict[str, list[str]]) -> Refused:
+    """The refusal of a model with operators that nothing converts, given the names of each one's nodes."""
+    listed = (
+        f"{op!r} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''})"
+        for op, names in nodes.items()
+    )
+    return Refused(f"cannot import the operator {', '.join(listed)}. Export the model without it.")

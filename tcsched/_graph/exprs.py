@@ -1,0 +1,112 @@
+"""A Relax expression's operator, dtype and shape, and the making of constants and casts."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tvm
+from tvm import relax
+
+Expr: TypeAlias = Any
+Dim: TypeAlias = Any  # an int, or a TVM expression in the model's dynamic axes
+
+CONVOLUTIONS = tuple(f"nn.conv{rank}d{suffix}" for suffix in ("", "_transpose") for rank in (1, 2, 3))
+PRODUCTS = ("matmul", *CONVOLUTIONS)
+RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
+
+
+def op_name(value: Expr) -> str:
+    """`nn.relu` for a call to `relax.nn.relu`; empty for anything but a call to an operator."""
+    is_op = isinstance(value, relax.Call) and isinstance(value.op, tvm.ir.Op)
+    return value.op.name.removeprefix("relax.") if is_op else ""
+
+
+def rebuilt(call: Expr, args: Sequence[Expr], **changes: Any) -> Expr:
+    """The same operator on other arguments, with some attributes changed."""
+    attrs = call.attrs
+    if changes:
+        info = type(attrs).__tvm_ffi_type_info__
+        fields = {field.name: getattr(attrs, field.name) for field in info.fields}
+        attrs = tvm.ir.make_node(info.type_key, **{**fields, **changes})
+    return relax.Call(call.op, list(args), attrs, call.ty_args)
+
+
+def is_tensor(expr: Expr) -> bool:
+    return isinstance(expr.ty, relax.TensorType)
+
+
+def dtype_of(expr: Expr) -> str:
+    return str(expr.ty.dtype or "") if is_tensor(expr) else ""
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype
+
+
+def is_numpy_dtype(dtype: str) -> bool:
+    return dtype in ("bool", "float16", "float32", "float64") or dtype.removeprefix("u") in (
+        f"int{bits}" for bits in (8, 16, 32, 64)
+    )
+
+
+def shape_of(expr: Expr) -> tuple[Dim, ...] | None:
+    if not is_tensor(expr) or not isinstance(expr.ty.shape, relax.ShapeExpr):
+        return None
+    return tuple(map(simplified, expr.ty.shape.values))
+
+
+def dims_of(value: Expr) -> list[Dim]:
+    """The shape of a tensor that must have one."""
+    shape = shape_of(value)
+    if shape is None:
+        raise ValueError("an input's shape depends on the model's data")
+    return list(shape)
+
+
+def simplified(dim: Dim) -> Dim:
+    if not isinstance(dim, int | tvm.tirx.IntImm | relax.Var):
+        dim = tvm.sym.Analyzer().simplify(dim)
+    return dim.value if isinstance(dim, tvm.tirx.IntImm) else dim
+
+
+def size_of(dims: Sequence[Dim]) -> Dim:
+    return simplified(math.prod(dims))
+
+
+def is_static(dims: Sequence[Dim]) -> bool:
+    return all(isinstance(dim, int) for dim in dims)
+
+
+def is_one(dim: Dim) -> bool:
+    return isinstance(dim, int) and dim == 1
+
+
+def same_shape(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> bool:
+    if first is None or second is None or len(first) != len(second):
+        return False
+    differences = [simplified(one - other) for one, other in zip(first, second, strict=True)]
+    return is_static(differences) and not any(differences)
+
+
+def as_constant(array: np.ndarray, dtype: str | None = None) -> Expr:
+    return relax.const(tvm.runtime.tensor(np.asarray(array, dtype, order="C")))
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    """`expr`, which must have a type already, as `dtype`."""
+    return expr if dtype_of(expr) == dtype else relax.op.astype(expr, dtype)
+
+
+def is_constant(value: object) -> bool:
+    return isinstance(value, tvm.ir.GenericConst)
+
+
+def named_constant(array: np.ndarray, name: str) -> Expr:
+    """A weight that remembers what the model calls it, for messages. The name is its span, which makes no code."""
+    plain = as_constant(array)
+    return tvm.ir.GenericConst(plain.value, plain.ty, tvm.ir.Span(tvm.ir.SourceName(name), 0, 0, 0, 0))
+
+
+def name_of(weight: Expr) -> str | None:
+    return None if weight.span is None else weight.span.source_name.name

@@ -1,0 +1,137 @@
+"""Reading and rewriting Relax dataflow blocks, one binding at a time.
+
+A rewrite gives a variable a new value of the same type. Variables keep their identity, so nothing has to be remapped.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._graph.exprs import Expr, dtype_of, is_numpy_dtype, op_name
+
+Rule: TypeAlias = Callable[["Graph", Expr, Expr], Expr | None]
+
+
+class Graph:
+    """One dataflow block. Values are the rewritten ones so far; users are those of the block as it was given."""
+
+    def __init__(self, block: relax.DataflowBlock) -> None:
+        self.builder = relax.BlockBuilder()
+        self.bindings = list(block.bindings)
+        self._given = {binding.var: binding.value for binding in self.bindings if isinstance(binding, relax.VarBinding)}
+
+    @functools.cached_property
+    def _users(self) -> dict[Expr, list[Expr]]:
+        users = defaultdict(list)
+        for binding in self.bindings:
+            for used in _variables_in(binding.value):
+                users[used].append(binding.var)
+        return users
+
+    def users(self, var: Expr) -> list[Expr]:
+        """The variables of this block whose values read `var`, once for each time that they do."""
+        return self._users.get(var, [])
+
+    def sole_user(self, var: Expr) -> Expr | None:
+        users = self.users(var)
+        return users[0] if len(users) == 1 and isinstance(var, relax.DataflowVar) else None
+
+    def given(self, var: Expr) -> Expr | None:
+        """The value that a variable had before this rewrite. Unlike `value`, it serves for later bindings too."""
+        return self._given.get(var)
+
+    def value(self, expr: Expr) -> Expr:
+        """What an expression stands for, through any variables that merely name it."""
+        while isinstance(expr, relax.Var) and expr not in self._cast_variables:
+            bound = self.builder.lookup_binding(expr)
+            if bound is None:
+                break
+            expr = bound
+        return expr
+
+    @functools.cached_property
+    def _cast_variables(self) -> set[Expr]:
+        return {binding.var for binding in self.bindings if isinstance(binding, relax.MatchCast)}
+
+    def call(self, expr: Expr, *names: str) -> Expr | None:
+        """The call that gives `expr`, if it is to one of these operators."""
+        value = self.value(expr)
+        return value if op_name(value) in names else None
+
+    def constant(self, expr: Expr) -> np.ndarray | None:
+        """A read-only view of the constant that `expr` is, if it is one and NumPy has its dtype."""
+        value = self.value(expr)
+        if isinstance(value, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+            return np.array(value.value)
+        if not isinstance(value, tvm.ir.GenericConst) or not is_numpy_dtype(dtype_of(value)):
+            return None
+        return np.from_dlpack(value.value) if value.value.device == tvm.cpu() else value.value.numpy()
+
+    def scalar(self, expr: Expr) -> float | None:
+        """The one value of a constant that holds no other."""
+        array = self.constant(expr)
+        return float(array.flat[0]) if array is not None and array.size and (array == array.flat[0]).all() else None
+
+    def emit(self, expr: Expr) -> Expr:
+        """Bind `expr` before the binding that is being rewritten, so that it has a type."""
+        return expr if isinstance(expr, relax.Var | tvm.ir.Constant) else self.builder.emit(expr)
+
+    def typed(self, call: Expr) -> Expr:
+        """A call on typed arguments, given its own type but not bound."""
+        return self.builder.normalize(call)
+
+    def _rewritten(self, rule: Rule) -> relax.DataflowBlock:
+        self.builder._begin_dataflow_block()
+        for binding in self.bindings:
+            replacement = rule(self, binding.var, binding.value) if isinstance(binding, relax.VarBinding) else None
+            if replacement is not None:
+                binding = relax.VarBinding(binding.var, self.builder.normalize(replacement))
+            self.builder.emit_normalized(binding)
+        return self.builder._end_block()
+
+
+def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
+    """Offer each binding in turn to `rule(graph, var, value)`, which gives a new value or None."""
+    return tidy(_block_pass(lambda block: Graph(block)._rewritten(rule))(mod))
+
+
+def inspect(mod: tvm.IRModule, look: Callable[[Graph, Expr, Expr], None]) -> None:
+    """Show each binding to `look`, leaving the module and its variables as they are."""
+
+    def visit(block: relax.DataflowBlock) -> relax.DataflowBlock:
+        Graph(block)._rewritten(look)
+        return block
+
+    _block_pass(visit)(mod)
+
+
+def dtypes_in(mod: tvm.IRModule) -> set[str]:
+    functions = [function for function in mod.functions.values() if isinstance(function, relax.Function)]
+    return {dtype_of(var) for function in functions for var in relax.analysis.all_vars(function)}
+
+
+def tidy(mod: tvm.IRModule) -> tvm.IRModule:
+    return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
+
+
+def _block_pass(transform: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> Any:
+    return relax.transform.dataflowblock_pass(
+        lambda block, _mod, _context: transform(block), opt_level=0, name="tcsched"
+    )
+
+
+def _variables_in(value: Expr) -> list[Expr]:
+    if isinstance(value, relax.Var):
+        return [value]
+    if isinstance(value, relax.Call):
+        return [var for arg in (value.op, *value.args) for var in _variables_in(arg)]
+    if isinstance(value, relax.Tuple):
+        return [var for field in value.fields for var in _variables_in(field)]
+    if isinstance(value, relax.TupleGetItem):
+        return _variables_in(value.tuple_value)
+    return list(relax.analysis.free_vars(value)) if isinstance(value, relax.Function | relax.If) else []

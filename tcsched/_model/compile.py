@@ -1,0 +1,134 @@
+"""`tcsched.compile`: from a model to a library on disk."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._errors import Failed, Refused, TcschedError
+from tcsched._files import atomic_write
+from tcsched._frontend.load import load_model
+from tcsched._frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._model.check import compare, sample_inputs, tolerance_for
+from tcsched._model.hosts import Linker, host_target, linker_for, resolve_host
+from tcsched._model.manifest import read_manifest
+from tcsched._model.pipeline import Lowered, lower_model
+from tcsched._model.references import reference_outputs, require_reference
+from tcsched._model.report import summarise
+from tcsched._model.run import checked_inputs, run_model, why_no_gpu
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class CompiledModel:
+    """A model's library, and the report that `tcsched compile --json` prints."""
+
+    path: Path
+    report: dict[str, Any] = dataclasses.field(repr=False)
+
+    def __call__(self, inputs: Mapping[str, np.ndarray], *, device: str = "gpu") -> dict[str, np.ndarray]:
+        """Load the library and run it once, on "gpu" or "emulator". Inputs and outputs go by the model's own names."""
+        return run_model(self.path, inputs, device).outputs
+
+
+class Disagreement(Failed):
+    """The check failed, so nothing was written."""
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        check = report["check"]
+        wrong = next(output for output in check["outputs"] if not output["ok"])
+        how = (
+            "its shape or its infinities differ"
+            if wrong["relative_error"] is None
+            else f"relative error {wrong['relative_error']:.2g}, largest {wrong['largest_error']:.2g}"
+        )
+        super().__init__(
+            f"the output {wrong['name']!r} disagrees with {check['reference']}: {how}. Nothing was written."
+        )
+        self.report = report
+
+
+def compile(
+    model: Any,
+    gpu: Any,
+    output: PathLike = "model.so",
+    *,
+    log: PathLike | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    cast: str | None = None,
+    check: bool | Mapping[str, np.ndarray] = False,
+    host: str | None = None,
+) -> CompiledModel:
+    """Compile a model into a library that holds its weights and its compiled kernels. No GPU is needed.
+
+    `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result
+    with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
+    """
+    gpu, machine, path = resolve_gpu(gpu), resolve_host(host), Path(output)
+    linker, checks = linker_for(machine, path), check is not False and check is not None
+    if checks:
+        if machine != resolve_host(None):
+            raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
+        require_reference(model)
+    with atomic_write(path, model, log) as temporary:
+        mod = load_model(model, shapes, cast)
+        target = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine))
+        try:
+            lowered = lower_model(mod, gpu, target, log)
+            _export(lowered, target, temporary, linker)
+        except TcschedError:
+            raise
+        except CONVERSION_ERRORS as error:
+            raise Failed(f"TVM could not compile the model: {cause(error)}") from error
+        report = {
+            "output": str(path),
+            "gpu": gpu.name,
+            "arch": gpu.arch,
+            "host": machine,
+            "cast": cast,
+            "narrowed": int(mod.attrs.get("tcsched.narrowed", 0)),
+            "kernels": len(lowered.kernels),
+            **summarise(lowered.placements),
+            "check": _check(temporary, gpu, mod, model, shapes, check) if checks else None,
+        }
+        if checks and not report["check"]["ok"]:
+            raise Disagreement({**report, "output": None})
+    return CompiledModel(path.absolute(), report)
+
+
+def _export(lowered: Lowered, target: Any, path: Path, linker: Linker) -> None:
+    def pack(root: Any, is_system_library: bool, prefix: str, folder: str) -> str:
+        content = lowered.device_code.with_compiled_code(root)
+        packed = tvm.get_global_func("codegen.codegen_blob")(content, is_system_library, str(target.host), prefix)
+        packed.write_to_file(file := str(Path(folder) / "packed.o"))
+        return file
+
+    relax.build(lowered.mod, target, relax_pipeline=None).export_library(str(path), fcompile=linker, fpack_imports=pack)
+
+
+def _check(library: Path, gpu: Gpu, mod: tvm.IRModule, model: Any, shapes: Any, given: Any) -> dict[str, Any]:
+    manifest = read_manifest(library)
+    arrays = checked_inputs(manifest, sample_inputs(manifest) if given is True else given)
+    inputs = {wanted.name: array for wanted, array in zip(manifest.inputs, arrays, strict=True)}
+    reference, wanted = reference_outputs(model, shapes, inputs)
+    device = "emulator" if why_no_gpu(gpu.arch) else "gpu"
+    found = run_model(library, inputs, device).outputs
+    if len(found) != len(wanted):
+        raise Failed(f"the compiled model has {len(found)} outputs, and {reference} gives {len(wanted)}.")
+    tolerance = tolerance_for(mod)
+    outputs = [compare(*pair, right, tolerance) for pair, right in zip(found.items(), wanted, strict=True)]
+    return {
+        "ok": all(output.ok for output in outputs),
+        "reference": reference,
+        "device": device,
+        "tolerance": tolerance,
+        "outputs": list(map(dataclasses.asdict, outputs)),
+    }

@@ -1,0 +1,78 @@
+"""The source model's own outputs, from the library that it belongs to."""
+
+import importlib.util
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tcsched._errors import Failed, Refused
+from tcsched._fallback.precision import keep_precision
+from tcsched._frontend.load import form_of, load_model
+from tcsched._frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._model.run import execute
+from tcsched._relax.passes import as_dataflow
+
+LIBRARIES = {"onnx": "onnxruntime", "torch": "PyTorch", "tvm": "TVM on the CPU"}
+
+
+def require_reference(model: Any) -> None:
+    if form_of(model) == "onnx" and importlib.util.find_spec("onnxruntime") is None:
+        raise Refused("checking an ONNX model needs onnxruntime. Run: pip install onnxruntime")
+
+
+def reference_outputs(model: Any, shapes: Any, inputs: dict[str, np.ndarray]) -> tuple[str, list[np.ndarray]]:
+    """The reference's name and outputs. `inputs` are in the model's order."""
+    form = form_of(model)
+    if form == "onnx":
+        return LIBRARIES[form], _onnxruntime(model, inputs)
+    try:
+        return LIBRARIES[form], _pytorch(model, inputs) if form == "torch" else _tvm(model, shapes, inputs)
+    except CONVERSION_ERRORS as error:
+        raise _cannot_run(form, error) from None
+
+
+def _cannot_run(form: str, error: Exception) -> Failed:
+    return Failed(
+        f"cannot check, since {LIBRARIES[form]} does not run the source model on these inputs: {cause(error)}"
+    )
+
+
+def _onnxruntime(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    import onnxruntime
+    from onnxruntime.capi import onnxruntime_pybind11_state as states
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    # Without this, int8 products saturate to 16 bits on processors that lack VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    source = os.fspath(model) if isinstance(model, str | os.PathLike) else model.SerializeToString()
+    errors = tuple(kind for kind in vars(states).values() if isinstance(kind, type) and issubclass(kind, Exception))
+    try:
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, inputs)
+    except errors as error:
+        raise _cannot_run("onnx", error) from None
+
+
+def _pytorch(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    import torch
+    from torch.utils import _pytree as pytree
+
+    from tcsched._frontend.torch.program import read_program
+
+    program = read_program(Path(model)) if isinstance(model, str | os.PathLike) else model
+    tensors = (torch.from_numpy(array.copy()) for array in inputs.values())
+    specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
+    leaves = [spec.value if hasattr(spec, "value") else next(tensors) for spec in specs]
+    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+    with torch.no_grad():
+        results = pytree.tree_leaves(program.module()(*args, **kwargs))
+    tensors = (result for result in results if isinstance(result, torch.Tensor))
+    return [(result.float() if result.dtype == torch.bfloat16 else result).numpy() for result in tensors]
+
+
+def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+    executable = tvm.compile(keep_precision(as_dataflow(load_model(model, shapes))), "llvm")
+    return execute(executable, tvm.cpu(), list(inputs.values()))

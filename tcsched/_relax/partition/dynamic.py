@@ -1,0 +1,87 @@
+"""Dynamic axes: their ranges, and the few sizes that kernels are chosen for."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tcsched._graph.exprs import Dim, simplified
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.records import Workload
+
+# An axis counts at this size, or the nearest that its range allows, wherever work is added up.
+_NOMINAL_AXIS = 64
+_SMALLEST_TILE = 16
+# How far an extent with no upper bound is expected to grow. Kernels stay right beyond it.
+_BATCH_GROWTH, _LONE_EXTENT_GROWTH, _SEQUENCE_GROWTH = 64, 256, 32
+_VARIANTS = 3
+
+
+@dataclass(frozen=True)
+class AxisRanges:
+    """The bounds of a model's dynamic axes, by name."""
+
+    lowest: Mapping[str, int]
+    highest: Mapping[str, int]
+
+    @classmethod
+    def of(cls, mod: tvm.IRModule) -> "AxisRanges":
+        functions = [function for function in mod.functions.values() if isinstance(function, relax.Function)]
+
+        def bounds(key: str) -> dict[str, int]:
+            return {str(name): int(end) for each in functions for name, end in each.attrs.get(key, {}).items()}
+
+        return cls(bounds("tir_var_lower_bound"), bounds("tir_var_upper_bound"))
+
+    def least(self, dim: Dim) -> int:
+        return max(1, evaluate(dim, {name: max(1, self.lowest.get(name, 1)) for name in axis_names(dim)}))
+
+    def greatest(self, dim: Dim) -> int | None:
+        return evaluate(dim, self.highest) if axis_names(dim) <= set(self.highest) else None
+
+    def nominal(self, dim: Dim) -> int:
+        sizes = {name: max(self.lowest.get(name, 1), _NOMINAL_AXIS) for name in axis_names(dim)}
+        return evaluate(dim, {name: min(size, self.highest.get(name, size)) for name, size in sizes.items()})
+
+
+def axis_names(dim: Dim) -> set[str]:
+    return set() if isinstance(dim, int) else {var.name for var in tvm.tirx.analysis.undefined_vars(dim)}
+
+
+def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
+    if isinstance(dim, int):
+        return dim
+    return simplified(
+        tvm_ffi.structural_map(dim, (relax.Var, lambda var: tvm.tirx.IntImm(var.ty.dtype, sizes[var.name])))
+    )
+
+
+def variants(workload: Workload, extents: Mapping[str, Dim], ranges: AxisRanges) -> tuple[Workload, ...]:
+    """`workload` at a small, a middling and a large size of its run-time extents. Each is right at every size."""
+    steps = {key: _typical_sizes(workload, key, extents[key], ranges) for key in workload.dynamic}
+    sized = (replace(workload, **{key: steps[key][step] for key in steps}) for step in range(_VARIANTS))  # type: ignore[arg-type]
+    return tuple(dict.fromkeys(sized))
+
+
+def _typical_sizes(workload: Workload, key: str, dim: Dim, ranges: AxisRanges) -> list[int]:
+    low, high = ranges.least(dim), ranges.greatest(dim)
+    if key == "b" or isinstance(workload, Conv):
+        growth = _BATCH_GROWTH if len(workload.dynamic) == 1 else math.isqrt(_BATCH_GROWTH)
+        expected = low * growth
+    else:
+        growth = _LONE_EXTENT_GROWTH if len(workload.dynamic) == 1 else _SEQUENCE_GROWTH
+        expected = max(_SMALLEST_TILE * growth, low * _SEQUENCE_GROWTH)
+        low = max(low, _SMALLEST_TILE)
+    high = max(1, expected if high is None else min(high, expected * _SMALLEST_TILE))
+    low = min(low, high)
+    return [low, min(high, low * 2 ** round(math.log2(high / low) / 2)), high]
+
+
+def switch_points(workloads: tuple[Workload, ...]) -> list[int]:
+    """For each variant but the last, the greatest product of the run-time extents that it serves."""
+    sizes = [math.prod(workload.extents.values()) for workload in workloads]
+    return [math.isqrt(smaller * larger) for smaller, larger in itertools.pairwise(sizes)]

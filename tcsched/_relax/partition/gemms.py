@@ -1,0 +1,164 @@
+"""Reading a Relax matmul or convolution as a workload and the tensors that its kernel is given."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tcsched._errors import Refused
+from tcsched._graph.exprs import (
+    Dim,
+    Expr,
+    as_constant,
+    dtype_of,
+    is_one,
+    is_static,
+    op_name,
+    same_shape,
+    shape_of,
+    size_of,
+)
+from tcsched._graph.layouts import permuted, spatial_letters, transposed_from
+from tcsched._graph.rewrite import Graph
+from tcsched._legality import why_illegal
+from tcsched._relax.partition.dynamic import AxisRanges
+from tcsched._workloads.dtypes import canonical_dtype
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import OPERATORS
+
+_STEM_CHANNELS, _PADDED_STEM_CHANNELS = 3, 4
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    """A workload in a graph. Its tensors have the workload's elements in the workload's order, in any shape."""
+
+    workload: Workload
+    inputs: tuple[Expr, ...]
+    extents: dict[str, Dim]  # the value of each of the workload's run-time extents
+    result: Expr  # the variable that the kernel gives
+
+
+def read_product(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Product:
+    """The product alone, with no epilogue. Raises Refused if no workload describes it."""
+    x, w, out = _shapes(var, call)
+    dtypes = {
+        "dtype": canonical_dtype(dtype_of(call.args[0])),
+        "weight_dtype": canonical_dtype(dtype_of(call.args[1])),
+        "out": canonical_dtype(dtype_of(var)),
+    }
+    if op_name(call) == "matmul":
+        sizes, layout, inputs = _matmul(graph, call, x, w, out)
+        kind: Any = Matmul
+    else:
+        sizes, layout, inputs = _convolution(call, x, w, out)
+        kind = Conv
+    extents = {key: size for key, size in sizes.items() if not isinstance(size, int)}
+    least = {key: ranges.least(size) for key, size in extents.items()}
+    product = Product(kind(**{**sizes, **least}, **layout, **dtypes, dynamic=tuple(extents)), inputs, extents, var)
+    return _with_padded_stem(graph, product)
+
+
+def multiply_accumulates(var: Expr, call: Expr, ranges: AxisRanges) -> int:
+    """What the model asks for, whoever computes it; 0 if the shapes are not known."""
+    x, w, out = shape_of(call.args[0]), shape_of(call.args[1]), shape_of(var)
+    if x is None or w is None or out is None:
+        return 0
+    if op_name(call) == "matmul":
+        return ranges.nominal(size_of((*out, x[-1])))
+    positions, shared = (x, "I") if op_name(call).endswith("transpose") else (out, "O")
+    each = [size for letter, size in zip(call.attrs.kernel_layout, w, strict=False) if letter != shared]
+    return ranges.nominal(size_of((*positions, *each)))
+
+
+def _shapes(var: Expr, call: Expr) -> tuple[tuple[Dim, ...], ...]:
+    shapes = tuple(shape for expr in (*call.args, var) if (shape := shape_of(expr)) is not None)
+    if len(shapes) < 3:
+        raise Refused("its shapes are known only at run time. Give the inputs' shapes, or name their dynamic axes.")
+    return shapes
+
+
+def _matmul(
+    graph: Graph, call: Expr, x_shape: tuple[Dim, ...], w_shape: tuple[Dim, ...], out: tuple[Dim, ...]
+) -> tuple[dict[str, Dim], dict[str, Any], tuple[Expr, ...]]:
+    x, w = call.args
+    batch = out[: max(len(x_shape), len(w_shape), 2) - 2]
+    m, k = (1, *x_shape)[-2:]
+    n = w_shape[-1] if len(w_shape) > 1 else 1
+    x_batch, w_batch = ((1,) * (len(batch) - len(shape[:-2])) + shape[:-2] for shape in (x_shape, w_shape))
+    # Inner batch axes along which w does not change are simply more rows.
+    outer = len(batch)
+    while outer and is_one(w_batch[outer - 1]):
+        outer -= 1
+    more_rows = size_of(batch[outer:])
+
+    transpose_a = is_one(more_rows) and _is_free_to_transpose(graph, x)
+    # A constant is laid out now with k contiguous, which gives the leanest kernels.
+    transpose_b = len(w_shape) == 1 or graph.constant(w) is not None or _is_free_to_transpose(graph, w)
+    if transpose_a:
+        x = _with_last_axes_swapped(graph, x)
+    if transpose_b and len(w_shape) > 1:
+        w = _with_last_axes_swapped(graph, w)
+    if not same_shape(x_batch, batch):
+        x = relax.op.broadcast_to(x, (*batch, *((k, m) if transpose_a else (m, k))))
+    if not same_shape(w_batch[:outer], batch[:outer]):
+        w = relax.op.broadcast_to(w, (*batch[:outer], *w_batch[outer:], *((n, k) if transpose_b else (k, n))))
+    sizes = {"m": size_of((more_rows, m)), "n": n, "k": k}
+    if outer:
+        sizes["b"] = size_of(batch[:outer])
+    return sizes, {"transpose_a": transpose_a, "transpose_b": transpose_b}, (x, w)
+
+
+def _is_free_to_transpose(graph: Graph, operand: Expr) -> bool:
+    """Whether `operand` is a transpose that moved the contiguous axis to the last place but one."""
+    origin = transposed_from(graph, operand)
+    return origin is not None and origin[1][-2:-1] == [len(origin[1]) - 1]
+
+
+def _with_last_axes_swapped(graph: Graph, operand: Expr) -> Expr:
+    rank = operand.ty.ndim
+    return permuted(graph, operand, [*range(rank - 2), rank - 1, rank - 2])
+
+
+def _convolution(
+    call: Expr, x_shape: tuple[Dim, ...], w_shape: tuple[Dim, ...], out_shape: tuple[Dim, ...]
+) -> tuple[dict[str, Dim], dict[str, Any], tuple[Expr, ...]]:
+    attrs, spatial, op = call.attrs, spatial_letters(call), op_name(call).removeprefix("nn.")
+    if op not in OPERATORS:
+        raise Refused(f"tcsched has no {op} kernel.")
+    if spatial is None or attrs.data_layout != attrs.out_layout:
+        raise Refused(f"tcsched has no kernel from layout {attrs.data_layout} to {attrs.out_layout}.")
+    x, out = (dict(zip(attrs.data_layout, shape, strict=True)) for shape in (x_shape, out_shape))
+    if not is_static([*w_shape, *(x[letter] for letter in "C" + spatial)]):
+        raise Refused("only a convolution's batch may be dynamic. Give the image a fixed size.")
+    transposed = op.endswith("transpose")
+    window = {
+        "image": tuple(x[letter] for letter in spatial),
+        "kernel": tuple(w_shape[attrs.kernel_layout.index(letter)] for letter in spatial),
+        "stride": tuple(map(int, attrs.strides)),
+        "pad": tuple(map(int, attrs.padding)),
+        "dilation": tuple(map(int, attrs.dilation)),
+        "output_pad": tuple(map(int, attrs.output_padding)) if transposed else (),
+        "groups": int(attrs.groups),
+        "layout": str(attrs.data_layout),
+        "kernel_layout": str(attrs.kernel_layout),
+        "transposed": transposed,
+    }
+    return {"n": x["N"], "ci": x["C"], "co": out["C"]}, window, tuple(call.args)
+
+
+def _with_padded_stem(graph: Graph, product: Product) -> Product:
+    """Three-channel pixels are too ragged for wide copies. A fourth channel of zeros is free in the layout change."""
+    conv, (x, w) = product.workload, product.inputs
+    if not isinstance(conv, Conv) or (conv.ci, conv.groups) != (_STEM_CHANNELS, 1) or why_illegal(conv):
+        return product
+    weight = graph.constant(w)
+    if weight is None or not transposed_from(graph, x) or conv.stride[-1] % _PADDED_STEM_CHANNELS == 0:
+        return product
+    extra = _PADDED_STEM_CHANNELS - _STEM_CHANNELS
+    x = relax.op.nn.pad(x, [width for letter in conv.layout for width in (0, extra * (letter == "C"))])
+    w = as_constant(np.pad(weight, [(0, extra * (letter == "I")) for letter in conv.kernel_layout]))
+    return replace(product, workload=replace(conv, ci=_PADDED_STEM_CHANNELS), inputs=(x, w))

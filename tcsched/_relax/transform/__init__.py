@@ -1,0 +1,1 @@
+"""Graph rewrites. They give plain Relax, which runs on any target."""

@@ -1,0 +1,136 @@
+"""Recognising gelu and silu, however a model spells them.
+
+Exporters write an activation as several operators, in many orders. Each value that depends on one variable x alone is
+expanded into a polynomial in x and in one term such as erf(p(x)), and the coefficients are compared.
+"""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import tvm
+from tvm import relax
+
+from tcsched._graph.exprs import Expr, cast, dtype_of, is_float, op_name, same_shape, shape_of
+from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._workloads.dtypes import BITS
+
+# Coefficients by the power of x and the power of the inner function.
+Polynomial: TypeAlias = dict[tuple[int, int], float]
+
+_X: Polynomial = {(1, 0): 1.0}
+_INNER: Polynomial = {(0, 1): 1.0}
+_HALF_X_TIMES_ONE_PLUS_INNER: Polynomial = {(1, 0): 0.5, (1, 1): 0.5}
+_TANH_FACTOR = math.sqrt(2 / math.pi)
+# Each activation's inner function, that function's argument, and the whole.
+_ACTIVATIONS = (
+    (relax.op.nn.gelu, "erf", {(1, 0): math.sqrt(0.5)}, _HALF_X_TIMES_ONE_PLUS_INNER),
+    (
+        relax.op.nn.gelu_tanh,
+        "tanh",
+        {(1, 0): _TANH_FACTOR, (3, 0): _TANH_FACTOR * 0.044715},
+        _HALF_X_TIMES_ONE_PLUS_INNER,
+    ),
+    (relax.op.nn.silu, "sigmoid", _X, {(1, 1): 1.0}),
+)
+_INNER_FUNCTIONS = {name for _, name, _, _ in _ACTIVATIONS}
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "power", "square", "negative", "astype")
+# A coefficient is the product of up to two constants, each rounded to the model's dtype.
+_TOLERANCES = {"float16": 2.0**-10, "float32": 2.0**-21}
+_MOST_OPERATORS = 16
+
+
+@dataclass(frozen=True)
+class _Formula:
+    polynomial: Polynomial
+    inner: tuple[str, Polynomial] | None = None
+
+
+def recognise_activations(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _recognise)
+
+
+def _recognise(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+    if op_name(value) not in ("add", "multiply", "divide") or dtype_of(var) not in _TOLERANCES:
+        return None
+    ancestors = _ancestors(graph, value)
+    if not any(graph.call(ancestor, *_INNER_FUNCTIONS) is not None for ancestor in ancestors):
+        return None
+    for x in ancestors:
+        formula = _formula(graph, value, x, _MOST_OPERATORS) if same_shape(shape_of(x), shape_of(var)) else None
+        if formula is None or formula.inner is None:
+            continue
+        tolerance = _TOLERANCES[dtype_of(var)]
+        for activation, name, argument, whole in _ACTIVATIONS:
+            pairs = ((formula.inner[1], argument), (formula.polynomial, whole))
+            if formula.inner[0] == name and all(_close(*pair, tolerance) for pair in pairs):
+                wider = max(dtype_of(x), dtype_of(var), key=BITS.__getitem__)
+                return cast(graph.emit(activation(cast(x, wider))), dtype_of(var))
+    return None
+
+
+def _ancestors(graph: Graph, value: Expr) -> list[Expr]:
+    """The nearest variables from which arithmetic alone leads to `value`."""
+    found: list[Expr] = []
+    calls = [value]
+    while calls and len(found) < _MOST_OPERATORS:
+        for arg in calls.pop(0).args:
+            if isinstance(arg, relax.Var) and dtype_of(arg) in _TOLERANCES and not any(map(arg.same_as, found)):
+                found.append(arg)
+                if (call := graph.call(arg, *_ARITHMETIC, *_INNER_FUNCTIONS)) is not None:
+                    calls.append(call)
+    return found
+
+
+def _formula(graph: Graph, expr: Expr, x: Expr, depth: int) -> _Formula | None:
+    if expr.same_as(x):
+        return _Formula(_X)
+    if (scalar := graph.scalar(expr)) is not None:
+        return _Formula({(0, 0): scalar})
+    call = graph.call(expr, *_ARITHMETIC, *_INNER_FUNCTIONS)
+    if call is None or not depth or not is_float(dtype_of(call)):
+        return None
+    args = []
+    for arg in call.args:
+        if (formula := _formula(graph, arg, x, depth - 1)) is None:
+            return None
+        args.append(formula)
+    inners = [arg.inner for arg in args if arg.inner]
+    if op_name(call) in _INNER_FUNCTIONS:
+        return None if inners else _Formula(_INNER, (op_name(call), args[0].polynomial))
+    polynomial = _apply(op_name(call), args[0].polynomial, args[-1].polynomial)
+    if polynomial is None or any(inner != inners[0] for inner in inners):
+        return None
+    return _Formula(polynomial, inners[0] if inners else None)
+
+
+def _apply(name: str, first: Polynomial, last: Polynomial) -> Polynomial | None:
+    constant = last.get((0, 0)) if len(last) == 1 else None
+    if name == "astype":
+        return first
+    if name in ("multiply", "square"):
+        return _product(first, last)
+    if name == "negative":
+        return _product(first, {(0, 0): -1.0})
+    if name == "divide":
+        return _product(first, {(0, 0): 1 / constant}) if constant else None
+    if name == "power":
+        square = _product(first, first)
+        return {2.0: square, 3.0: _product(square, first)}.get(constant or 0.0)
+    sign = 1 if name == "add" else -1
+    return {powers: first.get(powers, 0) + sign * last.get(powers, 0) for powers in {*first, *last}}
+
+
+def _product(first: Polynomial, second: Polynomial) -> Polynomial:
+    result: Polynomial = defaultdict(float)
+    for (x_power, inner_power), coefficient in first.items():
+        for (other_x_power, other_inner_power), other in second.items():
+            result[x_power + other_x_power, inner_power + other_inner_power] += coefficient * other
+    return dict(result)
+
+
+def _close(found: Polynomial, wanted: Polynomial, tolerance: float) -> bool:
+    return all(
+        math.isclose(found.get(powers, 0), wanted.get(powers, 0), rel_tol=tolerance) for powers in {*found, *wanted}
+    )

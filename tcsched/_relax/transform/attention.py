@@ -1,0 +1,49 @@
+"""Scaled dot-product attention, written out so that its two products can reach tensor cores."""
+
+from typing import Any
+
+from tvm import relax
+
+from tcsched._graph.exprs import cast, dims_of, dtype_of, same_shape
+
+_LOWEST_FLOAT32 = -3.4028234663852886e38
+
+
+def attention(
+    builder: relax.BlockBuilder, query: Any, key: Any, value: Any, *, mask: Any, causal: bool, scale: float | None
+) -> Any:
+    """The operands are [..., heads, length, width]. A mask is boolean (true attends), or is added to the scores.
+
+    As in PyTorch's GPU kernels, the scores and the softmax are at least float32, and the weights that the softmax
+    gives are rounded to the operands' dtype. A query that may attend to nothing gets zeros.
+    """
+    emit, dtype = builder.normalize, dtype_of(query)
+    wide = "float64" if dtype == "float64" else "float32"
+    key, value = (emit(_with_heads_of(query, tensor)) for tensor in (key, value))
+    *outer, rows, columns = range(key.ty.ndim)
+    scores = relax.op.matmul(query, relax.op.permute_dims(key, [*outer, columns, rows]), out_dtype=wide)
+    factor = dims_of(query)[-1] ** -0.5 if scale is None else scale
+    scores = emit(relax.op.multiply(scores, relax.const(factor, wide)))
+    barred = relax.const(float("-inf"), wide)
+    if causal:
+        queries, keys = (relax.op.arange(0, length, 1, "int64") for length in dims_of(scores)[-2:])
+        scores = relax.op.where(relax.op.less_equal(keys, relax.op.expand_dims(queries, 1)), scores, barred)
+    if mask is None:
+        weights = emit(relax.op.nn.softmax(scores, -1))
+    else:
+        is_boolean = dtype_of(mask) == "bool"
+        scores = emit(relax.op.where(mask, scores, barred) if is_boolean else relax.op.add(scores, cast(mask, wide)))
+        # A softmax of nothing but −∞ is NaN, so those scores are raised for it and their weights zeroed after.
+        raised = relax.op.nn.softmax(relax.op.maximum(scores, relax.const(_LOWEST_FLOAT32, wide)), -1)
+        weights = emit(relax.op.where(relax.op.equal(scores, barred), relax.const(0, wide), raised))
+    return emit(relax.op.matmul(cast(weights, dtype), value))
+
+
+def _with_heads_of(query: Any, tensor: Any) -> Any:
+    """In grouped-query attention, several of the query's heads share one head of keys and values."""
+    if query.ty.ndim < 3 or tensor.ty.ndim < 3:
+        return tensor
+    heads, own = dims_of(query)[-3], dims_of(tensor)[-3]
+    if same_shape([heads], [own]) or same_shape([heads], [1]):
+        return tensor
+    return relax.op.repeat(tensor, heads // own, tensor.ty.ndim - 3)

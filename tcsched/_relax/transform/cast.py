@@ -1,0 +1,160 @@
+"""`--cast float16`: narrowing the operands of float32 products.
+
+A narrowed product still sums in float32, and gives float32. There is one exception, so that a convolution with its
+bias, residual and activation stays one launch: where only products will read a result in the end, it is kept in float16
+from the start. Softmax, normalisations, masks and the model's outputs are never in that set.
+"""
+
+import functools
+from collections.abc import Iterable
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._errors import Refused
+from tcsched._graph.exprs import PRODUCTS, Expr, as_constant, dtype_of, is_constant, name_of, op_name, rebuilt
+from tcsched._graph.rewrite import Graph, inspect, rewrite
+from tcsched._relax.passes import simplify
+from tcsched._relax.transform.int8 import rewrite_int8
+from tcsched._relax.transform.int8.signed import SELECTIONS
+
+CAST = "tcsched.cast"
+NARROWED = "tcsched.narrowed"
+
+# Narrowing before one of these gives just what narrowing after it would.
+_SELECTIONS = (*SELECTIONS, "broadcast_to")
+_EPILOGUE = ("add", "clip", "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh")
+_FLOAT16_MAX = float(np.finfo(np.float16).max)
+
+
+def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
+    # Quantized products are taken first, since folding would turn their weights into float32.
+    mod = rewrite_int8(mod)
+    # Batch norm is folded while the weights are float32, so that they are rounded once.
+    narrowing = _Narrowing(_weight_names(mod))
+    mod = rewrite(simplify(mod), narrowing.rule)
+    # Raised inside TVM's pass, a refusal would come out as a RuntimeError.
+    if narrowing.overflows:
+        raise Refused(narrowing.overflows[0])
+    return mod.with_attrs({CAST: "float16", NARROWED: narrowing.count}) if narrowing.count else mod
+
+
+class _Narrowing:
+    def __init__(self, weight_names: list[tuple[str | None, int]]) -> None:
+        self.count = 0
+        self.overflows: list[str] = []
+        self._weight_names = weight_names
+        self._halves = functools.cache(_kept_in_float16)
+
+    def rule(self, graph: Graph, var: Expr, call: Expr) -> Expr | None:
+        is_half = var in self._halves(graph)
+        if _is_wide_product(call):
+            self.count += 1
+            for weight in (graph.constant(arg) for arg in call.args):
+                if weight is not None:
+                    self._check_fit(weight)
+            out_dtype = "float16" if is_half else dtype_of(var)
+            result = rebuilt(call, [_half(graph, arg) for arg in call.args], out_dtype=tvm.DataType(out_dtype))
+        elif is_half:
+            result = rebuilt(call, [_half(graph, arg) if dtype_of(arg) == "float32" else arg for arg in call.args])
+        else:
+            return None
+        return relax.op.astype(result, "float32") if is_half else result
+
+    def _check_fit(self, weight: np.ndarray) -> None:
+        """Folding keeps the products in order and their weights' sizes, which tells whose weight this is."""
+        sizes = [size for _, size in self._weight_names]
+        name = self._weight_names.pop(sizes.index(weight.size))[0] if weight.size in sizes else None
+        if not _fits(weight):
+            largest = abs(weight[np.isfinite(weight)]).max()
+            self.overflows.append(
+                f"--cast float16 would overflow the weight {repr(name) if name else f'of shape {weight.shape}'}: with "
+                f"any batch norm folded in, it reaches {largest:g}, and float16 ends at {_FLOAT16_MAX:g}. "
+                "Rescale that layer, or compile without --cast."
+            )
+
+
+def _is_wide_product(call: Expr) -> bool:
+    return op_name(call) in PRODUCTS and all(dtype_of(arg) == "float32" for arg in call.args)
+
+
+def _fits(array: np.ndarray) -> bool:
+    if not array.size or max(array.max(), -array.min()) <= _FLOAT16_MAX:
+        return True
+    with np.errstate(over="ignore"):
+        return bool((np.isfinite(array.astype(np.float16)) == np.isfinite(array)).all())
+
+
+def _half(graph: Graph, operand: Expr) -> Expr:
+    if (array := graph.constant(operand)) is not None:
+        with np.errstate(over="ignore"):
+            return as_constant(array, "float16")
+    widening = graph.call(operand, "astype")
+    if widening is not None and dtype_of(widening.args[0]) == "float16":
+        return widening.args[0]
+    return relax.op.astype(operand, "float16")
+
+
+def _kept_in_float16(graph: Graph) -> set[Expr]:
+    """The greatest set of values that only products and other members read, and that narrow nothing else."""
+    calls: dict[Expr, Expr] = {binding.var: graph.given(binding.var) for binding in graph.bindings}
+    products = {var for var, call in calls.items() if _is_wide_product(call)}
+    operands = {arg for var in products for arg in calls[var].args}
+    after_product = set(products)
+    for var, call in calls.items():
+        if op_name(call) in _SELECTIONS + _EPILOGUE and any(arg in after_product for arg in call.args):
+            after_product.add(var)
+
+    def may_read(args: Iterable[Expr]) -> bool:
+        return all(
+            _fits(arg.value.numpy())
+            if is_constant(arg)
+            else arg in operands or (arg in halves and arg in after_product)
+            for arg in args
+            if dtype_of(arg)
+        )
+
+    def may_stay(var: Expr) -> bool:
+        if not all(user in products or user in halves for user in graph.users(var)):
+            return False
+        return op_name(calls[var]) not in _EPILOGUE or may_read(calls[var].args)
+
+    halves = {
+        var
+        for var, call in calls.items()
+        if isinstance(var, relax.DataflowVar) and dtype_of(var) == "float32"
+        if var in after_product or op_name(call) in _SELECTIONS
+    }
+    while True:
+        count = len(halves)
+        for var in reversed(calls):
+            if var in halves and not may_stay(var):
+                halves.remove(var)
+        if len(halves) == count:
+            return halves
+
+
+def _weight_names(mod: tvm.IRModule) -> list[tuple[str | None, int]]:
+    """The name and size of each float32 product's weight, in the model's order."""
+    names = []
+
+    def look(graph: Graph, _: Expr, call: Expr) -> None:
+        for operand in call.args if _is_wide_product(call) else ():
+            if weights := _constants_behind(graph, operand):
+                weight = max(weights, key=lambda one: np.prod(one.value.shape))
+                names.append((name_of(weight), int(np.prod(weight.value.shape))))
+
+    inspect(mod, look)
+    return names
+
+
+def _constants_behind(graph: Graph, expr: Expr, depth: int = 4) -> list[Expr]:
+    """The constants that `expr` is computed from; none if it reads anything else."""
+    value = graph.value(expr)
+    if is_constant(value):
+        return [value]
+    if not depth or not op_name(value):
+        return []
+    parts = [_constants_behind(graph, arg, depth - 1) for arg in value.args if dtype_of(arg)]
+    return [weight for part in parts for weight in part] if all(parts) else []

@@ -1,0 +1,115 @@
+"""Writing batch norm, attention and einsum as products and elementwise work, so that the matcher sees them."""
+
+import math
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._graph.exprs import (
+    CONVOLUTIONS,
+    Expr,
+    as_constant,
+    cast,
+    dims_of,
+    dtype_of,
+    is_static,
+    op_name,
+    rebuilt,
+    same_shape,
+    shape_of,
+)
+from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._relax.transform.attention import attention
+from tcsched._relax.transform.einsum import einsum_as_matmul
+
+
+def decompose(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _decompose)
+
+
+def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
+    if isinstance(value, relax.TupleGetItem) and value.index == 0:
+        if (dropout := graph.call(value.tuple_value, "nn.dropout")) is not None:
+            return dropout.args[0]
+        norm = graph.call(value.tuple_value, "nn.batch_norm")
+        return None if norm is None else _batch_norm(graph, norm)
+    name = op_name(value)
+    if name in ("nn.attention", "nn.attention_bias"):
+        return _attention(graph, value)
+    if name in CONVOLUTIONS and not name.endswith("transpose"):
+        return _with_padding_folded(graph, value)
+    return einsum_as_matmul(value) if name == "einsum" else None
+
+
+def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
+    x, attrs = call.args[0], call.attrs
+    if x.ty.ndim < 0 or attrs.training:
+        return None
+    dtype, axis = dtype_of(x), attrs.axis % x.ty.ndim
+    wide = "float64" if dtype == "float64" else "float32"
+    along_axis = [-1] + [1] * (x.ty.ndim - 1 - axis)
+    arrays = [array.astype(np.float64) for arg in call.args[1:] if (array := graph.constant(arg)) is not None]
+    if len(arrays) == 4:
+        gamma, beta, mean, variance = (array.reshape(along_axis) for array in arrays)
+        scale = (gamma if attrs.scale else 1) / np.sqrt(variance + attrs.epsilon)
+        shift = (beta if attrs.center else 0) - mean * scale
+        if graph.sole_user(x) is not None and (folded := _folded_into_conv(graph, x, axis, scale, shift)) is not None:
+            return folded
+        result = cast(x, wide) * as_constant(scale, wide) + as_constant(shift, wide)
+    else:
+        gamma, beta, mean, variance = (relax.op.reshape(cast(arg, wide), along_axis) for arg in call.args[1:])
+        result = (cast(x, wide) - mean) / relax.op.sqrt(variance + relax.const(attrs.epsilon, wide))
+        result = result * gamma if attrs.scale else result
+        result = result + beta if attrs.center else result
+    return cast(graph.emit(result), dtype)
+
+
+def _folded_into_conv(graph: Graph, x: Expr, axis: int, scale: np.ndarray, shift: np.ndarray) -> Expr | None:
+    """Only float32 weights take the scale. Float16 ones would be rounded again, so there it joins the epilogue."""
+    add = graph.call(x, "add")
+    if add is not None and (bias := graph.constant(add.args[1])) is not None:
+        if graph.sole_user(add.args[0]) is None or not same_shape(shape_of(add.args[0]), shape_of(x)):
+            return None
+        x, shift = add.args[0], shift + bias * scale
+    conv = graph.call(x, *CONVOLUTIONS)
+    if conv is None or dtype_of(x) != "float32" or conv.attrs.out_layout[axis] != "C":
+        return None
+    weight = graph.constant(conv.args[1])
+    if weight is None or weight.dtype != np.float32:
+        return None
+    along_outputs = [size if conv.attrs.kernel_layout[dim] == "O" else 1 for dim, size in enumerate(weight.shape)]
+    if math.prod(along_outputs) != scale.size:
+        return None
+    scaled = as_constant(weight * scale.reshape(along_outputs), "float32")
+    return rebuilt(conv, [conv.args[0], scaled]) + as_constant(shift, "float32")
+
+
+def _attention(graph: Graph, call: Expr) -> Expr | None:
+    attrs, shapes = call.attrs, [shape_of(arg) for arg in call.args[:3]]
+    if attrs.window_size is not None or not all(shape and is_static(shape[2:]) for shape in shapes):
+        return None
+    by_head = [0, 2, 1, 3]
+    query, key, value = (graph.emit(relax.op.permute_dims(arg, by_head)) for arg in call.args[:3])
+    mask = call.args[3] if len(call.args) > 3 else None
+    if attrs.causal_mask == "BottomRight":
+        queries, keys = dims_of(query)[2], dims_of(key)[2]
+        last_seen = relax.op.expand_dims(relax.op.arange(keys - queries, keys, 1, "int64"), 1)
+        seen = relax.op.less_equal(relax.op.arange(0, keys, 1, "int64"), last_seen)
+        mask = graph.emit(seen if mask is None else relax.op.where(seen, mask, relax.const(-math.inf, dtype_of(mask))))
+    scale = None if attrs.scale is None else attrs.scale.value
+    result = attention(graph.builder, query, key, value, mask=mask, causal=attrs.causal_mask == "TopLeft", scale=scale)
+    return relax.op.permute_dims(result, by_head)
+
+
+def _with_padding_folded(graph: Graph, conv: Expr) -> Expr | None:
+    pad, layout = graph.call(conv.args[0], "nn.pad"), conv.attrs.data_layout
+    if pad is None or pad.attrs.pad_mode != "constant" or pad.attrs.pad_value or not layout.isupper():
+        return None
+    widths = [int(width) for width in pad.attrs.pad_width]
+    sides = {letter: widths[2 * axis : 2 * axis + 2] for axis, letter in enumerate(layout)}
+    if any(sides["N"] + sides["C"]) or min(widths) < 0:
+        return None
+    extra = [sides[letter][side] for side in (0, 1) for letter in "DHW" if letter in sides]
+    padding = [own + more for own, more in zip(conv.attrs.padding, extra, strict=True)]
+    return rebuilt(conv, [pad.args[0], conv.args[1]], padding=padding)

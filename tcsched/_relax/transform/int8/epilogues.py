@@ -1,0 +1,104 @@
+"""Putting the work after an int8 product into the form that a kernel's epilogue can hold."""
+
+import numpy as np
+from tvm import relax
+
+from tcsched._graph.exprs import RESHAPES, Expr, as_constant, cast, dtype_of, op_name, same_shape, shape_of
+from tcsched._graph.rewrite import Graph
+from tcsched._relax.transform.int8.gemms import LARGEST_SUM
+from tcsched._relax.transform.int8.padding import follows_product
+from tcsched._relax.transform.int8.tensors import along, combined, is_known, read
+
+_INT8_RANGE = (-128, 127)
+_LAST_PLACE = float(np.finfo(np.float32).eps)
+
+
+def integer_bias(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    """An int32 bias in the units of the sum joins the sum, where adding it is exact."""
+    if op_name(call) != "add" or dtype_of(var) != "float32":
+        return None
+    for real, bias in (call.args, call.args[::-1]):
+        scaling, counted = graph.call(real, "multiply"), _counted_bias(graph, bias)
+        widening = None if scaling is None else graph.call(scaling.args[0], "astype")
+        if scaling is None or widening is None or counted is None or dtype_of(widening.args[0]) != "int32":
+            continue
+        counts, unit = counted
+        scale = graph.constant(scaling.args[1])
+        if scale is None or not np.allclose(unit, scale, rtol=_LAST_PLACE, atol=0) or not follows_product(graph, real):
+            continue
+        # Quantizers let a bias use all of int32 where a channel's weights are tiny, and the sum needs room too.
+        if abs(counts.astype(np.int64)).max() <= LARGEST_SUM:
+            total = relax.op.add(widening.args[0], as_constant(counts))
+            return relax.op.multiply(relax.op.astype(total, "float32"), scaling.args[1])
+    return None
+
+
+def _counted_bias(graph: Graph, expr: Expr) -> tuple[np.ndarray, np.ndarray] | None:
+    """The int32 values of a dequantized constant, and the unit of each, in the shape of `expr`."""
+    reshape = graph.call(expr, *RESHAPES)
+    call = graph.call(expr if reshape is None else reshape.args[0], "dequantize")
+    if call is None or dtype_of(call.args[0]) != "int32":
+        return None
+    counts, scale, zero_point = (read(graph, arg) for arg in call.args)
+    if not all(map(is_known, (counts, scale, zero_point))) or zero_point.any():
+        return None
+    units = np.broadcast_to(along(graph, scale, call.attrs.axis, counts.ndim), counts.shape)
+    return counts.reshape(shape_of(expr)), units.reshape(shape_of(expr))
+
+
+def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    """A product that is quantized only to be added to another int8 tensor is not rounded in between.
+
+    It is still clamped to the range that it was given, since quantizers fold a ReLU or a clip into that. The sum is
+    taken in the other tensor's units, so that the kernel reads that one as it is.
+    """
+    if op_name(call) != "add" or dtype_of(var) != "float32":
+        return None
+    for fresh, other in (call.args, call.args[::-1]):
+        own, residual = _dequantized(graph, fresh), _dequantized(graph, other)
+        if own is None or residual is None or not same_shape(shape_of(fresh), shape_of(other)):
+            continue
+        (data, scale, zero_point), (addend, unit, offset) = own, residual
+        quantize = graph.call(data, "quantize")
+        if quantize is None or _parameters(graph, quantize) != (scale, zero_point):
+            continue
+        real = quantize.args[0]
+        is_private = graph.sole_user(data) is not None and graph.sole_user(fresh) is not None
+        if is_private and dtype_of(real) == "float32" and follows_product(graph, real):
+            low, high = ((end - zero_point) * scale / unit - offset for end in _INT8_RANGE)
+            counted = relax.op.subtract(relax.op.divide(real, _real(unit)), _real(offset))
+            total = relax.op.add(relax.op.clip(counted, low, high), relax.op.astype(addend, "float32"))
+            return relax.op.multiply(total, _real(unit))
+    return None
+
+
+def _real(value: float) -> Expr:
+    return relax.const(value, "float32")
+
+
+def _parameters(graph: Graph, call: Expr) -> tuple[float, float] | None:
+    """The one positive scale and the one zero point of a `quantize` or a `dequantize`."""
+    scale, zero_point = map(graph.scalar, call.args[1:])
+    return None if scale is None or zero_point is None or scale <= 0 else (scale, zero_point)
+
+
+def _dequantized(graph: Graph, expr: Expr) -> tuple[Expr, float, float] | None:
+    call = graph.call(expr, "dequantize")
+    if call is None or dtype_of(call.args[0]) != "int8" or (parameters := _parameters(graph, call)) is None:
+        return None
+    return call.args[0], *parameters
+
+
+def spelled_out_quantize(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    """`quantize` as the steps that the pass recognises as `requantize`."""
+    if op_name(call) != "quantize" or dtype_of(var) != "int8" or not shape_of(var):
+        return None
+    scale, zero_point = (read(graph, arg) for arg in call.args[1:])
+    if not (is_known(scale) and is_known(zero_point)):
+        return None
+    scale, zero_point = (
+        along(graph, one.astype(np.float32), call.attrs.axis, var.ty.ndim) for one in (scale, zero_point)
+    )
+    rounded = graph.emit(relax.op.round(combined(graph, "divide", graph.emit(cast(call.args[0], "float32")), scale)))
+    shifted = combined(graph, "add", rounded, zero_point) if zero_point.any() else rounded
+    return relax.op.astype(relax.op.clip(shifted, *_INT8_RANGE), "int8")

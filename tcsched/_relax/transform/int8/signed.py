@@ -1,0 +1,119 @@
+"""Keeping quantized tensors in int8.
+
+Taking 128 from a uint8 tensor and from its zero point changes no value that it stands for. Each uint8 variable is given
+the value "an int8 tensor, plus 128", which its readers then see through, so that only a model's output is shifted back.
+"""
+
+import numpy as np
+from tvm import relax
+
+from tcsched._graph.exprs import RESHAPES, Expr, as_constant, cast, dtype_of, op_name, rebuilt, shape_of
+from tcsched._graph.layouts import transposed_from
+from tcsched._graph.rewrite import Graph
+from tcsched._relax.transform.int8.tensors import Tensor, along, as_expr, combined, converted, is_known, is_scalar, read
+
+EIGHT_BIT = ("int8", "uint8")
+SHIFT = np.array(128, np.int32)
+
+# These pick elements and change none, so they give the same before a shift or a positive scale as after it.
+SELECTIONS = (*RESHAPES, "permute_dims", "strided_slice", *(f"nn.max_pool{rank}d" for rank in (1, 2, 3)))
+
+
+def in_int8(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    name = op_name(call)
+    if not name or shape_of(var) is None:
+        return None
+    if name == "quantize" and dtype_of(var) in EIGHT_BIT:
+        return _as_given(graph, _quantize(graph, call, dtype_of(var)), dtype_of(var))
+    if name == "dequantize" and (data := _unshifted(graph, call.args[0])) is not None:
+        zero_point = _int8_zero_point(graph, call.args[2], "uint8")
+        return rebuilt(call, [data, call.args[1], as_expr(zero_point)])
+    if name in SELECTIONS:
+        if (data := _unshifted(graph, call.args[0])) is not None:
+            return _as_given(graph, rebuilt(call, [data, *call.args[1:]]), "uint8")
+        return _before_dequantize(graph, call)
+    if name == "concat" and isinstance(parts := graph.value(call.args[0]), relax.Tuple):
+        sources = [_unshifted(graph, part) for part in parts.fields]
+        if all(source is not None for source in sources):
+            return _as_given(graph, rebuilt(call, [relax.Tuple(sources)]), "uint8")
+    return None
+
+
+def signed(graph: Graph, data: Expr, zero_point: Tensor) -> tuple[Tensor, Tensor]:
+    """An 8-bit tensor as int8, with the int32 zero point that keeps its meaning."""
+    zero_point = converted(graph, zero_point, "int32")
+    if dtype_of(data) == "int8":
+        return read(graph, data), zero_point
+    source = _unshifted(graph, data)
+    if source is None:
+        wide = converted(graph, read(graph, data), "int32")
+        source = converted(graph, combined(graph, "subtract", wide, SHIFT), "int8")
+    return source if is_known(source) else read(graph, source), combined(graph, "subtract", zero_point, SHIFT)
+
+
+def _int8_zero_point(graph: Graph, zero_point: Expr, dtype: str) -> Tensor:
+    if dtype == "int8":
+        return read(graph, zero_point)
+    wide = converted(graph, read(graph, zero_point), "int32")
+    return converted(graph, combined(graph, "subtract", wide, SHIFT), "int8")
+
+
+def _as_given(graph: Graph, data: Expr, dtype: str) -> Expr:
+    """The int8 tensor `data` in the dtype that the model gave it."""
+    if dtype == "int8":
+        return data
+    return relax.op.astype(relax.op.add(cast(graph.emit(data), "int32"), as_constant(SHIFT)), "uint8")
+
+
+def _unshifted(graph: Graph, expr: Expr) -> Expr | None:
+    """The int8 tensor that the uint8 `expr` is 128 more than, if it was made so."""
+    narrowing = graph.call(expr, "astype") if dtype_of(expr) == "uint8" else None
+    addition = None if narrowing is None else graph.call(narrowing.args[0], "add")
+    widening = None if addition is None else graph.call(addition.args[0], "astype")
+    if addition is None or widening is None or dtype_of(widening.args[0]) != "int8":
+        return None
+    is_shift = graph.scalar(addition.args[1]) == SHIFT and not shape_of(addition.args[1])
+    return widening.args[0] if is_shift else None
+
+
+def _quantize(graph: Graph, call: Expr, dtype: str) -> Expr:
+    real, scale, zero_point = read(graph, call.args[0]), read(graph, call.args[1]), call.args[2]
+    zero_point = _int8_zero_point(graph, zero_point, dtype)
+    if all(map(is_known, (real, scale, zero_point))):
+        # Quantization-aware training leaves the weights in floating point.
+        scale, zero_point = (along(graph, values, call.attrs.axis, real.ndim) for values in (scale, zero_point))
+        return as_constant(np.clip(np.rint(real / scale) + zero_point, -128, 127), "int8")
+    earlier = graph.call(call.args[0], "dequantize")
+    if earlier is not None and dtype_of(earlier.args[0]) == "int8" and dtype_of(earlier) == "float32":
+        pairs = zip((read(graph, arg) for arg in earlier.args[1:]), (scale, zero_point), strict=True)
+        if all(
+            is_known(one) and is_known(other) and one.size == other.size == 1 and one == other for one, other in pairs
+        ):
+            return earlier.args[0]
+    return relax.op.quantize(call.args[0], call.args[1], as_expr(zero_point), call.attrs.axis, "int8")
+
+
+def _before_dequantize(graph: Graph, call: Expr) -> Expr | None:
+    """Select among the 8-bit values and dequantize after, which brings each `dequantize` next to its product."""
+    earlier = graph.call(call.args[0], "dequantize")
+    if (
+        earlier is None
+        or dtype_of(earlier.args[0]) not in EIGHT_BIT
+        or any(shape_of(arg) is None for arg in earlier.args)
+    ):
+        return None
+    data, scale, zero_point = earlier.args
+    if is_scalar(scale) and is_scalar(zero_point):
+        if op_name(call).startswith("nn.max_pool") and not (graph.scalar(scale) or 0) > 0:
+            return None
+        axis = 0
+    elif origin := transposed_from(graph, call):
+        axis = origin[1].index(earlier.attrs.axis % len(origin[1]))
+    else:
+        return None
+    selected = graph.emit(rebuilt(call, [data, *call.args[1:]]))
+    if not shape_of(selected):
+        return None
+    if (array := graph.constant(data)) is not None and (origin := transposed_from(graph, call)):
+        selected = as_constant(array.transpose(origin[1]))
+    return rebuilt(earlier, [selected, scale, zero_point], axis=axis)

@@ -1,0 +1,69 @@
+"""Recognising a layer norm that was exported as nine operators. As one, it is one launch, and sums in float32."""
+
+import tvm
+from tvm import relax
+
+from tcsched._graph.exprs import Expr, as_constant, dtype_of, is_one, op_name, shape_of
+from tcsched._graph.rewrite import Graph, rewrite
+
+
+def recognise_layer_norms(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _recognise)
+
+
+def _recognise(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+    """(x − mean) / sqrt(variance + epsilon) × gamma + beta, over the last axis."""
+    shape = shape_of(var)
+    if op_name(value) != "add" or dtype_of(var) not in ("float16", "float32") or not shape:
+        return None
+    scaled, beta = _constant_last(graph, value, "add")
+    normalised, gamma = _constant_last(graph, scaled, "multiply")
+    division = None if normalised is None else graph.call(normalised, "divide")
+    if division is None or (root := graph.call(division.args[1], "sqrt")) is None:
+        return None
+    variance, epsilon = _constant_last(graph, root.args[0], "add")
+    x = _centred_from(graph, division.args[0])
+    if x is None or variance is None or epsilon.size != 1 or epsilon.ndim > x.ty.ndim:
+        return None
+    squares = _averaged(graph, variance)
+    if squares is None or not _is_square_of(graph, squares, division.args[0]):
+        return None
+    width = (shape_of(x) or (None,))[-1]
+    if x.ty.ndim != len(shape) or not isinstance(width, int):
+        return None
+    if any(array.size != width or not all(map(is_one, array.shape[:-1])) for array in (gamma, beta)):
+        return None
+    gamma, beta = (as_constant(array.reshape(-1)) for array in (gamma, beta))
+    return relax.op.nn.layer_norm(x, gamma, beta, axes=-1, epsilon=float(epsilon.item()))
+
+
+def _constant_last(graph: Graph, expr: Expr | None, name: str) -> tuple[Expr, Expr]:
+    """The other operand and the constant, as an array, of a call to `name`; or two Nones."""
+    call = None if expr is None else graph.call(expr, name)
+    for other, operand in () if call is None else (call.args, reversed(list(call.args))):
+        if (array := graph.constant(operand)) is not None:
+            return other, array
+    return None, None
+
+
+def _averaged(graph: Graph, expr: Expr) -> Expr | None:
+    """The tensor of which `expr` is the mean over the last axis."""
+    mean = graph.call(expr, "mean")
+    if mean is None or not mean.attrs.keepdims or list(mean.attrs.axis or ()) not in ([-1], [mean.ty.ndim - 1]):
+        return None
+    return mean.args[0]
+
+
+def _centred_from(graph: Graph, expr: Expr) -> Expr | None:
+    difference = graph.call(expr, "subtract")
+    if difference is None:
+        return None
+    x = _averaged(graph, difference.args[1])
+    return x if x is not None and x.same_as(difference.args[0]) else None
+
+
+def _is_square_of(graph: Graph, expr: Expr, base: Expr) -> bool:
+    call = graph.call(expr, "multiply", "square", "power")
+    if call is None or not call.args[0].same_as(base):
+        return False
+    return graph.scalar(call.args[1]) == 2 if op_name(call) == "power" else call.args[-1].same_as(base)
