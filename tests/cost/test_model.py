@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched
+from benchmarks.sass import count_cubin
 from tcsched._configs.space import legal_configs
 from tcsched._cost.kernels import describe_tilings
 from tcsched._cost.model import SHIPPED_MODEL, CostModel, estimate_seconds, rank, shipped_model
@@ -78,15 +79,26 @@ def test_an_epilogue_is_not_free():
     assert min(fused) > 1.05 * plain
 
 
-def test_splitting_pays_for_a_long_reduction_into_a_small_output_only():
+def test_split_k_pays_for_a_long_reduction_into_a_small_output_only():
     assert first_choice("dense:m=64,n=64,k=65536", "a100")[0]["split_k"] >= 4
     assert first_choice("dense:m=128,n=384,k=384", "a100")[0]["split_k"] == 1
 
 
-def test_wmma_has_half_the_int8_rate():
-    spec = SQUARE + ",dtype=int8"
-    mma, wmma = (tcsched.estimate(spec, "a100", tiling(block_k=64, template=name)) for name in ("mma", "wmma"))
-    assert 1.5 < wmma / mma < 2.5
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+def test_a_compute_bound_estimate_follows_the_compiled_tensor_core_instructions(dtype):
+    """The reference is the machine code: ptxas lowers wmma's int8 to instructions with half the K of mma's."""
+    spec = f"{SQUARE},dtype={dtype}"
+    configs = [tiling(block_k=64, template=name) for name in ("mma", "wmma")]
+    mma_count, wmma_count = (count_cubin(tcsched.build(spec, "a100", config).cubin).mmas for config in configs)
+    mma, wmma = (tcsched.estimate(spec, "a100", config) for config in configs)
+    assert wmma / mma == pytest.approx(wmma_count / mma_count, rel=0.25)
+
+
+@pytest.mark.parametrize("gpu", ["a100", "rtx4090"])
+def test_a_large_int8_gemm_gets_mma_and_beats_float16(gpu):
+    config, seconds = first_choice(SQUARE + ",dtype=int8", gpu)
+    assert config["template"] == "mma"
+    assert 1.5 * seconds < first_choice(SQUARE, gpu)[1]
 
 
 @pytest.mark.parametrize(("gpu", "template"), [("t4", "wmma"), ("a100", "mma"), ("rtx4090", "mma"), ("h100", "wgmma")])
@@ -99,7 +111,7 @@ def test_a_large_square_gets_a_large_tile_of_the_best_template(gpu, template):
 
 
 @pytest.mark.parametrize("gpu", ["t4", "a100", "rtx4090", "h100"])
-def test_a_matrix_vector_product_gets_a_flat_tile_and_nears_the_bandwidth(gpu):
+def test_a_gemv_gets_a_flat_tile_and_nears_the_bandwidth(gpu):
     config, seconds = first_choice("dense:m=1,n=4096,k=4096", gpu)
     assert config["block_m"] <= 16
     assert 0.6 < 4096 * 4096 * 2 / (GPUS[gpu].dram_gb_per_s * 1e9) / seconds < 1
