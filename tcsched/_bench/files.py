@@ -15,7 +15,8 @@ from tcsched._bench.page import as_html
 from tcsched._bench.results import FORMAT, Results
 from tcsched._bench.tables import Table, changes_table, results_table, summary, title
 from tcsched._configs.complete import describe
-from tcsched._errors import Failed, Refused
+from tcsched._errors import Refused
+from tcsched._files import write_text
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
@@ -80,12 +81,12 @@ def require_writable(path: Path) -> None:
         raise Refused(f"cannot tell what to write to {path}: its name must end in {', '.join(_WRITERS)}.")
     if not path.parent.is_dir():
         raise Refused(f"cannot write {path}: there is no folder {path.parent}.")
-    if not os.access(path if path.exists() else path.parent, os.W_OK):
+    if path.exists() and not path.is_file():
+        raise Refused(f"cannot write {path}: it is not a plain file.")
+    # The file is replaced by a rename, which needs the folder to be writable too.
+    if not all(os.access(one, os.W_OK) for one in (path, path.resolve().parent) if one.exists()):
         raise Refused(f"cannot write {path}: permission denied.")
 
 
 def write(path: Path, results: Results, changes: Sequence[Change]) -> None:
-    try:
-        path.write_text(_WRITERS[path.suffix.lower()](results, changes), encoding="utf-8")
-    except OSError as error:
-        raise Failed(f"cannot write {path}: {error.strerror}.") from None
+    write_text(path, _WRITERS[path.suffix.lower()](results, changes))

@@ -65,6 +65,7 @@ def command(
         seed=seed,
         spaces=spaces,
         log=known,
+        sources=(*targets, *space, log),
         on_workload=lambda workload, packed: click.echo(
             f"[{position[workload]}/{len(workloads)}] {workload}  {packed} candidates", err=True
         ),

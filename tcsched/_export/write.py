@@ -1,14 +1,14 @@
 """Choosing, building and writing out a set of kernels."""
 
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tcsched._build import build_kernels
-from tcsched._errors import Failed, Refused
+from tcsched._errors import Refused
 from tcsched._export.source import FIRST_WORDS, FORMAT, function_name, header_text, source_text
+from tcsched._files import atomic_write
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Kernel
 from tcsched._strategy.choice import choose, count_hits
@@ -41,21 +41,12 @@ def export(workloads: Sequence[Workload], gpu: Gpu, log: Path | None, folder: Pa
 
 
 def write_kernels(kernels: Sequence[Kernel], folder: Path, name: str) -> None:
-    """Each file is swapped in whole, once both are written."""
-    texts = dict(zip(_paths(folder, name), (header_text(name, kernels), source_text(name, kernels)), strict=True))
-    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in texts}
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            for path, draft in drafts.items():
-                draft.write_text(texts[path], encoding="utf-8")
-            for path, draft in drafts.items():
-                draft.replace(path)
-        finally:
-            for draft in drafts.values():
-                draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise Failed(f"cannot write into {folder}: {error.strerror}.") from None
+    """Neither file is replaced until both are written."""
+    header, source = _paths(folder, name)
+    with atomic_write(header, make_folder=True) as new_header:
+        new_header.write_text(header_text(name, kernels), encoding="utf-8")
+        with atomic_write(source) as new_source:
+            new_source.write_text(source_text(name, kernels), encoding="utf-8")
 
 
 def _paths(folder: Path, name: str) -> tuple[Path, Path]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tcsched._errors import Refused
+from tcsched._files import atomic_write
 from tcsched._log.audit import Series
 from tcsched._log.record import ESTIMATED, MEASURED
 
@@ -41,7 +42,5 @@ def plot_progress(all_series: Sequence[Series], path: Path) -> None:
         axes.set_title(f"{series.workload}\n{series.gpu}", fontsize=7, parse_math=False)
         axes.set(xlabel="trials", ylabel=f"best {origin} time (µs)")
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    try:
-        figure.savefig(path)
-    except OSError as error:
-        raise Refused(f"cannot write the plot {path}: {error.strerror}.") from None
+    with atomic_write(path) as temporary:
+        figure.savefig(temporary)

@@ -4,12 +4,14 @@ import contextlib
 import hashlib
 import json
 import os
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 import platformdirs
+
+from tcsched._errors import TcschedError
+from tcsched._files import atomic_write
 
 
 def cache_dir() -> Path:
@@ -30,14 +32,8 @@ def load(kind: str, key: str) -> Any | None:
 
 
 def store(kind: str, key: str, value: Any) -> None:
-    path = _path(kind, key)
-    with contextlib.suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Renaming is atomic, so another process sees the whole entry or none.
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder) / key
-            draft.write_bytes(zlib.compress(json.dumps([key, value]).encode(), level=1))
-            draft.replace(path)
+    with contextlib.suppress(TcschedError), atomic_write(_path(kind, key), make_folder=True) as temporary:
+        temporary.write_bytes(zlib.compress(json.dumps([key, value]).encode(), level=1))
 
 
 def _path(kind: str, key: str) -> Path:

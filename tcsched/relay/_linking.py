@@ -17,12 +17,13 @@ import tvm
 from tvm import tir
 from tvm.contrib import cc
 
+from tcsched._files import write_text
 from tcsched.relay._command import Command
 from tcsched.relay._settings import logger
 
 _HOST_BUILDER = "target.build.llvm"
 _PLACEHOLDER = "tcsched kernel"
-_DRAFT_NAME = "tcsched_unnamed"
+_TEMPORARY_NAME = "tcsched_unnamed"
 
 
 def kernel_call(spec: str, gpu: str, buffers: Sequence[Any]) -> Any:
@@ -44,13 +45,13 @@ def _build_host(stock: Any, command: Command, module: Any, target: Any) -> Any:
     symbols: dict[str, str] = {}
     sources = []
     for gpu, specs in _wanted(module).items():
-        source, kernels = command.export(sorted(specs), gpu, _DRAFT_NAME)
+        source, kernels = command.export(sorted(specs), gpu, _TEMPORARY_NAME)
         # Named for their content, so that two builds in one process never reach each other's kernels.
         name = f"tcsched_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-        sources.append(source.replace(_DRAFT_NAME, name))
+        sources.append(source.replace(_TEMPORARY_NAME, name))
         _load_here(sources[-1])
         for kernel in kernels:
-            symbol = kernel["function"].replace(_DRAFT_NAME, name) + "_packed"
+            symbol = kernel["function"].replace(_TEMPORARY_NAME, name) + "_packed"
             symbols[f"{_PLACEHOLDER}|{gpu}|{kernel['workload']}"] = symbol
             logger.info("%(workload)s uses %(config)s (%(origin)s): %(reason)s", kernel)
     built = stock(_renamed(module, symbols) if symbols else module, target)
@@ -95,6 +96,6 @@ def _load_here(source: str) -> ctypes.CDLL:
     """A module that runs without being exported finds its kernels among this process's symbols."""
     with tempfile.TemporaryDirectory(prefix="tcsched-") as folder:
         code, library = Path(folder, "kernels.c"), str(Path(folder, "kernels.so"))
-        code.write_text(source, encoding="utf-8")
+        write_text(code, source)
         cc.create_shared(library, [str(code)])
         return ctypes.CDLL(library, ctypes.RTLD_GLOBAL)

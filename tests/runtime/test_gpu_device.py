@@ -1,8 +1,8 @@
 """The code that drives a GPU, run on the mock driver. Functions named `child_...` run in a process on it."""
 
 import dataclasses
-import itertools
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,6 +121,24 @@ def test_an_overrun_and_a_fault_are_reported_and_the_fault_lasts():
     call_on_mock_driver("a100", child_faults, kernel_of("plain"), inputs_of("plain"))
 
 
+class LaunchClock:
+    """The driver, with events whose clock advances only as kernels run."""
+
+    def __init__(self, cuda):
+        self._cuda, self._launches_at, self.seconds_per_launch = cuda, {}, None
+
+    def __getattr__(self, name):
+        return getattr(self._cuda, name)
+
+    def cuEventRecord(self, event, stream):
+        self._launches_at[int(event)] = launch_counts().total()
+        return self._cuda.cuEventRecord(event, stream)
+
+    def cuEventElapsedTime(self, start, end):
+        launches = self._launches_at[int(end)] - self._launches_at[int(start)]
+        return self._cuda.CUresult.CUDA_SUCCESS, 1000 * launches * self.seconds_per_launch
+
+
 def child_times(kernel, inputs):
     device = open_device()
     with StagedKernel(device, kernel, inputs) as staged:
@@ -134,21 +152,38 @@ def child_times(kernel, inputs):
         with pytest.raises(CudaError, match="gives no times"):
             staged.time()
         # With a made-up clock, the rest of the method runs: its events, its copies and its graph.
-        results = []
-        for seconds in ([1e-3], [40e-6, 40e-6, 40e-6, 1e-3, *[150e-6, 200e-6, 250e-6] * 3]):
-            clock = itertools.cycle(seconds)
-            timing._seconds_between = lambda device, start, end, clock=clock: next(clock)
-            before = launch_counts().total()
-            results.append((staged.time(budget_seconds=0), launch_counts().total() - before))
-        return results, staged.wall_time(budget_seconds=0).samples, staged.run()
+        device.cuda = clock = LaunchClock(device.cuda)
+        timings = []
+        for seconds_per_launch in (1e-3, 45e-6):
+            clock.seconds_per_launch = seconds_per_launch
+            timings.append(staged.time(budget_seconds=0))
+        before = launch_counts().total()
+        wall = staged.wall_time(budget_seconds=0)
+        return timings, wall, launch_counts().total() - before, staged.run()
 
 
 def test_timing_is_refused_on_the_mock_driver_and_replays_short_kernels_as_a_graph():
     kernel = kernel_of("tensor_maps")
-    (long, short), wall_samples, output = call_on_mock_driver("h100", child_times, kernel, inputs_of("tensor_maps"))
-    first, probes, warm_up, samples = 1, 3, 2, 5
-    assert long == (timing.Timing(1e-3, 0, samples, 1), first + probes + warm_up + samples)
-    assert short[1] == first + probes + 5 * (warm_up + samples)
-    assert (short[0].seconds, short[0].spread, short[0].calls_per_sample) == pytest.approx((40e-6, 0.5, 5))
-    assert wall_samples == samples
+    inputs = inputs_of("tensor_maps")
+    (long, short), wall, wall_launches, output = call_on_mock_driver("h100", child_times, kernel, inputs)
+    # The clock counts the launches that really ran, so a graph with too few or too many gives another time.
+    assert (long.seconds, short.seconds) == pytest.approx((1e-3, 45e-6))
+    assert long.calls_per_sample == 1 < short.calls_per_sample
+    assert 1 < wall.samples < wall_launches, "warm-up calls are not samples"
     assert_right("tensor_maps", output)
+
+
+def test_a_timing_is_the_median_of_its_samples_after_the_warm_up(monkeypatch):
+    asked = []
+
+    def sample(device, work, count):
+        """Slow while the clocks rise, and then steady but for one outlier."""
+        asked.append(count)
+        steady = [1e-3, 2e-3, 3e-3, 4e-3, 100e-3]
+        return ([1.0] * count + steady)[-count:], 1.0
+
+    monkeypatch.setattr(timing, "_sample", sample)
+    device = mock.MagicMock(**{"info.is_mock": False})
+    found = timing.time_calls(device, lambda copy: lambda: None, budget_seconds=0)
+    assert (found.seconds, found.spread) == pytest.approx((3e-3, (4 - 2) / 3))
+    assert found.samples < asked[-1]

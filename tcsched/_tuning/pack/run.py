@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tcsched._errors import Failed, Refused
+from tcsched._errors import Failed, Refused, TcschedError
+from tcsched._files import write_text
 from tcsched._log.append import create_log
 from tcsched._log.merge import RECORDS_FILE
 from tcsched._log.read import Log, open_log
@@ -82,9 +83,9 @@ def run_pack(
         "workloads": [_row(queue, pack.counts[queue.workload], vendor.get(str(queue.workload))) for queue in queues],
     }
     try:
-        (out / SUMMARY_FILE).write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
-    except OSError as error:
-        raise Failed(f"cannot write {out / SUMMARY_FILE}: {error.strerror}. The records are safe.") from None
+        write_text(out / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
+    except TcschedError as error:
+        raise Failed(f"{error} The records are safe.") from None
     return summary
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from tcsched._configs.space_files import Space
-from tcsched._errors import Failed, Refused, TcschedError
+from tcsched._errors import Failed, TcschedError
+from tcsched._files import atomic_write
 from tcsched._gpus import Gpu
 from tcsched._log.read import Log
 from tcsched._log.record import BUILD, SPILL
@@ -37,10 +37,14 @@ def write_pack(
     seed: int = 0,
     spaces: Sequence[Space] | None = None,
     log: Log | None = None,
+    sources: Sequence[object] = (),
     on_workload: Callable[[Workload, int], None] = lambda workload, packed: None,
     make_builder: Callable[[Gpu], Builder] = Compiler,
 ) -> dict[str, Any]:
-    """The search proposes the candidates. It learns from `log`, and leaves out what that has measured."""
+    """The search proposes the candidates. It learns from `log`, and leaves out what that has measured.
+
+    `sources` are the files that were read, which the pack may not replace.
+    """
     require_pinned_tvm()
     known = log or Log(path, [], [])
     tasks = [Task(workload, count, gpu, spaces, known, timed=True) for workload, count in workloads]
@@ -48,7 +52,11 @@ def write_pack(
     dropped: Counter[str] = Counter()
     packed = {}
     builder = make_builder(gpu)
-    with _new_archive(path) as archive, ThreadPoolExecutor(builder.width) as threads, contextlib.closing(builder):
+    with (
+        _new_archive(path, sources) as archive,
+        ThreadPoolExecutor(builder.width) as threads,
+        contextlib.closing(builder),
+    ):
         writer = PackWriter(archive)
         for task in tasks:
             if built := _build_candidates(task, candidates, seed, history, threads, builder, dropped):
@@ -96,24 +104,11 @@ def _build_candidates(
 
 
 @contextlib.contextmanager
-def _new_archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    """An earlier pack stays until the new one is whole."""
-    if path.is_dir():
-        raise Refused(f"cannot write the pack {path}: it is a folder. Name a file, such as pack.pyz.")
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        file = draft.open("wb")
-    except OSError as error:
-        raise Refused(f"cannot write the pack {path}: {error.strerror}.") from None
-    try:
-        with file:
+def _new_archive(path: Path, sources: Sequence[object]) -> Iterator[zipfile.ZipFile]:
+    """A zip file that is also an executable script."""
+    with atomic_write(path, *sources, make_folder=True) as temporary:
+        with temporary.open("wb") as file:
             file.write(b"#!/usr/bin/env python3\n")
             with zipfile.ZipFile(file, "w") as archive:
                 yield archive
-        draft.chmod(draft.stat().st_mode | 0o111)
-        draft.replace(path)
-    except OSError as error:
-        raise Failed(f"cannot write the pack {path}: {error.strerror}.") from None
-    finally:
-        draft.unlink(missing_ok=True)
+        temporary.chmod(temporary.stat().st_mode | 0o111)
