@@ -26,7 +26,7 @@ _OUTLIER = 0.1
 _BIAS_WEIGHT = 0.4  # on a shape's mean error
 _VENDOR_WEIGHT = 0.5  # of one GPU's vendor table, where one shape's sweeps weigh 1
 _NARROW_LOAD_WEIGHT = 0.4
-_VOLTA_WEIGHT = 0.25  # its tensor cores work unlike those of any GPU that tcsched serves
+_VOLTA_WEIGHT = 0.25  # its tensor cores work unlike those of any GPU that tcsched supports
 # How much error it must save to move a constant from its default by a factor of e.
 _PRIOR_WEIGHT = 0.003
 _GPU_PRIOR_WEIGHTS = GpuParameters(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)

@@ -61,12 +61,12 @@ def main(data: Path, seeds: int, batch: int) -> None:
     estimates = model.simulate(describe_topi(TOPI_WORKLOAD, V100, [config for config, _ in trials]), V100).seconds
     methods = {
         "the search": [searched(trials, model, describe_topi, seed, batch) for seed in range(seeds)],
-        "the search, with TOPI's own knobs unexplained": [
+        "the search, with TOPI's load width, padding and block order not modelled": [
             searched(trials, model, describe_tilings, seed, batch) for seed in range(seeds)
         ],
-        "the model's order, never retrained": [[trials[index] for index in np.argsort(estimates, kind="stable")]],
+        "the model's order alone": [[trials[index] for index in np.argsort(estimates, kind="stable")]],
         "random choice": [shuffled(trials, seed) for seed in range(50 * seeds)],
-        "the tuner that made the log": [trials],
+        "the recorded order": [trials],
     }
     click.echo(f"Percent slower than the best of {len(trials)} trials, as the mean (and worst) of {seeds} seeds.\n")
     click.echo(f"| Trials | {' | '.join(map(str, BUDGETS))} |\n|{'---|' * (len(BUDGETS) + 1)}")
