@@ -40,7 +40,7 @@ def examine() -> list[Finding]:
     gpu = _gpu()
     findings = [*required, *_extras(), gpu, _cache()]
     if any(finding.status == FAULT for finding in required):
-        return [*findings, Finding("trial kernel", NOTE, "not tried", "Mend the faults above first.")]
+        return [*findings, Finding("trial kernel", NOTE, "not tried", "Fix the faults above first.")]
     with tempfile.TemporaryDirectory() as empty_cache:
         findings.append(_trial("compiler and emulator", "a100", "emulator", empty_cache))
         if gpu.status == OK:
@@ -59,8 +59,9 @@ def _system() -> Iterator[Finding]:
 
 def _packages() -> Iterator[Finding]:
     for package, version in PINNED.items():
-        fault = check_pin(package)
-        yield Finding(package, FAULT, fault, PIN_REMEDY) if fault else Finding(package, OK, f"{version}, as pinned")
+        mismatch = check_pin(package)
+        pinned = Finding(package, OK, f"{version}, as pinned")
+        yield Finding(package, FAULT, mismatch, PIN_REMEDY) if mismatch else pinned
     for package in _CUDA_PACKAGES:
         found = installed_version(package) or "not installed"
         yield Finding(package, OK, found) if found.startswith("13.") else Finding(package, FAULT, found, _CUDA_REMEDY)
@@ -76,7 +77,7 @@ def _extras() -> Iterator[Finding]:
         if found := installed_version(package):
             yield Finding(package, OK, found)
         else:
-            yield Finding(package, NOTE, f"not installed; it serves {use}", f"pip install {package}")
+            yield Finding(package, NOTE, f"not installed; it is needed for {use}", f"pip install {package}")
 
 
 def _gpu() -> Finding:
@@ -112,7 +113,7 @@ def _file_sizes(folder: Path) -> Iterator[int]:
         for name in names:
             try:
                 yield (Path(parent) / name).stat().st_size
-            except FileNotFoundError:  # another process's draft, since renamed
+            except FileNotFoundError:  # another process's temporary file, since renamed
                 continue
 
 

@@ -25,8 +25,8 @@ def add_plot(parent: Element, results: Results) -> None:
     if not points:
         return
     slope = results.dram_gb_per_s / 1000  # TFLOP/s for each FLOP a byte
-    sums = {row.peak_tflops: row.accumulate for _, row, _ in points}
-    peaks = sorted(sums)
+    accumulators = {row.peak_tflops: row.accumulate for _, row, _ in points}
+    peaks = sorted(accumulators)
     theirs = [
         (row, tflops * (row.seconds or 0) / row.vendor_seconds) for _, row, tflops in points if row.vendor_seconds
     ]
@@ -55,24 +55,24 @@ def add_plot(parent: Element, results: Results) -> None:
     for peak in peaks:
         corners = ((x_ticks[0], x_ticks[0] * slope), (peak / slope, peak), (x_ticks[-1], peak))
         add(svg, "polyline", kind="roof", points=" ".join(f"{x(a):.1f},{y(b):.1f}" for a, b in corners))
-        add(svg, "text", f"{sums[peak]} sums: {peak:,.0f}", x=_RIGHT + 6, y=y(peak) + 4)
+        add(svg, "text", f"{accumulators[peak]} acc.: {peak:,.0f}", x=_RIGHT + 6, y=y(peak) + 4)
     for row, rate in theirs:
         mark = add(svg, "rect", kind="vendor", x=x(row.flops_per_byte) - 4, y=y(rate) - 4, width=8, height=8)
         add(mark, "title", f"{row.vendor}: {row.workload}: {rate:,.1f} TFLOP/s")
     taken = [(x(row.flops_per_byte), y(rate)) for row, rate in (*(point[1:] for point in points), *theirs)]
     for number, row, rate in points:
-        place = x(row.flops_per_byte), y(rate)
+        center = x(row.flops_per_byte), y(rate)
         link = add(svg, "a", href=f"#row{number}")
         add(link, "title", f"{number}. {row.workload}: {rate:,.1f} TFLOP/s, {results.timing}")
         add(
             link,
             "circle",
             kind="measured" if results.timing == MEASURED else "estimated",
-            cx=place[0],
-            cy=place[1],
+            cx=center[0],
+            cy=center[1],
             r=4,
         )
-        for label in ((place[0] + _LABEL_ROOM[0] + 1, place[1]), (place[0] - _LABEL_ROOM[0] - 1, place[1])):
+        for label in ((center[0] + _LABEL_ROOM[0] + 1, center[1]), (center[0] - _LABEL_ROOM[0] - 1, center[1])):
             if not any(abs(label[0] - a) < _LABEL_ROOM[0] and abs(label[1] - b) < _LABEL_ROOM[1] for a, b in taken):
                 add(link, "text", str(number), "number middle", x=label[0], y=label[1] + 4)
                 taken.append(label)
@@ -80,10 +80,10 @@ def add_plot(parent: Element, results: Results) -> None:
 
 
 def _log_axis(values: Sequence[float], start: int, end: int) -> tuple[Callable[[float], float], list[float]]:
-    """The place of a value on an axis of whole decades that holds all of `values`, and those decades."""
+    """The coordinate of a value on an axis of whole decades that holds all of `values`, and those decades."""
     low, high = math.floor(math.log10(min(values))), math.ceil(math.log10(max(values)))
 
-    def place(value: float) -> float:
+    def coordinate(value: float) -> float:
         return start + (end - start) * (math.log10(value) - low) / (high - low)
 
-    return place, [10.0**decade for decade in range(low, high + 1)]
+    return coordinate, [10.0**decade for decade in range(low, high + 1)]

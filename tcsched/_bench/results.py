@@ -32,7 +32,7 @@ class Row:
     wall_spread: float | None = None
     tflops: float | None = None
     roofline_share: float | None = None
-    accumulate: str  # the dtype of the sums, which sets the peak
+    accumulate: str  # the accumulator's dtype, which sets the peak
     peak_tflops: float
     flops_per_byte: float
     bound: str  # "compute" or "memory"

@@ -56,9 +56,9 @@ def narrow_tables(results: Results) -> list[Table]:
     whole = results_table(results)
 
     def part(*, described: bool) -> Table:
-        places = [place for place, column in enumerate(whole.columns) if (column in _DESCRIPTION) == described]
-        rows = [[str(number), *(row[place] for place in places)] for number, row in enumerate(whole.rows, start=1)]
-        return Table(["#", *(whole.columns[place] for place in places)], rows)
+        indices = [index for index, column in enumerate(whole.columns) if (column in _DESCRIPTION) == described]
+        rows = [[str(number), *(row[index] for index in indices)] for number, row in enumerate(whole.rows, start=1)]
+        return Table(["#", *(whole.columns[index] for index in indices)], rows)
 
     return [part(described=True), part(described=False)]
 

@@ -21,7 +21,7 @@ shape_option = click.option(
     "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="The shape of a model's input. May be repeated."
 )
 cast_option = click.option(
-    "--cast", type=click.Choice(["float16"]), help="Narrow the operands of a model's float32 products."
+    "--cast", type=click.Choice(["float16"]), help="Narrow the operands of a model's float32 matmuls and convs."
 )
 
 

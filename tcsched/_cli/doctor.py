@@ -10,7 +10,7 @@ from tcsched._cli import common
 @click.command("doctor")
 @common.json_option
 def command(as_json: bool) -> int:
-    """Check this installation, and say how to mend it.
+    """Check this installation, and say how to fix it.
 
     It looks at the versions, the driver, the GPU and the cache, and then builds and runs a small kernel. Having no GPU
     is a note, not a fault.

@@ -26,7 +26,7 @@ def command(
     cast: str | None,
     as_json: bool,
 ) -> int:
-    """Show which kernel serves each workload, and why.
+    """Show which kernel is used for each workload, and why.
 
     TARGET is a spec, a suite's name, a file of workloads or a model. A model's operator that does not reach the tensor
     cores is listed with the reason.
@@ -43,7 +43,7 @@ def command(
         return 0
     for op in report["ops"]:
         click.echo(op["workload"] + (f"  ({op['count']} times)" if op["count"] > 1 else ""))
-        for label, text in _served(op) if "config" in op else [("declined", op["reason"])]:
+        for label, text in _kernel_lines(op) if "config" in op else [("declined", op["reason"])]:
             click.echo(f"  {label:<13} {text}")
         click.echo(f"\n{op['source']}" if "source" in op else "")
     share = int(report["tensor_core_share"] * 1000) / 10  # rounded down: 100% means all
@@ -51,7 +51,7 @@ def command(
     return 0
 
 
-def _served(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _kernel_lines(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
     from tcsched._configs.complete import describe
 
     own_name = op["implementation"] != op["config"]["template"]
@@ -59,10 +59,10 @@ def _served(op: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "origin", f"{op['origin']}: {op['reason']}"
     if op["seconds"] is not None:
         yield "time", f"{op['seconds'] * 1e6:,.1f} µs, {op['origin']}"
-    for index, loser in enumerate(op["passed_over"]):
-        yield "" if index else "passed over", f"{loser['name']}: {loser['reason']}"
+    for index, other in enumerate(op["passed_over"]):
+        yield "" if index else "not chosen", f"{other['name']}: {other['reason']}"
     yield "notes", ", ".join(op["notes"])
-    split = f", then a launch that sums {op['workspace_bytes']:,} bytes of parts" if op["launches"] > 1 else ""
+    split = f", then a split-K reduction of {op['workspace_bytes']:,} bytes" if op["launches"] > 1 else ""
     yield "blocks", f"{op['blocks']:,} of {op['threads']} threads, {op['waves']:.2f} waves{split}"
     yield "registers", f"{op['registers']} a thread, {op['spill_bytes']} bytes spilled"
     yield "shared memory", f"{op['shared_bytes']:,} bytes a block"

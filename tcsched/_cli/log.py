@@ -54,7 +54,7 @@ def show(log: Path, gpu: str | None, workload: str | None, plot: Path | None, as
 @_workload_filter
 @common.json_option
 def best(log: Path, gpu: str | None, workload: str | None, as_json: bool) -> None:
-    """Show the record that serves each workload on each GPU."""
+    """Show the record that is used for each workload on each GPU."""
     from tcsched._log.read import open_log
     from tcsched._tuning.progress import microseconds
 

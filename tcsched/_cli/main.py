@@ -28,7 +28,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(VERSION, prog_name="tcsched")
 def cli() -> None:
-    """Put float16 and int8 products and convolutions on NVIDIA tensor cores.
+    """Put float16 and int8 matmuls and convolutions on NVIDIA tensor cores.
 
     Exit status: 0 done, 1 a check or a run failed, 2 the input was refused.
     """

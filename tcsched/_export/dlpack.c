@@ -22,8 +22,8 @@ typedef struct {
   char message[MESSAGE_BYTES];
 } Call;
 
-static int refuse(Call* call, const char* subject, const char* fault, const char* detail) {
-  snprintf(call->message, MESSAGE_BYTES, "%.700s: %s%s%.200s", call->kernel->spec, subject, fault, detail);
+static int refuse(Call* call, const char* subject, const char* problem, const char* detail) {
+  snprintf(call->message, MESSAGE_BYTES, "%.700s: %s%s%.200s", call->kernel->spec, subject, problem, detail);
   return -1;
 }
 

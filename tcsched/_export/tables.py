@@ -30,8 +30,8 @@ def tables(kernel: Kernel, name: str) -> str:
     launches = []
     for number, launch in enumerate(kernel.launches):
         arguments = []
-        for place, argument in enumerate(launch.args):
-            map_name = f"{name}_map{number}_{place}"
+        for index, argument in enumerate(launch.args):
+            map_name = f"{name}_map{number}_{index}"
             if isinstance(argument, TensorMap):
                 parts.append(f"static const TensorMap {map_name} = {_tensor_map(argument)};")
             arguments.append(f"{_argument(kernel, argument, map_name)},")

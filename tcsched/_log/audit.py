@@ -1,4 +1,4 @@
-"""Looking through a whole log: its workloads, and the records that can no longer serve."""
+"""Looking through a whole log: its workloads, and the records that can no longer be used."""
 
 import contextlib
 from collections import defaultdict
@@ -45,7 +45,7 @@ def series_of(log: Log) -> list[Series]:
 
 
 def problems_of(log: Log) -> tuple[list[BadLine], int]:
-    """The lines that can never serve, and the number of records that were made on an older template."""
+    """The lines that can never be used, and the number of records that were made on an older template."""
     problems, older = list(log.bad_lines), 0
     for record in log.records:
         try:

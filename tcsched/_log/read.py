@@ -1,4 +1,4 @@
-"""Reading logs. A line that is no record is passed over with a warning, and the others serve."""
+"""Reading logs. A line that is no record is skipped with a warning, and the others are used."""
 
 import contextlib
 import fcntl
@@ -117,7 +117,7 @@ def _open_version(path: Path, version: tuple[int, ...]) -> Log:
         named = "; ".join(f"line {line}: {reason}" for line, reason in log.bad_lines[:_MOST_LINES_NAMED])
         more = len(log.bad_lines) - _MOST_LINES_NAMED
         rest = f"; and {more} more, which `tcsched log check` lists" if more > 0 else ""
-        warnings.warn(f"{path}: passed over {named}{rest}.", TcschedWarning, stacklevel=3)
+        warnings.warn(f"{path}: skipped {named}{rest}.", TcschedWarning, stacklevel=3)
     return log
 
 

@@ -130,7 +130,7 @@ def record_from_json(data: object, line: int = 0) -> Record:
 
 
 def _shared(versions: dict[str, str]) -> dict[str, str]:
-    """A run's records all name the same versions, so one copy serves them."""
+    """A run's records all name the same versions, so they share one copy."""
     if versions == (latest := _latest_versions[0]):
         return latest
     _latest_versions[0] = versions

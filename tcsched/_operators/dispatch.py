@@ -43,8 +43,8 @@ def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
                 continue
             if type(tensor) is not kind and FRAMEWORK_OF_TYPE.get(type(tensor)) is not framework:
                 _require_one_framework(framework, tensors)
-            seen.append(glance := framework.glance(tensor, stream))
-            key.append(glance[1])
+            seen.append(inspected := framework.inspect(tensor, stream))
+            key.append(inspected[1])
     except _EXPORT_ERRORS as error:
         raise _not_exported(TENSORS[len(key)], error) from None
     try:
@@ -82,8 +82,8 @@ def _kernel_addresses(plan: Plan, seen: list[tuple[int, Any, Any]], out: int) ->
     if out % ALIGNMENT:
         raise _misaligned("out", out)
     arguments, out_end = [], out + plan.out_bytes
-    for name, place, nbytes in plan.inputs:
-        address = seen[place][0]
+    for name, index, nbytes in plan.inputs:
+        address = seen[index][0]
         if address % ALIGNMENT:
             raise _misaligned(name, address)
         if address < out_end and out < address + nbytes:
@@ -111,8 +111,8 @@ def _run_on_copy(options: Options, tensors: Sequence[Any], name: str) -> Any:
             tensors[_OUT] = None
             options = options._replace(out_dtype=options.out_dtype or layouts["out"].dtype)
         else:
-            place = TENSORS.index(name)
-            tensors[place] = framework.packed_copy(tensors[place], layouts[name].shape, layouts[name].dtype)
+            index = TENSORS.index(name)
+            tensors[index] = framework.packed_copy(tensors[index], layouts[name].shape, layouts[name].dtype)
         try:
             result = _run(options, tensors)
         except NeedsCopy as need:

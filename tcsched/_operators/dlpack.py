@@ -29,7 +29,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
-# All but a tensor's address, undecoded, to serve as a key: flags, device, dtype, shape and strides.
+# All but a tensor's address, undecoded, for use as a key: flags, device, dtype, shape and strides.
 Fields: TypeAlias = tuple[int, bytes, bytes, bytes, bytes]
 
 

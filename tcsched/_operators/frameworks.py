@@ -36,14 +36,14 @@ class Framework:
         except TypeError:  # a producer from before DLPack 1.0
             return tensor.__dlpack__(stream=stream)
 
-    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+    def inspect(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
         """What every call needs: the address, a key that fixes the layout, and what keeps the memory alive."""
         capsule = self.export(tensor, stream)
         address, fields = dlpack.read_capsule(capsule)
         return address, fields, capsule
 
     def address(self, fresh: Any, stream: int | None) -> int:
-        return self.glance(fresh, stream)[0]
+        return self.inspect(fresh, stream)[0]
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
         """A function from a tensor to a new one on its device. A plan keeps it, with its arguments converted."""
@@ -137,7 +137,7 @@ class _Torch(Framework):
     def export(self, tensor: Any, stream: int | None) -> Any:
         return self._torch.to_dlpack(tensor.detach())
 
-    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+    def inspect(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
         if tensor.requires_grad and self._torch.is_grad_enabled():
             raise Refused("a tensor requires a gradient, and tcsched computes none. Call it under torch.no_grad().")
         if tensor.is_neg():
@@ -174,7 +174,7 @@ class _Tvm(Framework):
     def export(self, tensor: Any, stream: int | None) -> Any:
         return tensor.__dlpack__()  # TVM has no stream but the current one
 
-    def glance(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
+    def inspect(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
         address, fields = dlpack.read_tensor(tensor.__chandle__() + _TVM_OBJECT_HEADER_BYTES)
         return address, fields, None
 

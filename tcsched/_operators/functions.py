@@ -28,12 +28,12 @@ def dense(
     It runs on the caller's stream, and returns the caller's kind of tensor. Transposed views are read in place.
 
     Args:
-        bias: One value for each of the `n` channels. It is added first, unless `epilogue` names its place.
+        bias: One value for each of the `n` channels. It is added first, unless `epilogue` says where.
         epilogue: Fused steps as in a spec, such as "bias+residual+relu". Their tensors are `bias`, `residual` and
-            `scale`, which also serves "requantize".
+            `scale`, which "requantize" also uses.
         out: The tensor to write, and to return.
         out_dtype: By default that of `out`, else float16, or int32 for int8 operands.
-        accumulate: "float16" to sum float16 products in float16 instead of float32.
+        accumulate: "float16" to accumulate float16 operands in float16 instead of float32.
         log: A tuning log. It is read at the first call of each kind.
         copy: Whether a tensor that cannot be used in place is copied. Otherwise it is refused.
         device: "emulator" takes CPU tensors, NumPy's too, and runs the A100's kernel on the CPU.

@@ -58,7 +58,7 @@ class Call:
 @dataclass(frozen=True, slots=True)
 class Plan:
     launch: Launcher | None  # None if the output is empty
-    inputs: tuple[tuple[str, int, int], ...]  # of each: its argument, that one's place among those given, and its bytes
+    inputs: tuple[tuple[str, int, int], ...]  # of each: its argument, that one's index among those given, and its bytes
     allocate: Callable[[Any], Any]  # gives the output as it lies in memory
     out_axes: tuple[int, ...] | None  # the permutation that gives the caller's view, if one is needed
     out_bytes: int
@@ -67,7 +67,7 @@ class Plan:
 
 
 def check_call(options: Options, layouts: Mapping[str, Layout]) -> Call:
-    """Refuses what no copy could mend, and raises NeedsCopy for a tensor whose strides no kernel reads."""
+    """Refuses what no copy could fix, and raises NeedsCopy for a tensor whose strides no kernel reads."""
     _check_devices(options.device, layouts)
     for name in ("x", "w"):
         if layouts[name].dtype not in BITS:

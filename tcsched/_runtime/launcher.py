@@ -32,15 +32,15 @@ def require_fit(kernel: Kernel, device: LocalDevice) -> None:
     built, found = kernel.gpu.capability, device.capability
     shared_bytes = max(launch.shared_bytes for launch in kernel.launches)
     if built // 10 != found // 10 or built > found:
-        fault = f"is for {kernel.gpu.arch}, and the {device.name} is sm_{found}"
+        reason = f"is for {kernel.gpu.arch}, and the {device.name} is sm_{found}"
     elif shared_bytes > device.shared_bytes_per_block:
-        fault = (
+        reason = (
             f"needs {shared_bytes:,} bytes of shared memory, and the {device.name} "
             f"has {device.shared_bytes_per_block:,}"
         )
     else:
         return
-    raise Refused(f"this kernel, built for {kernel.gpu}, {fault}. Build it with gpu='local'.")
+    raise Refused(f"this kernel, built for {kernel.gpu}, {reason}. Build it with gpu='local'.")
 
 
 class LoadedKernel:
@@ -97,11 +97,11 @@ class _Parameters:
         self._values = (ctypes.c_uint64 * (len(self._names) + len(kernel.workload.dynamic)))()
         self._maps: list[tuple[int, _EncodedMap]] = []
         self._tables = [
-            (ctypes.c_void_p * len(launch.args))(*map(self._place_of, launch.args)) for launch in kernel.launches
+            (ctypes.c_void_p * len(launch.args))(*map(self._host_address_of, launch.args)) for launch in kernel.launches
         ]
         self._set_extents(tuple(kernel.workload.extents.values()))
 
-    def _place_of(self, argument: Pointer | Extent | TensorMap) -> int:
+    def _host_address_of(self, argument: Pointer | Extent | TensorMap) -> int:
         values = ctypes.addressof(self._values)
         if isinstance(argument, Extent):
             return values + 8 * len(self._names) + 4 * self._kernel.workload.dynamic.index(argument.key)
@@ -109,7 +109,7 @@ class _Parameters:
         if isinstance(argument, Pointer):
             return values + 8 * index
         self._maps.append((index, _EncodedMap(argument)))
-        return self._maps[-1][1].place
+        return self._maps[-1][1].host_address
 
     def _set_extents(self, extents: Sequence[int]) -> None:
         named = dict(zip(self._kernel.workload.dynamic, extents, strict=True))
@@ -132,13 +132,13 @@ class _Parameters:
 
 
 class _EncodedMap:
-    """A CUtensorMap at `place`. ctypes encodes it, so that we choose its alignment and convert its shape once."""
+    """A CUtensorMap at `host_address`. ctypes encodes it, so we choose its alignment and convert its shape once."""
 
     def __init__(self, spec: TensorMap) -> None:
         storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
         self._bytes = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(storage, padding)
-        self.place = ctypes.addressof(self._bytes)
+        self.host_address = ctypes.addressof(self._bytes)
         # Allocators hand out the same few addresses again and again.
         self._encoded = functools.lru_cache(_REMEMBERED_ADDRESSES)(self._encode)
         rank = len(spec.dims)

@@ -1,6 +1,6 @@
 """A Gaussian process over the cost model's errors on one workload.
 
-Trees only interpolate, and know nothing of their own doubt. This treats each physical constant as uncertain, so a few
+Boosted trees only interpolate, and give no variance. This treats each physical constant as uncertain, so a few
 trials correct every config that depends on it, and its variance says where a trial would teach the most.
 """
 
@@ -37,12 +37,12 @@ class Prior:
         )
         self.variance = np.square(self._basis).sum(axis=0) + _LOCAL**2
 
-    def covariance_with(self, position: int) -> np.ndarray:
-        distances = np.abs(self._steps - self._steps[:, position, None]).sum(axis=0)
-        return self._basis[:, position] @ self._basis + _LOCAL**2 * np.exp(-distances / _LOCAL_STEPS)
+    def covariance_with(self, index: int) -> np.ndarray:
+        distances = np.abs(self._steps - self._steps[:, index, None]).sum(axis=0)
+        return self._basis[:, index] @ self._basis + _LOCAL**2 * np.exp(-distances / _LOCAL_STEPS)
 
 
-class Belief:
+class Posterior:
     """The mean and the variance of each config's error, as trials are taken in one by one."""
 
     def __init__(self, prior: Prior, mean: np.ndarray) -> None:
@@ -51,27 +51,27 @@ class Belief:
         self._count = 0
 
     @property
-    def doubt(self) -> np.ndarray:
+    def standard_deviation(self) -> np.ndarray:
         return np.sqrt(np.maximum(self._variance, 0))
 
-    def observe(self, position: int, error: float, slowdown: float) -> None:
+    def observe(self, index: int, error: float, slowdown: float) -> None:
         """`slowdown` is the logarithm of this trial's time over the best one's."""
         if self._count == len(self._factors):
             return
         earlier = self._factors[: self._count]
-        scale = np.hypot(self.doubt[position], _NOISE + _NOISE_PER_SLOWDOWN * slowdown)
-        factor = (self._prior.covariance_with(position) - earlier[:, position] @ earlier) / scale
-        self.mean += factor * (error - self.mean[position]) / scale
+        scale = np.hypot(self.standard_deviation[index], _NOISE + _NOISE_PER_SLOWDOWN * slowdown)
+        factor = (self._prior.covariance_with(index) - earlier[:, index] @ earlier) / scale
+        self.mean += factor * (error - self.mean[index]) / scale
         self._variance -= factor**2
         self._factors[self._count] = factor
         self._count += 1
 
-    def count_as_tried(self, position: int) -> None:
+    def count_as_tried(self, index: int) -> None:
         """A trial with no time, or none yet, moves no mean. It still makes its neighbours less worth exploring."""
-        self.observe(position, self.mean[position], slowdown=0)
+        self.observe(index, self.mean[index], slowdown=0)
 
 
 def _steps_along(logarithms: np.ndarray) -> np.ndarray:
     """A knob's values as steps: a doubling is one, and so is any wider gap between neighbouring values."""
-    values, places = np.unique(logarithms, return_inverse=True)
-    return np.cumsum(np.minimum(np.diff(values, prepend=values[0]), 1))[places]
+    values, indices = np.unique(logarithms, return_inverse=True)
+    return np.cumsum(np.minimum(np.diff(values, prepend=values[0]), 1))[indices]

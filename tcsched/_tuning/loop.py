@@ -60,8 +60,10 @@ def _estimate(measurer: Measurer, tasks: Sequence[Task], budget: Budget, deadlin
         _run(measurer, tasks, [trial for task in tasks for trial in task.best_estimated(1 - task.tried)], deadline)
     _run(measurer, tasks, [trial for task in tasks for trial in task.best_estimated(trials - task.tried)], deadline)
     while budget.trials is None:
-        unserved = [task for task in tasks if task.best is None and task.tried < MEASURED_TRIALS]
-        if not _run(measurer, tasks, [trial for task in unserved for trial in task.best_estimated(trials)], deadline):
+        without_config = [task for task in tasks if task.best is None and task.tried < MEASURED_TRIALS]
+        if not _run(
+            measurer, tasks, [trial for task in without_config for trial in task.best_estimated(trials)], deadline
+        ):
             break
 
 
@@ -69,10 +71,10 @@ def _search(measurer: Measurer, groups: Sequence[Sequence[Task]], budget: Budget
     each = budget.trials_each(timed=True)
     batch = max(_BATCH, 2 * measurer.runner.width)
     while time.monotonic() < deadline:
-        turns = [turn for group in groups if (turn := next_turn(group, each))]
-        if not turns:
+        choices = [choice for group in groups if (choice := next_task(group, each))]
+        if not choices:
             break
-        _, task, allowance = min(turns, key=lambda turn: turn[0])
+        _, task, allowance = min(choices, key=lambda choice: choice[0])
         count = int(min(allowance, batch if task.tried else max(_FIRST_BATCH, measurer.runner.width)))
         if not _run(
             measurer,
@@ -83,8 +85,8 @@ def _search(measurer: Measurer, groups: Sequence[Sequence[Task]], budget: Budget
             break
 
 
-def next_turn(group: Sequence[Task], each: float) -> tuple[float, Task, float] | None:
-    """How well served the group's neediest task is, that task, and how many more trials it may have at most.
+def next_task(group: Sequence[Task], each: float) -> tuple[float, Task, float] | None:
+    """The group's next task: its rank (the lowest goes first), the task, and the most trials that it may take.
 
     Past a guaranteed few, a task's trials follow its share of the group's time.
     """
@@ -98,8 +100,8 @@ def next_turn(group: Sequence[Task], each: float) -> tuple[float, Task, float] |
         return None
     mean_seconds = sum(task.total_seconds for task in group) / len(group)
 
-    def served(task: Task) -> float:
+    def weighted_trials(task: Task) -> float:
         return (task.tried - guaranteed + 1) * mean_seconds / task.total_seconds
 
-    task = min(open_tasks, key=served)
-    return served(task), task, left
+    task = min(open_tasks, key=weighted_trials)
+    return weighted_trials(task), task, left

@@ -14,7 +14,7 @@ from tcsched._cost.model import CostModel, shipped_model
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config
-from tcsched._tuning.calibration import MOST_OBSERVATIONS, Belief, Prior
+from tcsched._tuning.calibration import MOST_OBSERVATIONS, Posterior, Prior
 from tcsched._tuning.surrogate import Examples, predict_errors, predict_failures
 from tcsched._workloads.records import Workload
 
@@ -24,7 +24,7 @@ Describe: TypeAlias = Callable[[Workload, Gpu, Sequence[Config]], Kernels]
 _TREES_SHARE = 0.3  # of the predicted error; the Gaussian process gives the rest
 _FAILURE_PENALTY = 2.0
 _OPTIMISM = (0.5, 2.0)  # standard deviations taken off a score, in turn: to make sure, then to explore
-_MOST_DOUBT = 0.3  # else the first trials would all go to outlandish configs
+_LARGEST_DEVIATION = 0.3  # else the first trials would all go to outlandish configs
 _JITTER = 0.01
 # The model is least sure between templates, so every so many trials go to the template that has had the fewest...
 _TEMPLATE_TURN = 4
@@ -43,7 +43,7 @@ class Observation(NamedTuple):
 
 
 class Search:
-    """Proposes the cost model's best first, and then what the trials so far make promising or leave in doubt.
+    """Proposes the cost model's best first, and then what the trials so far make promising or leave uncertain.
 
     Trials of this workload in `history` count as told. Those of other workloads show where the cost model errs.
     """
@@ -89,18 +89,18 @@ class Search:
         if count <= 0:
             return []
         examples = self._examples_of(self._told.values(), 1.0) + self._other_examples
-        belief = self._belief()
+        posterior = self._posterior()
         scores = (
             self._estimates
             + _TREES_SHARE * predict_errors(examples, self._features, self._next_seed())
-            + (1 - _TREES_SHARE) * belief.mean
+            + (1 - _TREES_SHARE) * posterior.mean
             + _FAILURE_PENALTY * predict_failures(examples, self._features, self._next_seed())
         )
         picked = []
         for _ in range(count):
-            position = self._pick(scores, belief.doubt)
+            position = self._pick(scores, posterior.standard_deviation)
             self._is_open[position] = False
-            belief.count_as_tried(position)
+            posterior.count_as_tried(position)
             picked.append(dict(self._configs[position]))
         return picked
 
@@ -110,11 +110,15 @@ class Search:
         if (position := self._positions.get(config_key(config))) is not None:
             self._is_open[position] = False
 
-    def _pick(self, scores: np.ndarray, doubt: np.ndarray) -> int:
+    def _pick(self, scores: np.ndarray, deviations: np.ndarray) -> int:
         tried = len(self._configs) - self.remaining
         if tried:
             optimism = _OPTIMISM[tried % len(_OPTIMISM)]
-            scores = scores - optimism * np.minimum(doubt, _MOST_DOUBT) + self._random.normal(0, _JITTER, len(scores))
+            scores = (
+                scores
+                - optimism * np.minimum(deviations, _LARGEST_DEVIATION)
+                + self._random.normal(0, _JITTER, len(scores))
+            )
         eligible = self._is_open
         if tried % _TEMPLATE_TURN == _TEMPLATE_TURN - 1 and (owed := self._neglected_template()):
             eligible = eligible & (self._templates == owed)
@@ -125,20 +129,22 @@ class Search:
         trials, template = min((np.sum(tried == name), name) for name in np.unique(self._templates[self._is_open]))
         return template if trials < _TRIALS_OWED_TO_A_TEMPLATE else None
 
-    def _belief(self) -> Belief:
+    def _posterior(self) -> Posterior:
         timed = {
             self._positions[key]: math.log(seen.seconds)
             for key, seen in self._told.items()
             if key in self._positions and _is_a_time(seen.seconds)
         }
-        belief = Belief(self._prior, self._errors_elsewhere)
+        posterior = Posterior(self._prior, self._errors_elsewhere)
         fastest = sorted(timed, key=timed.__getitem__)[:MOST_OBSERVATIONS]
         for position in fastest:
-            belief.observe(position, timed[position] - self._estimates[position], timed[position] - timed[fastest[0]])
+            posterior.observe(
+                position, timed[position] - self._estimates[position], timed[position] - timed[fastest[0]]
+            )
         for position in np.flatnonzero(~self._is_open).tolist():
             if position not in timed:
-                belief.count_as_tried(position)
-        return belief
+                posterior.count_as_tried(position)
+        return posterior
 
     @functools.cached_property
     def _prior(self) -> Prior:

@@ -89,8 +89,8 @@ def run_session(
         "elapsed_seconds": round(time.monotonic() - started, 1),
         "workloads": [_task_report(task, written) for task in tasks],
     }
-    if unserved := [task for task in tasks if task.best is None]:
-        raise TuningFailed(_why_unserved(unserved, len(tasks)), report)
+    if without_config := [task for task in tasks if task.best is None]:
+        raise TuningFailed(_why_no_config(without_config, len(tasks)), report)
     return report
 
 
@@ -123,11 +123,13 @@ def _task_report(task: Task, log: Log) -> dict[str, Any]:
     return report
 
 
-def _why_unserved(unserved: Sequence[Task], total: int) -> str:
-    failures = [record for task in unserved for record in task.records if record.status != OK]
-    which = str(unserved[0].workload) + (f" and {len(unserved) - 1} more of {total}" if len(unserved) > 1 else "")
+def _why_no_config(without_config: Sequence[Task], total: int) -> str:
+    failures = [record for task in without_config for record in task.records if record.status != OK]
+    which = str(without_config[0].workload) + (
+        f" and {len(without_config) - 1} more of {total}" if len(without_config) > 1 else ""
+    )
     if not failures:
         return f"the time ran out before any trial of {which}. Run the command again to go on, or raise --time."
     causes = counted(failures_by_cause(failures))
-    way_out = "Raise --trials to go on." if any(task.remaining for task in unserved) else "The space is used up."
+    way_out = "Raise --trials to go on." if any(task.remaining for task in without_config) else "The space is used up."
     return f"no config passed for {which}. Failures by cause: {causes}. {way_out} The first: {failures[0].detail}"

@@ -25,10 +25,10 @@ def finalists(records: Sequence[Record]) -> list[Record]:
     return [record for record in leaders(records)[:_FINALISTS] if runs[config_key(record.config)] == 1]
 
 
-def believed(records: Sequence[Record]) -> list[Record]:
+def conclusive(records: Sequence[Record]) -> list[Record]:
     """The records of an earlier run whose trials need no repeat.
 
-    Where nothing passed, the machine may have been at fault, so only the kernels' own defects are believed.
+    Where nothing passed, the machine may have been at fault, so only the kernels' own defects count.
     """
     any_passed = any(record.status == OK for record in records)
     return [record for record in records if any_passed or record.status in DEFECTS]

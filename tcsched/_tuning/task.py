@@ -15,7 +15,7 @@ from tcsched._runtime.kernel import Config
 from tcsched._strategy.registry import shortlist
 from tcsched._tuning.measurer import Trial
 from tcsched._tuning.search import Observation, Search
-from tcsched._tuning.tally import believed, best_of
+from tcsched._tuning.tally import best_of, conclusive
 from tcsched._workloads.records import Workload
 
 _MOST_HISTORY = 4000
@@ -78,7 +78,7 @@ class Task:
             if counts(entry) and entry.record.gpu == gpu.name and (entry.record.origin == MEASURED or not timed)
         ]
         failed = [entry for entry in evidence.failures.values() if counts(entry)]
-        for record in believed([entry.record for entry in (*passed, *failed)]):
+        for record in conclusive([entry.record for entry in (*passed, *failed)]):
             self.tell(record)
 
     @property

@@ -29,7 +29,7 @@ def _shape(operand: Any) -> Shape:
     return [int(size) if isinstance(size, tvm.tir.IntImm) else None for size in operand.shape]
 
 
-def _product(x: Shape, w: Shape, rank: int, transpose_a: bool, transpose_b: bool, dtypes: dict[str, Any]) -> Workload:
+def _gemm(x: Shape, w: Shape, rank: int, transpose_a: bool, transpose_b: bool, dtypes: dict[str, Any]) -> Workload:
     if len(x) != rank or len(w) != rank:
         raise IllegalWorkload(f"the operands must have {rank} axes each.")
     if x[:-2] != w[:-2] or None in x[:-2]:
@@ -44,15 +44,15 @@ def _product(x: Shape, w: Shape, rank: int, transpose_a: bool, transpose_b: bool
 
 
 def _dense(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _product(x, w, 2, False, True, dtypes)
+    return _gemm(x, w, 2, False, True, dtypes)
 
 
 def _matmul(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _product(x, w, 2, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
+    return _gemm(x, w, 2, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
 
 
 def _batch_matmul(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _product(x, w, 3, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
+    return _gemm(x, w, 3, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
 
 
 def _conv2d(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:

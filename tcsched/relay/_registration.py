@@ -45,7 +45,7 @@ def register(
     gpu: the GPU to build for, such as "a100". The default is what the CUDA target says.
     plevel: our priority. TVM's own schedules have at most 20, and cuBLAS and cuDNN 25 or 30.
     prefer_autotvm: let a stock schedule win wherever an AutoTVM record is applied for it.
-    from_cpu: also serve CPU targets, copying each operator's tensors to `gpu` and back.
+    from_cpu: also handle CPU targets, copying each operator's tensors to `gpu` and back.
 
     It replaces an earlier registration.
     """

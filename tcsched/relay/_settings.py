@@ -25,10 +25,10 @@ class Settings:
 
     @property
     def replaces_stock(self) -> bool:
-        """Whether TVM's own schedules can never win where we serve."""
+        """Whether TVM's own schedules can never win on the targets that we handle."""
         return self.plevel > _HIGHEST_STOCK_PLEVEL and not self.prefer_autotvm
 
-    def serves(self, target: Any) -> bool:
+    def handles(self, target: Any) -> bool:
         return target.kind.name == "cuda" or (self.from_cpu and target.kind.name == "llvm")
 
     def gpu_for(self, target: Any) -> str:

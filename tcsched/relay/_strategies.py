@@ -80,7 +80,7 @@ class _Adapter:
         return strategy
 
     def _offer(self, op: str, attrs: Any, operands: Any, out_type: Any, target: Any) -> tuple[Workload, str] | None:
-        if not self._settings.serves(target):
+        if not self._settings.handles(target):
             return None
         try:
             workload = workload_of(op, attrs, operands, out_type)

@@ -49,12 +49,12 @@ BULK_STORE = """
     st.shared.u32 [%r0], %t; fence.proxy.async; bar.sync 0;
     @%first cp.async.bulk.global.shared::cta.bulk_group [%a1], [%s], 512; cp.async.bulk.commit_group;
     cp.async.bulk.wait_group.read 0; bar.sync 1; st.shared.u32 [%r0], 0;"""
-PRODUCT = "wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r4, %r5}, %d0, %d0, 1, 1, 1, 0, 0;"
+MMA_ASYNC = "wgmma.mma_async.sync.aligned.m64n8k16.f16.f16.f16 {%r4, %r5}, %d0, %d0, 1, 1, 1, 0, 0;"
 WGMMA = f"""
     st.shared.u32 [%r0], 0; fence.proxy.async; bar.sync 0; shr.u32 %r3, %s, 4; cvt.u64.u32 %d0, %r3;
-    mov.b32 %r4, 0; mov.b32 %r5, 0; wgmma.fence.sync.aligned; {PRODUCT}
+    mov.b32 %r4, 0; mov.b32 %r5, 0; wgmma.fence.sync.aligned; {MMA_ASYNC}
     wgmma.commit_group.sync.aligned; mov.b32 %r6, %r4; wgmma.wait_group.sync.aligned 0; add.u32 %r4, %r6, 1;
-    wgmma.fence.sync.aligned; /* again */ {PRODUCT}
+    wgmma.fence.sync.aligned; /* again */ {MMA_ASYNC}
     wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0; /* done */ bar.sync 1; st.shared.u32 [%r0], 1;"""
 COUNT = """
     st.shared.u32 [%r0], 0; bar.sync 1; red.shared.add.u32 [%r1], 1; red.shared.add.u32 [%r0], 1; bar.sync 2;

@@ -24,7 +24,7 @@ CASES = {
     "wmma with cp.async": (DENSE, "a100", {"template": "wmma", **WARPS}),
     "wmma through registers": (CONV, "t4", {"template": "wmma", **WARPS, "stages": 2}),
     "mma": (DENSE, "a100", {"template": "mma", **WARPS}),
-    "mma with a split reduction": (CONV, "a100", {"template": "mma", **WARPS, "split_k": 2}),
+    "mma with split-K": (CONV, "a100", {"template": "mma", **WARPS, "split_k": 2}),
     "mma in int8": (
         "dense:m=33,n=48,k=400,dtype=int8",
         "a100",

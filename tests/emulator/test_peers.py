@@ -23,7 +23,7 @@ ENGINES = {
 }
 
 
-def check_product(kernel, dtype, transpose_a, transpose_b, opcodes):
+def check_matmul(kernel, dtype, transpose_a, transpose_b, opcodes):
     m, n, k = SIZES
     generator = np.random.default_rng(0)
     limit = 128 if dtype == "int8" else 8
@@ -55,7 +55,7 @@ def test_triton_matches_numpy(engine, dtype, tile, transpose_a, transpose_b):
 
     options, opcodes = ENGINES[engine]
     kernel = triton_gemm(SIZES, dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b, **tile, **options)
-    check_product(kernel, dtype, transpose_a, transpose_b, opcodes)
+    check_matmul(kernel, dtype, transpose_a, transpose_b, opcodes)
 
 
 @pytest.mark.parametrize(
@@ -70,4 +70,4 @@ def test_cutlass_matches_numpy(dtype, tile, transpose_a, transpose_b):
     from benchmarks.peers.cutlass_gemm import cutlass_gemm
 
     kernel = cutlass_gemm(SIZES, dtype=dtype, tile=tile, transpose_a=transpose_a, transpose_b=transpose_b)
-    check_product(kernel, dtype, transpose_a, transpose_b, ["mma.sync", "ldmatrix", "cp.async.cg"])
+    check_matmul(kernel, dtype, transpose_a, transpose_b, ["mma.sync", "ldmatrix", "cp.async.cg"])

@@ -18,15 +18,19 @@ BAD_ADDRESS, BAD_EXTENT, OVERLAP, INVALID_CONTEXT, INVALID_HANDLE = -1, -2, -3, 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Werror"]
 
 
+def compile_library(folder):
+    command = ["cc", "-std=c99", *STRICT, "-shared", "-fPIC", "net.c", "-o", "net.so", "-ldl", "-pthread"]
+    subprocess.run(command, cwd=folder, check=True)
+    return str(folder / "net.so")
+
+
 @pytest.fixture(scope="module")
 def library_for(tmp_path_factory):
     @functools.cache
     def build(gpu):
         folder = tmp_path_factory.mktemp(gpu)
         write_kernels([kernel_of(name) for name in names_for(gpu)], folder, "net")
-        command = ["cc", "-std=c99", *STRICT, "-shared", "-fPIC", "net.c", "-o", "net.so", "-ldl", "-pthread"]
-        subprocess.run(command, cwd=folder, check=True)
-        return str(folder / "net.so")
+        return compile_library(folder)
 
     return build
 

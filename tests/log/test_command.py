@@ -38,7 +38,7 @@ def test_show_lists_and_filters(capsys, log):
     assert shown("--workload", "dense:k=64,n=64,m=64") == [6]
 
 
-def test_best_names_the_record_that_serves_on_each_gpu(capsys, log):
+def test_best_names_the_record_that_is_used_on_each_gpu(capsys, log):
     rows = run(capsys, "best", log)["best"]
     assert [(row["workload"], row["gpu"], row["config"], row["seconds"]) for row in rows] == [
         (SPEC, "a100", config(128), 2e-5),
@@ -73,7 +73,7 @@ def test_merge_writes_nothing_if_a_source_is_missing_or_the_target_is_no_log(cap
     assert (tmp_path / "notes").read_text() == "my notes\n"
 
 
-def test_check_names_each_line_that_cannot_serve(capsys, tmp_path):
+def test_check_names_each_line_that_cannot_be_used(capsys, tmp_path):
     path = write(
         tmp_path / "log",
         record(),
@@ -96,7 +96,7 @@ def test_check_names_each_line_that_cannot_serve(capsys, tmp_path):
 def test_a_torn_line_is_one_plain_warning(capsys, tmp_path):
     path = write(tmp_path / "log", record(), record().to_line()[:50])
     assert main(["log", "best", str(path)]) == 0
-    assert capsys.readouterr().err == f"tcsched: warning: {path}: passed over line 2: it is cut short.\n"
+    assert capsys.readouterr().err == f"tcsched: warning: {path}: skipped line 2: it is cut short.\n"
 
 
 def test_the_plot_follows_the_best_measurement_and_ignores_estimates(capsys, log, tmp_path):

@@ -1,4 +1,4 @@
-"""Small whole numbers, whose products are exact, and plain references for them."""
+"""Small whole numbers, whose matmuls are exact, and plain references for them."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ def integers(*shape, dtype="float16", seed=0):
     return np.random.default_rng([seed, *shape]).integers(-3, 4, shape).astype(dtype)
 
 
-def product(x, w):
+def matmul(x, w):
     return x.astype(np.float64) @ w.astype(np.float64).swapaxes(-1, -2)
 
 

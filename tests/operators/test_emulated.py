@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tcsched
-from tests.operators.support import K, M, N, conv_nchw, integers, product
+from tests.operators.support import K, M, N, conv_nchw, integers, matmul
 
 dense = functools.partial(tcsched.dense, device="emulator")
 conv2d = functools.partial(tcsched.conv2d, device="emulator")
@@ -27,30 +27,30 @@ def views(*shapes):
 
 @settings(max_examples=300)
 @given(views((M, K), (N, K), (M, N)), st.booleans())
-def test_any_views_of_one_buffer_give_the_right_result_or_an_error_before_launch(places, copy):
+def test_any_views_of_one_buffer_give_the_right_result_or_an_error_before_launch(offsets, copy):
     buffer = integers(8192)
     x, w, out = (
         np.ndarray(shape, buffer.dtype, buffer, 2 * start, (2 * strides[0], 2 * strides[1]))
-        for shape, (start, strides) in zip(((M, K), (N, K), (M, N)), places, strict=True)
+        for shape, (start, strides) in zip(((M, K), (N, K), (M, N)), offsets, strict=True)
     )
-    expected, before = product(x, w), buffer.copy()
+    expected, before = matmul(x, w), buffer.copy()
     try:
         assert dense(x, w, out=out, copy=copy) is out
     except tcsched.TcschedError as error:
         assert "overlap itself" in str(error) if copy else "copy=True" in str(error) or "itself" in str(error)
     else:
         np.testing.assert_array_equal(out, expected)
-        out[...] = np.ndarray(out.shape, buffer.dtype, before, 2 * places[2][0], out.strides)
+        out[...] = np.ndarray(out.shape, buffer.dtype, before, 2 * offsets[2][0], out.strides)
     np.testing.assert_array_equal(buffer, before)
 
 
 def test_transposed_views_and_leading_axes_need_no_copy():
-    np.testing.assert_array_equal(dense(np.asfortranarray(X), np.asfortranarray(W)), product(X, W))
-    np.testing.assert_array_equal(dense(X.reshape(2, 3, 4, K), W), product(X, W).reshape(2, 3, 4, N))
+    np.testing.assert_array_equal(dense(np.asfortranarray(X), np.asfortranarray(W)), matmul(X, W))
+    np.testing.assert_array_equal(dense(X.reshape(2, 3, 4, K), W), matmul(X, W).reshape(2, 3, 4, N))
     x, w = integers(2, 3, M, K, dtype="int8"), integers(2, 3, K, N, dtype="int8").swapaxes(-1, -2)
     y = tcsched.batch_matmul(x, w, device="emulator")
     assert y.dtype == np.int32
-    np.testing.assert_array_equal(y, product(x, w))
+    np.testing.assert_array_equal(y, matmul(x, w))
 
 
 def test_epilogue_tensors_go_to_their_steps():
@@ -58,7 +58,7 @@ def test_epilogue_tensors_go_to_their_steps():
         integers(*shape, dtype="float32", seed=seed) for seed, shape in enumerate([(N,), (N,), (M, N)])
     )
     y = dense(X, W, bias, epilogue="residual+scale+relu", residual=residual, scale=scale, out_dtype=np.float32)
-    np.testing.assert_array_equal(y, np.maximum((product(X, W) + bias + residual) * scale, 0))
+    np.testing.assert_array_equal(y, np.maximum((matmul(X, W) + bias + residual) * scale, 0))
 
 
 def test_empty_tensors():
@@ -120,7 +120,7 @@ def test_pytorch_gets_a_channels_last_result_for_a_channels_last_input():
 def test_what_dlpack_cannot_say_of_a_pytorch_tensor_is_refused_on_a_repeat_call_too():
     torch = pytest.importorskip("torch")
     x, w = torch.from_numpy(X), torch.from_numpy(W)
-    np.testing.assert_array_equal(dense(x, w, out_dtype=torch.float16).numpy(), product(X, W))
+    np.testing.assert_array_equal(dense(x, w, out_dtype=torch.float16).numpy(), matmul(X, W))
     for other, message in [
         (w.clone().requires_grad_(), "no_grad"),
         (torch._neg_view(w), "resolve_neg"),

@@ -11,7 +11,7 @@ from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.launcher import LoadedKernel
 from tcsched.emulator._driver import call_on_mock_driver
 from tests.operators import producers
-from tests.operators.support import K, M, N, conv_nchw, integers, product
+from tests.operators.support import K, M, N, conv_nchw, integers, matmul
 
 SPLIT = {"template": "mma", "block_k": 16, "split_k": 2}
 
@@ -34,7 +34,7 @@ def use_a_framework(name):
     assert type(y) is kind
     assert len(builds) == 1
     assert launches[-1][1] == [x._address, w._address, y._address]
-    np.testing.assert_array_equal(y.host(), product(x.host(), w.host()))
+    np.testing.assert_array_equal(y.host(), matmul(x.host(), w.host()))
     waited_on = [args[1] for args in waits if len(args) > 1]
     if name == "jax":
         assert (launches[-1][2], set(x.streams_asked), waited_on) == (1, {1}, [1, 1])
@@ -49,7 +49,7 @@ def use_a_framework(name):
         tcsched.dense(shifted, w)
     assert tcsched.dense(kind(integers(0, K)), w).host().shape == (0, N)
     assert not launches
-    np.testing.assert_array_equal(tcsched.dense(shifted, w, copy=True).host(), product(shifted.host(), w.host()))
+    np.testing.assert_array_equal(tcsched.dense(shifted, w, copy=True).host(), matmul(shifted.host(), w.host()))
 
     image, weight = (
         kind(integers(2, 6, 5, 8)).viewed(lambda view: view.transpose(0, 3, 1, 2)),
@@ -64,7 +64,7 @@ def use_bare_producers():
         x, w = kind(integers(M + 1, K)).viewed(lambda view: view[1:]), kind(integers(K, N)).viewed(np.transpose)
         out = kind(integers(M, N))
         assert tcsched.dense(x, w, out=out) is out
-        np.testing.assert_array_equal(out.host(), product(x.host(), w.host()))
+        np.testing.assert_array_equal(out.host(), matmul(x.host(), w.host()))
         with pytest.raises(tcsched.TcschedError, match="Pass out="):
             tcsched.dense(x, w)
     x, w, out = (producers.Strided(integers(*shape)) for shape in ((M, K), (N, K), (M, N)))
@@ -95,7 +95,7 @@ def use_tvm():
         y = tcsched.dense(x, w)
     gpu.sync(stream)
     assert (type(y), y.device, launches[-1][2]) == (type(x), gpu, getattr(stream, "value", stream))
-    np.testing.assert_array_equal(y.numpy(), product(x.numpy(), w.numpy()))
+    np.testing.assert_array_equal(y.numpy(), matmul(x.numpy(), w.numpy()))
 
     values = integers(M * K + 1)
     shifted = tvm.runtime.tensor(values, gpu)._create_view((M, K), relative_byte_offset=2)
@@ -104,15 +104,15 @@ def use_tvm():
     with pytest.raises(tcsched.TcschedError, match="out overlaps x"):
         tcsched.dense(x, w, out=x._create_view((M, N)))
     np.testing.assert_array_equal(
-        tcsched.dense(shifted, w, copy=True).numpy(), product(values[1:].reshape(M, K), w.numpy())
+        tcsched.dense(shifted, w, copy=True).numpy(), matmul(values[1:].reshape(M, K), w.numpy())
     )
 
     def work(seed):
         values = integers(M, K, seed=seed)
         result = tcsched.dense(tvm.runtime.tensor(values, gpu), w)
-        np.testing.assert_array_equal(result.numpy(), product(values, w.numpy()))
+        np.testing.assert_array_equal(result.numpy(), matmul(values, w.numpy()))
 
-    # A split reduction has two launches and a workspace, which threads must not share.
+    # Split-K has two launches and a workspace, which threads must not share.
     with tcsched.strategy.register("dense", "split", SPLIT), ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(1, 41)))
     assert len({id(args[0]) for args in launches[-40:]}) == 1
@@ -135,4 +135,4 @@ def test_real_pytorch_tensors_on_a_side_stream():
     x, w = integers(M, K), integers(N, K)
     with torch.cuda.stream(torch.cuda.Stream()):
         y = tcsched.dense(torch.from_numpy(x).cuda(), torch.from_numpy(w).cuda()).cpu()
-    np.testing.assert_array_equal(y.numpy(), product(x, w))
+    np.testing.assert_array_equal(y.numpy(), matmul(x, w))

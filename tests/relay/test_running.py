@@ -123,8 +123,8 @@ def test_transposes_and_int8_are_exact():
     module = tvm.IRModule.from_expr(relay.nn.matmul(rows, relay.const(c), out_dtype="int32"))
     with tcsched.relay.register(gpu="h100", from_cpu=True):
         output, ran = run_here(relay.build(module, HOST), a=a, b=b)
-    sums = a.astype("int32").transpose(0, 2, 1) @ b
-    np.testing.assert_array_equal(output, (sums >> 12).astype("int8").reshape(32, 24).astype("int32") @ c)
+    accumulator = a.astype("int32").transpose(0, 2, 1) @ b
+    np.testing.assert_array_equal(output, (accumulator >> 12).astype("int8").reshape(32, 24).astype("int32") @ c)
     assert {name.split("_")[1] for name in ran} == {"batch", "dense"}
 
 

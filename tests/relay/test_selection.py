@@ -57,7 +57,7 @@ def unregistered():
 
 @pytest.fixture
 def selected(caplog):
-    """Builds a module, and gives the implementation that Relay chose for its product."""
+    """Builds a module, and gives the implementation that Relay chose for its matmul or conv."""
 
     def build(module, target=None):
         caplog.clear()
@@ -69,9 +69,9 @@ def selected(caplog):
                 library = relay.build(module, target or cuda())
         except tvm.TVMError as error:
             assert "target.build.cuda" in str(error), error
-        products = ("dense", "matmul", "conv2d")
+        operators = ("dense", "matmul", "conv2d")
         names = [record.args[0] for record in caplog.records if record.name == "te_compiler"]
-        chosen = [name for name in names if any(word in name for word in products)][-1]
+        chosen = [name for name in names if any(word in name for word in operators)][-1]
         if chosen.endswith(".tcsched") and library is not None:
             assert "tcsched_" in library.get_lib().imported_modules[0].get_source()
         build.library = library
@@ -204,8 +204,8 @@ def test_no_autotvm_record_brings_back_a_narrowing_schedule(selected):
 def test_a_fused_tail_is_scheduled_for_the_gpu(selected):
     """TVM checks that every loop is bound to threads before it finds that it has no code generator."""
     tcsched.relay.register()
-    product = dense("float16")["main"].body
-    biased = relay.nn.bias_add(product, relay.var("bias", shape=(48,), dtype="float16"))
+    matmul = dense("float16")["main"].body
+    biased = relay.nn.bias_add(matmul, relay.var("bias", shape=(48,), dtype="float16"))
     assert selected(tvm.IRModule.from_expr(relay.nn.relu(biased))) == "dense.tcsched"
 
 
@@ -215,7 +215,7 @@ def test_shapes_are_not_padded_for_tvms_schedules(selected, caplog):
     assert "dense:m=30,n=45,k=60 uses" in caplog.text
 
 
-def test_a_layout_that_tvm_lacks_is_served(selected):
+def test_a_layout_that_tvm_lacks_gets_our_kernel(selected):
     module = call(relay.nn.conv2d, (1, 9, 9, 8), (8, 3, 3, 8), "float16", data_layout="NHWC", kernel_layout="OHWI")
     tcsched.relay.register()
     assert selected(module) == "conv2d.tcsched"

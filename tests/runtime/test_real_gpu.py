@@ -32,7 +32,7 @@ def test_the_gpu_and_the_emulator_agree(name, gpu):
     workload = kernel.workload.at(**case.extents)
     whole_numbers = sample_inputs(workload, exact=True)
     np.testing.assert_array_equal(kernel(*whole_numbers), kernel(*whole_numbers, device="emulator"))
-    # Tensor cores round their sums in their own way, so on reals each is held to the reference's bound.
+    # Tensor cores round their accumulators in their own way, so on reals each is held to the reference's bound.
     reals = sample_inputs(workload, exact=False)
     output = kernel(*reals)
     assert mismatch(workload, reals, output, exact=False) is None

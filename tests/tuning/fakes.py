@@ -1,4 +1,4 @@
-"""Mocks for the compiler and the stopwatch, so that the tuner's logic is tested without either."""
+"""Mocks for the compiler and the GPU, so that the tuner's logic is tested without either."""
 
 import os
 import threading

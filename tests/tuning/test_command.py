@@ -30,7 +30,7 @@ def no_gpu(monkeypatch, tmp_path):
 
 
 def save_two_layers(path):
-    """matmul + bias + relu, then a second product."""
+    """matmul + bias + relu, then a second matmul."""
     generator = np.random.default_rng(0)
     shapes = {"w": (64, 96), "b": (96,), "v": (96, 32)}
     weights = [numpy_helper.from_array(generator.normal(size=shapes[name]).astype("float16"), name) for name in shapes]

@@ -116,7 +116,7 @@ def test_a_builder_that_always_fails_ends_with_the_failures_by_cause(log, tiny, 
     with pytest.raises(TuningFailed, match=r"4 build, 4 spill\. The space is used up") as caught:
         session(log, runner, trials=10_000, spaces=tiny, make=failing_builder)
     assert caught.value.report["failures"] == {"build": 4, "spill": 4}
-    # Once the machine is mended, what it broke is tried again, and what spilled is not.
+    # Once the machine is fixed, what it broke is tried again, and what spilled is not.
     assert session(log, runner, trials=10_000, spaces=tiny)["workloads"][0]["config"]["stages"] == 2
     assert {tile["stages"] for _, tile, _ in runner.calls} == {2}
 

@@ -29,7 +29,7 @@ def main() -> int:
     except TcschedError as error:
         return _fail(str(error), 2 if isinstance(error, Refused) else 1, options.json)
     except KeyboardInterrupt:
-        return _fail("interrupted. The records so far are written; the same command goes on.", 130, options.json)
+        return _fail("interrupted. The records so far are written; run the same command to resume.", 130, options.json)
     print(json.dumps(summary, indent=2) if options.json else summary_text(summary))
     return exit_status(summary)
 
@@ -50,7 +50,7 @@ def summary_text(summary: dict[str, Any]) -> str:
         f"{summary['trials']} new records from the {summary['device']} in {summary['elapsed_seconds']} s. "
         f"Candidates not tried: {untried}. Failures: {counted(summary['failures'])}",
         *summary["notes"],
-        f"Bring them home with: tcsched log merge {summary['log']} -o YOUR_LOG",
+        f"Add them to your log with: tcsched log merge {summary['log']} -o YOUR_LOG",
     ]
     return "\n".join(lines)
 

@@ -19,7 +19,7 @@ from tcsched._tuning.pack.schedule import Queue, Schedule
 from tcsched._tuning.pack.vendor import read_vendor_times, time_vendors
 from tcsched._tuning.progress import Progress
 from tcsched._tuning.runners import Runner, gives_times, gpu_runner
-from tcsched._tuning.tally import believed, best_of, failures_by_cause
+from tcsched._tuning.tally import best_of, conclusive, failures_by_cause
 from tcsched._workloads.records import Workload
 
 VENDOR_FILE, SUMMARY_FILE = "vendor.jsonl", "summary.json"
@@ -104,7 +104,7 @@ def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) ->
         and (record.gpu, record.origin) == (gpu, MEASURED if timed else ESTIMATED)
         and record.template_version == pack.template_versions[record.config["template"]]
     ]
-    return Queue(workload, trials, believed(records))
+    return Queue(workload, trials, conclusive(records))
 
 
 def _row(queue: Queue, count: int, vendor: dict[str, Any] | None) -> dict[str, Any]:

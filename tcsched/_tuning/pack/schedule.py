@@ -9,11 +9,11 @@ from tcsched._tuning.measurer import Measurer, Trial
 from tcsched._tuning.tally import FINAL_ROUNDS, finalists
 from tcsched._workloads.records import Workload
 
-# Each turn of a workload draws its inputs and reference again, so turns are few and long.
+# Switching workloads draws the inputs and reference again, so time slices are few and long.
 _FIRST_BATCH, _BATCH = 2, 14
 # What each failure costs in time, against a pass. A hang costs its whole limit, and the others a new worker.
-_SETBACKS = {OK: -1, FAULT: 1, CRASH: 1, TIMEOUT: 2}
-_MOST_SETBACKS = 4
+_PENALTIES = {OK: -1, FAULT: 1, CRASH: 1, TIMEOUT: 2}
+_MOST_PENALTIES = 4
 
 
 @dataclass
@@ -60,7 +60,7 @@ class Schedule:
                     self._run(queue, trial, deadline)
 
     def _trusted(self, queue: Queue) -> list[Trial]:
-        return [trial for trial in queue.untried() if self._setbacks[_kind(trial)] < _MOST_SETBACKS]
+        return [trial for trial in queue.untried() if self._setbacks[_kind(trial)] < _MOST_PENALTIES]
 
     def _advance(self, queue: Queue, count: int, deadline: float) -> None:
         for _ in range(count):
@@ -71,7 +71,7 @@ class Schedule:
         started = time.monotonic()
         for _, record in self._measurer.run([trial], deadline):
             queue.records.append(record)
-            self._setbacks[_kind(trial)] = max(0, self._setbacks[_kind(trial)] + _SETBACKS.get(record.status, 0))
+            self._setbacks[_kind(trial)] = max(0, self._setbacks[_kind(trial)] + _PENALTIES.get(record.status, 0))
         queue.elapsed += time.monotonic() - started
 
 

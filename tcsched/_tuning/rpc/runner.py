@@ -160,7 +160,7 @@ class RemoteRunner:
             if not self._idle:
                 raise Failed(
                     f"every server with the key {self._tracker.key!r} is lost. The records so far are in the log, "
-                    "and the same command goes on from them."
+                    "and the same command resumes from them."
                 )
             return self._idle.pop(0)
 

@@ -30,15 +30,15 @@ Transfer plain_transfer(Warp& warp, const Op& op, u32 lane) {
 }
 
 TensorMap tensor_map_at(Warp& warp, const Op& op, const Address& operand, u32 lane) {
-  const Place place = resolve(operand.space, address_of(warp, operand, lane));
-  if (place.space != Space::Param && place.space != Space::Global)
+  const Location location = resolve(operand.space, address_of(warp, operand, lane));
+  if (location.space != Space::Param && location.space != Space::Global)
     fail("bad operand", lane, "a tensor map must lie in parameter, constant or global memory");
-  check_alignment(place.address, 64, lane);
+  check_alignment(location.address, 64, lane);
   TensorMap map;
   std::memcpy(&map,
-              place.space == Space::Param
-                  ? read_param(*warp.block, place.address, TCEMU_TENSOR_MAP_BYTES, lane)
-                  : warp.block->global.read(place.address, TCEMU_TENSOR_MAP_BYTES, warp.thread(lane), op.line),
+              location.space == Space::Param
+                  ? read_param(*warp.block, location.address, TCEMU_TENSOR_MAP_BYTES, lane)
+                  : warp.block->global.read(location.address, TCEMU_TENSOR_MAP_BYTES, warp.thread(lane), op.line),
               sizeof map);
   if (const char* rule = broken_rule(map)) fail("bad operand", lane, "not a valid tensor map: %s", rule);
   return map;

@@ -101,7 +101,7 @@ class Launch {
       for (const EarlyRead& read : reads)
         if (const u64 written = read.written())
           return "race between blocks: " + format(kReadsWhatAnotherWrites, read.word * 64 + __builtin_ctzll(written)) +
-                 describe_place(program_, coordinates(read.block, args_.grid), coordinates(read.thread, args_.block),
+                 describe_where(program_, coordinates(read.block, args_.grid), coordinates(read.thread, args_.block),
                                 read.line);
     return "";
   }

@@ -172,7 +172,7 @@ inline void check_backlog(size_t queued, u32 lane) {
 
 // scheduler.cpp
 void run_warps(Block&);
-std::string describe_place(const Program&, Coordinates block, Coordinates thread, u32 line);
+std::string describe_where(const Program&, Coordinates block, Coordinates thread, u32 line);
 std::string describe(const Block&, const Fault&, u32 warp, u32 line);
 
 // barriers.cpp

@@ -32,9 +32,9 @@ template <class Run> void split_by_space(const Access& generic, Run run) {
     part.space = resolve(Space::Generic, generic.address[first_lane(left)]).space;
     part.lanes = 0;
     for (u32 lane : each(left)) {
-      const Place place = resolve(Space::Generic, generic.address[lane]);
-      part.address[lane] = place.address;
-      part.lanes |= Mask{place.space == part.space} << lane;
+      const Location location = resolve(Space::Generic, generic.address[lane]);
+      part.address[lane] = location.address;
+      part.lanes |= Mask{location.space == part.space} << lane;
     }
     run(part);
     left &= ~part.lanes;
@@ -60,11 +60,12 @@ void fail_misaligned(u64 address, u64 alignment, u32 lane) {
 }
 
 u32 shared_offset(Warp& warp, const Address& operand, u32 lane, u32 size, u32 alignment) {
-  const Place place = resolve(operand.space, address_of(warp, operand, lane));
-  if (place.space != Space::Shared) fail("out of bounds", lane, "%#" PRIx64 " is not a shared address", place.address);
-  check_alignment(place.address, alignment, lane);
-  shared_bytes(*warp.block, place.address, size, lane);
-  return u32(place.address);
+  const Location location = resolve(operand.space, address_of(warp, operand, lane));
+  if (location.space != Space::Shared)
+    fail("out of bounds", lane, "%#" PRIx64 " is not a shared address", location.address);
+  check_alignment(location.address, alignment, lane);
+  shared_bytes(*warp.block, location.address, size, lane);
+  return u32(location.address);
 }
 
 void fail_outside(const char* space, s64 offset, u64 size, u64 available, u32 lane) {

@@ -37,13 +37,13 @@ inline Access access_at(Warp& warp, const Address& operand, Mask lanes, u32 size
   return access;
 }
 
-struct Place {
+struct Location {
   Space space;
   u64 address;
 };
 
 // Finds the space that a generic address points into.
-inline Place resolve(Space space, u64 address) {
+inline Location resolve(Space space, u64 address) {
   if (space != Space::Generic) return {space, address};
   const Space window = Space(address >> kWindowShift);
   if (window != Space::Shared && window != Space::Local && window != Space::Param) return {Space::Global, address};

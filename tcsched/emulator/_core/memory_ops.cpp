@@ -55,11 +55,11 @@ template <class T, T (*update)(T, T, T)> Mask atomic(Warp& warp, const Op& op, M
   };
   const std::lock_guard lock(global_atomics);
   for (u32 lane : each(active)) {
-    const Place place = resolve(op.addresses[0].space, address_of(warp, op.addresses[0], lane));
-    check_alignment(place.address, sizeof(T), lane);
+    const Location location = resolve(op.addresses[0].space, address_of(warp, op.addresses[0], lane));
+    check_alignment(location.address, sizeof(T), lane);
     u8* bytes;
-    if (place.space == Space::Global) {
-      bytes = block.global.for_atomic(place.address, sizeof(T), lane);
+    if (location.space == Space::Global) {
+      bytes = block.global.for_atomic(location.address, sizeof(T), lane);
     } else {
       const u32 offset = shared_offset(warp, op.addresses[0], lane, sizeof(T), sizeof(T));
       read_shared(block, offset, sizeof(T), warp.accessor(op, lane));

@@ -5,9 +5,9 @@
 namespace tcemu {
 namespace {
 
-// The options of both products. The rows are those of D, A, B and C.
-struct Product {
-  explicit Product(const Op& op)
+// The options of mma and wmma.mma. The rows are those of D, A, B and C.
+struct MmaOptions {
+  explicit MmaOptions(const Op& op)
       : m(op.options[0]),
         n(op.options[1]),
         k(op.options[2]),
@@ -28,7 +28,7 @@ struct Product {
 // Each register of A or B holds 8 rows (for B, columns) of 16 bytes along K. A's go down first, then along K.
 Mask mma(Warp& warp, const Op& op, Mask active) {
   if (!warp.converged(active)) return active;
-  const Product p(op);
+  const MmaOptions p(op);
   const u32 depth = 16 / bytes_of(p.a_type), steps = p.k / depth, bands = p.m / 8;
   alignas(32) float registers[4 * 128], a[16 * 32], b[32 * 8], product[16 * 8];
   widen_fragment(registers, warp, p.b, steps, p.b_type);
@@ -51,7 +51,7 @@ Mask mma(Warp& warp, const Op& op, Mask active) {
 // one GPU's layout gives wrong results here too. Further options: A is by columns, B is by columns.
 Mask wmma(Warp& warp, const Op& op, Mask active) {
   if (!warp.converged(active)) return active;
-  const Product p(op);
+  const MmaOptions p(op);
   alignas(32) float a[512], b[512], b_by_rows[512], product[256];
   widen_fragment(a, warp, p.a, p.m * p.k * bytes_of(p.a_type) / sizeof(Row), p.a_type);
   widen_fragment(b, warp, p.b, p.n * p.k * bytes_of(p.b_type) / sizeof(Row), p.b_type);
@@ -96,13 +96,13 @@ struct StoredMatrix {
     if (stride % piece)
       fail("misaligned", 0, "a stride of %u elements is not a multiple of %u bytes", strides[0], piece);
     warp.order_lanes();
-    const Place place = resolve(op.addresses[0].space, start);
-    Access access{place.space, 0, piece, Order::Collective, {}};
+    const Location location = resolve(op.addresses[0].space, start);
+    Access access{location.space, 0, piece, Order::Collective, {}};
     u32 places[kLanes], lane = 0;
     for (u32 top = 0; top < lines; top += 8)
       for (u32 along = 0; along < line_bytes; along += piece) {
         for (u32 line = top; line < top + 8; ++line, ++lane) {
-          access.address[lane] = place.address + line * stride + along;
+          access.address[lane] = location.address + line * stride + along;
           places[lane] = line * line_bytes + along;
         }
         if (lane < kLanes && (top + 8 < lines || along + piece < line_bytes)) continue;

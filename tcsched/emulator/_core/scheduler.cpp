@@ -117,7 +117,7 @@ void run_warps(Block& block) {
   }
 }
 
-std::string describe_place(const Program& program, Coordinates block, Coordinates thread, u32 line) {
+std::string describe_where(const Program& program, Coordinates block, Coordinates thread, u32 line) {
   return "\n  in kernel " + program.name +
          format(", block (%u, %u, %u), thread (%u, %u, %u), PTX line %u", block[0], block[1], block[2], thread[0],
                 thread[1], thread[2], line);
@@ -129,7 +129,7 @@ std::string describe(const Block& block, const Fault& fault, u32 warp, u32 line)
   if (block.unwritten_read_line && std::string(fault.kind) != "race")
     text += format(" (line %u read shared address %#x before anything wrote it)", block.unwritten_read_line,
                    block.unwritten_read_offset);
-  return text + describe_place(block.program, block.index, thread, line);
+  return text + describe_where(block.program, block.index, thread, line);
 }
 
 }  // namespace tcemu

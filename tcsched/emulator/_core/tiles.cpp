@@ -31,18 +31,18 @@ using EightIndices = s32 __attribute__((vector_size(32)));
 [[gnu::always_inline]] inline void add_values(void* to, const void* from, const float* __restrict product,
                                               Accumulation how) {
   const auto* integers = static_cast<const s32*>(from);
-  Row sums;
+  Row acc;
   if (how.type == Element::F16)
     for (u32 i = 0; i < 2 * kLanes; ++i)
-      reinterpret_cast<u16*>(&sums)[i] = float_to_f16(f16_to_float(static_cast<const u16*>(from)[i]) + product[i]);
+      reinterpret_cast<u16*>(&acc)[i] = float_to_f16(f16_to_float(static_cast<const u16*>(from)[i]) + product[i]);
   else if (how.type == Element::F32)
-    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = bit_cast<u32>(static_cast<const float*>(from)[i] + product[i]);
+    for (u32 i = 0; i < kLanes; ++i) acc.lane[i] = bit_cast<u32>(static_cast<const float*>(from)[i] + product[i]);
   else if (how.saturates)
     for (u32 i = 0; i < kLanes; ++i)
-      sums.lane[i] = u32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
+      acc.lane[i] = u32(std::clamp<s64>(s64{integers[i]} + s32(product[i]), INT32_MIN, INT32_MAX));
   else
-    for (u32 i = 0; i < kLanes; ++i) sums.lane[i] = integers[i] + s32(product[i]);
-  for (u32 i = 0; i < 4; ++i) static_cast<Eight*>(to)[i] = reinterpret_cast<const Eight*>(&sums)[i];
+    for (u32 i = 0; i < kLanes; ++i) acc.lane[i] = integers[i] + s32(product[i]);
+  for (u32 i = 0; i < 4; ++i) static_cast<Eight*>(to)[i] = reinterpret_cast<const Eight*>(&acc)[i];
 }
 
 // Three perfect shuffles of eight rows transpose them.
@@ -79,13 +79,13 @@ TCEMU_VECTORIZED void transpose(float* to, const float* from, u32 rows, u32 colu
 TCEMU_VECTORIZED void multiply(float* product, Tile left, const float* right, u32 rows, u32 columns, u32 depth) {
   for (size_t row = 0; row < rows; row += 8)
     for (size_t column = 0; column < columns; column += 8) {
-      Eight sums[8] = {};
+      Eight acc[8] = {};
       const float* factors = left.values + row * left.row_stride;
       for (size_t k = 0; k < depth; ++k, factors += left.column_stride) {
         const Eight across = *reinterpret_cast<const Eight*>(right + k * columns + column);
-        for (size_t i = 0; i < 8; ++i) sums[i] += factors[i * left.row_stride] * across;
+        for (size_t i = 0; i < 8; ++i) acc[i] += factors[i * left.row_stride] * across;
       }
-      for (size_t i = 0; i < 8; ++i) *reinterpret_cast<Eight*>(product + (row + i) * columns + column) = sums[i];
+      for (size_t i = 0; i < 8; ++i) *reinterpret_cast<Eight*>(product + (row + i) * columns + column) = acc[i];
     }
 }
 

@@ -83,7 +83,7 @@ Mask multiply_async(Warp& warp, const Op& op, Mask active) {
   if (adds && adds != kAllLanes) fail("divergence", first_lane(~adds), "the lanes disagree on scale-d");
   claim_registers(warp, op, op.outputs + a_registers);
 
-  // The product is taken transposed, so that only the small operand has to be turned.
+  // The matmul is computed transposed, so that only the small operand has to be transposed.
   alignas(32) float a[kRowsPerWarp * 32], a_by_k[kRowsPerWarp * 32], b[kMaxColumns * 32], product[kMaxColumns * 16];
   if (a_registers) {
     widen_fragment(a, warp, a_rows, a_registers, a_type);

@@ -1,4 +1,4 @@
-"""A mock driver for libcuda.so.1 and libcudart.so.13 that runs kernels in the emulator.
+"""The mock driver: a libcuda.so.1 and a libcudart.so.13 that run kernels in the emulator.
 
 It takes over a process's CUDA, so it only ever runs in a child. It says so on standard error, and gives no times.
 """

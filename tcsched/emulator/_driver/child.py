@@ -46,7 +46,7 @@ def call_in_environment(
 
 
 def serve() -> None:
-    # TVM imports PyTorch if it can, and a CUDA build of that would load the real libcudart ahead of the mock driver.
+    # TVM imports PyTorch if it can, and a CUDA build of that would load the real libcudart ahead of the mock one.
     sys.modules["torch"] = None  # type: ignore[assignment]
     request, reply = map(Path, sys.argv[1:])
     with request.open("rb") as file:

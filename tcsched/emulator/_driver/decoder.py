@@ -1,4 +1,4 @@
-"""The process that decodes PTX for the mock driver. `decoder.cpp` starts it, and is the other end of the talk."""
+"""The process that decodes PTX for the mock driver. `decoder.cpp` starts it, and is the other end of the pipe."""
 
 import signal
 import sys

@@ -19,24 +19,24 @@ FOLDER = Path(__file__).resolve().parent
 def mock_driver_environment(
     gpu: Any, *, checks: bool = True, execute: bool = True, driver_version: int = OLDEST_DRIVER
 ) -> dict[str, str]:
-    """This process's environment, changed so that a child finds the mock driver, playing `gpu`.
+    """This process's environment, changed so that a child finds the mock driver, emulating `gpu`.
 
     Without `checks` it does not look for races. Without `execute` it checks and counts launches, but runs none.
     """
     if not (FOLDER / DRIVER_LIBRARY).exists():
         raise Failed(f"the mock driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
-    played = resolve_gpu(gpu)
+    emulated = resolve_gpu(gpu)
     settings = (  # in the order of `Settings` in state.h
-        played.capability,
-        played.sms,
-        played.shared_bytes_per_block,
-        played.shared_bytes_per_sm,
-        played.threads_per_sm,
-        played.l2_bytes,
+        emulated.capability,
+        emulated.sms,
+        emulated.shared_bytes_per_block,
+        emulated.shared_bytes_per_sm,
+        emulated.threads_per_sm,
+        emulated.l2_bytes,
         driver_version,
         int(checks),
         int(execute),
-        f"{played.name.upper()} {MOCK_DRIVER_MARK}",
+        f"{emulated.name.upper()} {MOCK_DRIVER_MARK}",
     )
     return {
         **os.environ,

@@ -49,7 +49,7 @@ class Builder:
         self.program = Program(name)
         self.scopes = [Scope(declared=variables)]
         self._constants: dict[tuple[bool, int], int] = {}
-        self._places: dict[Declaration, tuple[Space, int]] = {}
+        self._locations: dict[Declaration, tuple[Space, int]] = {}
         self._dynamic_shared_align = 16
         self._dynamic_shared_row = self.new_row(32)
         self._last_temporary = -1
@@ -95,14 +95,14 @@ class Builder:
             raise Malformed("a kernel's parameters may take 32764 bytes at most")
         program.param_types.append(param.type)
         program.params.append((offset, param.size))
-        self._places[param] = (Space.PARAM, offset)
+        self._locations[param] = (Space.PARAM, offset)
         self.scopes[-1].declare(param)
 
-    def place(self, variable: Declaration) -> tuple[Space, int]:
+    def location_of(self, variable: Declaration) -> tuple[Space, int]:
         """A variable gets its memory when it is first used, so another kernel's costs nothing."""
-        if variable not in self._places:
-            self._places[variable] = self._allocate(variable)
-        return self._places[variable]
+        if variable not in self._locations:
+            self._locations[variable] = self._allocate(variable)
+        return self._locations[variable]
 
     def _allocate(self, variable: Declaration) -> tuple[Space, int]:
         program = self.program
@@ -131,7 +131,7 @@ class Builder:
         if variable.space == "shared" and variable.external:
             self._dynamic_shared_align = max(self._dynamic_shared_align, variable.align)
             return Address(Space.SHARED, self._dynamic_shared_row, False, 0)
-        space, address = self.place(variable)
+        space, address = self.location_of(variable)
         return Address(space, self.zero, False, address)
 
     def address(self, operand: str, space: Space) -> Address:

@@ -66,7 +66,7 @@ def _load(b: Builder, i: Instruction) -> None:
     type, targets, address, strong = _access(b, i, 1)
     bits, size = BITS[type], BITS[type] // 8
     registers = [b.target(target, type, or_wider=True) for target in targets]
-    # Each warp gets a row for each parameter that is read at a fixed place, which spares the checks on every read.
+    # Each warp gets a row for each parameter that is read at a fixed offset, which spares the checks on every read.
     fixed = address.space == Space.PARAM and address.row == b.zero and address.offset % size == 0
     fixed = fixed and address.offset + size * len(targets) <= b.program.param_bytes
     direct = not fixed and all(r.bits == bits or (r.bits <= 32 and type[0] != "s") for r in registers)
@@ -96,7 +96,9 @@ def _atomic(b: Builder, i: Instruction) -> None:
         i.operands.insert(0, "_")
     target, address, *values = i.expect(4 if verb == "cas" else 3)
     inputs = [b.read(values[0], type), b.read(values[-1], type)]
-    races_with_reads = verb != "cas"  # its loop starts from a plain read, and a stale value costs only a turn
+    races_with_reads = (
+        verb != "cas"
+    )  # its loop starts from a plain read, and a stale value costs only one more iteration
     b.emit(f"atom.{verb}.{type}", [b.target(target, type).row], inputs, [b.address(address, space)], [races_with_reads])
 
 

@@ -156,7 +156,7 @@ def _closing_brace(text: str, opening: int) -> int:
 
 
 class _Cursor:
-    """A place in some text, which knows its line."""
+    """A cursor in some text, which knows its line."""
 
     def __init__(self, text: str, line: int) -> None:
         self.text, self.line, self.at = text, line, 0

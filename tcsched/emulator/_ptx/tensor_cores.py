@@ -53,7 +53,7 @@ def _write(b: Builder, operand: str, count: int) -> list[int]:
     return [b.target(register, "b32").row for register in elements(operand, count)]
 
 
-def _product(b: Builder, i: Instruction, name: str, shape: tuple[int, int, int], types: tuple[str, str, str]) -> None:
+def _matmul(b: Builder, i: Instruction, name: str, shape: tuple[int, int, int], types: tuple[str, str, str]) -> None:
     (m, n, k), (d_type, a_type, b_type) = shape, types
     count = _registers if name == "mma" else _wmma_operand_registers
     d, x, y, c = i.expect(4)
@@ -70,7 +70,7 @@ def _product(b: Builder, i: Instruction, name: str, shape: tuple[int, int, int],
 def _mma(b: Builder, i: Instruction) -> None:
     types = _take_types(i)
     i.need(types[0])
-    _product(b, i, "mma", _take_shape(i, _MMA_BYTE if types[0] == "s32" else _MMA_HALF), types)
+    _matmul(b, i, "mma", _take_shape(i, _MMA_BYTE if types[0] == "s32" else _MMA_HALF), types)
 
 
 def _wmma(b: Builder, i: Instruction) -> None:
@@ -80,7 +80,7 @@ def _wmma(b: Builder, i: Instruction) -> None:
         only_accumulators = sum(modifier in ELEMENTS for modifier in i.modifiers) == 2  # float16 goes unsaid
         types = (i.need("f16", "f32"), "f16", "f16") if only_accumulators else _take_types(i)
         i.need(types[0])
-        _product(b, i, "wmma.mma", shape, types)
+        _matmul(b, i, "wmma.mma", shape, types)
         return
     matrix = i.need("a", "b", "c") if verb == "load" else i.need("d")
     is_operand = matrix in "ab"
@@ -104,7 +104,7 @@ def _choice(operand: str, *allowed: int) -> int:
     return integer(operand)
 
 
-def _wgmma_product(b: Builder, i: Instruction) -> None:
+def _wgmma_mma_async(b: Builder, i: Instruction) -> None:
     d_type, a_type, b_type = _take_types(i)
     whole = d_type == "s32"
     _, n, _ = _take_shape(i, _WGMMA_BYTE if whole else _WGMMA_HALF)
@@ -121,7 +121,7 @@ def _wgmma_product(b: Builder, i: Instruction) -> None:
 
 def _wgmma(b: Builder, i: Instruction) -> None:
     if i.take("mma_async"):
-        _wgmma_product(b, i)
+        _wgmma_mma_async(b, i)
         return
     i.need("sync")
     i.need("aligned")

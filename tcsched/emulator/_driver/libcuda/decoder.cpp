@@ -1,4 +1,4 @@
-// The PTX decoder is Python, and this process may not be. So one child process, `decoder.py`, serves all its kernels.
+// The PTX decoder is Python, and this process may not be. So one child process, `decoder.py`, decodes all its kernels.
 #include <spawn.h>
 #include <sys/socket.h>
 #include <unistd.h>

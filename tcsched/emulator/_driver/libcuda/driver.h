@@ -1,4 +1,4 @@
-// The part of the CUDA driver's interface that the mock driver serves. Values and layouts are those of CUDA 13.
+// The part of the CUDA driver's interface that the mock driver implements. Values and layouts are those of CUDA 13.
 // They are stated here so that the package builds with no CUDA headers.
 #pragma once
 
@@ -42,7 +42,7 @@ struct LaunchConfig {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// What the mock driver runtime library calls.
+// What the mock libcudart calls.
 EXPORT Status cuInit(unsigned flags);
 EXPORT Status cuGetErrorName(Status status, const char** name);
 EXPORT Status cuGetErrorString(Status status, const char** text);

@@ -47,13 +47,13 @@ std::string ptx_in(const char* image) {
   throw Error{kNoBinaryForGpu, "the mock driver runs PTX, and this fatbin holds none that is uncompressed"};
 }
 
-// PTX serves its own arch and later ones; that of an `a` arch serves only its own.
+// PTX runs on its own arch and later ones; that of an `a` arch runs only on its own.
 void check_target(const std::string& ptx) {
   constexpr char kTarget[] = ".target sm_";
-  size_t place = ptx.find(kTarget);
-  require(place != std::string::npos, kInvalidImage, "the image is neither PTX nor a fatbin");
+  size_t offset = ptx.find(kTarget);
+  require(offset != std::string::npos, kInvalidImage, "the image is neither PTX nor a fatbin");
   char* suffix;
-  long target = std::strtol(&ptx[place + std::strlen(kTarget)], &suffix, 10), found = settings().capability;
+  long target = std::strtol(&ptx[offset + std::strlen(kTarget)], &suffix, 10), found = settings().capability;
   if (*suffix == 'a' ? target != found : target > found) {
     throw Error{kNoBinaryForGpu, "the code is for sm_" + std::to_string(target) + ", not sm_" + std::to_string(found)};
   }
