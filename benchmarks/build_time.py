@@ -18,8 +18,8 @@ import click
 import tcsched
 from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_table
-from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import GPUS
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.spec import as_workload
 from tcsched._workloads.suites import SUITES
@@ -57,7 +57,7 @@ def wmma_square_is_lean() -> bool:
 @click.option("--template", "templates", multiple=True, type=click.Choice(list(TEMPLATES)))
 def main(count: int, templates: tuple[str, ...]) -> None:
     start = time.process_time()
-    importlib.import_module("tcsched._templates.problem")
+    importlib.import_module("tcsched._templates.gemm.problem")
     click.echo(f"Importing TVM took {time.process_time() - start:.1f} s of CPU.")
     rows, met = [], True
     with tempfile.TemporaryDirectory() as empty:

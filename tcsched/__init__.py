@@ -16,7 +16,7 @@ _FUNCTIONS = {
     "dense": "_operators.functions",
     "batch_matmul": "_operators.functions",
     "conv2d": "_operators.functions",
-    "estimate": "_cost.estimate",
+    "estimate": "_configs.estimate",
 }
 _MODULES = ("emulator", "relay", "strategy", "topi")
 

@@ -2,30 +2,25 @@
 
 import dataclasses
 import functools
-import importlib
 import os
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from tcsched._configs.complete import describe
-from tcsched._configs.rules import workspace_bytes
-from tcsched._configs.templates import rules_of
 from tcsched._errors import IllegalConfig
 from tcsched._gpus import Gpu
 from tcsched._legality import require_legal
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
+from tcsched._templates.base import Program
+from tcsched._templates.registry import template_named
 from tcsched._toolchain import cache
 from tcsched._toolchain.nvrtc import compile_cuda, compiler_version
-from tcsched._workloads.gemm.views import view_of
+from tcsched._versions import PINNED, installed_version, require_pinned_tvm
 from tcsched._workloads.records import Workload
 
-if TYPE_CHECKING:
-    from tcsched._templates.problem import Program
-
 # The packages whose code decides what a kernel is. Any change to them makes the cached kernels stale.
-_GENERATORS = ("_workloads", "_configs", "_templates", "_toolchain")
+_GENERATORS = ("_workloads", "_cost", "_templates", "_toolchain")
 
 
 def build_kernel(workload: Workload, gpu: Gpu, config: Config, origin: str = "given") -> Kernel:
@@ -39,8 +34,8 @@ def build_kernels(requests: Iterable[tuple[Workload, Gpu, Config, str]]) -> list
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as compilers:
         for workload, gpu, config, origin in requests:
             require_legal(workload, gpu)
-            if fault := rules_of(config["template"]).fault(view_of(workload), gpu, config):
-                raise IllegalConfig(f"the config {describe(config)} is refused: {fault}")
+            if reason := template_named(config["template"]).check_config(workload, gpu, config):
+                raise IllegalConfig(f"the config {describe(config)} is refused: {reason}")
             if stored := cache.load("kernels", _cache_key(workload, gpu, config)):
                 results.append(dataclasses.replace(kernel_from_json(stored), config=dict(config), origin=origin))
             else:
@@ -49,17 +44,14 @@ def build_kernels(requests: Iterable[tuple[Workload, Gpu, Config, str]]) -> list
     return [result if isinstance(result, Kernel) else result.result() for result in results]
 
 
-def _generate(workload: Workload, gpu: Gpu, config: Config) -> "Program":
-    from tcsched._templates.compute import define, placeholders
-    from tcsched._templates.problem import problem_of
-
-    template = importlib.import_module(f"tcsched._templates.{config['template']}.template")
+def _generate(workload: Workload, gpu: Gpu, config: Config) -> Program:
+    require_pinned_tvm()
     # Unique, so that any kernels can be linked together.
     name = f"tcsched_{workload.op}_{cache.digest(str(workload), gpu.arch, gpu.sms, config)[:12]}"
-    return template.generate(problem_of(define(workload, placeholders(workload))), gpu, config, name)
+    return template_named(config["template"]).generate(workload, gpu, config, name)
 
 
-def _compile(program: "Program", workload: Workload, gpu: Gpu, config: Config, origin: str) -> Kernel:
+def _compile(program: Program, workload: Workload, gpu: Gpu, config: Config, origin: str) -> Kernel:
     binary = compile_cuda(program.source, gpu.arch)
     kernel = Kernel(
         workload=workload,
@@ -70,7 +62,7 @@ def _compile(program: "Program", workload: Workload, gpu: Gpu, config: Config, o
         ptx=binary.ptx,
         cubin=binary.cubin,
         launches=program.launches,
-        workspace_bytes=workspace_bytes(view_of(workload), config),
+        workspace_bytes=program.workspace_bytes,
         resources=binary.resources,
     )
     cache.store("kernels", _cache_key(workload, gpu, config), kernel_to_json(kernel))
@@ -83,6 +75,8 @@ def _cache_key(workload: Workload, gpu: Gpu, config: Config) -> str:
 
 @functools.cache
 def _generator_digest() -> str:
+    """Of our code generators and of TVM's, which writes the CUDA."""
     package = Path(__file__).parent
     files = [package / "_runtime" / "kernel.py", *(f for name in _GENERATORS for f in (package / name).rglob("*.py"))]
-    return cache.digest([file.read_text(encoding="utf-8") for file in sorted(files)])
+    sources = [file.read_text(encoding="utf-8") for file in sorted(files)]
+    return cache.digest(sources, list(map(installed_version, PINNED)))

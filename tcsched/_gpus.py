@@ -12,6 +12,7 @@ from tcsched._errors import IllegalWorkload, Refused, unknown
 from tcsched._versions import require_pinned_tvm
 
 OLDEST_CAPABILITY = 75  # CUDA 13 compiles for nothing older
+WARP = 32
 REGISTERS_PER_SM = 65536
 MAX_REGISTERS_PER_THREAD = 255
 MAX_THREADS_PER_BLOCK = 1024

@@ -14,7 +14,7 @@ import numpy as np
 from benchmarks.cost.data import TOPI_WORKLOAD, V100, cutlass_sweeps, describe_topi, topi_trials
 from benchmarks.cost.fit import DATA_ARGUMENT, fit
 from benchmarks.cost.vendor import vendor_tables
-from tcsched._cost.kernels import describe_tilings
+from tcsched._configs.rank import describe_tilings
 from tcsched._cost.model import CostModel
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config

@@ -10,8 +10,8 @@ from typing import Any
 
 import click
 
+from tcsched._configs.rank import rank
 from tcsched._configs.space import legal_configs
-from tcsched._cost.model import rank
 from tcsched._gpus import GPUS, Gpu
 from tcsched._tuning.search import Search
 from tcsched._workloads.spec import as_workload

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cost.data import V100, read_rows, tiling
-from tcsched._cost.kernels import Kernels, describe_tilings
+from tcsched._configs.rank import describe_tilings
+from tcsched._cost.kernels import Kernels
 from tcsched._cost.model import CostModel
 from tcsched._gpus import GPUS, Gpu
 from tcsched._runtime.kernel import Config
@@ -75,7 +76,7 @@ def _candidates(gpu: Gpu, m: int, n: int, k: int, dtype: str, weight_copies: int
     touched = (m * k + weight_copies * n * k) * size + m * n * 2
     cold_share = 1 / (1 + (gpu.l2_bytes * 0.75 / touched) ** 4)
     # On Hopper, libraries pair blocks into clusters that share the tiles of B.
-    multicast = 1 + kernels.is_warpgroup * np.array([[0], [1]])
+    multicast = 1 + kernels.has_producer * np.array([[0], [1]])
     return kernels.with_values(cold_share=cold_share, output_bytes=2, multicast=multicast)
 
 

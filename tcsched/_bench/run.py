@@ -8,7 +8,7 @@ from typing import Any
 
 from tcsched._bench.results import ESTIMATED, MEASURED, Results, Row
 from tcsched._bench.roofline import roofline_of, tensor_bytes
-from tcsched._cost.model import estimate_seconds
+from tcsched._configs.rank import estimate_seconds
 from tcsched._cuda import LocalDevice
 from tcsched._errors import Failed
 from tcsched._gpus import Gpu, describe_device

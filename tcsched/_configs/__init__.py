@@ -1,1 +1,1 @@
-"""What each template accepts, its search space and its defaults. No TVM."""
+"""From the templates to configs: reading spaces, completing a partial config, and ranking by the cost model."""

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from tcsched._configs.rules import TemplateRules
-from tcsched._configs.templates import TEMPLATES, rules_of
 from tcsched._errors import Refused, unknown
+from tcsched._templates.base import Template
+from tcsched._templates.registry import TEMPLATES, template_named
 from tcsched._text import decode
 
 SPACE_FORMAT = 1
@@ -25,7 +25,7 @@ SpacePaths: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    rules: TemplateRules
+    template: Template
     values: Mapping[str, Mapping[str, tuple[int, ...]]]  # by dtype, then by key
     defaults: Mapping[str, Mapping[str, int]]
 
@@ -41,8 +41,8 @@ def load_spaces(paths: SpacePaths = None) -> tuple[Space, ...]:
 
 
 @functools.cache
-def shipped_space(template: str) -> Space:
-    return _space_from(_read_toml(SHIPPED_SPACES / f"{template}.toml"), base=None)
+def shipped_space(name: str) -> Space:
+    return _space_from(_read_toml(SHIPPED_SPACES / f"{name}.toml"), base=None)
 
 
 def is_knob_value(value: object) -> bool:
@@ -54,7 +54,7 @@ def _read_user_space(path: Path) -> Space:
         document = _read_toml(path)
         if "template" not in document:
             raise Refused('it names no template. Add a line such as template = "mma" before the first table.')
-        return _space_from(document, base=shipped_space(rules_of(document["template"]).name))
+        return _space_from(document, base=shipped_space(template_named(document["template"]).name))
     except Refused as error:
         raise Refused(f"{path}: {error}") from None
 
@@ -84,26 +84,26 @@ def _space_from(document: Mapping[str, Any], base: Space | None) -> Space:
         raise Refused(f"format = {version!r} must be a whole number, without quotes: format = {SPACE_FORMAT}.")
     if version > SPACE_FORMAT:
         raise Refused(f"it has format {version}, and this tcsched reads {SPACE_FORMAT}. Upgrade tcsched.")
-    rules = rules_of(document["template"])
+    template = template_named(document["template"])
     values, defaults = {}, {}
     for dtype in _DTYPES:
-        values[dtype] = {**(base.values[dtype] if base else {}), **_table(document, "space", dtype, rules)}
-        chosen = {key: listed[0] for key, listed in _table(document, "default", dtype, rules).items()}
+        values[dtype] = {**(base.values[dtype] if base else {}), **_table(document, "space", dtype, template)}
+        chosen = {key: listed[0] for key, listed in _table(document, "default", dtype, template).items()}
         defaults[dtype] = {**(base.defaults[dtype] if base else {}), **chosen}
         if (size := math.prod(map(len, values[dtype].values()))) > MAX_COMBINATIONS:
             raise Refused(f"the space has {size:,} combinations; the limit is {MAX_COMBINATIONS:,}.")
-    return Space(rules, values, defaults)
+    return Space(template, values, defaults)
 
 
-def _table(document: Mapping[str, Any], section: str, dtype: str, rules: TemplateRules) -> dict[str, tuple[int, ...]]:
+def _table(document: Mapping[str, Any], section: str, dtype: str, template: Template) -> dict[str, tuple[int, ...]]:
     """A section's keys, overridden by those of its table for `dtype`."""
     table = document.get(section, {})
     if not isinstance(table, dict) or not isinstance(table.get(dtype, {}), dict):
         raise Refused(f"[{section}] and [{section}.{dtype}] must be tables.")
     result = {}
     for key, given in {**{key: table[key] for key in table if key not in _DTYPES}, **table.get(dtype, {})}.items():
-        if key not in rules.keys:
-            raise Refused(unknown(f"{rules.name} key", key, rules.keys))
+        if key not in template.keys:
+            raise Refused(unknown(f"{template.name} key", key, template.keys))
         listed = given if isinstance(given, list) and section == "space" else [given]
         if not listed or not all(map(is_knob_value, listed)):
             raise Refused(f"{section}.{key} = {given!r} needs whole numbers from 1 to {MAX_KNOB}.")

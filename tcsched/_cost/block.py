@@ -5,17 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._configs.rules import WARP
-from tcsched._configs.wgmma import WGMMA_M
 from tcsched._cost.kernels import LINE_BYTES, Kernels
-from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, Occupancy
+from tcsched._cost.occupancy import INSTRUCTION_K_BYTES, SCHEDULERS, Occupancy
 from tcsched._cost.parameters import Parameters
 from tcsched._cost.traffic import Traffic
-from tcsched._gpus import Gpu
+from tcsched._gpus import WARP, Gpu
 
-_SCHEDULERS = 4  # in an SM, each with its own tensor core
 _PORT_BYTES_PER_CYCLE = 64  # from L2 into one SM
-_SUMS_OF_AN_INSTRUCTION = 16 * 8
+_OUTPUTS_OF_AN_MMA = 16 * 8
 _MOST_LDMATRIX_LINES = 16
 
 
@@ -44,17 +41,18 @@ class Block:
 def pipes_of(
     kernels: Kernels, gpu: Gpu, occupancy: Occupancy, traffic: Traffic, macs_per_cycle: np.ndarray, p: Parameters
 ) -> Pipes:
-    warps, warp_level = kernels.warp_count, 1 - kernels.is_warpgroup
+    warps, loads_fragments = kernels.warp_count, kernels.shared_mma_rows == 0
     slices = np.ceil(kernels.block_k * kernels.itemsize / INSTRUCTION_K_BYTES)
     k_bytes = slices * INSTRUCTION_K_BYTES
 
-    sums = warps * occupancy.warp_tile.prod(axis=0)
-    tensor = sums * k_bytes / kernels.itemsize / macs_per_cycle
+    accumulators = warps * occupancy.warp_tile.prod(axis=0)
+    tensor = accumulators * k_bytes / kernels.itemsize / macs_per_cycle
     tensor = tensor * np.where(kernels.is_async.all(axis=0), 1, p.register_pipeline_cost)
 
-    # Each warp reads its own fragments, while the four warps of a warpgroup share theirs.
-    warpgroup_lines = np.ceil(kernels.tile[0] / WGMMA_M) * (WGMMA_M + kernels.tile[1])
-    read = np.where(kernels.is_warpgroup, warpgroup_lines, warps * occupancy.warp_tile.sum(axis=0)) * k_bytes
+    # Each warp reads its own fragments, while an MMA that reads shared memory reads B once for all its rows.
+    mma_rows = np.maximum(kernels.shared_mma_rows, 1)
+    mma_lines = np.ceil(kernels.tile[0] / mma_rows) * (mma_rows + kernels.tile[1])
+    read = np.where(loads_fragments, warps * occupancy.warp_tile.sum(axis=0), mma_lines) * k_bytes
     written = kernels.tile * kernels.block_k * kernels.itemsize
     moved = read * kernels.fragment_passes * p.shared_read_cost + written.sum(axis=0) * p.shared_write_cost
     spills = 2 * warps * occupancy.spilled * slices  # a store and a load of a warp's register, for each slice of K
@@ -62,49 +60,51 @@ def pipes_of(
 
     # Every warp issues a copy, even if the tile leaves it nothing to load. TMA needs none, but it cannot gather.
     copies = np.ceil(written / kernels.vector_bytes / (WARP * warps)) * warps
-    copies = copies * np.maximum(warp_level, kernels.is_gathered)
+    copies = copies * np.maximum(1 - kernels.has_producer, kernels.is_gathered)
     through_registers = p.register_copy_cycles + WARP * kernels.vector_bytes / LINE_BYTES
     copy = copies * np.where(kernels.is_async, p.async_copy_cycles, through_registers)
 
     per_copy = p.copy_instructions * (2 - kernels.is_async) + p.gather_instructions * kernels.is_gathered
     fragment_loads = warps * (occupancy.warp_tile / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
-    multiplies = (sums / _SUMS_OF_AN_INSTRUCTION + fragment_loads) * slices * warp_level
+    multiplies = (accumulators / _OUTPUTS_OF_AN_MMA + fragment_loads) * slices * loads_fragments
     instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
 
     port = traffic.loaded / (kernels.blocks * kernels.steps) / _PORT_BYTES_PER_CYCLE
-    return Pipes(tensor, shared, copy.sum(axis=0), instructions / _SCHEDULERS, port)
+    return Pipes(tensor, shared, copy.sum(axis=0), instructions / SCHEDULERS, port)
 
 
 def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Parameters) -> Block:
     """A persistent block is taken one tile at a time. It loads the next during the epilogue, so it has no start."""
-    warps, steps, ahead, warp_level = kernels.warp_count, kernels.steps, kernels.tiles_ahead, 1 - kernels.is_warpgroup
+    warps, steps, ahead, starts = kernels.warp_count, kernels.steps, kernels.tiles_ahead, 1 - kernels.is_persistent
     # A block with few warps leaves tensor cores idle, and its schedulers wait between instructions.
-    tensor_slowdown = _SCHEDULERS * np.ceil(warps / _SCHEDULERS) / warps
-    issue_slowdown = np.maximum(p.lone_warp_cycles * _SCHEDULERS / warps, 1)
+    tensor_slowdown = SCHEDULERS * np.ceil(warps / SCHEDULERS) / warps
+    issue_slowdown = np.maximum(p.lone_warp_cycles * SCHEDULERS / warps, 1)
     alone = (pipes.tensor * tensor_slowdown, pipes.shared, pipes.copy, pipes.issue * issue_slowdown, pipes.port)
-    barriers = kernels.barriers * (p.barrier_cycles + p.barrier_cycles_per_warp * warps) * warp_level
-    chain = kernels.block_k * kernels.itemsize / INSTRUCTION_K_BYTES * p.multiply_latency  # each sum waits for its last
+    barriers = kernels.barriers * (p.barrier_cycles + p.barrier_cycles_per_warp * warps) * (1 - kernels.has_producer)
+    chain = kernels.block_k * kernels.itemsize / INSTRUCTION_K_BYTES * p.multiply_latency  # each MMA waits for the last
     step = overlapped(p.pipe_overlap, *alone, chain) + barriers
 
     latency = p.l2_latency + p.dram_latency * kernels.cold_share
-    around = _instructions_around_loop(kernels, p) / _SCHEDULERS
-    staged = kernels.stages_output * 2 * kernels.tile.prod(axis=0) * kernels.sum_bytes / _shared_bytes_per_cycle(gpu)
+    around = _instructions_around_loop(kernels, p) / SCHEDULERS
+    staged = (
+        kernels.stages_output * 2 * kernels.tile.prod(axis=0) * kernels.accumulator_bytes / _shared_bytes_per_cycle(gpu)
+    )
     store = traffic.stored / kernels.blocks / p.store_bytes_per_cycle
     fill = np.minimum(ahead, steps) * pipes.copy
     residual = (kernels.residual_bytes > 0) * (kernels.split_k == 1) * latency
-    ends = p.block_start_cycles * warp_level + fill + staged + residual + overlapped(2, around * issue_slowdown, store)
+    ends = p.block_start_cycles * starts + fill + staged + residual + overlapped(2, around * issue_slowdown, store)
 
     # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage. Only the
     # first ones never wait. A persistent block's pipeline runs on from one output tile into the next.
     fetch = latency + pipes.port
-    pace = step + kernels.is_warpgroup * ends / steps
-    lag = np.where(kernels.is_warpgroup, 1, min(p.refill_lag, 1))  # wgmma frees a stage only once the next is in flight
+    pace = step + kernels.is_persistent * ends / steps
+    lag = np.where(kernels.has_producer, 1, min(p.refill_lag, 1))  # a stage is released once the next is in flight
     slack = (ahead - kernels.is_async.all(axis=0) * (ahead > 0) * lag) * pace
     stall = (overlapped(p.latency_overlap, slack, fetch) - slack) / np.maximum(ahead, 1)
-    tiles_in_a_row = np.where(kernels.is_warpgroup, np.ceil(kernels.blocks / gpu.sms), 1)
+    tiles_in_a_row = np.where(kernels.is_persistent, np.ceil(kernels.blocks / gpu.sms), 1)
     stalls = np.maximum(steps - np.maximum(ahead, 1) / tiles_in_a_row, 0) * stall
 
-    life = fetch * warp_level + steps * step + stalls + ends
+    life = fetch * starts + steps * step + stalls + ends
     busy = overlapped(
         p.pipe_overlap,
         steps * pipes.tensor,
@@ -125,7 +125,7 @@ def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:
     """Of all a block's warps: working out addresses before the main loop, and the epilogue after it."""
     setup = kernels.warp_count * p.setup_instructions * (1 + kernels.is_gathered.sum(axis=0))
     per_output = p.store_instructions + np.where(kernels.split_k > 1, 0, kernels.output_instructions)
-    return setup * (1 - kernels.is_warpgroup) + kernels.tile.prod(axis=0) / WARP * per_output
+    return setup * (1 - kernels.is_persistent) + kernels.tile.prod(axis=0) / WARP * per_output
 
 
 def _shared_bytes_per_cycle(gpu: Gpu) -> int:

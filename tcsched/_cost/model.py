@@ -2,20 +2,18 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 
-from tcsched._cost.kernels import Kernels, describe_kernels
+from tcsched._cost.kernels import Kernels
 from tcsched._cost.parameters import GpuParameters, Parameters
 from tcsched._cost.physics import Simulation, simulate
 from tcsched._errors import Refused
 from tcsched._gpus import GPUS, Gpu
-from tcsched._runtime.kernel import Config
-from tcsched._workloads.records import Workload
 
 MODEL_FORMAT = 1
 SHIPPED_MODEL = Path(__file__).with_name("fitted.json")
@@ -69,12 +67,3 @@ def _each_perturbed(constants: _Constants) -> list[_Constants]:
 @functools.cache
 def shipped_model() -> CostModel:
     return CostModel.from_json(SHIPPED_MODEL.read_text(encoding="utf-8"))
-
-
-def rank(workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> np.ndarray:
-    """The estimated seconds of each complete config, in the order given."""
-    return shipped_model().simulate(describe_kernels(workload, gpu, configs), gpu).seconds
-
-
-def estimate_seconds(workload: Workload, gpu: Gpu, config: Config) -> float:
-    return float(rank(workload, gpu, [config])[0])

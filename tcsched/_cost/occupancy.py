@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from tcsched._configs.rules import WARP
 from tcsched._cost.kernels import Kernels
-from tcsched._gpus import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, Gpu
+from tcsched._gpus import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, WARP, Gpu
 
+SCHEDULERS = 4  # in an SM, each with its own tensor core
 _REGISTER_BYTES = 4
 _REGISTER_GRANULE = 8
 _LOOP_REGISTERS = 28
@@ -25,27 +26,35 @@ class Occupancy:
 def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     threads = WARP * kernels.warp_count
     warp_tile = np.ceil(kernels.tile / kernels.warps / kernels.fragment) * kernels.fragment
-    warp_level = 1 - kernels.is_warpgroup
 
-    sums = warp_tile.prod(axis=0) * kernels.sum_bytes / (WARP * _REGISTER_BYTES)
-    fragments = warp_tile.sum(axis=0) * INSTRUCTION_K_BYTES / (WARP * _REGISTER_BYTES) * warp_level
-    copied_bytes = kernels.tile * kernels.block_k * kernels.itemsize / threads * warp_level
+    accumulator = warp_tile.prod(axis=0) * kernels.accumulator_bytes / (WARP * _REGISTER_BYTES)
+    fragments = warp_tile.sum(axis=0) * INSTRUCTION_K_BYTES / (WARP * _REGISTER_BYTES) * (kernels.shared_mma_rows == 0)
+    copied_bytes = kernels.tile * kernels.block_k * kernels.itemsize / threads * (1 - kernels.has_producer)
     loads = copied_bytes / kernels.vector_bytes
     held = ((1 - kernels.is_async) * np.maximum(copied_bytes / _REGISTER_BYTES, loads)).sum(axis=0)
     addresses = loads * (0.5 + 2 * kernels.is_gathered)
 
     # The compiler gives up the second set of fragments, and works addresses out again, before it spills. With one
     # stage, nothing is held across the multiplies, so it can also load in smaller batches.
-    least = sums + fragments + held * (kernels.stages > 1) + _LOOP_REGISTERS / 2
+    least = accumulator + fragments + held * (kernels.stages > 1) + _LOOP_REGISTERS / 2
     wanted = least + fragments + held * (kernels.stages == 1) + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
     budget = np.minimum(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // threads)
     registers = np.ceil(np.minimum(wanted, budget) / _REGISTER_GRANULE) * _REGISTER_GRANULE
 
+    fitting = np.minimum.reduce(list(block_limits(gpu, threads, registers, kernels.shared_bytes).values()))
+    blocks = np.where(kernels.is_persistent, 1, np.maximum(fitting, 1))
+    return Occupancy(warp_tile, registers, np.maximum(least - budget, 0), blocks)
+
+
+def block_limits(gpu: Gpu, threads: ArrayLike, registers: ArrayLike, shared_bytes: ArrayLike) -> dict[str, np.ndarray]:
+    """How many blocks each resource of an SM would admit."""
+    warps = np.ceil(np.divide(threads, WARP))
+    # An SM's registers are split among its schedulers, and a warp takes them eight a thread at a time.
+    warp_registers = WARP * _REGISTER_GRANULE * np.ceil(np.maximum(registers, 1) / _REGISTER_GRANULE)
     reserved = gpu.shared_bytes_per_sm - gpu.shared_bytes_per_block
-    limits = (
-        gpu.shared_bytes_per_sm // (kernels.shared_bytes + reserved),
-        gpu.threads_per_sm // threads,
-        REGISTERS_PER_SM // (registers * threads),
-        np.where(kernels.is_warpgroup, 1, gpu.blocks_per_sm),
-    )
-    return Occupancy(warp_tile, registers, np.maximum(least - budget, 0), np.maximum(np.minimum.reduce(limits), 1))
+    return {
+        "shared memory": gpu.shared_bytes_per_sm // np.maximum(np.add(shared_bytes, reserved), 1),
+        "registers": REGISTERS_PER_SM // SCHEDULERS // warp_registers * SCHEDULERS // warps,
+        "threads": gpu.threads_per_sm // (WARP * warps),
+        "blocks": np.full_like(warps, gpu.blocks_per_sm),
+    }

@@ -48,7 +48,7 @@ def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, of_gpu: GpuParameters) -
         exposed = on_sm * p.exposed_share
         return (exposed + overlapped(p.memory_overlap, on_sm - exposed, l2 * share, dram * share)) * (count > 0)
 
-    persistent_start = kernels.is_warpgroup * (p.block_start_cycles + p.warpgroup_start_cycles + block.first_fetch)
+    persistent_start = kernels.is_persistent * (p.block_start_cycles + p.warpgroup_start_cycles + block.first_fetch)
     waves = blocks // slots * wave(slots) + wave(blocks % slots)
 
     launch = of_gpu.launch_seconds * clock

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsched._configs.rules import PARTIAL_SUM_BYTES
 from tcsched._cost.kernels import LINE_BYTES, Kernels
 from tcsched._cost.parameters import Parameters
 from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import PARTIAL_SUM_BYTES
 
 _SECTOR_BYTES = 32
 
@@ -18,7 +18,7 @@ class Traffic:
     served: np.ndarray  # the same as L2 sees it, where one load may serve several blocks
     stored: np.ndarray  # with any residual's load
     dram: np.ndarray
-    summed: np.ndarray  # through L2, in a split reduction's second launch
+    summed: np.ndarray  # through L2, in split-K's second launch
     summed_from_dram: np.ndarray
 
 

@@ -1,4 +1,4 @@
-"""What would serve each workload, and why."""
+"""Which implementation each workload would get, and why."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -19,15 +19,17 @@ def explain(
 ) -> dict[str, Any]:
     """The report of `tcsched explain --json`."""
     declined = {workload: reason for workload, _ in counted if (reason := _why_declined(workload, gpu, log))}
-    served = [workload for workload, _ in counted if workload not in declined]
-    entries = {kernel.workload: _served(choice, kernel, source) for choice, kernel in chosen_kernels(served, gpu, log)}
+    accepted = [workload for workload, _ in counted if workload not in declined]
+    entries = {
+        kernel.workload: _accepted(choice, kernel, source) for choice, kernel in chosen_kernels(accepted, gpu, log)
+    }
     for workload, reason in declined.items():
         entries[workload] = {"implementation": FALLBACK, "origin": None, "reason": reason}
     macs = {workload: workload.macs * count for workload, count in counted}
     return {
         "gpu": gpu.name,
         "arch": gpu.arch,
-        "tensor_core_share": sum(map(macs.__getitem__, served)) / max(sum(macs.values()), 1),
+        "tensor_core_share": sum(map(macs.__getitem__, accepted)) / max(sum(macs.values()), 1),
         "ops": [{"workload": str(workload), "count": count, **entries[workload]} for workload, count in counted],
     }
 
@@ -40,7 +42,7 @@ def _why_declined(workload: Workload, gpu: Gpu, log: Path | None) -> str | None:
     return None
 
 
-def _served(choice: Choice, kernel: Kernel, source: bool) -> dict[str, Any]:
+def _accepted(choice: Choice, kernel: Kernel, source: bool) -> dict[str, Any]:
     return {
         "implementation": choice.implementation,
         "origin": choice.origin,

@@ -3,16 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from tcsched._configs.rules import WARP
-from tcsched._gpus import REGISTERS_PER_SM
+from tcsched._cost.occupancy import block_limits
 from tcsched._runtime.kernel import Kernel
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import view_of
-from tcsched._workloads.sizes import ceil_div, round_up
-
-# An SM's registers are split among its four schedulers, and a warp takes them eight a thread at a time.
-_SCHEDULERS = 4
-_REGISTER_GRANULE = 8
+from tcsched._templates.registry import TEMPLATES
 
 
 @dataclass(frozen=True)
@@ -36,17 +29,10 @@ class Facts:
 def facts_of(kernel: Kernel) -> Facts:
     gpu, launch, resources = kernel.gpu, kernel.launches[0], kernel.resources
     blocks, threads = math.prod(launch.grid), math.prod(launch.block)
-    warp_registers = WARP * round_up(max(resources.registers, 1), _REGISTER_GRANULE)
-    reserved = gpu.shared_bytes_per_sm - gpu.shared_bytes_per_block
-    limits = {
-        "shared memory": gpu.shared_bytes_per_sm // max(launch.shared_bytes + reserved, 1),
-        "registers": REGISTERS_PER_SM // _SCHEDULERS // warp_registers * _SCHEDULERS // ceil_div(threads, WARP),
-        "threads": gpu.threads_per_sm // threads,
-        "blocks": gpu.blocks_per_sm,
-    }
-    limited_by = min(limits, key=limits.__getitem__)
-    resident = max(limits[limited_by], 1)
-    tiles = Tiles(view_of(kernel.workload), kernel.config)
+    limits = block_limits(gpu, threads, resources.registers, launch.shared_bytes)
+    limited_by = min(limits, key=lambda resource: float(limits[resource]))
+    resident = max(int(limits[limited_by]), 1)
+    issued_macs = TEMPLATES[kernel.config["template"]].issued_macs(kernel.workload, kernel.config)
     return Facts(
         launches=len(kernel.launches),
         blocks=blocks,
@@ -59,6 +45,6 @@ def facts_of(kernel: Kernel) -> Facts:
         limited_by=limited_by,
         occupancy=resident * threads / gpu.threads_per_sm,
         waves=blocks / (resident * gpu.sms),
-        # Cropping a transposed convolution's output can leave fewer products than its workload counts.
-        padding_waste=max(0.0, 1 - kernel.workload.macs / (tiles.count * tiles.macs_each)),
+        # Cropping a transposed convolution's output can leave fewer multiply-accumulates than its workload counts.
+        padding_waste=max(0.0, 1 - kernel.workload.macs / issued_macs),
     )

@@ -1,4 +1,4 @@
-"""What the logs say about one workload on one GPU. Every record is checked again here, before it can serve."""
+"""What the logs say about one workload on one GPU. Every record is checked again here, before it is used."""
 
 import functools
 import math
@@ -7,13 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tcsched._configs.complete import complete_config, describe
-from tcsched._configs.templates import TEMPLATES
+from tcsched._configs.complete import as_logged, complete_config, describe
 from tcsched._errors import Refused
 from tcsched._gpus import GPUS, Gpu
 from tcsched._log.read import Log
 from tcsched._log.record import DEFECTS, MEASURED, OK, Record, config_key, fastest_first
 from tcsched._runtime.kernel import Config
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.records import Workload
 
 
@@ -28,7 +28,7 @@ class Entry(NamedTuple):
         return self.record.config
 
     @property
-    def place(self) -> str:
+    def location(self) -> str:
         return f"{self.log.path.name}:{self.record.line}"
 
     @property
@@ -66,10 +66,10 @@ def gather(workload: Workload, gpu: Gpu, logs: Iterable[Log]) -> Evidence:
 
 
 def checked_config(record: Record, workload: Workload, gpu: Gpu) -> Config | str:
-    """The record's complete config, or the reason why it cannot serve on this GPU."""
+    """The record's complete config, or the reason why it cannot be used on this GPU."""
     if not same_arch(record.arch, gpu.arch):
         return f"it is for {record.arch}, and {gpu} is {gpu.arch}."
-    completed = _completed(workload, gpu, config_key(record.config))
+    completed = _completed(workload, gpu, config_key(as_logged(record.config)))
     return completed if isinstance(completed, str) else dict(completed)
 
 

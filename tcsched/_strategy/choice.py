@@ -1,4 +1,4 @@
-"""The one lookup: which implementation and config serve a workload, and why."""
+"""The one lookup: which implementation and config a workload gets, and why."""
 
 import functools
 import itertools
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tcsched._configs.complete import describe
+from tcsched._configs.rank import rank
 from tcsched._configs.space import legal_configs
 from tcsched._configs.space_files import shipped_space
-from tcsched._cost.model import rank
 from tcsched._gpus import Gpu
 from tcsched._legality import require_legal, why_illegal
 from tcsched._log.evidence import Entry, Evidence, gather, measurements, why_failed
 from tcsched._log.read import Log, LogPath, open_log, shipped_logs
 from tcsched._log.record import DEFECTS, ESTIMATED, MEASURED
 from tcsched._runtime.kernel import Config
-from tcsched._strategy.registry import Implementation, Shortlist, nothing_serves, shortlist
+from tcsched._strategy.registry import Implementation, Shortlist, no_implementation, shortlist
 from tcsched._workloads.records import Workload
 
 USER_LOG, SHIPPED_LOG = "user", "shipped"
@@ -26,7 +26,7 @@ _MOST_RECORDS_NAMED = 8
 
 
 class PassedOver(NamedTuple):
-    name: str  # an implementation, or a record's place, such as `tuned.jsonl:12`
+    name: str  # an implementation, or a record's location, such as `tuned.jsonl:12`
     reason: str
 
 
@@ -37,7 +37,7 @@ class Choice:
     origin: str  # "measured", "estimated", "default", or "given" by a registered implementation
     reason: str
     passed_over: tuple[PassedOver, ...]
-    log: str | None  # USER_LOG or SHIPPED_LOG if a record served; None is a miss
+    log: str | None  # USER_LOG or SHIPPED_LOG if a record was used; None is a miss
     seconds: float | None  # as `origin` says; None if there is no figure for this GPU
 
 
@@ -50,7 +50,7 @@ def choose(workload: Workload, gpu: Gpu, log: "LogPath | Log | None" = None) -> 
 
 
 def best_in_log(workload: Workload, gpu: Gpu, log: Log) -> Choice | None:
-    """The same lookup, in one log alone. None if no record of it serves."""
+    """The same lookup, in one log alone. None if no record of it matches."""
     if why_illegal(workload, gpu):
         return None
     return _Lookup(workload, gpu, log, gather(workload, gpu, [log]), shortlist(workload, gpu)).from_records()
@@ -99,7 +99,7 @@ class _Lookup:
         for one in self.open:
             if choice := self._from_default(one):
                 return choice
-        raise nothing_serves(self.workload, self.gpu, self.losers)
+        raise no_implementation(self.workload, self.gpu, self.losers)
 
     def _registered_leads(self) -> bool:
         return bool(self.open) and not self.open[0].is_template
@@ -137,8 +137,8 @@ class _Lookup:
         for one in self.open:
             if one.name != name:
                 self.losers.setdefault(one.name, f"the log's best {origin} config is {name}'s.")
-        place = entry.place if log == USER_LOG else f"the shipped {entry.place}"
-        return self._choice(name, entry.config, origin, f"{why} ({place}{age})", log, seconds)
+        location = entry.location if log == USER_LOG else f"the shipped {entry.location}"
+        return self._choice(name, entry.config, origin, f"{why} ({location}{age})", log, seconds)
 
     def _from_level(self, level: list[Implementation]) -> Choice | None:
         for one in self.open:
@@ -176,7 +176,9 @@ class _Lookup:
                 f"its best, {describe(its_best)}, is estimated at {slower * 1e6:.1f} µs, "
                 f"against {seconds * 1e6:.1f} µs for {winner}."
             )
-        return self._choice(winner, config, ESTIMATED, "the cost model's best; no record serves", None, seconds)
+        return self._choice(
+            winner, config, ESTIMATED, "no tuning record found; using the cost model's choice", None, seconds
+        )
 
     def _from_default(self, one: Implementation) -> Choice | None:
         config = one.config_for(self.workload, self.gpu)
@@ -197,9 +199,9 @@ class _Lookup:
 
 def _rejected_records(evidence: Evidence, own: Log | None) -> list[PassedOver]:
     """Only the user's: the shipped logs hold every arch, and that is no news."""
-    rejected = [PassedOver(entry.place, reason) for entry, reason in evidence.rejected if entry.log is own]
+    rejected = [PassedOver(entry.location, reason) for entry, reason in evidence.rejected if entry.log is own]
     if len(rejected) > _MOST_RECORDS_NAMED:
-        rest = PassedOver(f"{len(rejected) - _MOST_RECORDS_NAMED} more records", "they failed or cannot serve here.")
+        rest = PassedOver(f"{len(rejected) - _MOST_RECORDS_NAMED} more records", "they failed or cannot be used here.")
         return [*rejected[:_MOST_RECORDS_NAMED], rest]
     return rejected
 

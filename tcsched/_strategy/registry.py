@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tcsched._configs.complete import complete_config
-from tcsched._configs.templates import TEMPLATES
 from tcsched._errors import IllegalConfig, IllegalWorkload, Refused, unknown
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.gemm.views import view_of
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS
 
@@ -35,7 +34,7 @@ class Implementation:
 
     def why_not(self, workload: Workload, gpu: Gpu) -> str | None:
         if self.is_template:
-            return TEMPLATES[self.name].why_not(view_of(workload), gpu)
+            return TEMPLATES[self.name].why_not(workload, gpu)
         if self.condition is not None and not self.condition(workload, gpu):
             return "its condition does not hold."
         try:
@@ -87,13 +86,13 @@ def checked_operator(op: object) -> str:
 
 def implementations_of(op: str) -> list[Implementation]:
     """The highest priority first. Within a level, the latest registered comes first, and the templates last."""
-    templates = [Implementation(name, rules.priority) for name, rules in TEMPLATES.items()]
+    templates = [Implementation(name, template.priority) for name, template in TEMPLATES.items()]
     return sorted([*reversed(_changed("register", op)), *templates], key=lambda one: -one.priority)
 
 
 @dataclass(frozen=True)
 class Shortlist:
-    """The implementations that may serve one workload, and why the others may not."""
+    """The implementations that applies one workload, and why the others may not."""
 
     open: list[Implementation]  # the highest priority first
     closed: dict[str, str]
@@ -101,19 +100,21 @@ class Shortlist:
 
     def require_any(self, workload: Workload, gpu: Gpu) -> None:
         if not self.open:
-            raise nothing_serves(workload, gpu, self.closed)
+            raise no_implementation(workload, gpu, self.closed)
 
 
-def nothing_serves(workload: Workload, gpu: Gpu, reasons: Mapping[str, str]) -> IllegalWorkload:
+def no_implementation(workload: Workload, gpu: Gpu, reasons: Mapping[str, str]) -> IllegalWorkload:
     listed = " ".join(f"{name}: {reason}" for name, reason in reasons.items())
-    return IllegalWorkload(f"{workload.op}: no implementation may serve on {gpu}. {listed}")
+    return IllegalWorkload(f"{workload.op}: no implementation applies on {gpu}. {listed}")
 
 
 def shortlist(workload: Workload, gpu: Gpu) -> Shortlist:
-    every = implementations_of(workload.op)
+    every = [
+        one for one in implementations_of(workload.op) if not one.is_template or TEMPLATES[one.name].accepts(workload)
+    ]
     barred = {one.name for one in _changed("bar", workload.op)}
     reasons = {one.name: "it is barred." if one.name in barred else one.why_not(workload, gpu) for one in every}
-    # The latest pin that can serve holds. So a model still builds where a pinned template lacks one of its layers.
+    # The latest pin that applies holds. So a model still builds where a pinned template lacks one of its layers.
     pinned = None
     for name in (one.name for one in reversed(_changed("pin", workload.op)) if one.name in reasons):
         if reasons[name] is None:

@@ -1,5 +1,1 @@
-"""Kernel templates. Each schedules an implicit-GEMM view and knows no operator."""
-
-from tcsched._versions import require_pinned_tvm
-
-require_pinned_tvm()
+"""Kernel templates, a folder each. Their rules and cost traits need no TVM; only their code generators import it."""

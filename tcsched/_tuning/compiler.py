@@ -3,9 +3,9 @@
 import importlib.metadata
 from collections.abc import Callable
 
-from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config, Kernel
+from tcsched._templates.registry import TEMPLATES
 from tcsched._toolchain.nvrtc import compiler_version
 from tcsched._tuning.worker import Pool, Worker, usable_cores
 from tcsched._version import VERSION
@@ -29,7 +29,7 @@ class Compiler:
             "tvm": importlib.metadata.version("apache-tvm"),
             "nvrtc": compiler_version(),
         }
-        self.template_versions = {name: rules.version for name, rules in TEMPLATES.items()}
+        self.template_versions = {name: template.version for name, template in TEMPLATES.items()}
         self._gpu, self._compile_one = gpu, compile_one
         self._workers = Pool(Worker() for _ in range(self.width))
 

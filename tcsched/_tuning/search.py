@@ -8,12 +8,13 @@ from typing import NamedTuple, TypeAlias, TypeGuard
 
 import numpy as np
 
-from tcsched._configs.templates import TEMPLATES
-from tcsched._cost.kernels import Kernels, describe_kernels
+from tcsched._configs.rank import describe_kernels
+from tcsched._cost.kernels import Kernels
 from tcsched._cost.model import CostModel, shipped_model
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config
+from tcsched._templates.registry import TEMPLATES
 from tcsched._tuning.calibration import MOST_OBSERVATIONS, Posterior, Prior
 from tcsched._tuning.surrogate import Examples, predict_errors, predict_failures
 from tcsched._workloads.records import Workload

@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
+from tcsched._configs.rank import rank
 from tcsched._configs.space import legal_configs
 from tcsched._configs.space_files import Space, shipped_space
-from tcsched._cost.model import rank
 from tcsched._errors import Refused
 from tcsched._gpus import Gpu
 from tcsched._log.evidence import Entry, checked_config, gather, measurements

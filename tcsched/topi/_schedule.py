@@ -1,4 +1,4 @@
-"""The public schedule: a product and the elementwise stages after it, as one kernel of the `wmma` template."""
+"""The public schedule: a GEMM and the elementwise stages after it, as one kernel of the `wmma` template."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,11 +9,12 @@ from tvm import te
 from tcsched._configs.complete import complete_config
 from tcsched._errors import IllegalConfig, Refused
 from tcsched._gpus import OLDEST_CAPABILITY, resolve_gpu
-from tcsched._templates.problem import Problem, problem_of
+from tcsched._templates.gemm.problem import Problem, problem_of
+from tcsched._templates.registry import TOPI_TEMPLATE, template_named
 from tcsched._templates.wmma.host import host_function
 
 
-def schedule_product(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None = None) -> Any:
+def schedule_gemm(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None = None) -> Any:
     """An IRModule for `tvm.compile`, whose function "main" computes `outs` on tensor cores.
 
     `outs` is what a `tcsched.topi` operator gave, or the last of some elementwise stages after it. The function takes
@@ -32,21 +33,22 @@ def schedule_product(outs: Any, gpu: Any = None, config: Mapping[str, Any] | Non
     problem = problem_of(outputs[0])
     target = tvm.target.Target.current() if gpu is None else gpu
     device = resolve_gpu(f"sm_{OLDEST_CAPABILITY}" if target is None else target)
-    complete = complete_config(problem.view.workload, device, _of_wmma(config))
+    complete = complete_config(problem.view.workload, device, _of_topi_template(config))
     return tvm.IRModule({"main": host_function(problem, device, complete, _parameters(problem, tensors))})
 
 
-def _of_wmma(config: Mapping[str, Any] | None) -> dict[str, Any]:
+def _of_topi_template(config: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(config, Mapping | None):
         raise IllegalConfig(f"a config is a dict, such as {{'block_m': 128}}, not {config!r}.")
-    partial = {"template": "wmma", **(config or {})}
-    if partial["template"] != "wmma":
-        raise IllegalConfig(f"topi schedules use the wmma template, not {partial['template']!r}. Use tcsched.build.")
+    partial = {"template": TOPI_TEMPLATE.name, **(config or {})}
+    if template_named(partial["template"]) is not TOPI_TEMPLATE:
+        named = partial["template"]
+        raise IllegalConfig(f"topi schedules use the {TOPI_TEMPLATE.name} template, not {named!r}. Use tcsched.build.")
     return partial
 
 
 def _placeholders(tensor: Any, data: Any) -> list[Any]:
-    """What `tensor` is computed from. At each stage, the branch that leads back to the product comes first."""
+    """What `tensor` is computed from. At each stage, the branch that leads back to the GEMM comes first."""
     if isinstance(tensor.op, te.PlaceholderOp):
         return [tensor]
     branches = [_placeholders(source, data) for source in tensor.op.input_tensors]

@@ -8,13 +8,13 @@ import pytest
 from benchmarks.cost.data import log_sweeps
 from benchmarks.cost.fit import fit
 from benchmarks.cost.regret import regret
+from tcsched._configs.rank import describe_kernels
 from tcsched._configs.space import legal_configs
-from tcsched._configs.templates import TEMPLATES
-from tcsched._cost.kernels import describe_kernels
 from tcsched._cost.model import CostModel
 from tcsched._cost.parameters import GpuParameters, Parameters
 from tcsched._gpus import GPUS
 from tcsched._log.record import Record
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.spec import as_workload
 
 GPU = GPUS["a10"]

@@ -7,9 +7,9 @@ import pytest
 
 import tcsched
 from benchmarks.sass import count_cubin
+from tcsched._configs.rank import describe_tilings, estimate_seconds, rank
 from tcsched._configs.space import legal_configs
-from tcsched._cost.kernels import describe_tilings
-from tcsched._cost.model import SHIPPED_MODEL, CostModel, estimate_seconds, rank, shipped_model
+from tcsched._cost.model import SHIPPED_MODEL, CostModel, shipped_model
 from tcsched._cost.occupancy import occupancy_of
 from tcsched._cost.parameters import Parameters
 from tcsched._cost.traffic import traffic_of

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from tcsched._configs.rank import describe_kernels, estimate_seconds, rank
 from tcsched._configs.space import legal_configs
-from tcsched._cost.kernels import describe_kernels
-from tcsched._cost.model import CostModel, estimate_seconds, rank, shipped_model
+from tcsched._cost.model import CostModel, shipped_model
 from tcsched._gpus import GPUS
 from tcsched._log.record import config_key
 from tcsched._tuning.search import Observation, Search

@@ -8,9 +8,9 @@ import pytest
 
 import tcsched
 from tcsched._cli.main import main
-from tcsched._configs.templates import rules_of
 from tcsched._export.source import function_name
 from tcsched._log.record import Record
+from tcsched._templates.registry import template_named
 from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import mock_driver_environment
 from tcsched.emulator._driver.environment import FOLDER
@@ -53,7 +53,7 @@ def test_a_c_program_gets_the_right_result_or_a_reason(program, gpu, driver_vers
 def test_the_logged_config_is_exported(tmp_path, capsys):
     kernel = kernel_of("workspace")
     assert kernel.config != tcsched.build(str(kernel.workload), "a100").config
-    version = rules_of("mma").version
+    version = template_named("mma").version
     record = Record(str(kernel.workload), "a100", "sm_80", kernel.config, version, None, "measured", "ok", 1e-6)
     (tmp_path / "log.jsonl").write_text(record.to_line() + "\n")
     assert export(tmp_path, str(kernel.workload), "--log", str(tmp_path / "log.jsonl"), "--name", "net", "--json") == 0

@@ -7,7 +7,7 @@ After raising a version: `pytest tests/kernels/test_golden.py --update-golden`. 
 import pytest
 
 import tcsched
-from tcsched._configs.templates import TEMPLATES
+from tcsched._templates.registry import TEMPLATES
 from tcsched._toolchain.nvrtc import compiler_version
 from tests.kernels import golden
 

@@ -5,11 +5,11 @@ import pytest
 
 import tcsched
 from benchmarks.sass import count_cubin
-from tcsched._configs.rules import output_tiles
 from tcsched._gpus import resolve_gpu
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.kernel import TensorMap
 from tcsched._strategy.choice import choose
+from tcsched._templates.gemm.grid import output_tiles
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload

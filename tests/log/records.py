@@ -2,9 +2,9 @@
 
 import json
 
-from tcsched._configs.templates import TEMPLATES
 from tcsched._gpus import resolve_gpu
 from tcsched._log.record import Record
+from tcsched._templates.registry import TEMPLATES
 
 SPEC = "dense:m=256,n=256,k=256"
 

@@ -3,11 +3,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tcsched
-from tcsched._configs.templates import TEMPLATES
 from tcsched._errors import IllegalWorkload, Refused
 from tcsched._gpus import resolve_gpu
 from tcsched._log.read import Log
 from tcsched._strategy.choice import choose, count_hits
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.spec import as_workload
 from tests.log.records import SPEC, config, record, write
 

@@ -7,11 +7,11 @@ import zlib
 from pathlib import Path
 
 from tcsched._build import build_kernel
+from tcsched._configs.rank import estimate_seconds
 from tcsched._configs.space_files import load_spaces
-from tcsched._configs.templates import TEMPLATES
-from tcsched._cost.model import estimate_seconds
 from tcsched._gpus import resolve_gpu
 from tcsched._runtime.kernel import Kernel, Resources
+from tcsched._templates.registry import TEMPLATES
 from tcsched._tuning.loop import Budget
 from tcsched._tuning.session import run_session
 from tcsched._tuning.trial import DeviceFacts, Outcome

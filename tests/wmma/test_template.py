@@ -7,9 +7,10 @@ import re
 import pytest
 
 import tcsched
-from tcsched._configs.wmma import WmmaRules, sides_of, strip_layout
 from tcsched._runtime.check import check_kernel
 from tcsched._runtime.emulated import emulate
+from tcsched._templates.wmma.layout import sides_of, staging_layout
+from tcsched._templates.wmma.rules import WmmaTemplate
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
@@ -47,7 +48,7 @@ def test_every_fragment_pointer_is_32_byte_aligned_and_every_pitch_16(numerics, 
     assert {config["fragment_m"] for config in configs} == set(SHAPES)
     for config in configs:
         rows, columns = sides_of(view, config)
-        for shared in (rows.layout, columns.layout, strip_layout(view, rows, columns)):
+        for shared in (rows.layout, columns.layout, staging_layout(view, rows, columns)):
             beside = shared.fragment_length if shared.is_one_panel else shared.panel_pitch
             assert beside * shared.itemsize % 32 == shared.nbytes % 32 == 0
             assert shared.line_pitch * shared.itemsize % 16 == 0
@@ -89,7 +90,7 @@ def test_one_barrier_a_k_tile_and_cp_async_only_from_sm_80(gpu, stages):
 def test_the_rules_give_the_shared_memory_that_the_kernel_needs(config):
     kernel = build("dense:m=64,n=128,k=320", **config)
     (launch,) = kernel.launches
-    assert launch.shared_bytes == WmmaRules().shared_bytes(view_of(kernel.workload), kernel.config)
+    assert launch.shared_bytes == WmmaTemplate().shared_bytes(view_of(kernel.workload), kernel.config)
     assert_right(kernel)
     # All of it is used, but for the padding of the last line.
     short = dataclasses.replace(launch, shared_bytes=launch.shared_bytes - 48)

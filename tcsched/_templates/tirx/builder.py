@@ -1,7 +1,7 @@
 """Writes one TIRx device function, a statement at a time.
 
 Python loops unroll; `loop` and `when` make loops and branches in the kernel. Wherever an index is wanted, a Python int
-serves as well, so what is known at compile time folds away. Plain nodes are used because TVMScript's parser costs
+does as well, so what is known at compile time folds away. Plain nodes are used because TVMScript's parser costs
 more than NVRTC does.
 """
 
@@ -11,19 +11,19 @@ import functools
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import tvm
 from tvm import tirx
 from tvm.script import tirx as T
 
 from tcsched._runtime.kernel import Argument, Extent, Launch, Pointer, TensorMap
+from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
 from tcsched._workloads.sizes import Size, bind, ceil_div
 
 _DEVICE_KERNEL_CONVENTION = 2
 
 
-def all_of(*conditions: Any) -> Any:
+def all_of(*conditions: PrimExpr) -> PrimExpr:
     """Their conjunction, which is a Python bool if that is known at compile time."""
     if any(condition is False for condition in conditions):
         return False
@@ -31,21 +31,21 @@ def all_of(*conditions: Any) -> Any:
     return functools.reduce(tirx.And, map(tvm.runtime.convert, unknown)) if unknown else True
 
 
-def cast(value: Any, dtype: str) -> Any:
+def cast(value: PrimExpr, dtype: str) -> PrimExpr:
     return value if isinstance(value, int) else value.astype(dtype)
 
 
-def typed(value: Any, dtype: str) -> Any:
+def typed(value: PrimExpr, dtype: str) -> PrimExpr:
     """An expression of `dtype`, even from a Python number."""
     return tirx.const(value, dtype) if isinstance(value, int | float) else value.astype(dtype)
 
 
-def unsigned(value: Any) -> Any:
+def unsigned(value: PrimExpr) -> PrimExpr:
     """The same bits as a uint32. TVM's own cast fails as soon as it can prove that the value may be negative."""
     return tirx.const(value, "uint32") if isinstance(value, int) else intrinsic("uint32", "uint32_t", value)
 
 
-def divide(value: Any, divisor: Any) -> tuple[Any, Any]:
+def divide(value: PrimExpr, divisor: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
     """Quotient and remainder of numbers that are never negative, which spares the code for the signs."""
     if isinstance(divisor, int) and (divisor == 1 or isinstance(value, int)):
         return (value, 0) if divisor == 1 else divmod(value, divisor)
@@ -53,17 +53,17 @@ def divide(value: Any, divisor: Any) -> tuple[Any, Any]:
     return tirx.truncdiv(value, divisor).astype("int32"), tirx.truncmod(value, divisor).astype("int32")
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: PrimExpr, b: PrimExpr) -> PrimExpr:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else tirx.min(a, b)
 
 
-def select(condition: Any, if_true: Any, if_false: Any, dtype: str = "int32") -> Any:
+def select(condition: PrimExpr, if_true: PrimExpr, if_false: PrimExpr, dtype: str = "int32") -> PrimExpr:
     if isinstance(condition, bool):
         return if_true if condition else if_false
     return tirx.Select(tvm.runtime.convert(condition), typed(if_true, dtype), typed(if_false, dtype))
 
 
-def total(terms: Sequence[Any]) -> Any:
+def total(terms: Sequence[PrimExpr]) -> PrimExpr:
     """A sum with the constants last, where ptxas folds them into an address."""
     constant = sum(term for term in terms if isinstance(term, int))
     variable = [term for term in terms if not isinstance(term, int)]
@@ -73,25 +73,25 @@ def total(terms: Sequence[Any]) -> Any:
     return result + tirx.const(constant, str(result.ty.dtype)) if constant else result
 
 
-def intrinsic(dtype: str, name: str, *args: Any) -> Any:
+def intrinsic(dtype: str, name: str, *args: PrimExpr) -> PrimExpr:
     return tirx.call_pure_extern(dtype, name, *args)
 
 
 class KernelBuilder:
     def __init__(self, name: str, threads: int, dynamic: Sequence[str] = ()) -> None:
         self.name, self.threads = name, threads
-        self._scopes: list[list[Any]] = [[]]
-        self._params: dict[Argument, Any] = {}
-        self._addresses: dict[str, Any] = {}
-        self._prelude: list[Any] = []
+        self._scopes: list[list[Stmt]] = [[]]
+        self._params: dict[Argument, PrimExpr] = {}
+        self._addresses: dict[str, PrimExpr] = {}
+        self._prelude: list[Stmt] = []
         self.thread, self.block = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
         self.extents = {key: self._params.setdefault(Extent(key), tirx.Var(key, "int32")) for key in dynamic}
         self.wide_extents = {key: var.astype("int64") for key, var in self.extents.items()}
 
-    def size(self, size: Size) -> Any:
+    def size(self, size: Size) -> PrimExpr:
         return bind(size, self.extents)
 
-    def address_of(self, tensor: str) -> Any:
+    def address_of(self, tensor: str) -> PrimExpr:
         """The tensor's global address, as an int64. Byte offsets are 64-bit throughout, so no tensor is too large."""
         if tensor not in self._addresses:
             pointer = tirx.Var(tensor, tvm.ir.PointerType(tvm.ir.PrimType("uint8"), "global"))
@@ -101,20 +101,20 @@ class KernelBuilder:
             self._prelude.append(tirx.Bind(self._addresses[tensor], address))
         return self._addresses[tensor]
 
-    def tensor_map(self, description: TensorMap) -> Any:
+    def tensor_map(self, description: TensorMap) -> PrimExpr:
         """The generic address of a tensor map, which is passed by value."""
         if description not in self._params:
             self._params[description] = tirx.Var(f"{description.tensor}_map", T.TensorMap().ty)
         return tirx.address_of(self._params[description])
 
-    def shared_memory(self) -> Any:
+    def shared_memory(self) -> PrimExpr:
         """The 32-bit address of the block's dynamic shared memory."""
         pool = tirx.decl_buffer((0,), "uint8", "shared_pool", scope="shared.dyn", layout=None)
         self.emit(tirx.AllocBuffer(pool))
         address = intrinsic("uint64", "__cvta_generic_to_shared", tirx.address_of(pool[0]))
         return self.let("shared", address.astype("int32"))
 
-    def let(self, name: str, value: Any) -> Any:
+    def let(self, name: str, value: PrimExpr) -> PrimExpr:
         """Name a value as it is now."""
         if isinstance(value, int | tirx.Var):
             return value
@@ -125,25 +125,25 @@ class KernelBuilder:
         self.emit(tirx.Bind(var, value))
         return var
 
-    def registers(self, name: str, count: int, dtype: str) -> list[Any]:
+    def registers(self, name: str, count: int, dtype: str) -> list[PrimExpr]:
         """Variables, each of which can be read, given to `assign`, or be an instruction's result."""
         buffer = tirx.decl_buffer((count,), dtype, name, scope="local", layout=None)
         self.emit(tirx.AllocBuffer(buffer))
         return [buffer[index] for index in range(count)]
 
-    def variable(self, name: str, value: Any, dtype: str = "int32") -> Any:
+    def variable(self, name: str, value: PrimExpr, dtype: str = "int32") -> PrimExpr:
         (register,) = self.registers(name, 1, dtype)
         self.assign(register, value)
         return register
 
-    def assign(self, register: Any, value: Any) -> None:
+    def assign(self, register: PrimExpr, value: PrimExpr) -> None:
         self.emit(tirx.BufferStore(register.source, typed(value, str(register.ty.dtype)), list(register.indices)))
 
-    def emit(self, statement: Any) -> None:
+    def emit(self, statement: Stmt) -> None:
         self._scopes[-1].append(statement)
 
     @contextlib.contextmanager
-    def when(self, condition: Any) -> Iterator[None]:
+    def when(self, condition: PrimExpr) -> Iterator[None]:
         self._scopes.append([])
         yield
         body = _sequence(self._scopes.pop())
@@ -159,7 +159,7 @@ class KernelBuilder:
         self.emit(tirx.IfThenElse(branch.condition, branch.then_case, body))
 
     @contextlib.contextmanager
-    def loop(self, name: str, trips: Any) -> Iterator[Any]:
+    def loop(self, name: str, trips: PrimExpr) -> Iterator[PrimExpr]:
         """A loop that the compiler is told not to unroll."""
         index = tirx.Var(name, "int32")
         self._scopes.append([])
@@ -169,7 +169,7 @@ class KernelBuilder:
 
     def finish(
         self, tiling: Sequence[tuple[Size, int]], typical: dict[str, int], shared_bytes: int
-    ) -> tuple[Any, Launch]:
+    ) -> tuple[PrimFunc, Launch]:
         """The function and how to launch it. The grid has one block for each tile of `tiling`'s (size, tile) pairs."""
         body = _sequence([*self._prelude, *self._scopes[0]])
         for var, tag, extent in ((self.thread, "threadIdx.x", self.threads), (self.block, "blockIdx.x", 2**31 - 1)):
@@ -190,11 +190,11 @@ class KernelBuilder:
         )
         return function, launch
 
-    def finish_persistent(self, tiles: int, sms: int, shared_bytes: int) -> tuple[Any, Launch]:
+    def finish_persistent(self, tiles: int, sms: int, shared_bytes: int) -> tuple[PrimFunc, Launch]:
         """As `finish`, for a kernel whose blocks stride over the tiles by the grid's size."""
         function, launch = self.finish([(tiles, 1)], {}, shared_bytes)
         return function, dataclasses.replace(launch, persistent_tiles=tiles).for_sms(sms)
 
 
-def _sequence(statements: list[Any]) -> Any:
+def _sequence(statements: list[Stmt]) -> Stmt:
     return tirx.SeqStmt(statements) if len(statements) > 1 else statements[0] if statements else tirx.Evaluate(0)

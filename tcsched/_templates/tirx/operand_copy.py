@@ -3,13 +3,13 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from tcsched._configs.copies import WORD_BYTES, CopyPlan
+from tcsched._templates.gemm.copies import WORD_BYTES, CopyPlan
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, all_of, intrinsic, select, total, typed
-from tcsched._templates.tirx.places import Locator, Place, Position, is_before_edge, is_within
+from tcsched._templates.tirx.iterators import GemmIndex, Offset, TensorIterator, is_before_edge, is_within
 from tcsched._templates.tirx.tiles import Swizzle, Tile
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import known_factor
@@ -17,17 +17,17 @@ from tcsched._workloads.sizes import known_factor
 K = Role.REDUCTION
 
 
-class _Cursor:
-    """A position that steps along the reduction by adding sub-axis to sub-axis, with carries."""
+class _KIterator:
+    """An offset that steps along K, adding sub-axis by sub-axis with carries."""
 
-    def __init__(self, locator: Locator, start: Position, k: Any, block_k: int) -> None:
-        self.kernel, self.locator, self.block_k = locator.kernel, locator, block_k
-        values = [self.kernel.let("k_digit", value) for value in locator.split(K, k)]
-        self._inner_sub_axes = [self.kernel.variable("k_digit", value) for value in values[1:]]
-        at = start + locator.of_sub_axes(K, values)
-        self._address = self.kernel.variable(f"{locator.access.tensor.name}_cursor", at.offset, "int64")
+    def __init__(self, iterator: TensorIterator, start: Offset, k: PrimExpr, block_k: int) -> None:
+        self.kernel, self.iterator, self.block_k = iterator.kernel, iterator, block_k
+        values = [self.kernel.let("k_sub_axis", value) for value in iterator.split(K, k)]
+        self._inner_sub_axes = [self.kernel.variable("k_sub_axis", value) for value in values[1:]]
+        at = start + iterator.of_sub_axes(K, values)
+        self._address = self.kernel.variable(f"{iterator.access.tensor.name}_pointer", at.nbytes, "int64")
         stepping = [
-            any(sub_axis.steps[slot] for sub_axis in locator.access.sub_axes[K]) for slot in range(1, len(at.terms))
+            any(sub_axis.steps[slot] for sub_axis in iterator.access.sub_axes[K]) for slot in range(1, len(at.terms))
         ]
         self._coordinates = [
             self.kernel.variable("k_coordinate", value) if steps else self.kernel.let("k_coordinate", value)
@@ -36,29 +36,29 @@ class _Cursor:
         self._changes = [True, *stepping]
 
     @property
-    def position(self) -> Position:
-        return Position.of([self._address, *self._coordinates])
+    def offset(self) -> Offset:
+        return Offset.of([self._address, *self._coordinates])
 
     def advance(self) -> None:
-        sub_axes, increments = self.locator.access.sub_axes[K], self.locator.split(K, self.block_k)
-        position = self.position + self.locator.of_sub_axes(K, increments)
-        carry: Any = 0
+        sub_axes, increments = self.iterator.access.sub_axes[K], self.iterator.split(K, self.block_k)
+        offset = self.offset + self.iterator.of_sub_axes(K, increments)
+        carry: PrimExpr = 0
         for level in range(len(sub_axes) - 1, 0, -1):
             extent, register = known_factor(sub_axes[level].extent), self._inner_sub_axes[level - 1]
             value = self.kernel.let("sub_axis", total([register, increments[level], carry]))
             wraps = self.kernel.let("wraps", value >= extent)
             self.kernel.assign(register, select(wraps, value - extent, value))
             carry = select(wraps, 1, 0)
-            jump = self.locator.moved(sub_axes[level - 1], 1) + self.locator.moved(sub_axes[level], -extent)
+            jump = self.iterator.moved(sub_axes[level - 1], 1) + self.iterator.moved(sub_axes[level], -extent)
             jumps = [select(wraps, by, 0) if by else 0 for by in jump.coordinates]
-            position += Position.of([select(wraps, jump.offset, 0, "int64"), *jumps])
-        registers, values = [self._address, *self._coordinates], [position.offset, *position.coordinates]
+            offset += Offset.of([select(wraps, jump.nbytes, 0, "int64"), *jumps])
+        registers, values = [self._address, *self._coordinates], [offset.nbytes, *offset.coordinates]
         for register, value in itertools.compress(zip(registers, values, strict=True), self._changes):
             self.kernel.assign(register, value)
 
 
 class OperandCopy:
-    """One thread's part in the copy. For each K tile: run `requests`, then `advance`, then `deposit`.
+    """One thread's part in the copy. For each K tile: run `requests`, then `advance`, then `store_shared`.
 
     What lies outside the tensor or past the reduction's end arrives as zeros. `order` says which row or column of
     the tile each line of shared memory holds; it may only permute the bits of its argument.
@@ -71,8 +71,8 @@ class OperandCopy:
         operand: tuple[Access, Role],
         plan: CopyPlan,
         tile: Tile,
-        thread: Any,
-        order: Callable[[Any], Any] = lambda line: line,
+        thread: PrimExpr,
+        order: Callable[[PrimExpr], PrimExpr] = lambda line: line,
     ) -> None:
         self.kernel, self.view, self.plan, self.order = kernel, view, plan, order
         self.access, self.role = operand
@@ -84,16 +84,16 @@ class OperandCopy:
 
         own, k = (kernel.let("in_tile", index) for index in self._own_and_k(*self._first_patch(thread)))
         self._shared_offset = kernel.let("copy_offset", self.swizzle.offset(*self._line_and_byte(own, k)))
-        self._own = Place(kernel.let("own_index", tile.start(self.role) + self._ordered(own)))
-        self._locator = Locator(kernel, self.access, tile.batch)
+        self._own = GemmIndex(kernel.let("own_index", tile.start(self.role) + self._ordered(own)))
+        self._iterator = TensorIterator(kernel, self.access, tile.batch)
         self._start_reduction(tile, k)
         for patch in self._patches():
             for across, along in self._vectors(patch):
                 self._own_part(self._own_and_k(across, along)[0])  # named here, outside the main loop
-        self._k_tile: Any = 0
-        self._loaded: dict[tuple[int, int], list[Any]] = {}
+        self._k_tile: PrimExpr = 0
+        self._loaded: dict[tuple[int, int], list[PrimExpr]] = {}
 
-    def requests(self, stage: Any, k_tile: Any) -> list[Callable[[], None]]:
+    def requests(self, stage: PrimExpr, k_tile: PrimExpr) -> list[Callable[[], None]]:
         """The reads of the next K tile, whose number is `k_tile`. The caller may spread them among other work."""
         self._k_tile = k_tile
         if self.kind.is_async:
@@ -101,10 +101,10 @@ class OperandCopy:
         return [functools.partial(self._load, *at) for patch in self._patches() for at in self._vectors(patch)]
 
     def advance(self) -> None:
-        for cursor in self._cursors.values():
-            cursor.advance()
+        for k_iterator in self._k_iterators.values():
+            k_iterator.advance()
 
-    def deposit(self, stage: Any) -> None:
+    def store_shared(self, stage: PrimExpr) -> None:
         """Store what passed through registers. Called as late as possible, it hides the loads' latency."""
         if self.kind.is_async:
             return
@@ -122,19 +122,19 @@ class OperandCopy:
     def _vector_bytes(self) -> int:
         return self.kind.vector * self.access.itemsize
 
-    def _own_and_k(self, across: Any, along: Any) -> tuple[Any, Any]:
+    def _own_and_k(self, across: PrimExpr, along: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         return (across, along) if self.kind.along == K else (along, across)
 
-    def _line_and_byte(self, own: Any, k: Any) -> tuple[Any, Any]:
+    def _line_and_byte(self, own: PrimExpr, k: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         line, element = (own, k) if self.kind.k_major else (k, own)
         return line, element * self.access.itemsize
 
-    def _ordered(self, own: Any) -> Any:
+    def _ordered(self, own: PrimExpr) -> PrimExpr:
         return self.order(own) if self.kind.along == K else own
 
-    def _first_patch(self, thread: Any) -> tuple[Any, Any]:
+    def _first_patch(self, thread: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         # Neighbouring threads read neighbouring vectors. A transposing copy first takes four lines, which lie in
-        # different banks once they are turned.
+        # different banks once they are transposed.
         near = min(WORD_BYTES, self.plan.grid[0]) if self.kind.transposes else 1
         along = thread // near % self.plan.grid[1]
         across = thread // (near * self.plan.grid[1]) * near + thread % near
@@ -151,44 +151,44 @@ class OperandCopy:
             for along in range(0, self.plan.patch[1], self.kind.vector)
         ]
 
-    def _start_reduction(self, tile: Tile, k: Any) -> None:
-        locator, sub_axes = self._locator, self.access.sub_axes[K]
-        start = locator.start
+    def _start_reduction(self, tile: Tile, k: PrimExpr) -> None:
+        iterator, sub_axes = self._iterator, self.access.sub_axes[K]
+        start = iterator.start
         if len(self.access.sub_axes[self.role]) <= 1:
-            start += locator.part(self.role, self._own)
-        # While no K tile straddles a carry, the block's threads share their sub-axes, and one cursor serves all.
-        self._one_cursor = len(sub_axes) <= 1 or known_factor(sub_axes[-1].extent) % self._block_k == 0
-        if self._one_cursor:
-            start += locator.moved(sub_axes[-1], k) if sub_axes else locator.of_sub_axes(K, [])
-            self._cursors = {0: _Cursor(locator, start, tile.k_start, self._block_k)}
+            start += iterator.part(self.role, self._own)
+        # While no K tile straddles a carry, the block's threads share their sub-axes, and one iterator does for all.
+        self._one_k_iterator = len(sub_axes) <= 1 or known_factor(sub_axes[-1].extent) % self._block_k == 0
+        if self._one_k_iterator:
+            start += iterator.moved(sub_axes[-1], k) if sub_axes else iterator.of_sub_axes(K, [])
+            self._k_iterators = {0: _KIterator(iterator, start, tile.k_start, self._block_k)}
         else:
             ks = sorted({self._own_and_k(*at)[1] for patch in self._patches() for at in self._vectors(patch)})
-            self._cursors = {at: _Cursor(locator, start, tile.k_start + k + at, self._block_k) for at in ks}
+            self._k_iterators = {at: _KIterator(iterator, start, tile.k_start + k + at, self._block_k) for at in ks}
         self._ragged_k = known_factor(self.view.extent(K)) % self._block_k != 0
         self._k_room = self.kernel.let("k_room", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
 
-    def _own_part(self, own: int) -> Position:
+    def _own_part(self, own: int) -> Offset:
         sub_axes = self.access.sub_axes[self.role]
         if len(sub_axes) > 1:
-            return self._locator.part(self.role, self._own + self._ordered(own))
-        return self._locator.of_sub_axes(self.role, [self._ordered(own)] * len(sub_axes))
+            return self._iterator.part(self.role, self._own + self._ordered(own))
+        return self._iterator.of_sub_axes(self.role, [self._ordered(own)] * len(sub_axes))
 
-    def _source(self, across: int, along: int) -> tuple[Position, Any]:
+    def _source(self, across: int, along: int) -> tuple[Offset, PrimExpr]:
         """Where a vector is, and whether it lies within the GEMM's edges."""
         own, k = self._own_and_k(across, along)
-        position = self._cursors[0 if self._one_cursor else k].position + self._own_part(own)
-        if self._one_cursor and self.access.sub_axes[K]:
-            position += self._locator.moved(self.access.sub_axes[K][-1], k)
+        offset = self._k_iterators[0 if self._one_k_iterator else k].offset + self._own_part(own)
+        if self._one_k_iterator and self.access.sub_axes[K]:
+            offset += self._iterator.moved(self.access.sub_axes[K][-1], k)
         own_inside = is_before_edge(self.kernel, self.view, self.role, self._own + self._ordered(own), self._extent)
         k_inside = self._k_tile * self._block_k + (k if self._ragged_k else 0) < self._k_room
-        return position, all_of(own_inside, k_inside)
+        return offset, all_of(own_inside, k_inside)
 
-    def _shared_address(self, stage: Any, across: int, along: int) -> Any:
+    def _shared_address(self, stage: PrimExpr, across: int, along: int) -> PrimExpr:
         return self.swizzle.moved(stage, self._shared_offset, *self._line_and_byte(*self._own_and_k(across, along)))
 
-    def _copy_async(self, stage: Any, across: int, along: int) -> None:
-        position, within_edges = self._source(across, along)
-        inside = all_of(within_edges, self._locator.inside(position))
+    def _copy_async(self, stage: PrimExpr, across: int, along: int) -> None:
+        offset, within_edges = self._source(across, along)
+        inside = all_of(within_edges, self._iterator.inside(offset))
         cache = "cg" if self._vector_bytes == VECTOR_BYTES else "ca"  # only full vectors can bypass L1
         guard = {} if self._works is True else {"works": self._works}
         ptx.instruction(
@@ -196,35 +196,35 @@ class OperandCopy:
             "@{works} " * len(guard)
             + f"cp.async.{cache}.shared.global.L2::128B [{{to}}], [{{source}}], {{size}}, {{skip}};",
             to=self._shared_address(stage, across, along),
-            source=position.offset,
+            source=offset.nbytes,
             size=self._vector_bytes,
             skip=select(inside, 0, 1) == 1,
             **guard,
         )
 
     def _load(self, across: int, along: int) -> None:
-        position, within_edges = self._source(across, along)
+        offset, within_edges = self._source(across, along)
         masked = self.kind.vector > 1
-        inside = all_of(self._works, within_edges, self._locator.inside(position, ignoring_masks=masked))
-        words = ptx.load_global(self.kernel, position.offset, self._vector_bytes, inside)
+        inside = all_of(self._works, within_edges, self._iterator.inside(offset, ignoring_masks=masked))
+        words = ptx.load_global(self.kernel, offset.nbytes, self._vector_bytes, inside)
         for slot, bound in enumerate(self.access.bounds):
             if masked and bound.is_mask:
-                words = self._masked(words, position.coordinates[slot], slot)
+                words = self._masked(words, offset.coordinates[slot], slot)
         self._loaded[across, along] = words
 
-    def _masked(self, words: list[Any], coordinate: Any, slot: int) -> list[Any]:
+    def _masked(self, words: list[PrimExpr], coordinate: PrimExpr, slot: int) -> list[PrimExpr]:
         step, size = known_factor(self.access.sub_axes[self.kind.along][-1].steps[slot + 1]), self.access.itemsize
         limit, ones = self.access.bounds[slot].limit, 2 ** (8 * size) - 1
         keep = [select(is_within(coordinate + i * step, limit), ones, 0, "uint32") for i in range(self.kind.vector)]
         masks = ptx.join_words([typed(mask, "uint32") for mask in keep], size)
-        # The mask is named now, since the cursor will have moved on by the time that the word is stored.
+        # The mask is named now, since the iterator will have moved on by the time that the word is stored.
         return [word & self.kernel.let("mask", mask) for word, mask in zip(words, masks, strict=True)]
 
 
-def _transposed_bytes(words: Sequence[Any]) -> list[Any]:
-    """Four words as a 4×4 matrix of bytes, turned."""
+def _transposed_bytes(words: Sequence[PrimExpr]) -> list[PrimExpr]:
+    """Four words as a 4×4 matrix of bytes, transposed."""
 
-    def permute(low: Any, high: Any, selector: int) -> Any:
+    def permute(low: PrimExpr, high: PrimExpr, selector: int) -> PrimExpr:
         return intrinsic("uint32", "__byte_perm", low, high, selector)
 
     pairs = [(permute(words[0], words[1], pick), permute(words[2], words[3], pick)) for pick in (0x5140, 0x7362)]

@@ -1,15 +1,17 @@
-"""From sums in registers to the output: the epilogue, and the two halves of a split reduction."""
+"""From the accumulator to the output: the epilogue, and the two launches of split-K."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tcsched._runtime.kernel import WORKSPACE, Config, Launch
-from tcsched._templates.problem import Problem, Program
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.grid import workspace_bytes
+from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, all_of, divide, total
-from tcsched._templates.tirx.places import Locator, Place, is_before_edge
+from tcsched._templates.tirx.iterators import GemmIndex, TensorIterator, is_before_edge
 from tcsched._toolchain.codegen import cuda_source
+from tcsched._tvm.aliases import PrimExpr, PrimFunc
 from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.gemm.access import Access, Axis, Index, Role, make_access
 from tcsched._workloads.gemm.views import GemmView
@@ -19,28 +21,28 @@ _REDUCE_THREADS = 128
 
 
 @dataclass(frozen=True)
-class Sink:
-    """Where a launch's sums go, and what happens to them on the way."""
+class Destination:
+    """Where a launch's accumulator goes, and what happens to it on the way."""
 
     out: Access
     extras: tuple[Access, ...]
-    epilogue: Callable[[Any, Sequence[Any]], Any]
+    epilogue: Callable[[PrimExpr, Sequence[PrimExpr]], PrimExpr]
 
 
-def final_sink(problem: Problem) -> Sink:
-    return Sink(problem.out, problem.extras, problem.epilogue)
+def final_destination(problem: Problem) -> Destination:
+    return Destination(problem.out, problem.extras, problem.epilogue)
 
 
-def product_sink(problem: Problem, config: Config) -> Sink:
-    """The sink of the launch that multiplies. A split reduction leaves its parts in the workspace, a plane each."""
+def gemm_destination(problem: Problem, config: Config) -> Destination:
+    """The destination of the launch that multiplies. Split-K leaves its partial sums in the workspace, a plane each."""
     if config["split_k"] == 1:
-        return final_sink(problem)
+        return final_destination(problem)
     partial = _workspace(problem.view, config["split_k"])
-    return Sink(partial, (), lambda value, _: value.astype(partial.tensor.dtype))
+    return Destination(partial, (), lambda value, _: value.astype(partial.tensor.dtype))
 
 
-def plane_of(view: GemmView, split: Any, batch: Any) -> Any:
-    """The batch index in a product's sink."""
+def plane_of(view: GemmView, split: PrimExpr, batch: PrimExpr) -> PrimExpr:
+    """The batch index in a GEMM's destination."""
     return total([split * view.shape[Role.BATCH], batch])
 
 
@@ -52,33 +54,33 @@ def _workspace(view: GemmView, split: int) -> Access:
     return make_access(tensor, [Index({axis: 1}) for axis in axes], [*([axis] for axis in axes), []])
 
 
-class Runs:
-    """Reads and writes runs of neighbouring columns of a tensor that is shaped like the output, or broadcast to it."""
+class OutputIterator:
+    """Reads and writes vectors along the rows of a tensor that is shaped like the output, or broadcast to it."""
 
     def __init__(
-        self, kernel: KernelBuilder, view: GemmView, access: Access, batch: Any, tile: tuple[int, int]
+        self, kernel: KernelBuilder, view: GemmView, access: Access, batch: PrimExpr, tile: tuple[int, int]
     ) -> None:
         self.kernel, self.view, self.access = kernel, view, access
         self._tile = dict(zip((Role.ROW, Role.COLUMN), tile, strict=True))
-        self._locator = Locator(kernel, access, batch)
-        self._read: dict[tuple[Any, ...], list[Any]] = {}
+        self._iterator = TensorIterator(kernel, access, batch)
+        self._read: dict[tuple[PrimExpr, ...], list[PrimExpr]] = {}
 
-    def read(self, row: Place, column: Place, count: int) -> list[Any]:
-        """A value that several runs share, as rows share a bias, is loaded once."""
+    def read(self, row: GemmIndex, column: GemmIndex, count: int) -> list[PrimExpr]:
+        """A value that several vectors share, as rows share a bias, is loaded once."""
         roles = [role for role in self._tile if self.access.varies_with(role)]
         length = self._vector(count) if Role.COLUMN in roles else 1
         values = []
         for start in range(0, count, length) if Role.COLUMN in roles else [0] * count:
-            places = {role: row if role == Role.ROW else column + start for role in roles}
-            key = tuple(place.key for place in places.values())
+            indices = {role: row if role == Role.ROW else column + start for role in roles}
+            key = tuple(index.key for index in indices.values())
             if key not in self._read:
-                address, inside = self._locate(places)
+                address, inside = self._locate(indices)
                 words = ptx.load_global(self.kernel, address, length * self.access.itemsize, inside)
                 self._read[key] = ptx.unpack(words, self.access.tensor.dtype, length)
             values += self._read[key]
         return values
 
-    def write(self, row: Place, column: Place, values: Sequence[Any]) -> None:
+    def write(self, row: GemmIndex, column: GemmIndex, values: Sequence[PrimExpr]) -> None:
         length = self._vector(len(values))
         for start in range(0, len(values), length):
             address, inside = self._locate({Role.ROW: row, Role.COLUMN: column + start})
@@ -88,57 +90,59 @@ class Runs:
     def _vector(self, count: int) -> int:
         return min(count, self.access.vector_length(Role.COLUMN))
 
-    def _locate(self, places: dict[Role, Place]) -> tuple[Any, Any]:
-        position = sum((self._locator.part(role, place) for role, place in places.items()), start=self._locator.start)
-        edges = (is_before_edge(self.kernel, self.view, role, at, self._tile[role]) for role, at in places.items())
-        return position.offset, all_of(*edges, self._locator.inside(position))
+    def _locate(self, indices: dict[Role, GemmIndex]) -> tuple[PrimExpr, PrimExpr]:
+        offset = sum((self._iterator.part(role, at) for role, at in indices.items()), start=self._iterator.start)
+        edges = (is_before_edge(self.kernel, self.view, role, at, self._tile[role]) for role, at in indices.items())
+        return offset.nbytes, all_of(*edges, self._iterator.inside(offset))
 
 
 class Epilogue:
-    """Turns the sums of a run of columns into output values."""
+    """Turns the accumulators of neighbouring columns into output values."""
 
-    def __init__(self, kernel: KernelBuilder, view: GemmView, sink: Sink, batch: Any, tile: tuple[int, int]) -> None:
-        self.kernel, self.sink = kernel, sink
-        self._extras = [Runs(kernel, view, access, batch, tile) for access in sink.extras]
+    def __init__(
+        self, kernel: KernelBuilder, view: GemmView, destination: Destination, batch: PrimExpr, tile: tuple[int, int]
+    ) -> None:
+        self.kernel, self.destination = kernel, destination
+        self._extras = [OutputIterator(kernel, view, access, batch, tile) for access in destination.extras]
 
-    def fetch(self, row: Place, column: Place, count: int) -> list[list[Any]]:
-        """Load what a run will need. Fetching several runs before the first is finished overlaps their latencies."""
+    def fetch(self, row: GemmIndex, column: GemmIndex, count: int) -> list[list[PrimExpr]]:
+        """Load what a vector will need. Fetching several before the first is finished overlaps their latencies."""
         return [extra.read(row, column, count) for extra in self._extras]
 
-    def finish(self, row: Place, column: Place, sums: Sequence[Any]) -> list[Any]:
-        extras = self.fetch(row, column, len(sums))
+    def finish(self, row: GemmIndex, column: GemmIndex, accumulators: Sequence[PrimExpr]) -> list[PrimExpr]:
+        extras = self.fetch(row, column, len(accumulators))
         return [
-            self.kernel.let("result", self.sink.epilogue(value, [extra[index] for extra in extras]))
-            for index, value in enumerate(sums)
+            self.kernel.let("result", self.destination.epilogue(value, [extra[index] for extra in extras]))
+            for index, value in enumerate(accumulators)
         ]
 
 
-def assemble(problem: Problem, config: Config, arch: str, product: tuple[Any, Launch]) -> Program:
-    """The program of a product's launch, with the one that adds up its parts if the reduction is split."""
-    stages = [product]
+def assemble(problem: Problem, config: Config, arch: str, gemm: tuple[PrimFunc, Launch]) -> Program:
+    """The program of a GEMM's launch, with split-K's reduction after it if there is one."""
+    stages = [gemm]
     if config["split_k"] > 1:
-        stages.append(_reduction(problem, config["split_k"], f"{product[1].name}_reduce"))
+        stages.append(_reduction(problem, config["split_k"], f"{gemm[1].name}_reduce"))
     functions, launches = zip(*stages, strict=True)
-    return Program(cuda_source(functions, arch), launches)
+    return Program(cuda_source(functions, arch), launches, workspace_bytes(problem.view, config))
 
 
-def _reduction(problem: Problem, split: int, name: str) -> tuple[Any, Launch]:
-    """Each thread adds the parts of one run in a fixed order, so results repeat bit for bit."""
-    view, partial, sink = problem.view, _workspace(problem.view, split), final_sink(problem)
+def _reduction(problem: Problem, split: int, name: str) -> tuple[PrimFunc, Launch]:
+    """Each thread adds the partial sums of one vector in a fixed order, so results repeat bit for bit."""
+    view, partial, destination = problem.view, _workspace(problem.view, split), final_destination(problem)
     batches, rows, columns, _ = view.shape
-    run = partial.vector_length(Role.COLUMN)
-    runs = batches * rows * (columns // run)
+    length = partial.vector_length(Role.COLUMN)
+    vectors = batches * rows * (columns // length)
     kernel = KernelBuilder(name, _REDUCE_THREADS)
-    index = kernel.let("run", kernel.block * _REDUCE_THREADS + kernel.thread)
-    with kernel.when(index < runs):
-        line, run_in_row = divide(index, columns // run)
+    index = kernel.let("vector", kernel.block * _REDUCE_THREADS + kernel.thread)
+    with kernel.when(index < vectors):
+        line, vector_in_row = divide(index, columns // length)
         batch, row_in_batch = (kernel.let("index", value) for value in divide(kernel.let("line", line), rows))
-        row, column = Place(row_in_batch), Place(kernel.let("column", run_in_row * run))
-        planes = (Runs(kernel, view, partial, plane_of(view, part, batch), (1, 1)) for part in range(split))
-        parts = [plane.read(row, column, run) for plane in planes]
+        row, column = GemmIndex(row_in_batch), GemmIndex(kernel.let("column", vector_in_row * length))
+        planes = (OutputIterator(kernel, view, partial, plane_of(view, part, batch), (1, 1)) for part in range(split))
+        parts = [plane.read(row, column, length) for plane in planes]
         sums = [
             kernel.let("sum", total(values).astype(view.workload.accumulate)) for values in zip(*parts, strict=True)
         ]
-        results = Epilogue(kernel, view, sink, batch, (1, 1)).finish(row, column, sums)
-        Runs(kernel, view, sink.out, batch, (1, 1)).write(row, column, results)
-    return kernel.finish([(runs, _REDUCE_THREADS)], {}, shared_bytes=0)
+        results = Epilogue(kernel, view, destination, batch, (1, 1)).finish(row, column, sums)
+        OutputIterator(kernel, view, destination.out, batch, (1, 1)).write(row, column, results)
+    return kernel.finish([(vectors, _REDUCE_THREADS)], {}, shared_bytes=0)

@@ -11,6 +11,7 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from tcsched._templates.tirx.builder import KernelBuilder, intrinsic, total, typed, unsigned
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.dtypes import itemsize
 
 _C_TYPE_AND_CONSTRAINT = {
@@ -28,7 +29,7 @@ _C_TYPE_AND_CONSTRAINT = {
 class Written:
     """Registers that an instruction sets; with `also_read`, it updates them."""
 
-    registers: Any
+    registers: PrimExpr
     also_read: bool = False
 
 
@@ -38,12 +39,12 @@ def instruction(kernel: KernelBuilder, text: str, *, pure: bool = False, **opera
     A list becomes a vector operand, a boolean expression a predicate, and an int an immediate. Unless it is `pure`,
     the compiler neither moves nor drops the instruction.
     """
-    values: list[Any] = []
+    values: list[PrimExpr] = []
     parameters: list[str] = []
     constraints: dict[bool, list[str]] = {True: [], False: []}
     predicates: list[str] = []
 
-    def place(value: Any, mode: str) -> str:
+    def operand_text(value: PrimExpr, mode: str) -> str:
         if type(value) is int:
             return str(value)
         value, slot = tvm.runtime.convert(value), len(values)
@@ -63,7 +64,9 @@ def instruction(kernel: KernelBuilder, text: str, *, pure: bool = False, **opera
         mode = ("+" if operand.also_read else "=") if isinstance(operand, Written) else ""
         value = operand.registers if mode else operand
         is_vector = isinstance(value, Sequence)
-        names[name] = "{" + ", ".join(place(v, mode) for v in value) + "}" if is_vector else place(value, mode)
+        names[name] = (
+            "{" + ", ".join(operand_text(v, mode) for v in value) + "}" if is_vector else operand_text(value, mode)
+        )
     code = "".join(predicates) + text.format(**names)
     code = f"{{ {code} }}" if ".reg" in code else code
     statement = f'"{code}" : {", ".join(constraints[True])} : {", ".join(constraints[False])}'
@@ -82,11 +85,11 @@ def _memory_type(nbytes: int) -> str:
     return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[nbytes]
 
 
-def _data(words: Sequence[Any]) -> Any:
+def _data(words: Sequence[PrimExpr]) -> PrimExpr:
     return words if len(words) > 1 else words[0]
 
 
-def load_global(kernel: KernelBuilder, address: Any, nbytes: int, inside: Any) -> list[Any]:
+def load_global(kernel: KernelBuilder, address: PrimExpr, nbytes: int, inside: PrimExpr) -> list[PrimExpr]:
     """The words at `address` of a tensor that the kernel does not write; zeros unless `inside`."""
     words = kernel.registers("loaded", max(1, nbytes // 4), "uint32")
     text = f"ld.global.nc.{_memory_type(nbytes)} {{data}}, [{{address}}];"
@@ -102,7 +105,12 @@ def load_global(kernel: KernelBuilder, address: Any, nbytes: int, inside: Any) -
 
 
 def store(
-    kernel: KernelBuilder, space: str, address: Any, words: Sequence[Any], nbytes: int, inside: Any = True
+    kernel: KernelBuilder,
+    space: str,
+    address: PrimExpr,
+    words: Sequence[PrimExpr],
+    nbytes: int,
+    inside: PrimExpr = True,
 ) -> None:
     text = f"st.{space}.{_memory_type(nbytes)} [{{address}}], {{data}};"
     if inside is True:
@@ -111,7 +119,7 @@ def store(
         instruction(kernel, "@{inside} " + text, address=address, data=_data(words), inside=inside)
 
 
-def join_words(pieces: Sequence[Any], piece_bytes: int) -> list[Any]:
+def join_words(pieces: Sequence[PrimExpr], piece_bytes: int) -> list[PrimExpr]:
     """Little-endian words from zero-extended pieces. A last word may be partly filled."""
     each = max(1, 4 // piece_bytes)
     return [
@@ -120,7 +128,7 @@ def join_words(pieces: Sequence[Any], piece_bytes: int) -> list[Any]:
     ]
 
 
-def pack(kernel: KernelBuilder, values: Sequence[Any], dtype: str) -> list[Any]:
+def pack(kernel: KernelBuilder, values: Sequence[PrimExpr], dtype: str) -> list[PrimExpr]:
     if dtype == "float16":
         bits = [intrinsic("uint16", "__half_as_ushort", value) for value in values]
         if len(bits) == 1:
@@ -136,7 +144,7 @@ def pack(kernel: KernelBuilder, values: Sequence[Any], dtype: str) -> list[Any]:
     return join_words([unsigned(value) & ones for value in values], itemsize(dtype))
 
 
-def unpack(words: Sequence[Any], dtype: str, count: int) -> list[Any]:
+def unpack(words: Sequence[PrimExpr], dtype: str, count: int) -> list[PrimExpr]:
     each = 4 // itemsize(dtype)
     fields = [words[i // each] >> typed(8 * itemsize(dtype) * (i % each), "uint32") for i in range(count)]
     if dtype == "float16":

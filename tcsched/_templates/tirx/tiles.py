@@ -1,17 +1,15 @@
 """Which output tile a block works on, and how a tile of an operand lies in shared memory."""
 
 from dataclasses import dataclass
-from typing import Any
 
-from tcsched._configs.rules import k_tiles_per_split
 from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.grid import group_rows, k_tiles_per_split
 from tcsched._templates.tirx.builder import KernelBuilder, divide, minimum, total
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import Size, ceil_div
 
-# Blocks that run together cover a patch this many rows high, so they share what they read through L2.
-_PATCH_ROWS = 1024
 _BANKS_BYTES = 128
 
 
@@ -19,15 +17,15 @@ _BANKS_BYTES = 128
 class Tile:
     """One block's share of the work."""
 
-    batch: Any
-    split: Any
-    row: Any
-    column: Any
-    k_start: Any
-    k_end: Any
-    k_tiles: Any
+    batch: PrimExpr
+    split: PrimExpr
+    row: PrimExpr
+    column: PrimExpr
+    k_start: PrimExpr
+    k_end: PrimExpr
+    k_tiles: PrimExpr
 
-    def start(self, role: Role) -> Any:
+    def start(self, role: Role) -> PrimExpr:
         return self.row if role == Role.ROW else self.column
 
 
@@ -40,11 +38,11 @@ def tiling(view: GemmView, config: Config) -> list[tuple[Size, int]]:
     ]
 
 
-def locate_tile(kernel: KernelBuilder, view: GemmView, config: Config, index: Any) -> Tile:
+def locate_tile(kernel: KernelBuilder, view: GemmView, config: Config, index: PrimExpr) -> Tile:
     planes, tiles_m, tiles_n = (ceil_div(kernel.size(size), tile) for size, tile in tiling(view, config))
     plane, index = (0, index) if _is(planes, 1) else divide(index, kernel.let("plane_tiles", tiles_m * tiles_n))
     split, batch = (0, plane) if config["split_k"] == 1 else divide(kernel.let("plane", plane), view.shape[Role.BATCH])
-    tile_m, tile_n = _in_patches(kernel, kernel.let("tile", index), tiles_m, tiles_n, view, config)
+    tile_m, tile_n = _swizzled_tile(kernel, kernel.let("tile", index), tiles_m, tiles_n, view, config)
     depth = kernel.size(view.extent(Role.REDUCTION))
     if config["split_k"] == 1:
         k_start, k_end, k_tiles = 0, depth, ceil_div(depth, config["block_k"])
@@ -63,21 +61,21 @@ def locate_tile(kernel: KernelBuilder, view: GemmView, config: Config, index: An
     )
 
 
-def _in_patches(
-    kernel: KernelBuilder, index: Any, tiles_m: Any, tiles_n: Any, view: GemmView, config: Config
-) -> tuple[Any, Any]:
-    """Walk down a band of rows, then across it. A narrow output is such a patch already, row by row."""
-    if view.shape[Role.COLUMN] <= _PATCH_ROWS:
+def _swizzled_tile(
+    kernel: KernelBuilder, index: PrimExpr, tiles_m: PrimExpr, tiles_n: PrimExpr, view: GemmView, config: Config
+) -> tuple[PrimExpr, PrimExpr]:
+    """Walk down a group of rows, then across it."""
+    if group_rows(view, config) == 1:
         return divide(index, tiles_n)
-    full_height = minimum(max(1, _PATCH_ROWS // config["block_m"]), tiles_m)
-    band, index = divide(index, full_height * tiles_n)
-    top = kernel.let("band_top", band * full_height)
+    full_height = minimum(group_rows(view, config), tiles_m)
+    group, index = divide(index, full_height * tiles_n)
+    top = kernel.let("group_top", group * full_height)
     all_full = isinstance(tiles_m, int) and tiles_m % full_height == 0
     across, down = divide(index, full_height if all_full else minimum(full_height, tiles_m - top))
     return top + down, across
 
 
-def _is(value: Any, number: int) -> bool:
+def _is(value: PrimExpr, number: int) -> bool:
     return isinstance(value, int) and value == number
 
 
@@ -90,13 +88,13 @@ class Swizzle:
 
     line_bytes: int
 
-    def offset(self, line: Any, byte: Any) -> Any:
-        lines_per_turn = max(1, _BANKS_BYTES // self.line_bytes)
+    def offset(self, line: PrimExpr, byte: PrimExpr) -> PrimExpr:
+        lines_per_row = max(1, _BANKS_BYTES // self.line_bytes)
         chunks = min(self.line_bytes, _BANKS_BYTES) // VECTOR_BYTES
-        twist = line // lines_per_turn % chunks * VECTOR_BYTES
+        twist = line // lines_per_row % chunks * VECTOR_BYTES
         return line * self.line_bytes + (twist ^ byte if isinstance(byte, int) else byte ^ twist)
 
-    def moved(self, stage: Any, offset: Any, lines: int, nbytes: int) -> Any:
+    def moved(self, stage: PrimExpr, offset: PrimExpr, lines: int, nbytes: int) -> PrimExpr:
         """The address of a thread's `offset`, moved by constants that share no bit with its own line and byte.
 
         XOR is linear, so only the chunk bits need an instruction; the rest becomes an immediate.

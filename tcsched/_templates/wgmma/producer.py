@@ -1,22 +1,22 @@
 """The producer warpgroup: it fills stages by TMA, and gathers a convolution's windows by cp.async."""
 
 from collections.abc import Mapping
-from typing import Any
 
-from tcsched._configs.copies import plan_copy
-from tcsched._configs.tma import TmaLayout, tma_layout
-from tcsched._configs.wgmma import LINE_BYTES, WARPGROUP, gathers
 from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.copies import plan_copy
+from tcsched._templates.gemm.tma import TmaLayout, tma_layout
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, total, typed
 from tcsched._templates.tirx.operand_copy import OperandCopy
 from tcsched._templates.tirx.tiles import Tile
-from tcsched._templates.wgmma.ring import Ring, Turn
+from tcsched._templates.wgmma.pipeline import Pipeline, PipelineState
+from tcsched._templates.wgmma.plan import LINE_BYTES, WARPGROUP, gathers
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.views import GemmView
 
 
-def box_corner(layout: TmaLayout, indices: Mapping[Role, Any]) -> list[Any]:
+def box_corner(layout: TmaLayout, indices: Mapping[Role, PrimExpr]) -> list[PrimExpr]:
     return [typed(indices[role], "int32") for role in layout.roles]
 
 
@@ -32,7 +32,7 @@ class _TmaLoad:
         self.box_starts = range(0, extent, extent if k_major else LINE_BYTES // access.itemsize)
         self.nbytes = extent * LINE_BYTES
 
-    def request(self, tile: Tile, k_tile: Any, stage: Any, barrier: Any) -> None:
+    def request(self, tile: Tile, k_tile: PrimExpr, stage: PrimExpr, barrier: PrimExpr) -> None:
         k = total([tile.k_start, k_tile * self.block_k])
         for start in self.box_starts:
             indices = {Role.BATCH: tile.batch, self.role: tile.start(self.role) + start, Role.REDUCTION: k}
@@ -50,26 +50,29 @@ class _TmaLoad:
 class Producer:
     """Its threads are the block's first. If TMA moves both operands, one of them does all the work."""
 
-    def __init__(self, kernel: KernelBuilder, view: GemmView, config: Config, ring: Ring) -> None:
-        self.kernel, self.view, self.config, self.ring = kernel, view, config, ring
+    def __init__(self, kernel: KernelBuilder, view: GemmView, config: Config, pipeline: Pipeline) -> None:
+        self.kernel, self.view, self.config, self.pipeline = kernel, view, config, pipeline
         self.threads = WARPGROUP if gathers(view) else 1
         self.arrivals = 1 + (WARPGROUP if gathers(view) else 0)
         a, b = view.operands
         self._loads = [_TmaLoad(kernel, b, config["block_n"], config["block_k"], config["block_m"] * LINE_BYTES)]
         if not gathers(view):
             self._loads.insert(0, _TmaLoad(kernel, a, config["block_m"], config["block_k"], 0))
-        self._turn = Turn(ring, first_lap_waits=False)
+        self._state = PipelineState(pipeline, first_pass_waits=False)
 
     def prefetch_maps(self) -> None:
         for load in self._loads:
             ptx.instruction(self.kernel, "prefetch.tensormap [{map}];", map=load.map)
 
     def fill(self, tile: Tile) -> None:
-        kernel, ring, turn = self.kernel, self.ring, self._turn
+        kernel, pipeline, state = self.kernel, self.pipeline, self._state
         gather = self._gather(tile) if gathers(self.view) else None
         with kernel.loop("k_tile", tile.k_tiles) as k_tile:
-            turn.wait(ring.free(turn.stage))
-            stage, full = kernel.let("stage_data", ring.data(turn.stage)), kernel.let("full", ring.full(turn.stage))
+            state.wait(pipeline.empty(state.stage))
+            stage, full = (
+                kernel.let("stage_data", pipeline.data(state.stage)),
+                kernel.let("full", pipeline.full(state.stage)),
+            )
             with kernel.when(kernel.thread == 0):
                 nbytes = sum(load.nbytes for load in self._loads)
                 text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{full}], {nbytes};"
@@ -82,7 +85,7 @@ class Producer:
                 gather.advance()
                 # Arrives when this thread's copies have landed, while the thread goes on to the next stage.
                 ptx.instruction(kernel, "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [{full}];", full=full)
-            turn.advance()
+            state.advance()
 
     def drain(self) -> None:
         if gathers(self.view):

@@ -5,16 +5,15 @@ silence where it cannot. The view has already settled that a vector is aligned, 
 or all outside, so its first element stands for all of it.
 """
 
-from typing import Any
-
 import tvm
 import tvm_ffi
 from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
-from tcsched._templates.problem import substitute
+from tcsched._templates.gemm.problem import substitute
 from tcsched._templates.wmma import nodes
-from tcsched._templates.wmma.intrinsics import STRIP_SCOPE
+from tcsched._templates.wmma.intrinsics import STAGING_SCOPE
+from tcsched._tvm.aliases import PrimExpr, Stmt, Var
 from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.gemm.access import VECTOR_BYTES
 
@@ -37,15 +36,15 @@ __device__ __forceinline__ void {name}(void* to, const void* from, bool inside) 
 _STATEMENT = "\n__device__ __forceinline__ void {name}() {{ {code}; }}\n"
 
 
-def lower_vectors(statement: Any) -> Any:
+def lower_vectors(statement: Stmt) -> Stmt:
     """After this, shared memory is reached only through pointers."""
 
-    def lower(loop: Any) -> Any:
+    def lower(loop: Stmt) -> Stmt:
         return _lower(loop.body, loop.loop_var, int(loop.extent)) if loop.kind == tirx.ForKind.VECTORIZED else loop
 
-    def lower_single(store: Any) -> Any:
+    def lower_single(store: Stmt) -> Stmt:
         # A vector of one element has lost its loop.
-        if isinstance(store.value, tvm.ir.TensorLoad) and store.value.source.scope() == STRIP_SCOPE:
+        if isinstance(store.value, tvm.ir.TensorLoad) and store.value.source.scope() == STAGING_SCOPE:
             return _copy(store.buffer[store.indices[0]], store.value, 1)
         return store
 
@@ -53,29 +52,29 @@ def lower_vectors(statement: Any) -> Any:
     return tvm_ffi.structural_map(without_vectors, (tirx.BufferStore, lower_single))
 
 
-def commit_copies() -> Any:
+def commit_copies() -> Stmt:
     return _inline("tcsched_commit_copies", 'asm volatile("cp.async.commit_group;" ::: "memory")')
 
 
-def wait_for_copies(pending: int) -> Any:
+def wait_for_copies(pending: int) -> Stmt:
     """Wait until at most `pending` groups of this thread's copies are unfinished."""
     return _inline(f"tcsched_wait_for_copies_{pending}", f'asm volatile("cp.async.wait_group {pending};" ::: "memory")')
 
 
-def block_barrier() -> Any:
+def block_barrier() -> Stmt:
     return _inline(BLOCK_BARRIER, "__syncthreads()")
 
 
-def warp_barrier() -> Any:
+def warp_barrier() -> Stmt:
     return _inline("tcsched_warp_barrier", "__syncwarp()")
 
 
-def _inline(name: str, code: str) -> Any:
+def _inline(name: str, code: str) -> Stmt:
     return tirx.Evaluate(cuda_func_call(name, source_code=_STATEMENT.format(name=name, code=code)))
 
 
-def _lower(statement: Any, lane: Any, length: int) -> Any:
-    def first(expression: Any) -> Any:
+def _lower(statement: Stmt, lane: Var, length: int) -> Stmt:
+    def first(expression: PrimExpr) -> PrimExpr:
         return substitute(expression, [lane], [tirx.const(0, "int32")])
 
     if isinstance(statement, tirx.IfThenElse):
@@ -90,7 +89,7 @@ def _lower(statement: Any, lane: Any, length: int) -> Any:
     return tirx.SeqStmt([tirx.AllocBuffer(packed), fill, _copy(target, packed[0], length)])
 
 
-def _guard_and_load(value: Any) -> tuple[Any, Any]:
+def _guard_and_load(value: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
     """A gather's value is a load from global memory, perhaps only where a condition holds and else zero."""
     is_guarded = isinstance(value, tvm.ir.Call) and getattr(value.op, "name", "").endswith("if_then_else")
     if is_guarded and isinstance(value.args[1], tvm.ir.TensorLoad) and value.args[1].source.scope() == "global":
@@ -98,7 +97,7 @@ def _guard_and_load(value: Any) -> tuple[Any, Any]:
     return tirx.const(True), value
 
 
-def _reads_a_vector(store: Any, source: Any, lane: Any) -> bool:
+def _reads_a_vector(store: Stmt, source: PrimExpr, lane: Var) -> bool:
     """Whether the values come from neighbours in one buffer. An epilogue's, or a transposed patch's, do not."""
     if store.buffer.scope() == "global" or not isinstance(source, tvm.ir.TensorLoad):
         return False
@@ -108,7 +107,7 @@ def _reads_a_vector(store: Any, source: Any, lane: Any) -> bool:
     return tvm.sym.Analyzer().can_prove_equal(substitute(index, [lane], [lane + 1]) - index, 1)
 
 
-def _copy(target: Any, source: Any, length: int, inside: Any = True) -> Any:
+def _copy(target: PrimExpr, source: PrimExpr, length: int, inside: PrimExpr = True) -> Stmt:
     nbytes = length * itemsize(str(target.ty.dtype))
     if source.source.scope() == "global" and target.source.scope() != "local":
         name = f"tcsched_copy_async_{nbytes}"
@@ -120,7 +119,7 @@ def _copy(target: Any, source: Any, length: int, inside: Any = True) -> Any:
     return tirx.Evaluate(cuda_func_call(name, _pointer(target), _pointer(source), inside, source_code=code))
 
 
-def _pointer(element: Any) -> Any:
+def _pointer(element: PrimExpr) -> PrimExpr:
     """TVM would shrink an allocation to the last element whose address is taken, but not one under `access_ptr`."""
     if element.source.scope() == "global":
         return tirx.address_of(element)

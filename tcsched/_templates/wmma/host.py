@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import tvm
 from tvm import tirx
 
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._templates.problem import Problem
+from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.wmma import nodes
-from tcsched._templates.wmma.template import lowered
+from tcsched._templates.wmma.codegen import lowered
 from tcsched._templates.wmma.tiling import Tiling
+from tcsched._tvm.aliases import Buffer, PrimExpr, PrimFunc, Stmt, Tensor
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import Symbolic, bind
@@ -20,17 +20,17 @@ from tcsched._workloads.sizes import Symbolic, bind
 _UNION_VALUE = 15  # TVM's kTVMFFIAnyUnionValue, which has no name in Python
 
 
-def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequence[Any]) -> Any:
+def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequence[Tensor]) -> PrimFunc:
     """`parameters` has each of the problem's te.Tensors once, in the order that the function is to take them."""
     tiling = Tiling(problem, gpu, config)
     kernel = lowered(tiling)
-    # A tensor may serve twice, as in x × x. The user's names stay out of generated code.
+    # A tensor may be read twice, as in x × x. The user's names stay out of generated code.
     names = {tensor.op: name for name, tensor in reversed(problem.tensors.items())}
     # LLVM would take a declared alignment for granted, and drop the check of it.
     by_op = {t.op: nodes.buffer(names[t.op], t.shape, t.dtype, data_alignment=1) for t in parameters}
     buffers = {name: by_op[tensor.op] for name, tensor in problem.tensors.items()}
 
-    extents: dict[str, Any] = {}
+    extents: dict[str, PrimExpr] = {}
     checks = []
     for name, access in tiling.accesses.items():
         for size, actual in zip(access.tensor.shape, buffers[name].shape, strict=True):
@@ -50,7 +50,7 @@ def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequen
     return tirx.PrimFunc(list(by_op.values()), body, attrs=kernel.attrs)
 
 
-def _address_checks(buffers: dict[str, Any]) -> Iterator[Any]:
+def _address_checks(buffers: dict[str, Buffer]) -> Iterator[Stmt]:
     """TVM checks shapes and strides, but a misaligned tensor would fault and an overlap would give wrong values."""
     # TVM's passes cannot cast a pointer to an integer, so each goes through a union on the stack.
     stack = tirx.op.tvm_stack_alloca("tvm_ffi_any", len(buffers))
@@ -69,6 +69,6 @@ def _address_checks(buffers: dict[str, Any]) -> Iterator[Any]:
             yield _check(tirx.any(end <= out_start, out_end <= start), f"the output must not overlap {name}")
 
 
-def _check(condition: Any, message: str) -> Any:
+def _check(condition: PrimExpr, message: str) -> Stmt:
     # The constructor takes the condition first, whatever its Python signature says.
     return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(f"tcsched: {message}.")])

@@ -2,21 +2,27 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from tvm import tirx
 
-from tcsched._configs.wmma import FRAGMENT_K, Side, WmmaRules, has_async_copies, sides_of, strip_layout
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._templates.problem import Problem
+from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.wmma.intrinsics import Fragment
+from tcsched._templates.wmma.layout import (
+    FRAGMENT_K,
+    Side,
+    group_rows,
+    has_async_copies,
+    shared_bytes,
+    sides_of,
+    staging_layout,
+)
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.sizes import Size, bind, ceil_div
 
-# Blocks that run together walk this many row tiles before the next column, so that they share operands in L2.
-_MOST_ROW_TILES_IN_A_BAND = 8
-# The smallest strip is one fragment, which gives each of a warp's lanes this many sums.
+# The smallest staging buffer is one fragment, which gives each of a warp's lanes this many elements.
 _MOST_OUTPUTS_IN_A_VECTOR = 8
 
 
@@ -24,9 +30,10 @@ class Tiling:
     def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
         self.problem, self.view, self.gpu = problem, problem.view, gpu
         self.sides = self.rows, self.columns = sides_of(self.view, config)
-        self.strip = strip_layout(self.view, *self.sides)
+        self.staging = staging_layout(self.view, *self.sides)
         self.fragment = Fragment(self.rows.fragment, self.columns.fragment, FRAGMENT_K)
-        self.shared_bytes = WmmaRules().shared_bytes(self.view, config)
+        self.shared_bytes = shared_bytes(self.view, config)
+        self._group_rows = group_rows(self.view, config)
         self.stages: int = config["stages"]
         self.warps = self.rows.warps * self.columns.warps
         self.tile = (1, self.rows.block, self.columns.block, config["block_k"])  # by role
@@ -41,25 +48,23 @@ class Tiling:
         return tuple((self.view.extent(role), self.tile[role]) for role in (Role.BATCH, Role.ROW, Role.COLUMN))
 
     @property
-    def blocks(self) -> Any:
+    def blocks(self) -> PrimExpr:
         return math.prod(map(self.tile_count, (Role.BATCH, Role.ROW, Role.COLUMN)))
 
-    def tile_count(self, role: Role) -> Any:
+    def tile_count(self, role: Role) -> PrimExpr:
         return ceil_div(bind(self.view.extent(role), self.extents), self.tile[role])
 
     def is_async(self, side: Side) -> bool:
         return side.copy.kind.is_async and has_async_copies(self.gpu)
 
-    def corner(self, block: Any) -> dict[Role, Any]:
+    def corner(self, block: PrimExpr) -> dict[Role, PrimExpr]:
         """The batch, and the first row and column, of a block's tile."""
         row_tiles, column_tiles = self.tile_count(Role.ROW), self.tile_count(Role.COLUMN)
-        band = 1
-        if isinstance(row_tiles, int):
-            band = max(size for size in range(1, _MOST_ROW_TILES_IN_A_BAND + 1) if row_tiles % size == 0)
-        bands, step = row_tiles // band, block // band
+        group = self._group_rows
+        groups, step = row_tiles // group, block // group
         return {
-            Role.BATCH: step // column_tiles // bands,
-            Role.ROW: (step // column_tiles % bands * band + block % band) * self.rows.block,
+            Role.BATCH: step // column_tiles // groups,
+            Role.ROW: (step // column_tiles % groups * group + block % group) * self.rows.block,
             Role.COLUMN: step % column_tiles * self.columns.block,
         }
 
@@ -69,13 +74,15 @@ class Tiling:
             return "int64"
         reach = abs(access.origin[0])
         for role, sub_axes in zip(Role, access.sub_axes, strict=True):
-            for place, sub_axis in enumerate(sub_axes):
+            for level, sub_axis in enumerate(sub_axes):
                 reach += abs(bind(sub_axis.steps[0], {})) * (
-                    bind(sub_axis.extent, {}) + (0 if place else self.tile[role])
+                    bind(sub_axis.extent, {}) + (0 if level else self.tile[role])
                 )
         return "int32" if max(reach, math.prod(access.tensor.shape_at({}))) < 2**31 else "int64"
 
-    def locate(self, access: Access, indices: Mapping[Role, Any]) -> tuple[Any, list[Any], list[Any]]:
+    def locate(
+        self, access: Access, indices: Mapping[Role, PrimExpr]
+    ) -> tuple[PrimExpr, list[PrimExpr], list[PrimExpr]]:
         """An element's offset, the conditions for its address to be inside the tensor, and those of its masks."""
         dtype = self.offset_dtype(access)
         wide_extents = {key: var.astype(dtype) for key, var in self.extents.items()}
@@ -90,12 +97,12 @@ class Tiling:
                 coordinates = [
                     known + value * step for known, step in zip(coordinates, sub_axis.steps[1:], strict=True)
                 ]
-        masks: list[Any] = []
+        masks: list[PrimExpr] = []
         for coordinate, bound in zip(coordinates, access.bounds, strict=True):
             (masks if bound.is_mask else inside).extend([coordinate >= 0, coordinate < bound.limit])
         return offset, inside, masks
 
 
-def or_zero(conditions: Sequence[Any], value: Any) -> Any:
+def or_zero(conditions: Sequence[PrimExpr], value: PrimExpr) -> PrimExpr:
     """`value` where all the conditions hold. Elsewhere it is not evaluated, and reads as zero."""
     return tirx.if_then_else(tirx.all(*conditions), value, tirx.const(0, value.ty.dtype)) if conditions else value

@@ -1,36 +1,33 @@
-"""What a template asks of a workload and of a config. Everything here is decided before anything is compiled."""
+"""What a GEMM template asks of a view and of a config."""
 
 import math
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from tcsched._gpus import MAX_GRID_X, MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, Gpu
-from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
+from tcsched._gpus import MAX_GRID_X, MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP, Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.grid import output_tiles
 from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.records import MAX_EXTENT
-from tcsched._workloads.sizes import ceil_div
 
-WARP = 32
 COMMON_KEYS = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")
 MAX_SPLIT = 256
 
 
-class TemplateRules(ABC):
-    name: ClassVar[str]
-    # Raised whenever the generated code changes, so that the log can tell which measurements are of older code.
-    version: ClassVar[int]
-    # Where no record serves, the highest that applies is taken. Among equals, the estimate decides.
-    priority: ClassVar[int]
-    keys: ClassVar[tuple[str, ...]] = COMMON_KEYS
-    splits_reduction: ClassVar[bool] = True
+class GemmRules(ABC):
+    """Each `check_` method gives the reason for a refusal, or None."""
 
-    def why_not(self, view: GemmView, gpu: Gpu) -> str | None:
-        """Why no config of this template can serve a legal workload."""
+    name: ClassVar[str]
+    keys: ClassVar[tuple[str, ...]] = COMMON_KEYS
+    has_split_k: ClassVar[bool] = True
+
+    def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
+        """Why no config can compute this GEMM."""
         return None
 
     @abstractmethod
-    def tiling_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+    def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
         """Why the tile, warps and stages do not suit this template."""
 
     @abstractmethod
@@ -46,11 +43,13 @@ class TemplateRules(ABC):
     def register_budget(self, config: Config) -> int:
         return min(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // self.threads(config))
 
-    def fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
-        """Why a complete config cannot serve the workload; None if it can."""
-        return self.why_not(view, gpu) or self.block_fault(view, gpu, config) or self.grid_fault(view, config)
+    def fits_registers(self, view: GemmView, config: Config) -> bool:
+        return self.registers(view, config) <= self.register_budget(config)
 
-    def size_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+    def check_kernel(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        return self.check_view(view, gpu) or self.check_block(view, gpu, config) or self.check_grid(view, config)
+
+    def check_resources(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
         """Why the GPU could not launch such a block."""
         needed = self.shared_bytes(view, config)
         if needed > gpu.shared_bytes_per_block:
@@ -62,22 +61,27 @@ class TemplateRules(ABC):
             return f"it needs {self.threads(config)} threads, and a block has at most {MAX_THREADS_PER_BLOCK}."
         return None
 
-    def block_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
-        if fault := self.size_fault(view, gpu, config) or self.tiling_fault(view, gpu, config):
-            return fault
+    def check_block(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        return (
+            self.check_resources(view, gpu, config)
+            or self.check_tiling(view, gpu, config)
+            or self.check_accumulator(view, config)
+        )
+
+    def check_accumulator(self, view: GemmView, config: Config) -> str | None:
         if accumulator_registers(view, config) > self.register_budget(config):
             return (
-                f"its sums alone need {accumulator_registers(view, config)} registers a thread, and a thread has "
-                f"{self.register_budget(config)}. Use a smaller tile or more warps."
+                f"its accumulator alone needs {accumulator_registers(view, config)} registers a thread, and a thread "
+                f"has {self.register_budget(config)}. Use a smaller tile or more warps."
             )
         return None
 
-    def grid_fault(self, view: GemmView, config: Config) -> str | None:
+    def check_grid(self, view: GemmView, config: Config) -> str | None:
         split = config["split_k"]
-        if split > 1 and not self.splits_reduction:
-            return f"{self.name} does not split the reduction, so split_k must be 1, not {split}."
+        if split > 1 and not self.has_split_k:
+            return f"{self.name} has no split-K, so split_k must be 1, not {split}."
         if split > 1 and view.workload.dynamic:
-            return f"split_k={split} needs a workspace of fixed size, so it cannot serve run-time extents."
+            return f"split_k={split} needs a workspace of fixed size, so it cannot take run-time extents."
         if split > MAX_SPLIT:
             return f"split_k={split} is above the limit of {MAX_SPLIT}."
         if split > 1 and (outputs := math.prod(view.shape[:3])) > MAX_EXTENT:
@@ -85,20 +89,6 @@ class TemplateRules(ABC):
         if output_tiles(view, config) * split > MAX_GRID_X:
             return f"it needs {output_tiles(view, config) * split} blocks, and a grid has at most {MAX_GRID_X}."
         return None
-
-
-def output_tiles(view: GemmView, config: Config) -> int:
-    batch, rows, columns, _ = view.shape
-    return batch * ceil_div(rows, config["block_m"]) * ceil_div(columns, config["block_n"])
-
-
-def k_tiles_per_split(view: GemmView, config: Config) -> int:
-    return ceil_div(ceil_div(view.shape[-1], config["block_k"]), config["split_k"])
-
-
-def workspace_bytes(view: GemmView, config: Config) -> int:
-    batch, rows, columns, _ = view.shape
-    return 0 if config["split_k"] == 1 else config["split_k"] * batch * rows * columns * PARTIAL_SUM_BYTES
 
 
 def accumulator_registers(view: GemmView, config: Config) -> int:

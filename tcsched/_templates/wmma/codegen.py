@@ -1,20 +1,20 @@
 """From a problem and a config to a lowered function, and to a program."""
 
-from typing import Any
-
 import tvm
 from tvm import tirx
 
-from tcsched._configs.rules import WARP, output_tiles
-from tcsched._gpus import Gpu
+from tcsched._gpus import WARP, Gpu
 from tcsched._runtime.kernel import Config, Extent, Launch, Pointer
-from tcsched._templates.problem import Problem, Program
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.grid import output_tiles
+from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.wmma.definition import Definition
 from tcsched._templates.wmma.pipeline import lower_pipeline
 from tcsched._templates.wmma.schedule import schedule
 from tcsched._templates.wmma.tiling import Tiling
 from tcsched._toolchain.codegen import cuda_source
 from tcsched._toolchain.scheduled import device_function, flatten
+from tcsched._tvm.aliases import PrimFunc
 
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
@@ -35,7 +35,7 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     return Program(cuda_source([kernel], gpu.arch), (launch,))
 
 
-def lowered(tiling: Tiling) -> Any:
+def lowered(tiling: Tiling) -> PrimFunc:
     """A function of the run-time extents, and then of each of `tiling.accesses` as one flat array."""
     flat = flatten(schedule(Definition(tiling).function, tiling).mod["main"])
     function = flat.with_body(lower_pipeline(flat.body, tiling)).with_attr("global_symbol", "main")

@@ -1,29 +1,38 @@
 """The `mma` template's rules."""
 
-from tcsched._configs.copies import copy_registers, plan_copy
-from tcsched._configs.rules import TemplateRules, accumulator_registers, is_power_of_two
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tcsched._cost.kernels import Kernels
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.copies import copy_registers, plan_copy
+from tcsched._templates.gemm.fragments import MMA_K_BYTES, MMA_M
+from tcsched._templates.gemm.rules import accumulator_registers, is_power_of_two
+from tcsched._templates.gemm.template import GemmTemplate
+from tcsched._templates.mma import cost
 from tcsched._workloads.gemm.views import GemmView
 
-MMA_M, MMA_N = 16, 8
-MMA_K_BYTES = 32  # m16n8k16 for float16, m16n8k32 for int8
+if TYPE_CHECKING:
+    from tcsched._templates.gemm.problem import Problem
+
 MAX_K_BYTES = 512
 MAX_STAGES = 16
 _LOOP_REGISTERS = 24
 
 
-class MmaRules(TemplateRules):
+class MmaTemplate(GemmTemplate):
     name = "mma"
     version = 1
     priority = 20
 
-    def why_not(self, view: GemmView, gpu: Gpu) -> str | None:
+    def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
         if gpu.capability < 80:
             return f"mma needs cp.async and the m16n8k16 instruction, from sm_80; {gpu} is {gpu.arch}."
         return None
 
-    def tiling_fault(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+    def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
         for key in ("block_m", "block_n", "block_k", "warps_m", "warps_n"):
             if not is_power_of_two(config[key]):
                 return f"{key}={config[key]} must be a power of two."
@@ -49,3 +58,11 @@ class MmaRules(TemplateRules):
             for (access, role), key in zip(view.operands, ("block_m", "block_n"), strict=True)
         )
         return accumulator_registers(view, config) + fragments + copies + _LOOP_REGISTERS
+
+    def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
+        return cost.traits(view, gpu, configs)
+
+    def generate_gemm(self, problem: "Problem", gpu: Gpu, config: Config, name: str) -> Program:
+        from tcsched._templates.mma import codegen
+
+        return codegen.generate(problem, gpu, config, name, self.shared_bytes(problem.view, config))

@@ -1,91 +1,90 @@
-"""What a template is given, read from a compute definition, and what it gives back."""
+"""What a GEMM template's code generator is given, read from a compute definition."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tvm
 import tvm_ffi
 from tvm import te, tirx
 
 from tcsched._errors import Refused
-from tcsched._runtime.kernel import Launch
-from tcsched._templates.compute import WORKLOAD_ATTRIBUTE
+from tcsched._templates.compute import WORKLOAD_ATTRIBUTE, define, placeholders
+from tcsched._tvm.aliases import PrimExpr, Tensor, Var
 from tcsched._workloads.gemm.access import Access
 from tcsched._workloads.gemm.views import GemmView, view_of
-from tcsched._workloads.records import TensorSpec
+from tcsched._workloads.records import TensorSpec, Workload
 from tcsched._workloads.spec import as_workload
-
-
-@dataclass(frozen=True)
-class Program:
-    source: str
-    launches: tuple[Launch, ...]
 
 
 @dataclass(frozen=True)
 class Problem:
     view: GemmView
-    tensors: dict[str, Any]  # each te.Tensor by its name in the accesses: x, w, the epilogue's, and out
-    extras: tuple[Access, ...]  # what the epilogue reads beside the sum
+    tensors: dict[str, Tensor]  # each te.Tensor by its name in the accesses: x, w, the epilogue's, and out
+    extras: tuple[Access, ...]  # what the epilogue reads beside the accumulator
     out: Access  # the view's output, in the dtype that the epilogue gives
-    _body: Any
-    _variables: tuple[Any, ...]
+    _body: PrimExpr
+    _variables: tuple[PrimExpr, ...]
 
-    def epilogue(self, total: Any, extra_values: Sequence[Any]) -> Any:
-        """One output element, from its sum and the value of each of `extras` there."""
-        return substitute(self._body, self._variables, (total, *extra_values))
+    def epilogue(self, accumulator: PrimExpr, extra_values: Sequence[PrimExpr]) -> PrimExpr:
+        """One output element, from its accumulator and the value of each of `extras` there."""
+        return substitute(self._body, self._variables, (accumulator, *extra_values))
 
 
-def problem_of(output: Any) -> Problem:
-    """Read a product, and the elementwise stages that lead from it to `output`."""
-    products = [tensor for tensor in _ancestors(output) if _is_product(tensor)]
-    if len(products) != 1:
-        raise Refused(f"a schedule takes one tcsched.topi product, and {output.op.name} has {len(products)} behind it.")
-    (product,) = products
-    view = view_of(as_workload(str(product.op.attrs[WORKLOAD_ATTRIBUTE])))
-    if not tvm_ffi.structural_equal(output.shape, product.shape):
-        raise Refused(f"{output.op.name} has the shape {output.shape}, not the product's {product.shape}.")
-    reader = _EpilogueReader(view, product, [axis.var for axis in output.op.axis])
+def problem_of_workload(workload: Workload) -> Problem:
+    return problem_of(define(workload, placeholders(workload)))
+
+
+def problem_of(output: Tensor) -> Problem:
+    """Read a GEMM, and the elementwise stages that lead from it to `output`."""
+    gemms = [tensor for tensor in _ancestors(output) if _is_gemm(tensor)]
+    if len(gemms) != 1:
+        raise Refused(
+            f"a schedule takes one tcsched.topi GEMM or conv, and {output.op.name} has {len(gemms)} behind it."
+        )
+    (gemm,) = gemms
+    view = view_of(as_workload(str(gemm.op.attrs[WORKLOAD_ATTRIBUTE])))
+    if not tvm_ffi.structural_equal(output.shape, gemm.shape):
+        raise Refused(f"{output.op.name} has the shape {output.shape}, not the GEMM's {gemm.shape}.")
+    reader = _EpilogueReader(view, gemm, [axis.var for axis in output.op.axis])
     body = reader.read(output, reader.index)
     out = replace(view.out, tensor=replace(view.out.tensor, dtype=str(output.dtype)))
-    operands = list(product.op.input_tensors)
+    operands = list(gemm.op.input_tensors)
     if not all(isinstance(operand.op, te.PlaceholderOp) for operand in operands):
-        raise Refused("the product's operands must be placeholders: compute them in a kernel of their own.")
+        raise Refused("the GEMM's operands must be placeholders: compute them in a kernel of their own.")
     tensors = {"x": operands[0], "w": operands[-1], **reader.tensors, "out": output}
-    return Problem(view, tensors, tuple(reader.extras), out, body, (reader.total, *reader.extras.values()))
+    return Problem(view, tensors, tuple(reader.extras), out, body, (reader.accumulator, *reader.extras.values()))
 
 
 class _EpilogueReader:
-    """Inlines elementwise stages, leaving a variable for the sum and one for each placeholder's element."""
+    """Inlines elementwise stages, leaving a variable for the accumulator and one for each placeholder's element."""
 
-    def __init__(self, view: GemmView, product: Any, index: list[Any]) -> None:
-        self.view, self.product, self.index = view, product, index
-        self.total = tirx.Var("total", str(product.dtype))
-        self.tensors: dict[str, Any] = {}
-        self.extras: dict[Access, Any] = {}
+    def __init__(self, view: GemmView, gemm: Tensor, index: list[PrimExpr]) -> None:
+        self.view, self.gemm, self.index = view, gemm, index
+        self.accumulator = tirx.Var("accumulator", str(gemm.dtype))
+        self.tensors: dict[str, Tensor] = {}
+        self.extras: dict[Access, PrimExpr] = {}
 
-    def read(self, tensor: Any, indices: Sequence[Any]) -> Any:
-        if tensor.op.same_as(self.product.op):
+    def read(self, tensor: Tensor, indices: Sequence[PrimExpr]) -> PrimExpr:
+        if tensor.op.same_as(self.gemm.op):
             for dim, found in enumerate(self._dims(tensor, indices)):
                 if found != dim and self.view.workload.output_shape[dim] != 1:
-                    raise Refused("only elementwise stages can be fused after a product, not one that moves elements.")
-            return self.total
+                    raise Refused("only elementwise stages can be fused after a GEMM, not one that moves elements.")
+            return self.accumulator
         if isinstance(tensor.op, te.PlaceholderOp):
             return self._extra(tensor, self._dims(tensor, indices))
         if not isinstance(tensor.op, te.ComputeOp) or tensor.op.reduce_axis:
-            raise Refused(f"{tensor.op.name} is not elementwise, so it cannot be fused after a product.")
+            raise Refused(f"{tensor.op.name} is not elementwise, so it cannot be fused after a GEMM.")
         body = substitute(tensor.op.body[tensor.value_index], [axis.var for axis in tensor.op.axis], indices)
         inlined = tvm_ffi.structural_map(body, (tvm.ir.Call, self._inline))
         if any(var.same_as(own) for var in tirx.analysis.undefined_vars(inlined) for own in self.index):
-            raise Refused(f"{tensor.op.name} computes with its own index, so it cannot be fused after a product.")
+            raise Refused(f"{tensor.op.name} computes with its own index, so it cannot be fused after a GEMM.")
         return inlined
 
-    def _inline(self, call: Any) -> Any:
+    def _inline(self, call: PrimExpr) -> PrimExpr:
         is_load = getattr(call.op, "name", None) == "te.tensor_load"
         return self.read(call.args[0], list(call.args)[1:]) if is_load else call
 
-    def _dims(self, tensor: Any, indices: Sequence[Any]) -> list[int | None]:
+    def _dims(self, tensor: Tensor, indices: Sequence[PrimExpr]) -> list[int | None]:
         """The output dimension that each index follows, or None for a constant 0."""
         dims = [next((dim for dim, var in enumerate(self.index) if var.same_as(index)), None) for index in indices]
         followed = [dim for dim in dims if dim is not None]
@@ -94,7 +93,7 @@ class _EpilogueReader:
             raise Refused(f"{tensor.op.name} is not read elementwise or by broadcast, so it cannot be fused.")
         return dims
 
-    def _extra(self, tensor: Any, dims: list[int | None]) -> Any:
+    def _extra(self, tensor: Tensor, dims: list[int | None]) -> PrimExpr:
         name = next((name for name, known in self.tensors.items() if known.same_as(tensor)), None)
         if name is None:
             # Our own tensors keep their names. A user's name never reaches generated code.
@@ -108,19 +107,19 @@ class _EpilogueReader:
         return self.extras.setdefault(access, tirx.Var(name, str(tensor.dtype)))
 
 
-def _is_product(tensor: Any) -> bool:
+def _is_gemm(tensor: Tensor) -> bool:
     return isinstance(tensor.op, te.ComputeOp) and WORKLOAD_ATTRIBUTE in tensor.op.attrs
 
 
-def _ancestors(tensor: Any) -> list[Any]:
+def _ancestors(tensor: Tensor) -> list[Tensor]:
     found = [tensor]
     for known in found:
         found += [source for source in known.op.input_tensors if not any(source.op.same_as(f.op) for f in found)]
     return found
 
 
-def substitute(expression: Any, variables: Sequence[Any], values: Sequence[Any]) -> Any:
-    def replacement(var: Any) -> Any:
+def substitute(expression: PrimExpr, variables: Sequence[Var], values: Sequence[PrimExpr]) -> PrimExpr:
+    def replacement(var: Var) -> PrimExpr:
         return next((value for own, value in zip(variables, values, strict=True) if own.same_as(var)), var)
 
     return tvm_ffi.structural_map(expression, (tirx.Var, replacement))

@@ -2,35 +2,38 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
-from tcsched._configs import wgmma as plan
-from tcsched._configs.rules import WARP, output_tiles
-from tcsched._gpus import Gpu
+from tcsched._gpus import WARP, Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._templates.problem import Problem, Program
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.grid import output_tiles
+from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder, divide
-from tcsched._templates.tirx.output import assemble, product_sink
+from tcsched._templates.tirx.output import assemble, gemm_destination
 from tcsched._templates.tirx.tiles import Tile, locate_tile
+from tcsched._templates.wgmma import plan
 from tcsched._templates.wgmma.consumer import Consumer
+from tcsched._templates.wgmma.epilogue import TmaEpilogue
+from tcsched._templates.wgmma.pipeline import Pipeline
 from tcsched._templates.wgmma.producer import Producer
-from tcsched._templates.wgmma.ring import Ring
-from tcsched._templates.wgmma.writer import Writer
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.views import GemmView
 
 
-def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
-    view, rules = problem.view, plan.WgmmaRules()
-    kernel = KernelBuilder(name, rules.threads(config))
+def generate(problem: Problem, gpu: Gpu, config: Config, name: str, shared_bytes: int) -> Program:
+    view = problem.view
+    kernel = KernelBuilder(name, plan.WARPGROUP + WARP * config["warps_m"])
     # Dynamic shared memory promises less alignment than the swizzle needs.
     shared = kernel.let("aligned", (kernel.shared_memory() + (plan.SWIZZLE_ALIGNMENT - 1)) & -plan.SWIZZLE_ALIGNMENT)
-    slabs = shared + config["stages"] * plan.stage_bytes(view, config)
-    ring = Ring(kernel, shared, slabs + plan.slabs_bytes(config), config["stages"], plan.stage_bytes(view, config))
-    producer = Producer(kernel, view, config, ring)
+    staging = shared + config["stages"] * plan.stage_bytes(view, config)
+    pipeline = Pipeline(
+        kernel, shared, staging + plan.staging_bytes(config), config["stages"], plan.stage_bytes(view, config)
+    )
+    producer = Producer(kernel, view, config, pipeline)
     with kernel.when(kernel.thread == WARP):
         producer.prefetch_maps()
-    ring.set_up(writers=producer.arrivals, readers=config["warps_m"])
+    pipeline.set_up(writers=producer.arrivals, readers=config["warps_m"])
 
     warp = _uniform_warp_index(kernel)
     with kernel.when(warp < plan.WARPGROUP_WARPS):
@@ -42,18 +45,18 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     with kernel.otherwise():
         _set_registers(kernel, config, "inc", plan.register_shares(view)[1])
         consumer_warp = kernel.let("consumer_warp", warp - plan.WARPGROUP_WARPS)
-        consumer = Consumer(kernel, view, config, ring, consumer_warp // plan.WARPGROUP_WARPS)
-        writer = Writer(kernel, view, config, product_sink(problem, config), slabs, consumer_warp)
+        consumer = Consumer(kernel, view, config, pipeline, consumer_warp // plan.WARPGROUP_WARPS)
+        epilogue = TmaEpilogue(kernel, view, config, gemm_destination(problem, config), staging, consumer_warp)
         with _each_tile(kernel, view, config) as tile:
-            writer.write(tile, consumer.first_row, consumer.multiply(tile))
-        writer.drain()
+            epilogue.write(tile, consumer.first_row, consumer.multiply(tile))
+        epilogue.drain()
 
     tiles = output_tiles(view, config) * config["split_k"]
-    gemm = kernel.finish_persistent(tiles, gpu.sms, rules.shared_bytes(view, config))
+    gemm = kernel.finish_persistent(tiles, gpu.sms, shared_bytes)
     return assemble(problem, config, gpu.arch, gemm)
 
 
-def _uniform_warp_index(kernel: KernelBuilder) -> Any:
+def _uniform_warp_index(kernel: KernelBuilder) -> PrimExpr:
     """The shuffle shows ptxas that all lanes agree, so descriptors can live in uniform registers."""
     (warp,) = kernel.registers("warp", 1, "int32")
     text = "shfl.sync.idx.b32 {warp}, {own}, 0, 31, 0xffffffff;"

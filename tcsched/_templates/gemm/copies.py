@@ -17,7 +17,7 @@ class CopyKind:
     along: Role  # the index along which global memory is read in vectors
     vector: int  # elements in one load
     is_async: bool  # cp.async; otherwise the values pass through registers
-    # 8-bit tensor-core operands must have K contiguous in shared memory, so other layouts are turned on the way.
+    # 8-bit tensor-core operands must have K contiguous in shared memory, so other layouts are transposed on the way.
     transposes: bool
 
     @property

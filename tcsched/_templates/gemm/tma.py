@@ -45,7 +45,7 @@ def is_plain(access: Access, roles: tuple[Role, Role]) -> bool:
     return not access.bounds and all(access.stride(role) is not None for role in (Role.BATCH, *roles))
 
 
-def tma_fault(access: Access, roles: tuple[Role, Role]) -> str | None:
+def check_tma(access: Access, roles: tuple[Role, Role]) -> str | None:
     """Why TMA cannot move this tensor, whose matrices are indexed by `roles`."""
     name = access.tensor.name
     inner = next((role for role in roles if access.is_contiguous_along(role)), None)

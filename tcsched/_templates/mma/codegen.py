@@ -1,40 +1,39 @@
-"""The `mma` kernel: a ring of stages filled by cp.async, one barrier a K tile, the epilogue in registers."""
+"""The `mma` kernel: a multistage cp.async pipeline, one barrier a K tile, the epilogue in registers."""
 
-from typing import Any
-
-from tcsched._configs.copies import plan_copy
-from tcsched._configs.mma import MMA_K_BYTES, MMA_M, MMA_N, MmaRules
-from tcsched._configs.rules import WARP
-from tcsched._gpus import Gpu
+from tcsched._gpus import WARP, Gpu
 from tcsched._runtime.kernel import Config
-from tcsched._templates.mma.columns import ColumnRuns
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.copies import plan_copy
+from tcsched._templates.gemm.fragments import MMA_K_BYTES, MMA_M, MMA_N
+from tcsched._templates.gemm.problem import Problem
+from tcsched._templates.mma.columns import ColumnVectors
 from tcsched._templates.mma.fragments import Fragments, multiply
-from tcsched._templates.problem import Problem, Program
 from tcsched._templates.tirx import ptx
+from tcsched._templates.tirx.accumulator import QUAD, ROWS_AT_ONCE, Accumulator
 from tcsched._templates.tirx.builder import KernelBuilder, select
+from tcsched._templates.tirx.iterators import GemmIndex
 from tcsched._templates.tirx.operand_copy import OperandCopy, commit_copies, wait_for_copies
-from tcsched._templates.tirx.output import Epilogue, Runs, assemble, plane_of, product_sink
-from tcsched._templates.tirx.places import Place
-from tcsched._templates.tirx.sums import QUAD, ROWS_AT_ONCE, Sums
+from tcsched._templates.tirx.output import Epilogue, OutputIterator, assemble, gemm_destination, plane_of
 from tcsched._templates.tirx.tiles import locate_tile, tiling
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Role
 
 
-def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
-    view, rules = problem.view, MmaRules()
-    kernel = KernelBuilder(name, rules.threads(config), view.workload.dynamic)
+def generate(problem: Problem, gpu: Gpu, config: Config, name: str, shared_bytes: int) -> Program:
+    view = problem.view
+    kernel = KernelBuilder(name, WARP * config["warps_m"] * config["warps_n"], view.workload.dynamic)
     block = _Block(kernel, problem, config)
     block.fill_pipeline()
     block.multiply()
     block.write_output()
-    product = kernel.finish(tiling(view, config), view.workload.extents, rules.shared_bytes(view, config))
-    return assemble(problem, config, gpu.arch, product)
+    gemm = kernel.finish(tiling(view, config), view.workload.extents, shared_bytes)
+    return assemble(problem, config, gpu.arch, gemm)
 
 
 class _Block:
     def __init__(self, kernel: KernelBuilder, problem: Problem, config: Config) -> None:
         self.kernel, self.view, self.config = kernel, problem.view, config
-        self.sink, self.stages = product_sink(problem, config), config["stages"]
+        self.destination, self.stages = gemm_destination(problem, config), config["stages"]
         self.warp_m, self.warp_n = config["block_m"] // config["warps_m"], config["block_n"] // config["warps_n"]
         self.tile = locate_tile(kernel, self.view, config, kernel.block)
         self.lane, warp = kernel.let("lane", kernel.thread % WARP), kernel.thread // WARP
@@ -44,11 +43,11 @@ class _Block:
         a, b = self.view.operands
         a_plan = plan_copy(*a, config["block_m"], config["block_k"], kernel.threads)
         b_plan = plan_copy(*b, config["block_n"], config["block_k"], kernel.threads)
-        run_tiles = min(max(1, self.sink.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
-        self.runs = ColumnRuns(run_tiles, reorders_b=b_plan.kind.along == Role.REDUCTION)
+        vector_tiles = min(max(1, self.destination.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
+        self.vectors = ColumnVectors(vector_tiles, reorders_b=b_plan.kind.along == Role.REDUCTION)
         self.copies = (
             OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread),
-            OperandCopy(kernel, self.view, b, b_plan, self.tile, kernel.thread, self.runs.column_of_line),
+            OperandCopy(kernel, self.view, b, b_plan, self.tile, kernel.thread, self.vectors.column_of_line),
         )
         self.stage_bytes = sum(copy.nbytes for copy in self.copies)
         self.shared = kernel.shared_memory()
@@ -56,7 +55,7 @@ class _Block:
             Fragments(kernel, self.copies[0], self.lane, self.warp_row, self.warp_m),
             Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
         )
-        self.sums = Sums(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
+        self.accumulator = Accumulator(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
 
     def fill_pipeline(self) -> None:
         for stage in range(self.stages - 1):
@@ -95,7 +94,7 @@ class _Block:
                     kernel.assign(filling, reading)
                     kernel.assign(reading, select(reading == last_stage, 0, reading + self.stage_bytes))
                     self._load_fragments((step + 1) % 2, reading, 0)
-                multiply(kernel, self.sums, *(fragments.sets[step % 2] for fragments in self.fragments))
+                multiply(kernel, self.accumulator, *(fragments.sets[step % 2] for fragments in self.fragments))
             if steps % 2:
                 for fragments in self.fragments:
                     fragments.take_second_set()
@@ -104,39 +103,39 @@ class _Block:
     def write_output(self) -> None:
         kernel, tile, extent = self.kernel, self.tile, (self.config["block_m"], self.config["block_n"])
         batch, in_quad = plane_of(self.view, tile.split, tile.batch), self.lane % QUAD
-        row = Place(kernel.let("row", tile.row + self.warp_row + self.lane // QUAD))
-        column = Place(kernel.let("column", tile.column + self.warp_column + self.runs.first_column(in_quad)))
-        epilogue = Epilogue(kernel, self.view, self.sink, batch, extent)
-        out = Runs(kernel, self.view, self.sink.out, batch, extent)
+        row = GemmIndex(kernel.let("row", tile.row + self.warp_row + self.lane // QUAD))
+        column = GemmIndex(kernel.let("column", tile.column + self.warp_column + self.vectors.first_column(in_quad)))
+        epilogue = Epilogue(kernel, self.view, self.destination, batch, extent)
+        out = OutputIterator(kernel, self.view, self.destination.out, batch, extent)
         rows = range(0, self.warp_m, ROWS_AT_ONCE)
-        for first in range(0, self.warp_n // MMA_N, self.runs.tiles):
-            run_start = column + first * MMA_N
+        for first in range(0, self.warp_n // MMA_N, self.vectors.tiles):
+            vector_start = column + first * MMA_N
             for down in rows:
-                epilogue.fetch(row + down, run_start, self.runs.length)
+                epilogue.fetch(row + down, vector_start, self.vectors.length)
             for down in rows:
-                pairs = [self.sums.pair(down, first + index) for index in range(self.runs.tiles)]
-                sums = self.sums.values(self.runs.gather(kernel, pairs, in_quad))
-                out.write(row + down, run_start, epilogue.finish(row + down, run_start, sums))
+                pairs = [self.accumulator.pair(down, first + index) for index in range(self.vectors.tiles)]
+                values = self.accumulator.values(self.vectors.gather(kernel, pairs, in_quad))
+                out.write(row + down, vector_start, epilogue.finish(row + down, vector_start, values))
 
     def _has_k_tile(self, index: int) -> bool:
         return not isinstance(self.tile.k_tiles, int) or index < self.tile.k_tiles
 
-    def _operand_stages(self, stage: Any) -> tuple[Any, Any]:
+    def _operand_stages(self, stage: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         return self.shared + stage, self.shared + stage + self.copies[0].nbytes
 
-    def _requests(self, stage: Any, k_tile: Any) -> list[Any]:
+    def _requests(self, stage: PrimExpr, k_tile: PrimExpr) -> list[PrimExpr]:
         pairs = zip(self.copies, self._operand_stages(stage), strict=True)
         return [request for copy, address in pairs for request in copy.requests(address, k_tile)]
 
-    def _end_copies(self, stage: Any) -> None:
+    def _end_copies(self, stage: PrimExpr) -> None:
         for copy, address in zip(self.copies, self._operand_stages(stage), strict=True):
             copy.advance()
-            copy.deposit(address)
+            copy.store_shared(address)
 
     def _await_stage(self) -> None:
         wait_for_copies(self.kernel, self.stages - 2)
         ptx.block_barrier(self.kernel)
 
-    def _load_fragments(self, into: int, stage: Any, k_step: int) -> None:
+    def _load_fragments(self, into: int, stage: PrimExpr, k_step: int) -> None:
         for fragments, address in zip(self.fragments, self._operand_stages(stage), strict=True):
             fragments.load(into, address, k_step)

@@ -1,0 +1,81 @@
+"""`tcsched.estimate`: the time of any config that fits a GPU, whether or not a template can build it."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tcsched._configs.complete import complete_config, complete_under
+from tcsched._configs.rank import describe_tilings, estimate_seconds
+from tcsched._cost.kernels import Kernels
+from tcsched._cost.model import shipped_model
+from tcsched._errors import IllegalConfig
+from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.base import Program
+from tcsched._templates.gemm.rules import accumulator_registers
+from tcsched._templates.gemm.template import GemmTemplate
+from tcsched._templates.registry import GENERAL_TEMPLATES, template_named
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import GemmView
+from tcsched._workloads.records import Workload
+from tcsched._workloads.spec import as_workload
+
+if TYPE_CHECKING:
+    from tcsched._templates.gemm.problem import Problem
+
+_PLAIN_WORKLOAD = Matmul(m=256, n=256, k=256)  # if a template declines this, it is the GPU that it declines
+_REGISTERS_BESIDE_ACCUMULATOR = 64
+
+
+def estimate(spec: str | Workload, gpu: Any, config: Mapping[str, Any] | None = None) -> float:
+    """The cost model's estimate, in seconds, for one call of a kernel. It needs no compiler and no GPU.
+
+    A partial config is completed as `tcsched.build` completes it. A GEMM config that no template accepts, such as one
+    with a 96-row tile or a single stage, is priced as a kernel of that tiling. One that needs more shared memory or
+    threads than the GPU has is refused.
+    """
+    workload, gpu = as_workload(spec), resolve_gpu(gpu)
+    try:
+        return estimate_seconds(workload, gpu, complete_config(workload, gpu, config))
+    except IllegalConfig:
+        if not isinstance(config, Mapping):
+            raise
+        template = template_named(config["template"]) if "template" in config else _most_general_template(gpu)
+        if not (isinstance(template, GemmTemplate) and template.accepts(workload)):
+            raise
+    tiling = complete_under(_AnyTiling(template), workload, gpu, config)
+    return float(shipped_model().simulate(describe_tilings(workload, gpu, [tiling]), gpu).seconds[0])
+
+
+def _most_general_template(gpu: Gpu) -> GemmTemplate:
+    return next(template for template in GENERAL_TEMPLATES if template.why_not(_PLAIN_WORKLOAD, gpu) is None)
+
+
+class _AnyTiling(GemmTemplate):
+    """A template's rules, less all that a kernel written in its manner could do without."""
+
+    def __init__(self, template: GemmTemplate) -> None:
+        self._template = template
+        vars(self).update(name=template.name, keys=template.keys)
+
+    def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
+        return self._template.why_not(_PLAIN_WORKLOAD, gpu)
+
+    def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        return None
+
+    def check_block(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        """An accumulator that overflows the registers makes a kernel slow, not impossible."""
+        is_the_templates_own = self._template.check_tiling(view, gpu, config) is None
+        return (self._template if is_the_templates_own else self).check_resources(view, gpu, config)
+
+    def shared_bytes(self, view: GemmView, config: Config) -> int:
+        return config["stages"] * (config["block_m"] + config["block_n"]) * config["block_k"] * view.a.itemsize
+
+    def registers(self, view: GemmView, config: Config) -> int:
+        return accumulator_registers(view, config) + _REGISTERS_BESIDE_ACCUMULATOR
+
+    def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
+        return self._template.tiling_traits(view, gpu, configs)
+
+    def generate_gemm(self, problem: "Problem", gpu: Gpu, config: Config, name: str) -> Program:
+        raise IllegalConfig(f"{self.name} cannot build this tiling, only price it.")

@@ -1,0 +1,101 @@
+"""The cost traits that follow from a GEMM view and a tiling. Each template's cost.py adds its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tcsched._cost.kernels import LINE_BYTES, Kernels, filled
+from tcsched._gpus import Gpu
+from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.copies import copy_kind
+from tcsched._templates.gemm.rules import COMMON_KEYS
+from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.epilogue import SMOOTH_ACTIVATIONS
+from tcsched._workloads.gemm.access import Access, Role
+from tcsched._workloads.gemm.views import GemmView
+from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._workloads.sizes import bind
+
+FRAGMENT = 16
+_WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
+_SMOOTH_ACTIVATION_INSTRUCTIONS = 16
+_GROUP_ROWS = 8  # the usual threadblock swizzle, for kernels that are not ours
+
+
+def warp_level_share(gpu: Gpu) -> float:
+    """The share of the data sheet's peak that mma.sync reaches, where that peak is meant for wgmma or tcgen05."""
+    return _WARP_LEVEL_SHARE.get(gpu.capability, 1.0)
+
+
+def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of_peak: float) -> Kernels:
+    """Multistage kernels whose warps copy, load fragments and multiply, with nothing else in shared memory."""
+    workload, count = view.workload, len(configs)
+    knobs = np.array([[config[key] for key in COMMON_KEYS] for config in configs], float).reshape(count, 7).T
+    tile, block_k, warps, stages, split_k = knobs[:2], knobs[2], knobs[3:5], knobs[5], knobs[6]
+    batch, rows, columns, depth = view.shape
+    size = view.a.itemsize
+    kinds = [copy_kind(access, role) for access, role in view.operands]
+    runs = [
+        _run(access, kind.along, block_k if kind.along == Role.REDUCTION else side, workload)
+        for (access, _), kind, side in zip(view.operands, kinds, tile, strict=True)
+    ]
+    gathered = [access.stride(role) is None or access.stride(Role.REDUCTION) is None for access, role in view.operands]
+    distinct = [
+        min(access.tensor.nbytes_at(workload.extents), batch * extent * depth * size)
+        for access, extent in ((view.a, rows), (view.b, columns))
+    ]
+    residuals = sum(step.name == "residual" for step in workload.epilogue)
+
+    def each(value: object) -> np.ndarray:
+        return filled(value, (count,))
+
+    def pair(values: Sequence[object]) -> np.ndarray:
+        return np.stack([each(value) for value in values])
+
+    return Kernels(
+        batch=each(batch),
+        extent=pair((rows, columns)),
+        depth=each(depth),
+        itemsize=each(size),
+        operand_bytes=pair(distinct),
+        cold_share=each(1),
+        accumulator_bytes=each(itemsize(workload.accumulate)),
+        output_bytes=each(itemsize(workload.out)),
+        residual_bytes=each(itemsize(workload.out) * residuals),
+        output_instructions=each(_output_instructions(workload)),
+        tile=tile,
+        block_k=block_k,
+        warps=warps,
+        stages=stages,
+        split_k=split_k,
+        shared_bytes=stages * tile.sum(axis=0) * block_k * size,
+        fragment=pair((FRAGMENT, FRAGMENT)),
+        group_rows=each(_GROUP_ROWS),
+        vector_bytes=pair([kind.vector * size for kind in kinds]),
+        run_bytes=np.minimum(pair(runs) * size, LINE_BYTES),
+        is_async=pair([kind.is_async and gpu.capability >= 80 for kind in kinds]) * (stages > 1),
+        is_gathered=pair(gathered),
+        multicast=pair((1, 1)),
+        peak_macs_per_s=each(gpu.peak_macs_per_s(workload.accumulate) * share_of_peak),
+        barriers=each(np.where(stages == 1, 2, 1)),
+        fragment_passes=each(1),
+        stages_output=each(0),
+        is_persistent=each(0),
+        has_producer=each(0),
+        shared_mma_rows=each(0),
+    )
+
+
+def _run(access: Access, along: Role, side: np.ndarray, workload: GemmWorkload) -> np.ndarray:
+    """How many elements of a tile follow one another in memory, when it spans `side` along this index."""
+    if not access.is_contiguous_along(along):
+        return np.ones_like(side)
+    line = bind(access.sub_axes[along][-1].extent, workload.extents)
+    if access.stride(along) == 1:
+        return np.where(side >= line, np.inf, side)  # whole rows run on into each other
+    return np.minimum(side, line)
+
+
+def _output_instructions(workload: GemmWorkload) -> int:
+    costs = (_SMOOTH_ACTIVATION_INSTRUCTIONS if step.name in SMOOTH_ACTIVATIONS else 1 for step in workload.epilogue)
+    return sum(costs)
