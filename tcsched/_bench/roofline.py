@@ -1,10 +1,8 @@
 """The least time that a GPU's published peaks allow a workload."""
 
-import math
 from dataclasses import dataclass
 
 from tcsched._gpus import Gpu
-from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.records import Workload
 
 
@@ -29,15 +27,5 @@ def tensor_bytes(workload: Workload) -> int:
 
 
 def roofline_of(workload: Workload, gpu: Gpu) -> Roofline:
-    """Each element that is needed crosses the memory bus once."""
-    skipped = workload.inputs[0].nbytes_at(workload.extents) * (1 - _share_of_input_read(workload))
     peak = 2 * gpu.peak_macs_per_s(workload.accumulate)
-    return Roofline(2 * workload.macs, tensor_bytes(workload) - skipped, peak, gpu.dram_gb_per_s * 1e9)
-
-
-def _share_of_input_read(workload: Workload) -> float:
-    """A stride longer than the kernel steps over pixels."""
-    if not isinstance(workload, Conv) or workload.transposed:
-        return 1
-    sides = zip(workload.output_image, workload.kernel, workload.image, strict=True)
-    return math.prod(min(1, positions * taps / size) for positions, taps, size in sides)
+    return Roofline(2 * workload.macs, workload.least_bytes, peak, gpu.dram_gb_per_s * 1e9)

@@ -114,7 +114,7 @@ def _vendor_times(workload: Workload) -> dict[str, Any]:
         "vendor": vendor.library,
         "vendor_seconds": vendor.timing.seconds,
         "vendor_spread": vendor.timing.spread,
-        "vendor_product_seconds": vendor.product_timing.seconds,
+        "vendor_product_seconds": vendor.gemm_timing.seconds,
     }
 
 

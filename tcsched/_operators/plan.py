@@ -23,11 +23,10 @@ from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import LoadedKernel
 from tcsched._workloads.dtypes import BITS
-from tcsched._workloads.epilogue import Step, parse_epilogue
-from tcsched._workloads.records import Workload
+from tcsched._workloads.epilogue import BIAS, Step, parse_epilogue
+from tcsched._workloads.gemm.workload import GemmWorkload
 
 TENSORS = ("x", "w", "bias", "residual", "scale", "out")  # the order in which a call lists them
-_ARGUMENT_OF_STEP = {"bias": "bias", "residual": "residual", "scale": "scale", "requantize": "scale"}
 _EMULATED_GPU = GPUS["a100"]
 
 Launcher = Callable[[Sequence[int], Any], None]  # takes the addresses and the stream
@@ -50,7 +49,7 @@ class Options(NamedTuple):
 class Call:
     """A legal call, not yet compiled."""
 
-    workload: Workload
+    workload: GemmWorkload
     reading: Reading
     names: tuple[str, ...]  # the argument that each of the kernel's inputs comes from
 
@@ -78,8 +77,9 @@ def check_call(options: Options, layouts: Mapping[str, Layout]) -> Call:
     dtypes = {"dtype": layouts["x"].dtype, "weight_dtype": layouts["w"].dtype, "out": out_dtype}
     dtypes = {key: _dtype_name(dtype) for key, dtype in {**dtypes, "accumulate": options.accumulate}.items() if dtype}
     workload = from_text_keys(reading.op, {**reading.keys, **dtypes, "epilogue": "+".join(map(str, steps))})
+    assert isinstance(workload, GemmWorkload)
     require_legal(workload)
-    names = ("x", "w", *(_ARGUMENT_OF_STEP[step.name] for step in steps if step.takes_tensor))
+    names = ("x", "w", *(step.operand.argument for step in steps if step.operand))
     for name, tensor in zip((*names[2:], "out"), (*workload.inputs[2:], workload.output), strict=True):
         if name in layouts:
             _check_tensor(name, layouts[name], tensor.dtype, reading, workload)
@@ -127,9 +127,9 @@ def _epilogue(text: str | None, layouts: Mapping[str, Layout]) -> tuple[Step, ..
     if not isinstance(text, str | None):
         raise Refused(f"epilogue is a string, such as 'bias+relu', not {text!r}.")
     steps = parse_epilogue(text or "")
-    if "bias" in layouts and Step("bias") not in steps:
+    if "bias" in layouts and not any(step.operand is BIAS for step in steps):
         steps = (Step("bias"), *steps)
-    taken = [_ARGUMENT_OF_STEP[step.name] for step in steps if step.takes_tensor]
+    taken = [step.operand.argument for step in steps if step.operand]
     for name in ("bias", "residual", "scale"):
         if taken.count(name) > 1:
             raise Refused(f"epilogue={text!r} takes {name} twice, and a call has one. Use tcsched.build for it.")
@@ -145,7 +145,7 @@ def _dtype_name(dtype: Any) -> str:
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
 
 
-def _check_tensor(name: str, layout: Layout, dtype: str, reading: Reading, workload: Workload) -> None:
+def _check_tensor(name: str, layout: Layout, dtype: str, reading: Reading, workload: GemmWorkload) -> None:
     shape, order = reading.out_shape, reading.out_order
     if name not in ("residual", "out"):
         # The workload counts axes in the order of memory, and may have merged the leading ones.

@@ -16,17 +16,13 @@ from tcsched._runtime.arguments import POISON
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.kernel import Kernel
 from tcsched._workloads.dtypes import is_integer
-from tcsched._workloads.gemm.points import allowed_range_at, spread_points
-from tcsched._workloads.gemm.reference import allowed_range
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import TensorSpec, Workload
 from tcsched._workloads.samples import Draw, outside_range, sample_inputs
 
 # About a second of the emulator or of NumPy, for each input.
 MACS_AT_MOST = 2**30
 _ELEMENTS_AT_MOST = 2**23
-_SAMPLE_SIDE = 256  # on a GPU, this many positions by this many channels are compared
+_SAMPLE_SIDE = 256  # on a GPU, the square of this many outputs are compared
 _PERIOD = 1_000_003  # a prime, so that no slip of a power of two lands on the same values
 
 
@@ -93,12 +89,12 @@ def _elements(tensor: TensorSpec) -> int:
 def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: bool, seed: int, macs: int) -> int:
     """Run once, and give the number of outputs that were compared. Raises Failed if one is wrong."""
     workload = kernel.workload.at(**extents)
-    tiles = Tiles(view_of(workload), kernel.config)
+    tiles = workload.tiles(kernel.config)
     cost = tiles.count * tiles.macs_each if device == "emulator" else workload.macs
     if cost <= macs and sum(map(_elements, (*workload.inputs, workload.output))) <= _ELEMENTS_AT_MOST:
         inputs, low, high = _whole_case(workload, exact, seed)
-        if fault := outside_range(call_kernel(kernel, inputs, device), low, high):
-            raise Failed(fault)
+        if wrong := outside_range(call_kernel(kernel, inputs, device), low, high):
+            raise Failed(wrong)
         return low.size
     if device == "emulator":
         # A pack carries this module, but not the emulator.
@@ -108,7 +104,7 @@ def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: boo
         inputs = sample_inputs(workload, exact=exact, seed=seed, make=lazy_random)
         sample = run_sample(kernel, tiles, extents, inputs, macs=macs, seed=seed + exact)
         output, points = sample.output, sample.points
-        low, high = allowed_range_at(workload, inputs, points, exact=exact)
+        low, high = workload.allowed_range_at(inputs, points, exact=exact)
     else:
         inputs, points, low, high = _sampled_case(workload, exact, seed)
         output = call_kernel(kernel, inputs, device)
@@ -121,7 +117,7 @@ def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: boo
 @functools.lru_cache(maxsize=4)
 def _whole_case(workload: Workload, exact: bool, seed: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     inputs = sample_inputs(workload, exact=exact, seed=seed)
-    return inputs, *allowed_range(workload, inputs, exact=exact)
+    return inputs, *workload.allowed_range(inputs, exact=exact)
 
 
 @functools.lru_cache(maxsize=2)
@@ -129,8 +125,8 @@ def _sampled_case(
     workload: Workload, exact: bool, seed: int
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
     inputs = large_inputs(workload, exact=exact, seed=seed)
-    points = spread_points(workload, _SAMPLE_SIDE, seed + exact)
-    return inputs, points, *allowed_range_at(workload, inputs, points, exact=exact)
+    points = workload.sample_points(_SAMPLE_SIDE, seed + exact)
+    return inputs, points, *workload.allowed_range_at(inputs, points, exact=exact)
 
 
 def _require_written(output: np.ndarray) -> None:
@@ -145,5 +141,5 @@ def _require_written(output: np.ndarray) -> None:
 
 def _require_within(output: np.ndarray, points: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
     where = np.unravel_index(points, output.shape)
-    if fault := outside_range(output[where], low, high, where):
-        raise Failed(fault)
+    if wrong := outside_range(output[where], low, high, where):
+        raise Failed(wrong)

@@ -1,4 +1,4 @@
-"""Running a few blocks of a large kernel in the emulator, and knowing which outputs they owe.
+"""Running a few blocks of a large kernel in the emulator, and knowing which outputs they must write.
 
 The order in which a template hands out tiles is its own affair, so the tiles are read from what the blocks wrote. Only
 the ends are demanded: the first and the last tile must be among them.
@@ -13,8 +13,7 @@ import numpy as np
 from tcsched._errors import Failed
 from tcsched._runtime.emulated import Emulation, emulate
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Kernel
-from tcsched._workloads.gemm.conv import Conv
-from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.tiles import OutputTiles
 from tcsched.emulator._sampling import sample_blocks
 
 _FEWEST_TILES, _MOST_TILES = 4, 24
@@ -27,34 +26,39 @@ class Sample:
 
 
 def run_sample(
-    kernel: Kernel, tiles: Tiles, extents: Mapping[str, int], inputs: Sequence[np.ndarray], *, macs: int, seed: int
+    kernel: Kernel,
+    tiles: OutputTiles,
+    extents: Mapping[str, int],
+    inputs: Sequence[np.ndarray],
+    *,
+    macs: int,
+    seed: int,
 ) -> Sample:
     """Run whole tiles worth about `macs` multiply-accumulates. Raises Failed if they leave an output unwritten."""
     count = min(max(macs // tiles.macs_each, _FEWEST_TILES), _MOST_TILES)
     slots = np.union1d(sample_blocks(tiles.grid[::-1], count, seed), [0, tiles.count - 1])
     kernel = _with_short_blocks(kernel, tiles, extents, macs // count)
-    if kernel.config["split_k"] == 1:
+    if tiles.splits == 1:
         emulation = _emulate(kernel, inputs, slots)
-        found = tiles.holding(tiles.cells_at(emulation.runs[0].written(emulation.output)))
+        found = tiles.holding_outputs(emulation.runs[0].written(emulation.output))
     else:
         emulation, found = _emulate_split(kernel, tiles, inputs, slots)
-    # A transposed convolution may have tiles that lie wholly outside its output.
-    if len(found) < len(slots) and not (isinstance(kernel.workload, Conv) and kernel.workload.transposed):
+    if len(found) < len(slots) and not tiles.may_be_empty:
         raise Failed(f"the blocks of {len(slots)} tiles wrote to only {len(found)}")
-    owed = tiles.outputs_at(tiles.cells_of(np.union1d(found, [0, tiles.count - 1])))
-    missing = np.setdiff1d(owed, emulation.runs[-1].written(emulation.output), assume_unique=True)
+    expected = tiles.outputs_of(np.union1d(found, [0, tiles.count - 1]))
+    missing = np.setdiff1d(expected, emulation.runs[-1].written(emulation.output), assume_unique=True)
     if len(missing):
         first = list(map(int, np.unravel_index(missing[0], emulation.output.shape)))
-        raise Failed(f"{len(missing)} of {len(owed)} sampled outputs were not written; the first is at {first}")
-    return Sample(emulation.output, owed)
+        raise Failed(f"{len(missing)} of {len(expected)} sampled outputs were not written; the first is at {first}")
+    return Sample(emulation.output, expected)
 
 
-def _with_short_blocks(kernel: Kernel, tiles: Tiles, extents: Mapping[str, int], macs_a_block: int) -> Kernel:
+def _with_short_blocks(kernel: Kernel, tiles: OutputTiles, extents: Mapping[str, int], macs_a_block: int) -> Kernel:
     """A persistent kernel strides over the tiles by its grid's size, so in a wider grid each block has less to do.
 
     The widest grid still gives its first block two tiles, so the step from one tile to the next is run.
     """
-    launch, parts = kernel.launches[0], tiles.count * kernel.config["split_k"]
+    launch, parts = kernel.launches[0], tiles.count * tiles.splits
     blocks = math.prod(launch.grid_at(extents))
     if blocks >= parts or "%nctaid.x" not in kernel.ptx or tiles.count * tiles.macs_each <= blocks * macs_a_block:
         return kernel
@@ -77,16 +81,11 @@ def _emulate(
 
 
 def _emulate_split(
-    kernel: Kernel, tiles: Tiles, inputs: Sequence[np.ndarray], slots: np.ndarray
+    kernel: Kernel, tiles: OutputTiles, inputs: Sequence[np.ndarray], slots: np.ndarray
 ) -> tuple[Emulation, np.ndarray]:
-    """Every part of each chosen tile's sum, and then the blocks of the second launch that add those parts up.
-
-    The workspace is [part, batch, row, column], and the second launch covers its cells in rising order.
-    """
-    shape = tiles.view.shape[:3]
-    parts = slots + tiles.count * np.arange(kernel.config["split_k"])[:, None]
+    """Every split of each chosen tile, and then the blocks of the second launch that reduce their results."""
+    parts = slots + tiles.count * np.arange(tiles.splits)[:, None]
     probe = _emulate(kernel, inputs, parts[0])
-    sums = probe.runs[0].written(probe.workspace)[::PARTIAL_SUM_BYTES] // PARTIAL_SUM_BYTES
-    found = tiles.holding(np.unravel_index(sums % math.prod(shape), shape))
-    shares = np.ravel_multi_index(tiles.cells_of(found), shape) / math.prod(shape)
-    return _emulate(kernel, inputs, parts, shares), found
+    partials = probe.runs[0].written(probe.workspace)[::PARTIAL_SUM_BYTES] // PARTIAL_SUM_BYTES
+    found = tiles.holding_partials(partials)
+    return _emulate(kernel, inputs, parts, tiles.reduced_at(found)), found

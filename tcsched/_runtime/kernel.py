@@ -124,12 +124,7 @@ class Kernel:
     @property
     def notes(self) -> tuple[str, ...]:
         """What about this kernel bears on its numerical results."""
-        applies = {
-            "tensor core": True,
-            "reduced-precision reduction": self.workload.accumulate == "float16",
-            "split reduction": self.config["split_k"] > 1,
-        }
-        return tuple(note for note in applies if applies[note])
+        return self.workload.notes(self.config)
 
     @property
     def cubin_hash(self) -> str:

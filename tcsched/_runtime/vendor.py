@@ -1,7 +1,7 @@
 """The same workload on cuBLAS or cuDNN, through PyTorch, timed by the method that times our kernels.
 
-PyTorch gets the layout that the workload has, sums in float32 as we do, and picks its own fastest algorithm. What it
-cannot fuse runs as further kernels, so the time of the bare product is given as well.
+PyTorch gets the layout that the workload has, accumulates in float32 as we do, and picks its fastest algorithm. What it
+cannot fuse runs as further kernels, so the time of the bare GEMM is given as well.
 """
 
 import contextlib
@@ -17,9 +17,10 @@ from tcsched._errors import Failed
 from tcsched._runtime.check import large_inputs
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.timing import Call, Timing, time_calls
-from tcsched._workloads.epilogue import Step
+from tcsched._workloads.epilogue import BIAS, Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
 
 
@@ -28,20 +29,22 @@ class VendorTiming:
     library: str  # "cuBLAS" or "cuDNN"
     torch_version: str
     timing: Timing  # with the epilogue
-    product_timing: Timing  # without it
+    gemm_timing: Timing  # without it
 
 
 def why_no_vendor(workload: Workload) -> str | None:
     """Why PyTorch has nothing that computes the same; None if it has."""
+    if not isinstance(workload, GemmWorkload):
+        return f"no PyTorch call is known for {workload.op}"
     if workload.accumulate == "float16":
-        return "PyTorch has no call that sums in float16"
+        return "PyTorch has no call that accumulates in float16"
     if workload.dtype == "int8":
         if not isinstance(workload, Matmul) or workload.b is not None:
-            return "PyTorch's only int8 product on a GPU is a 2-D one"
+            return "PyTorch's only int8 matmul on a GPU is a 2-D one"
         if workload.m <= 16 or workload.n % 8 or workload.k % 8:
-            return "PyTorch's int8 product needs m above 16, and n and k in multiples of 8"
+            return "PyTorch's int8 matmul needs m above 16, and n and k in multiples of 8"
     elif workload.out != workload.dtype:
-        return f"PyTorch would round the sums to {workload.dtype}"
+        return f"PyTorch would round the accumulator to {workload.dtype}"
     if isinstance(workload, Conv) and workload.pad[: workload.rank] != workload.pad[workload.rank :]:
         return "PyTorch pads both sides alike"
     return None
@@ -62,10 +65,11 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
         return None
     import torch
 
+    assert isinstance(workload, GemmWorkload)
     device = open_device()
     arrays = large_inputs(workload, exact=False)
 
-    def timed(variant: Workload) -> Timing:
+    def timed(variant: GemmWorkload) -> Timing:
         def call_on_copy(_: int) -> Call:
             return torch_call(variant, arrays[: len(variant.inputs)], "cuda")
 
@@ -82,24 +86,25 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
     return VendorTiming("cuDNN" if isinstance(workload, Conv) else "cuBLAS", str(torch.__version__), timing, bare)
 
 
-def torch_call(workload: Workload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
+def torch_call(workload: GemmWorkload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
     """A call that computes the workload in PyTorch, on copies of `arrays`. Layouts are converted before, not in it."""
     import torch
 
     x, w, *extras = (torch.tensor(array, device=device) for array in arrays)
     steps = list(workload.epilogue)
-    fuses_bias = workload.dtype == "float16" and workload.op != "batch_matmul" and steps[:1] == [Step("bias")]
+    starts_with_bias = bool(steps) and steps[0].operand is BIAS
+    fuses_bias = starts_with_bias and workload.dtype == "float16" and workload.op != "batch_matmul"
     bias = extras.pop(0) if fuses_bias else None
-    product = _conv(workload, x, w, bias) if isinstance(workload, Conv) else _matmul(workload, x, w, bias)
+    gemm = _conv(workload, x, w, bias) if isinstance(workload, Conv) else _matmul(workload, x, w, bias)
     trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
     tensors = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras)
     rest = [(step, next(tensors) if step.takes_tensor else None) for step in steps[fuses_bias:]]
     out_dtype = getattr(torch, workload.out)
 
     def call() -> Any:
-        value = product()
+        value = gemm()
         for step, tensor in rest:
-            value = _apply(step, value, tensor)
+            value = TORCH_STEPS[step.name](value, tensor, step)
         return value.to(out_dtype)
 
     return call
@@ -116,32 +121,36 @@ def _matmul(matmul: Workload, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
 
 
 def _conv(conv: Conv, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
-    from torch.nn import functional
-
     w = w.permute([conv.kernel_layout.index(letter) for letter in ("IO" if conv.transposed else "OI") + conv.spatial])
     w = w.movedim(1, -1).contiguous().movedim(-1, 1) if conv.channels_last else w.contiguous()
     x = x.movedim(conv.channel_axis, 1)
     window = {"stride": conv.stride, "padding": conv.pad[: conv.rank], "dilation": conv.dilation, "groups": conv.groups}
     if conv.transposed:
         window["output_padding"] = conv.output_pad
-    function = getattr(functional, f"conv{'_transpose' if conv.transposed else ''}{conv.rank}d")
+    function = getattr(_functional(), f"conv{'_transpose' if conv.transposed else ''}{conv.rank}d")
     return lambda: function(x, w, bias, **window).movedim(1, conv.channel_axis)
 
 
-def _apply(step: Step, value: Any, tensor: Any) -> Any:
+def _functional() -> Any:
     from torch.nn import functional
 
-    if step.name in ("bias", "residual"):
-        return value.add_(tensor)
-    if step.name == "scale":
-        return value * (step.args[0] if tensor is None else tensor)
-    if step.name == "requantize":
-        return (value * tensor).round_().add_(step.zero_point).clamp_(-128, 127)
-    if step.name == "clip":
-        return value.clamp_(*(step.args if value.is_floating_point() else map(int, step.args)))
-    if step.name.startswith("gelu"):
-        return functional.gelu(value, approximate="none" if step.name == "gelu" else "tanh")
-    return functional.silu(value, inplace=True) if step.name == "silu" else getattr(value, f"{step.name}_")()
+    return functional
+
+
+# Each takes the running value, which it may overwrite, the step's tensor or None, and the step.
+TORCH_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
+    "bias": lambda value, bias, _: value.add_(bias),
+    "residual": lambda value, residual, _: value.add_(residual),
+    "relu": lambda value, *_: value.relu_(),
+    "gelu": lambda value, *_: _functional().gelu(value),
+    "gelu_tanh": lambda value, *_: _functional().gelu(value, approximate="tanh"),
+    "silu": lambda value, *_: _functional().silu(value, inplace=True),
+    "sigmoid": lambda value, *_: value.sigmoid_(),
+    "tanh": lambda value, *_: value.tanh_(),
+    "clip": lambda value, _, step: value.clamp_(*(step.args if value.is_floating_point() else map(int, step.args))),
+    "scale": lambda value, factor, step: value * (step.args[0] if factor is None else factor),
+    "requantize": lambda value, factor, step: (value * factor).round_().add_(step.zero_point).clamp_(-128, 127),
+}
 
 
 @contextlib.contextmanager

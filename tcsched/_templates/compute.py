@@ -10,10 +10,11 @@ from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import bind
 
-WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the product's stage, with the workload's spec
+WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the GEMM's stage, with the workload's spec
 
 
 def placeholders(workload: Workload) -> list[Any]:
@@ -26,17 +27,18 @@ def placeholders(workload: Workload) -> list[Any]:
 
 def define(workload: Workload, tensors: Sequence[Any]) -> Any:
     """The output of `workload`, given a tensor for each of its inputs."""
+    assert isinstance(workload, GemmWorkload)
     x, w, *extras = tensors
     if isinstance(workload, Matmul):
         shape, term = _matmul(workload, x, w)
     else:
         assert isinstance(workload, Conv)
         shape, term = _conv(workload, x, w)
-    product = te.compute(shape, term, name="product", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
+    gemm = te.compute(shape, term, name="gemm", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
 
     def finish(*index: Any) -> Any:
         values = (extra[index[workload.channel_axis]] if len(extra.shape) == 1 else extra(*index) for extra in extras)
-        return _epilogue(workload, product(*index), values)
+        return _epilogue(workload, gemm(*index), values)
 
     return te.compute(shape, finish, name="out")
 
@@ -82,32 +84,26 @@ def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
     return [x.shape[0], *conv.output_shape[1:]], term
 
 
-def _epilogue(workload: Workload, total: Any, tensor_values: Iterator[Any]) -> Any:
-    value = total if is_integer(workload.accumulate) else total.astype("float32")
+def _epilogue(workload: GemmWorkload, accumulator: Any, tensor_values: Iterator[Any]) -> Any:
+    value = accumulator if is_integer(workload.accumulate) else accumulator.astype("float32")
     for step in workload.epilogue:
-        if step.leaves_integers:
+        if step.kind.gives is not None:  # a step that changes the domain computes in float32
             value = value.astype("float32")
         operand = next(tensor_values).astype(value.ty.dtype) if step.takes_tensor else None
-        value = _step(step, value, operand)
+        value = TIR_STEPS[step.name](value, operand, step)
     return value.astype(workload.out)
 
 
-def _step(step: Step, value: Any, operand: Any) -> Any:
-    if step.name in ("bias", "residual"):
-        return value + operand
-    if step.name == "scale":
-        # TVM's `*` would fold a factor of zero, and the product would vanish with it.
-        return tirx.Mul(value, tirx.const(step.args[0], "float32") if operand is None else operand)
-    if step.name == "requantize":
-        # Saturating first keeps the conversion defined, whatever the multiplier.
-        zero = step.zero_point
-        saturated = tirx.min(tirx.max(value * operand, -128.0 - zero), 127.0 - zero)
-        return tirx.nearbyint(saturated).astype("int32") + zero
-    if step.name == "relu":
-        return _clamped(value, 0, None)
-    if step.name == "clip":
-        return _clamped(value, *step.args)
-    return _ACTIVATIONS[step.name](value)
+def _scale(value: Any, factor: Any, step: Step) -> Any:
+    # TVM's `*` would fold a factor of zero, and the GEMM would vanish with it.
+    return tirx.Mul(value, tirx.const(step.args[0], "float32") if factor is None else factor)
+
+
+def _requantize(value: Any, factor: Any, step: Step) -> Any:
+    # Saturating first keeps the conversion defined, whatever the multiplier.
+    zero = step.zero_point
+    saturated = tirx.min(tirx.max(value * factor, -128.0 - zero), 127.0 - zero)
+    return tirx.nearbyint(saturated).astype("int32") + zero
 
 
 def _clamped(value: Any, low: float, high: float | None) -> Any:
@@ -125,10 +121,17 @@ def _sigmoid(value: Any) -> Any:
     return 1.0 / (1.0 + tirx.exp(-value))
 
 
-_ACTIVATIONS: dict[str, Callable[[Any], Any]] = {
-    "gelu": lambda v: 0.5 * v * (1.0 + tirx.erf(v * math.sqrt(0.5))),
-    "gelu_tanh": lambda v: 0.5 * v * (1.0 + tirx.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))),
-    "silu": lambda v: v * _sigmoid(v),
-    "sigmoid": _sigmoid,
-    "tanh": tirx.tanh,
+# Each takes the running value, the element of the step's tensor or None, and the step.
+TIR_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
+    "bias": lambda v, bias, _: v + bias,
+    "residual": lambda v, residual, _: v + residual,
+    "relu": lambda v, *_: _clamped(v, 0, None),
+    "gelu": lambda v, *_: 0.5 * v * (1.0 + tirx.erf(v * math.sqrt(0.5))),
+    "gelu_tanh": lambda v, *_: 0.5 * v * (1.0 + tirx.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v * v * v))),
+    "silu": lambda v, *_: v * _sigmoid(v),
+    "sigmoid": lambda v, *_: _sigmoid(v),
+    "tanh": lambda v, *_: tirx.tanh(v),
+    "clip": lambda v, _, step: _clamped(v, *step.args),
+    "scale": _scale,
+    "requantize": _requantize,
 }

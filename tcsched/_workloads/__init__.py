@@ -1,1 +1,1 @@
-"""What to compute: records, spec strings, implicit-GEMM views and NumPy references. No TVM."""
+"""What to compute: the workload interface, spec strings, and a folder for each family of operators. No TVM."""

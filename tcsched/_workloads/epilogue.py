@@ -1,86 +1,202 @@
-"""Epilogue steps: the elementwise work between a product's sum and its output.
+"""Epilogue steps: the elementwise work between a GEMM's accumulator and its output.
 
-The running value is float32 for float16 operands. For int8 operands it is int32 until `scale` or `requantize`.
-
-| Step | Tensor | Meaning |
-|---|---|---|
-| `bias` | one value a channel | add it |
-| `residual` | the output's shape | add it |
-| `scale` | float32, one value a channel | multiply by it |
-| `scale(c)` | | multiply by the constant |
-| `clip(low:high)` | | clamp |
-| `relu`, `gelu`, `gelu_tanh`, `silu`, `sigmoid`, `tanh` | | the activation |
-| `requantize`, `requantize(zero_point)` | float32, one value a channel | multiply, round, add, saturate to int8 |
+All that is known about a step is its record in `STEP_KINDS`. A new one also needs an entry in the tables that spell
+it in TIR, PyTorch and Relax, and the tests name any table that lacks it.
 """
 
+import enum
 import math
 import re
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tcsched._errors import Refused, unknown
+from tcsched._workloads import step_math
+from tcsched._workloads.dtypes import is_integer
+from tcsched._workloads.step_math import Bounded, Constants, ErrorBound, Reference
 
-SMOOTH_ACTIVATIONS = ("gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+MAX_STEPS = 16
+MAX_ACTIVATIONS = 3  # each one uses its input several times, so the expression grows as their power
 
-_ARGUMENT_COUNTS = {
-    "bias": (0,),
-    "residual": (0,),
-    "relu": (0,),
-    **dict.fromkeys(SMOOTH_ACTIVATIONS, (0,)),
-    "clip": (2,),
-    "scale": (0, 1),
-    "requantize": (0, 1),
-}
-_USAGE = {
-    "clip": "clip(LOW:HIGH)",
-    "scale": "scale or scale(FACTOR)",
-    "requantize": "requantize or requantize(ZERO_POINT)",
-}
 _STEP = re.compile(r"(\w+)\s*(?:\((.*)\))?")
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^(]*\))")
 _FLOAT32_MAX = 3.4028235e38
-MAX_STEPS = 16
-MAX_ACTIVATIONS = 3  # each one uses its input several times, so the expression grows as their power
+_GELU_SLOPE = 1.13  # its greatest
+
+
+class Domain(enum.IntEnum):
+    """What the running value is. An epilogue starts at one of the first two, and only ever moves on."""
+
+    INT32 = 0
+    FLOAT32 = 1
+    INT8 = 2
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor that steps read."""
+
+    argument: str  # its keyword in the operator functions
+    per_channel: bool  # or else it has the output's shape
+    is_multiplier: bool = False
+
+    def dtype(self, domain: Domain, out: str) -> str:
+        """Its dtype where the running value is in `domain`, in a workload whose output is `out`."""
+        if self.is_multiplier:
+            return "float32"
+        if domain == Domain.INT32:
+            return "int32"
+        return "float32" if self.per_channel and is_integer(out) else out
+
+
+BIAS = Operand("bias", per_channel=True)
+RESIDUAL = Operand("residual", per_channel=False)
+SCALE = Operand("scale", per_channel=True, is_multiplier=True)
+
+
+@dataclass(frozen=True)
+class StepKind:
+    reference: Reference
+    error: ErrorBound
+    instructions: int = 1  # for one output, in the cost model
+    is_activation: bool = False
+    operand: Operand | None = None
+    # The dtype rule: the domains that it may follow, and the one that it moves the value to.
+    accepts: tuple[Domain, ...] = (Domain.INT32, Domain.FLOAT32)
+    gives: Domain | None = None
+    # The constants between its brackets: each way to name them, and why some values of them are refused.
+    signatures: tuple[tuple[str, ...], ...] = ((),)
+    check_constants: Callable[[Constants], str | None] = lambda _: None
+    default_constants: Constants = ()  # left out of the canonical spec
+    constant_replaces_operand: bool = False
+    constants_are_bounds: bool = False  # they are compared with the running value, in its dtype
+
+
+def _smooth(function: Callable[[np.ndarray], np.ndarray], *, slope: float = _GELU_SLOPE, saturates: bool) -> StepKind:
+    return StepKind(
+        reference=lambda value, *_: function(value),
+        error=step_math.smooth_error(slope, saturates=saturates),
+        instructions=16,
+        is_activation=True,
+        accepts=(Domain.FLOAT32,),
+    )
+
+
+def _check_bounds(bounds: Constants) -> str | None:
+    return "has its low bound above its high one" if bounds[0] > bounds[1] else None
+
+
+def _check_zero_point(constants: Constants) -> str | None:
+    return None if constants[0] in range(-128, 128) else "needs a whole zero point from -128 to 127"
+
+
+STEP_KINDS: dict[str, StepKind] = {
+    "bias": StepKind(lambda value, bias, _: value + bias, step_math.add_error, operand=BIAS),
+    "residual": StepKind(lambda value, residual, _: value + residual, step_math.add_error, operand=RESIDUAL),
+    "relu": StepKind(
+        lambda value, *_: np.maximum(value, 0), step_math.clamp_error, is_activation=True, accepts=tuple(Domain)
+    ),
+    "gelu": _smooth(step_math.gelu, saturates=False),
+    "gelu_tanh": _smooth(step_math.gelu_tanh, saturates=False),
+    "silu": _smooth(lambda value: value * step_math.sigmoid(value), saturates=False),
+    "sigmoid": _smooth(step_math.sigmoid, saturates=True),
+    "tanh": _smooth(np.tanh, saturates=True),
+    "clip": StepKind(
+        lambda value, _, bounds: np.clip(value, bounds[0], bounds[1]),
+        step_math.clamp_error,
+        is_activation=True,
+        accepts=tuple(Domain),
+        signatures=(("LOW", "HIGH"),),
+        check_constants=_check_bounds,
+        constants_are_bounds=True,
+    ),
+    "scale": StepKind(
+        lambda value, factor, _: value * factor,
+        step_math.multiply_error,
+        operand=SCALE,
+        gives=Domain.FLOAT32,
+        signatures=((), ("FACTOR",)),
+        constant_replaces_operand=True,
+    ),
+    "requantize": StepKind(
+        step_math.requantize,
+        step_math.requantize_error,
+        operand=SCALE,
+        gives=Domain.INT8,
+        signatures=((), ("ZERO_POINT",)),
+        check_constants=_check_zero_point,
+        default_constants=(0,),
+    ),
+}
+SMOOTH_ACTIVATIONS = tuple(name for name, kind in STEP_KINDS.items() if Domain.INT32 not in kind.accepts)
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
-    args: tuple[float, ...] = ()
+    args: Constants = ()
 
     def __post_init__(self) -> None:
-        if self.name not in _ARGUMENT_COUNTS:
-            raise Refused(unknown("epilogue step", self.name, _ARGUMENT_COUNTS))
-        if len(self.args) not in _ARGUMENT_COUNTS[self.name]:
-            raise Refused(f"epilogue step {self.name} is written {_USAGE.get(self.name, self.name)}.")
+        if self.name not in STEP_KINDS:
+            raise Refused(unknown("epilogue step", self.name, STEP_KINDS))
+        if len(self.args) not in map(len, self.kind.signatures):
+            usage = " or ".join(_written(self.name, names) for names in self.kind.signatures)
+            raise Refused(f"epilogue step {self.name} is written {usage}.")
         if not all(abs(arg) <= _FLOAT32_MAX for arg in self.args):
             raise Refused(f"{self.name} needs finite float32 numbers, not {self.args}.")
-        if self.name == "clip" and self.args[0] > self.args[1]:
-            raise Refused(f"{self} has its low bound above its high one.")
-        if self.name == "requantize" and self.args and self.args[0] not in range(-128, 128):
-            raise Refused(f"{self} needs a whole zero point from -128 to 127.")
+        if self.args and (reason := self.kind.check_constants(self.args)):
+            raise Refused(f"{self} {reason}.")
         # Kernels compute in float32, so constants that round alike are one workload.
-        args = () if (self.name, self.args) == ("requantize", (0,)) else tuple(map(self._as_used, self.args))
+        args = () if self.args == self.kind.default_constants else tuple(map(self._as_used, self.args))
         object.__setattr__(self, "args", args)
 
     def _as_used(self, arg: float) -> float:
-        may_clamp_int32 = self.name == "clip" and float(arg).is_integer() and abs(arg) < 2**31
+        may_clamp_int32 = self.kind.constants_are_bounds and float(arg).is_integer() and abs(arg) < 2**31
         return arg + 0.0 if may_clamp_int32 else _as_float32(arg)
 
     def __str__(self) -> str:
-        return f"{self.name}({':'.join(map(_shortest, self.args))})" if self.args else self.name
+        return _written(self.name, [_shortest(arg) for arg in self.args])
+
+    @property
+    def kind(self) -> StepKind:
+        return STEP_KINDS[self.name]
+
+    @property
+    def operand(self) -> Operand | None:
+        return None if self.args and self.kind.constant_replaces_operand else self.kind.operand
 
     @property
     def takes_tensor(self) -> bool:
-        return self.name in ("bias", "residual", "requantize") or (self.name == "scale" and not self.args)
-
-    @property
-    def leaves_integers(self) -> bool:
-        return self.name in ("scale", "requantize")
+        return self.operand is not None
 
     @property
     def zero_point(self) -> int:
         return int(self.args[0]) if self.args else 0
+
+    def domain_after(self, before: Domain) -> Domain:
+        return before if self.kind.gives is None else max(before, self.kind.gives)
+
+    def apply(self, before: Bounded, tensor: np.ndarray | None) -> Bounded:
+        """The reference after this step, given its tensor's values if it takes one."""
+        kind = self.kind
+        operand = np.asarray((self.args[0] if self.args else 0) if tensor is None else tensor, np.float64)
+        keeps_integers = Domain.INT32 in kind.accepts and kind.gives is None and all(map(float.is_integer, self.args))
+        return Bounded(
+            kind.reference(before.value, operand, self.args),
+            kind.error(before, operand, self.args),
+            before.exact and keeps_integers,
+        )
+
+
+def check_limits(steps: Sequence[Step]) -> None:
+    if len(steps) > MAX_STEPS:
+        raise Refused(f"the epilogue has {len(steps)} steps; the limit is {MAX_STEPS}.")
+    activations = sum(step.kind.is_activation for step in steps)
+    if activations > MAX_ACTIVATIONS:
+        raise Refused(f"the epilogue has {activations} activations; the limit is {MAX_ACTIVATIONS}.")
 
 
 def parse_epilogue(text: str) -> tuple[Step, ...]:
@@ -88,13 +204,7 @@ def parse_epilogue(text: str) -> tuple[Step, ...]:
     parts = [part.strip().lower() for part in _PLUS_OUTSIDE_BRACKETS.split(text)]
     if parts[-1] == "cast" or parts in ([""], ["none"]):
         parts.pop()
-    if len(parts) > MAX_STEPS:
-        raise Refused(f"the epilogue has {len(parts)} steps; the limit is {MAX_STEPS}.")
-    steps = tuple(_parse_step(part) for part in parts)
-    activations = sum(step.name in ("relu", "clip", *SMOOTH_ACTIVATIONS) for step in steps)
-    if activations > MAX_ACTIVATIONS:
-        raise Refused(f"the epilogue has {activations} activations; the limit is {MAX_ACTIVATIONS}.")
-    return steps
+    return tuple(map(_parse_step, parts))
 
 
 def _parse_step(text: str) -> Step:
@@ -106,6 +216,10 @@ def _parse_step(text: str) -> Step:
     except ValueError:
         raise Refused(f"the epilogue step {text!r} needs numbers between its brackets.") from None
     return Step(match[1], args)
+
+
+def _written(name: str, constants: Sequence[str]) -> str:
+    return f"{name}({':'.join(constants)})" if constants else name
 
 
 def _as_float32(value: float) -> float:

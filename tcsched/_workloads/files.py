@@ -12,7 +12,7 @@ from tcsched._workloads.spec import OPERATORS, as_workload, from_keys
 
 MAX_FILE_BYTES = 16 * 2**20
 
-_KEYS = tuple(dict.fromkeys(key for required, optional in OPERATORS.values() for key in required + optional))
+_KEYS = tuple(dict.fromkeys(key for operator in OPERATORS.values() for key in operator.readers))
 _COLUMNS = ("op", "workload", "count", *_KEYS)
 _COLUMN_ALIASES = {"operator": "op", "spec": "workload"}
 # These are for people. Any other unknown column is refused, since it may be a misspelt key.

@@ -1,20 +1,27 @@
-"""Frozen workload records. A record is well formed; whether it may run on tensor cores is `_legality`'s question."""
+"""The interface of a workload: all that checking, tuning, packing and exporting know about an operator.
+
+A workload is frozen and well formed. Whether it may run on tensor cores is `_legality`'s question.
+"""
 
 import math
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
 
 from tcsched._errors import Refused
-from tcsched._workloads.dtypes import is_integer, itemsize
-from tcsched._workloads.epilogue import Step
+from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.sizes import Size, Symbolic, bind
+from tcsched._workloads.tiles import OutputTiles
 
 # Kernels count rows, columns and the reduction in 32 bits, with room to round them up to whole tiles.
 MAX_EXTENT = 2**31 - 2**16
 MAX_ELEMENTS = 2**38
+
+Range: TypeAlias = tuple[np.ndarray, np.ndarray]  # the lowest and the highest right values, in the output's dtype
+_Self = TypeVar("_Self", bound="Workload")
 
 
 @dataclass(frozen=True)
@@ -37,48 +44,12 @@ class Workload(ABC):
     """What all operators share. An empty dtype field is filled with its default."""
 
     dtype: str = "float16"
-    weight_dtype: str = ""
     accumulate: str = ""
     out: str = ""
-    epilogue: tuple[Step, ...] = ()
     # Keys whose extent the kernel reads at run time. Their values here are typical ones, used to choose a config.
     dynamic: tuple[str, ...] = ()
 
     DYNAMIC_KEYS: ClassVar[tuple[str, ...]]
-
-    @property
-    @abstractmethod
-    def op(self) -> str: ...
-
-    @property
-    @abstractmethod
-    def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]: ...
-
-    @property
-    @abstractmethod
-    def output_shape(self) -> tuple[Size, ...]: ...
-
-    @property
-    @abstractmethod
-    def channel_axis(self) -> int:
-        """The output's axis along which per-channel tensors run."""
-
-    @property
-    @abstractmethod
-    def reduction_length(self) -> int:
-        """The most products that one output element sums."""
-
-    @property
-    @abstractmethod
-    def macs(self) -> int:
-        """Multiply-accumulates, not counting what a kernel spends on the ragged edges of its tiles."""
-
-    @abstractmethod
-    def _shape_keys(self) -> dict[str, object]:
-        """This operator's part of the canonical spec: defaults are left out."""
-
-    @abstractmethod
-    def _check_shape(self) -> None: ...
 
     def __post_init__(self) -> None:
         for field, default in self._dtype_defaults().items():
@@ -89,29 +60,55 @@ class Workload(ABC):
                 raise Refused(f"{self.op} cannot read {key!r} at run time, only {', '.join(self.DYNAMIC_KEYS)}.")
         object.__setattr__(self, "dynamic", tuple(key for key in self.DYNAMIC_KEYS if key in self.dynamic))
         self._check_shape()
-        for tensor in (*self.inputs[:2], self.output):
+        for tensor in (*self.inputs, self.output):
             elements = math.prod(tensor.shape_at(self.extents))
             if elements > MAX_ELEMENTS:
                 raise Refused(f"tensor {tensor.name} would hold {elements:,} elements; the limit is {MAX_ELEMENTS:,}.")
 
+    @abstractmethod
+    def _check_shape(self) -> None:
+        """Raise Refused if the fields describe no computation."""
+
+    # The spec
+
+    @property
+    @abstractmethod
+    def op(self) -> str: ...
+
     def __str__(self) -> str:
-        keys = self._shape_keys()
-        if self.dtype != "float16":
-            keys["dtype"] = self.dtype
-        for field, default in self._dtype_defaults().items():
-            if getattr(self, field) != default:
-                keys[field] = getattr(self, field)
-        for field in ("epilogue", "dynamic"):
-            if getattr(self, field):
-                keys[field] = "+".join(map(str, getattr(self, field)))
+        keys = self._spec_keys()
+        if self.dynamic:
+            keys["dynamic"] = "+".join(self.dynamic)
         return f"{self.op}:" + ",".join(f"{key}={value}" for key, value in keys.items())
 
+    def _spec_keys(self) -> dict[str, object]:
+        keys = self._shape_keys()
+        for field, default in {"dtype": "float16", **self._dtype_defaults()}.items():
+            if getattr(self, field) != default:
+                keys[field] = getattr(self, field)
+        return keys
+
+    @abstractmethod
+    def _shape_keys(self) -> dict[str, object]:
+        """This operator's part of the canonical spec: defaults are left out."""
+
     def _dtype_defaults(self) -> dict[str, str]:
-        steps = {step.name for step in self.epilogue}
-        if not is_integer(self.dtype):
-            return {"weight_dtype": self.dtype, "accumulate": "float32", "out": self.dtype}
-        out = "int8" if "requantize" in steps else "float32" if "scale" in steps else "int32"
-        return {"weight_dtype": self.dtype, "accumulate": "int32", "out": out}
+        return {"accumulate": "float32", "out": self.dtype}
+
+    # Tensors and extents
+
+    @property
+    @abstractmethod
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        """In the order in which a kernel takes them. Each run-time extent is one whole dimension of at least one."""
+
+    @property
+    @abstractmethod
+    def output_shape(self) -> tuple[Size, ...]: ...
+
+    @property
+    def output(self) -> TensorSpec:
+        return TensorSpec("out", self.output_shape, self.out)
 
     def size(self, key: str) -> Size:
         return Symbolic(1, (key,)) if key in self.dynamic else getattr(self, key)
@@ -121,36 +118,69 @@ class Workload(ABC):
         """The typical value of each run-time extent."""
         return {key: getattr(self, key) for key in self.dynamic}
 
-    def at(self, **extents: Any) -> "Workload":
+    def at(self: _Self, **extents: Any) -> _Self:
         """The static workload with these run-time extents, or else the typical ones."""
         return replace(self, dynamic=(), **extents) if self.dynamic else self
 
-    @cached_property
-    def inputs(self) -> tuple[TensorSpec, ...]:
-        """The operands `x` and `w`, then one tensor for each epilogue step that takes one."""
-        x_shape, w_shape = self.operand_shapes
-        tensors = [TensorSpec("x", x_shape, self.dtype), TensorSpec("w", w_shape, self.weight_dtype)]
-        in_integers = is_integer(self.dtype)
-        seen: Counter[str] = Counter()
-        for step in self.epilogue:
-            if step.takes_tensor:
-                seen[step.name] += 1
-                name = step.name if seen[step.name] == 1 else f"{step.name}{seen[step.name]}"
-                shape = self.output_shape if step.name == "residual" else (self.output_shape[self.channel_axis],)
-                tensors.append(TensorSpec(name, shape, self._step_dtype(step, in_integers)))
-            in_integers = in_integers and not step.leaves_integers
-        return tuple(tensors)
-
-    def _step_dtype(self, step: Step, in_integers: bool) -> str:
-        if step.leaves_integers:
-            return "float32"
-        if in_integers:
-            return "int32"
-        return "float32" if step.name == "bias" and is_integer(self.out) else self.out
+    # Work
 
     @property
-    def output(self) -> TensorSpec:
-        return TensorSpec("out", self.output_shape, self.out)
+    @abstractmethod
+    def macs(self) -> int:
+        """Multiply-accumulates, not counting what a kernel spends on the ragged edges of its tiles."""
+
+    @property
+    def least_bytes(self) -> float:
+        """The memory traffic if each element that is needed is moved once."""
+        return sum(tensor.nbytes_at(self.extents) for tensor in (*self.inputs, self.output))
+
+    @abstractmethod
+    def tiles(self, config: Mapping[str, Any]) -> OutputTiles:
+        """How a kernel with this config divides the output among its blocks."""
+
+    # Legality and numerics
+
+    @property
+    def operand_dtypes(self) -> tuple[str, str]:
+        """The dtypes of what the tensor cores multiply."""
+        return self.dtype, self.dtype
+
+    @abstractmethod
+    def check_legality(self) -> str | None:
+        """This operator's own part of `why_illegal`, which asks only once the operands and accumulator are legal."""
+
+    def notes(self, config: Mapping[str, Any]) -> tuple[str, ...]:
+        """What about a kernel with this config bears on its numerical results. The values are public."""
+        applies = {
+            "tensor core": True,
+            "reduced-precision reduction": self.accumulate == "float16",
+            "split reduction": self.tiles(config).splits > 1,
+        }
+        return tuple(note for note in applies if applies[note])
+
+    # The reference, for a static workload. `exact` says that the inputs are small integers.
+
+    @abstractmethod
+    def sample_values(
+        self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
+    ) -> np.ndarray:
+        """Values for some or all of one input, such that a wrong kernel shows in the output."""
+
+    @abstractmethod
+    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        """The correctly rounded output."""
+
+    @abstractmethod
+    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
+        """The range of each output."""
+
+    @abstractmethod
+    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
+        """`allowed_range` at these flat indices of the output, at a cost that does not grow with the output."""
+
+    @abstractmethod
+    def sample_points(self, side: int, seed: int) -> np.ndarray:
+        """At most `side`² sorted flat indices of the output, its first and last among them."""
 
 
 def check_extents(**extents: Any) -> None:

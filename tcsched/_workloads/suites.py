@@ -1,4 +1,4 @@
-"""Named suites: the products of well-known networks as specs, each with the number of times that one pass runs it."""
+"""Named suites: the GEMMs of well-known networks as specs, each with the number of times that one pass runs it."""
 
 Suite = list[tuple[str, int]]
 
@@ -39,7 +39,7 @@ def _bert_base(batch: int, tokens: int) -> Suite:
 
 
 def _llama3_8b(tokens: int, sequences: int) -> Suite:
-    """The weight products, with Q, K and V as one and gate and up as one. Each sequence needs one row of logits."""
+    """The GEMMs with weights, with Q, K and V as one and gate and up as one. Each sequence needs one row of logits."""
     layers = 32
     return [
         (f"dense:m={tokens},n=6144,k=4096", layers),

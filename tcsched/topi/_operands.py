@@ -11,6 +11,7 @@ from tcsched._legality import require_legal
 from tcsched._templates.compute import define
 from tcsched._workloads.epilogue import Step, parse_epilogue
 from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import from_keys
 
@@ -106,6 +107,7 @@ def _workload(op: str, keys: Mapping[str, Any], data: Any, weight: Any, out_dtyp
 
 
 def _defined(workload: Workload, data: Any, weight: Any, bias: Any, activation: str | None) -> Any:
+    assert isinstance(workload, GemmWorkload)
     steps = (*([] if bias is None else [Step("bias")]), *_activation_steps(workload.op, activation))
     workload = replace(workload, epilogue=steps)
     require_legal(workload)

@@ -75,4 +75,4 @@ def test_pytorch_is_timed_on_a_real_gpu(spec):
         pytest.skip(reason)
     vendor = time_vendor(as_workload(spec))
     assert vendor.library == ("cuBLAS" if spec.startswith("dense") else "cuDNN")
-    assert min(vendor.timing.seconds, vendor.product_timing.seconds) > 0
+    assert min(vendor.timing.seconds, vendor.gemm_timing.seconds) > 0

@@ -39,7 +39,7 @@ def test_other_operands_are_refused_by_name(spec, dtype, weight_dtype):
     [
         (DENSE + ",dtype=int8,out=int8", "would narrow it. Add epilogue=requantize"),
         (DENSE + ",dtype=int8,out=float16", "would narrow it"),
-        (DENSE + ",dtype=int8,accumulate=int8", "summed in int32"),
+        (DENSE + ",dtype=int8,accumulate=int8", "accumulate in int32"),
         (DENSE + ",dtype=int8,epilogue=gelu", "Put a scale step before it"),
         (DENSE + ",dtype=int8,epilogue=clip(0:0.5)", "whole numbers"),
         (DENSE + ",dtype=int8,epilogue=requantize+bias", "only relu and clip"),

@@ -70,7 +70,7 @@ def _vendor_row(workload: Workload, gpu: str) -> dict[str, Any]:
         "library": vendor.library,
         "seconds": vendor.timing.seconds,
         "spread": vendor.timing.spread,
-        "product_seconds": vendor.product_timing.seconds,
+        "product_seconds": vendor.gemm_timing.seconds,
         "date": now(),
         "versions": {"torch": vendor.torch_version},
     }

@@ -1,7 +1,8 @@
 """How the indices of an implicit GEMM reach one tensor.
 
-Each GEMM index (batch, row, column, reduction) is a mixed-radix number: a conv's row is image, height, width. A
-tensor's offset is linear in those sub-axes, and so is each coordinate that can leave it, as a padded conv's height can.
+Each GEMM index (batch, row, column, reduction) splits into sub-axes: a conv's row is image, height and width. A
+tensor's offset is linear in those sub-axes, and so is each coordinate that can go out of bounds, as a padded conv's
+height can.
 """
 
 import enum
@@ -26,7 +27,7 @@ class Role(enum.IntEnum):
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """One sub-axis of a GEMM index, as an operator names it."""
+    """A loop of an operator, such as a conv's output height. A tensor's `SubAxis` is one or several, with steps."""
 
     extent: Size
 
@@ -49,7 +50,7 @@ class Index:
 @dataclass(frozen=True)
 class SubAxis:
     extent: Size
-    # What one more of this sub-axis adds to the offset, and then to each bounded coordinate.
+    # What one step along this sub-axis adds to the offset, and then to each bounded coordinate.
     steps: tuple[Size, ...]
 
 
@@ -64,7 +65,7 @@ class Bound:
 
 @dataclass(frozen=True)
 class Access:
-    """A position is a tuple: the offset in elements, then one coordinate for each bound."""
+    """An element is addressed by a tuple, as `origin` is: its offset, then one coordinate for each bound."""
 
     tensor: TensorSpec
     origin: tuple[int, ...]
@@ -104,7 +105,7 @@ class Access:
         return math.gcd(VECTOR_BYTES // self.itemsize, *map(known_factor, multiples))
 
     def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
-        """The sub-axes of an index, which may be a number, an array or a TVM expression. The first does not wrap."""
+        """Each sub-axis's value at `index`: a number, an array or a TVM expression. The first does not wrap."""
         values = []
         for sub_axis in reversed(self.sub_axes[role][1:]):
             extent = bind(sub_axis.extent, extents)

@@ -1,10 +1,17 @@
 """The convolution workloads, plain and transposed, of one to three dimensions."""
 
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
+
+import numpy as np
 
 from tcsched._errors import Refused
+from tcsched._workloads.gemm import conv_reference
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import GemmView, conv_view
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import check_extents
 from tcsched._workloads.sizes import Size, product
@@ -81,6 +88,10 @@ class Conv(GemmWorkload):
         return (self.size("n"), *image, channels) if self.channels_last else (self.size("n"), channels, *image)
 
     @property
+    def view(self) -> GemmView:
+        return conv_view(self)
+
+    @property
     def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
         sizes = dict(zip(self.spatial, self.kernel, strict=True))
         if self.transposed:
@@ -103,8 +114,46 @@ class Conv(GemmWorkload):
 
     @property
     def macs(self) -> int:
-        positions = math.prod(self.image if self.transposed else self.output_image)
-        return self.n * positions * self.co * self.reduction_length
+        pixels = math.prod(self.image if self.transposed else self.output_image)
+        return self.n * pixels * self.co * self.reduction_length
+
+    @property
+    def least_bytes(self) -> float:
+        if self.transposed:
+            return super().least_bytes
+        # A stride longer than the kernel steps over pixels.
+        sides = zip(self.output_image, self.kernel, self.image, strict=True)
+        share_read = math.prod(min(1, windows * taps / size) for windows, taps, size in sides)
+        return super().least_bytes - self.inputs[0].nbytes_at(self.extents) * (1 - share_read)
+
+    def tiles(self, config: Mapping[str, Any]) -> Tiles:
+        return Tiles(self.view, config, is_cropped=self.transposed)
+
+    def check_legality(self) -> str | None:
+        if reason := super().check_legality():
+            return reason
+        if self.groups > 1 and self.ci == self.groups:
+            return (
+                f"a depthwise convolution (ci = groups = {self.groups}) reduces over no channels, so it would leave "
+                "tensor cores almost idle. In a model it runs as a fallback kernel."
+            )
+        if self.transposed and max(map(math.gcd, self.stride, self.dilation)) > 1:
+            return (
+                f"stride {self.stride} and dilation {self.dilation} share a factor, so no input would reach most "
+                "outputs. In a model it runs as a fallback kernel."
+            )
+        return None
+
+    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        return conv_reference.accumulators(self, x, w)
+
+    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
+        return channels // (self.co // self.groups)
+
+    def gather_operands(
+        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        return conv_reference.gather_operands(self, x, w, rows, channels)
 
     def _shape_keys(self) -> dict[str, object]:
         keys: dict[str, object] = {"n": self.n, **dict(zip(self.spatial.lower(), self.image, strict=True))}
@@ -138,8 +187,8 @@ class Conv(GemmWorkload):
                 f"a {_joined(self.kernel)} kernel with dilation {_joined(self.dilation)} and pad {_joined(self.pad)} "
                 f"leaves no output from a {_joined(self.image)} input."
             )
-        positions = product((self.n, *map(max, self.image, self.output_image)))
-        check_extents(**{"batch × positions": positions, "the reduction": self.reduction_length})
+        pixels = product((self.n, *map(max, self.image, self.output_image)))
+        check_extents(**{"batch × pixels": pixels, "the reduction": self.reduction_length})
 
 
 def _joined(values: tuple[int, ...]) -> str:

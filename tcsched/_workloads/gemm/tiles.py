@@ -10,16 +10,21 @@ import numpy as np
 from tcsched._workloads.gemm.access import Axis, Index, Role
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.sizes import bind, ceil_div
+from tcsched._workloads.tiles import OutputTiles
 
 _OUTPUT_ROLES = (Role.BATCH, Role.ROW, Role.COLUMN)
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """The tiles of a static workload, numbered by batch, then row, then column."""
+class Tiles(OutputTiles):
+    """The tiles of a static workload, numbered by batch, then row, then column.
+
+    Split-K's workspace is [split, batch, row, column], and the second launch covers its cells in rising order.
+    """
 
     view: GemmView
     config: Mapping[str, Any]
+    is_cropped: bool = False  # the GEMM has cells outside the output, as a transposed convolution's has
 
     @property
     def size(self) -> tuple[int, int, int]:
@@ -30,14 +35,31 @@ class Tiles:
         return tuple(map(ceil_div, self.view.shape, self.size))
 
     @property
-    def count(self) -> int:
-        return math.prod(self.grid)
+    def splits(self) -> int:
+        return self.config["split_k"]
+
+    @property
+    def may_be_empty(self) -> bool:
+        return self.is_cropped
 
     @property
     def macs_each(self) -> int:
-        """What one tile costs, its ragged edges included."""
-        step = self.config["block_k"] * self.config["split_k"]
+        step = self.config["block_k"] * self.splits
         return math.prod(self.size) * ceil_div(self.view.shape[Role.REDUCTION], step) * step
+
+    def outputs_of(self, tiles: np.ndarray) -> np.ndarray:
+        return self.outputs_at(self.cells_of(tiles))
+
+    def holding_outputs(self, outputs: np.ndarray) -> np.ndarray:
+        return self.holding(self.cells_at(outputs))
+
+    def holding_partials(self, partials: np.ndarray) -> np.ndarray:
+        shape = self.view.shape[:3]
+        return self.holding(np.unravel_index(partials % math.prod(shape), shape))
+
+    def reduced_at(self, tiles: np.ndarray) -> np.ndarray:
+        shape = self.view.shape[:3]
+        return np.ravel_multi_index(self.cells_of(tiles), shape) / math.prod(shape)
 
     def holding(self, cells: tuple[np.ndarray, ...]) -> np.ndarray:
         """The distinct tiles that hold these (batch, row, column) cells."""
@@ -54,23 +76,25 @@ class Tiles:
 
     def outputs_at(self, cells: tuple[np.ndarray, ...]) -> np.ndarray:
         """The cells' flat indices in the output, sorted. A transposed convolution has cells that lie outside it."""
-        sub_axes: dict[Axis, np.ndarray] = {}
+        coordinates: dict[Axis, np.ndarray] = {}
         for role, index in zip(_OUTPUT_ROLES, cells, strict=True):
             if axes := self.view.axes[role]:
-                sub_axes.update(zip(axes, np.unravel_index(index, _extents(axes)), strict=True))
+                coordinates.update(zip(axes, np.unravel_index(index, _extents(axes)), strict=True))
         shape = self.view.workload.output.shape_at({})
-        where = np.array([_value(index, sub_axes) for index in self.view.out_indices])
+        where = np.array([_value(index, coordinates) for index in self.view.out_indices])
         inside = ((where >= 0) & (where < np.array(shape)[:, None])).all(axis=0)
         return np.sort(np.ravel_multi_index(tuple(where[:, inside]), shape))
 
     def cells_at(self, outputs: np.ndarray) -> tuple[np.ndarray, ...]:
         """The inverse of `outputs_at`."""
-        sub_axes: dict[Axis, np.ndarray] = {}
+        coordinates: dict[Axis, np.ndarray] = {}
         where = np.unravel_index(outputs, self.view.workload.output.shape_at({}))
         for index, values in zip(self.view.out_indices, where, strict=True):
-            sub_axes.update(_solve(index, values))
+            coordinates.update(_solve(index, values))
         return tuple(
-            np.ravel_multi_index([sub_axes[axis] for axis in axes], _extents(axes)) if axes else np.zeros_like(outputs)
+            np.ravel_multi_index([coordinates[axis] for axis in axes], _extents(axes))
+            if axes
+            else np.zeros_like(outputs)
             for axes in self.view.axes[:3]
         )
 
@@ -79,12 +103,12 @@ def _extents(axes: Any) -> list[int]:
     return [bind(axis.extent, {}) for axis in axes]
 
 
-def _value(index: Index, sub_axes: Mapping[Axis, np.ndarray]) -> Any:
-    return index.start + sum(step * sub_axes[axis] for axis, step in index.terms.items())
+def _value(index: Index, coordinates: Mapping[Axis, np.ndarray]) -> Any:
+    return index.start + sum(step * coordinates[axis] for axis, step in index.terms.items())
 
 
 def _solve(index: Index, values: np.ndarray) -> dict[Axis, np.ndarray]:
-    """The sub-axes that give an output coordinate these values. Each value is reached in one way only."""
+    """The values of its axes at which an output index has these values. Each is reached in one way only."""
     axes = list(index.terms)
     if len(axes) == 1:
         return {axes[0]: (values - index.start) // index.terms[axes[0]]}

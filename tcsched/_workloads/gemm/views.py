@@ -1,16 +1,25 @@
-"""Every operator as one implicit GEMM: out[batch, row, column] = sum of a[batch, row, k] × b[batch, column, k]."""
+"""Matmuls and convolutions, each as one implicit GEMM.
+
+out[batch, row, column] is the sum over k of a[batch, row, k] × b[batch, column, k].
+"""
+
+from __future__ import annotations
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, cast
 
 from tcsched._workloads.dtypes import is_integer, itemsize
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
-from tcsched._workloads.gemm.conv import Conv
-from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.records import TensorSpec, Workload
 from tcsched._workloads.sizes import Size, bind, ceil_div, product, round_up
+
+if TYPE_CHECKING:
+    from tcsched._workloads.gemm.conv import Conv
+    from tcsched._workloads.gemm.matmul import Matmul
+    from tcsched._workloads.gemm.workload import GemmWorkload
 
 MIN_ASYNC_BYTES = 4  # the narrowest cp.async
 
@@ -19,7 +28,7 @@ _Axes = tuple[tuple[Axis, ...], ...]
 
 @dataclass(frozen=True, eq=False)
 class GemmView:
-    workload: Workload
+    workload: GemmWorkload
     axes: _Axes  # by role
     a: Access
     b: Access
@@ -46,17 +55,20 @@ class GemmView:
         return make_access(tensor, [Index({}) if dim is None else self.out_indices[dim] for dim in dims], self.axes)
 
 
-@functools.lru_cache(maxsize=1024)
 def view_of(workload: Workload) -> GemmView:
-    if isinstance(workload, Matmul):
-        return _matmul_view(workload)
-    assert isinstance(workload, Conv)
-    view = _transposed_conv_view(workload) if workload.transposed else _conv_view(workload)
+    """For code that is handed GEMM workloads only, as a GEMM template is."""
+    return cast("GemmWorkload", workload).view
+
+
+@functools.lru_cache(maxsize=1024)
+def conv_view(conv: Conv) -> GemmView:
+    view = _transposed_conv_view(conv) if conv.transposed else _forward_conv_view(conv)
     # Templates store vectors along columns, so the output's contiguous axis must be one.
-    return view if workload.channels_last else _swapped(view)
+    return view if conv.channels_last else _swapped(view)
 
 
-def _matmul_view(matmul: Matmul) -> GemmView:
+@functools.lru_cache(maxsize=1024)
+def matmul_view(matmul: Matmul) -> GemmView:
     batch = () if matmul.b is None else (Axis(matmul.size("b")),)
     m, n, k = (Axis(matmul.size(key)) for key in "mnk")
     axes = (batch, (m,), (n,), (k,))
@@ -97,18 +109,18 @@ class _ConvAxes:
         return (*taps, self.ci) if self.conv.channels_last else (self.ci, *taps)
 
 
-def _conv_view(conv: Conv) -> GemmView:
+def _forward_conv_view(conv: Conv) -> GemmView:
     named = _ConvAxes(conv)
-    positions, taps = [Axis(size) for size in conv.output_image], [Axis(size) for size in conv.kernel]
-    axes = ((named.group,), (named.image, *positions), (named.co,), named.reduction(taps))
+    pixels, taps = [Axis(size) for size in conv.output_image], [Axis(size) for size in conv.kernel]
+    axes = ((named.group,), (named.image, *pixels), (named.co,), named.reduction(taps))
     window = [
-        Index({positions[dim]: conv.stride[dim], taps[dim]: conv.dilation[dim]}, -conv.pad[dim])
+        Index({pixels[dim]: conv.stride[dim], taps[dim]: conv.dilation[dim]}, -conv.pad[dim])
         for dim in range(conv.rank)
     ]
     x, w = conv.inputs[:2]
     x_indices = named.image_indices(window, named.ci)
     w_indices = named.weight_indices([Index({tap: 1}) for tap in taps])
-    out_indices = named.image_indices([Index({position: 1}) for position in positions], named.co)
+    out_indices = named.image_indices([Index({pixel: 1}) for pixel in pixels], named.co)
     view = GemmView(conv, axes, make_access(x, x_indices, axes), make_access(w, w_indices, axes), out_indices)
     return _with_whole_window_rows(view, conv, x_indices, w_indices)
 
@@ -146,25 +158,25 @@ def _with_whole_window_rows(view: GemmView, conv: Conv, x_indices: Sequence[Inde
 
 
 def _transposed_conv_view(conv: Conv) -> GemmView:
-    """One GEMM for each phase of the stride, so that no product is spent on the zeros between inputs.
+    """One GEMM for each phase of the stride, so that no multiply is spent on the zeros between inputs.
 
     Input i and tap t reach output i × stride + t × dilation − pad. Write t = tap × stride + phase, and that output is
-    position × stride + phase × dilation − pad, with position = i + tap × dilation. The phases cover every output once
+    pixel × stride + phase × dilation − pad, with pixel = i + tap × dilation. The phases cover every output once
     as long as stride and dilation share no factor, which the legality rule demands.
     """
     named = _ConvAxes(conv)
-    phases, positions, taps, x_spatial, w_spatial, out_spatial = [], [], [], [], [], []
+    phases, pixels, taps, x_spatial, w_spatial, out_spatial = [], [], [], [], [], []
     for dim, size in enumerate(conv.output_image):
         stride, dilation, pad = conv.stride[dim], conv.dilation[dim], conv.pad[dim]
         first, last = ceil_div(pad - (stride - 1) * dilation, stride), (size - 1 + pad) // stride
-        phase, position, tap = Axis(stride), Axis(last - first + 1), Axis(ceil_div(conv.kernel[dim], stride))
+        phase, pixel, tap = Axis(stride), Axis(last - first + 1), Axis(ceil_div(conv.kernel[dim], stride))
         phases.append(phase)
-        positions.append(position)
+        pixels.append(pixel)
         taps.append(tap)
-        x_spatial.append(Index({position: 1, tap: -dilation}, first))
+        x_spatial.append(Index({pixel: 1, tap: -dilation}, first))
         w_spatial.append(Index({tap: stride, phase: 1}))
-        out_spatial.append(Index({position: stride, phase: dilation}, first * stride - pad))
-    axes = ((named.group, *phases), (named.image, *positions), (named.co,), named.reduction(taps))
+        out_spatial.append(Index({pixel: stride, phase: dilation}, first * stride - pad))
+    axes = ((named.group, *phases), (named.image, *pixels), (named.co,), named.reduction(taps))
     x, w = conv.inputs[:2]
     # A tap past the kernel's end has a weight of zero. Its input is masked too, since zero times an infinity is a NaN.
     past_end = [(tap, size) for tap, size in zip(w_spatial, conv.kernel, strict=True) if not tap.stays_below(size)]

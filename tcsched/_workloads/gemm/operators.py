@@ -1,0 +1,42 @@
+"""The spec keys of the GEMM operators."""
+
+import functools
+from typing import Any
+
+from tcsched._workloads.epilogue import parse_epilogue
+from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.keys import Operator, Reader, read_dtype, read_flag, read_integer, read_integers, read_names
+
+_COMMON_KEYS: dict[str, Reader] = {
+    **dict.fromkeys(("dtype", "weight_dtype", "accumulate", "out"), read_dtype),
+    "epilogue": lambda _, text: parse_epilogue(text),
+    "dynamic": read_names,
+}
+
+
+def matmul_operator(*, batched: bool) -> Operator:
+    transposes = dict.fromkeys(("transpose_a", "transpose_b"), read_flag)
+    return Operator(Matmul, dict.fromkeys("bmnk" if batched else "mnk", read_integer), {**transposes, **_COMMON_KEYS})
+
+
+def conv_operator(rank: int, *, transposed: bool = False) -> Operator:
+    sizes = dict.fromkeys(("n", *SPATIAL_LETTERS[rank].lower(), "ci", "co"), read_integer)
+    optional: dict[str, Reader] = {
+        **({"output_pad": read_integers} if transposed else {}),
+        **dict.fromkeys(("stride", "pad", "dilation"), read_integers),
+        "groups": read_integer,
+        **dict.fromkeys(("layout", "kernel_layout"), lambda _, text: text.upper()),
+        **_COMMON_KEYS,
+    }
+    return Operator(functools.partial(_conv, rank, transposed), {**sizes, "kernel": read_integers}, optional)
+
+
+def _conv(rank: int, transposed: bool, **fields: Any) -> Conv:
+    image = tuple(fields.pop(letter) for letter in SPATIAL_LETTERS[rank].lower())
+    for key, value in fields.items():
+        if key in ("kernel", "stride", "pad", "dilation", "output_pad") and len(value) == 1:
+            fields[key] = value * rank
+    if len(fields.get("pad", ())) == rank:
+        fields["pad"] *= 2
+    return Conv(image=image, transposed=transposed, **fields)
