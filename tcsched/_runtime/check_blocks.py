@@ -60,7 +60,7 @@ def _with_short_blocks(kernel: Kernel, tiles: OutputTiles, extents: Mapping[str,
     """
     launch, parts = kernel.launches[0], tiles.count * tiles.splits
     blocks = math.prod(launch.grid_at(extents))
-    if blocks >= parts or "%nctaid.x" not in kernel.ptx or tiles.count * tiles.macs_each <= blocks * macs_a_block:
+    if blocks >= parts or not launch.persistent_tiles or tiles.count * tiles.macs_each <= blocks * macs_a_block:
         return kernel
     return replace(kernel, launches=(replace(launch, grid=(parts - 1, 1, 1), tiling=()), *kernel.launches[1:]))
 
