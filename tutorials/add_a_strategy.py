@@ -1,7 +1,7 @@
 """Add an implementation to an operator's strategy, and pin or bar one.
 
 An implementation is a rule that gives a config of one of the templates. This one is for decoding, where a dense layer
-has few rows: it takes the flattest tile, and splits the reduction until every SM has a block.
+has few rows: it takes the flattest tile, and uses split-K until every SM has a block.
 """
 
 from typing import Any
@@ -20,7 +20,7 @@ def has_few_rows(workload: Any, gpu: Any) -> bool:
 
 
 def flat_and_split(workload: Any, gpu: Any) -> dict[str, Any]:
-    """The keys that it leaves out are filled in, and the whole config is checked before it can serve."""
+    """The keys that it leaves out are filled in, and the whole config is checked before it is used."""
     tiles = -(-workload.n // BLOCK_N)
     split = max(1, min(gpu.sms // tiles, workload.k // (4 * BLOCK_K)))
     return {"template": "mma", "block_m": 16, "block_n": BLOCK_N, "block_k": BLOCK_K, "split_k": split}
@@ -36,7 +36,7 @@ def main() -> None:
     handle = strategy.register("dense", "decode", flat_and_split, condition=has_few_rows)
     print("priorities:", strategy.implementations("dense"))
 
-    print("It serves where its condition holds, and the templates serve elsewhere:")
+    print("It is used where its condition holds, and the built-in implementations elsewhere:")
     kernel = built(DECODE)
     assert (kernel.origin, kernel.config["split_k"]) == ("given", 4)
     assert built(PREFILL).origin != "given"

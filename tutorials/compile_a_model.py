@@ -36,10 +36,10 @@ def show(title: str, report: dict) -> None:
 with tempfile.TemporaryDirectory() as folder:
     library, log = Path(folder, "network.so"), Path(folder, "tuned.jsonl")
 
-    # 1. Tensor cores would round float32 operands, so the products stay on TVM's ordinary path. The report says why.
+    # 1. Tensor cores would round float32 operands, so the matmuls take the fallback. The report says why.
     show("As it is", tcsched.compile(network, "a100", library).report)
 
-    # 2. `cast` allows that rounding. Sums are still float32. Bias and relu join the first product's kernel.
+    # 2. `cast` allows that rounding. Accumulators are still float32. Bias and relu become the first GEMM's epilogue.
     show("Narrowed", tcsched.compile(network, "a100", library, cast="float16").report)
 
     # 3. Tuning appends to a log, and compiling reads it. With no GPU here, the records are checked estimates.
@@ -53,6 +53,6 @@ with tempfile.TemporaryDirectory() as folder:
     print(f"\nLargest difference from NumPy in float32: {abs(found - right).max():.1e}")
     np.testing.assert_allclose(found, right, atol=5e-3)
 
-# 5. The same pass is a pipeline for TVM's own entrance.
+# 5. The same pass is a pipeline for tvm.compile.
 executable = tvm.compile(network, tvm.target.Target("nvidia/nvidia-a100"), relax_pipeline="tcsched")
 print("tvm.compile gave a", type(executable).__name__)

@@ -11,12 +11,12 @@ from tcsched import topi
 M, N, K = 100, 72, 200
 CONFIG = {"template": "wmma", "block_m": 64, "block_n": 32, "block_k": 32, "stages": 3}
 
-# Small whole numbers have no rounding, so every correct kernel gives exactly this.
+# Small integers have no rounding, so every correct kernel gives exactly this.
 generator = np.random.default_rng(0)
 x, w, b = (generator.integers(-3, 4, shape).astype("float16") for shape in ((M, K), (N, K), (N,)))
 expected = np.maximum(x.astype("float32") @ w.astype("float32").T + b, 0).astype("float16")
 
-# 1. The definition is ordinary TE: float16 products summed in float32, then the bias, the activation and one rounding.
+# 1. The definition is ordinary TE: a float16 matmul with a float32 accumulator, then bias, relu and one rounding.
 data = te.placeholder((M, K), "float16", "data")
 weight = te.placeholder((N, K), "float16", "weight")
 bias = te.placeholder((N,), "float16", "bias")

@@ -1,7 +1,7 @@
 """Why float32 is refused, and the error that narrowing it in silence would cause. No GPU is needed.
 
 Tensor cores multiply float16, which keeps 11 significant bits of float32's 24 and ends at 65504. A compiler that puts a
-float32 product on them has changed the model. tcsched leaves that choice to you.
+float32 matmul on them has changed the model. tcsched leaves that choice to you.
 """
 
 import numpy as np
@@ -18,7 +18,7 @@ for dtypes in ("dtype=float32", "dtype=float16,weight_dtype=float32"):
     except tcsched.IllegalWorkload as error:
         print(f"Refused: {error}\n")
 
-# 2. This is what narrowing would do. Even with float32 sums and a float32 output, the operands have been rounded.
+# 2. This is what narrowing would do. Even with a float32 accumulator and output, the operands have been rounded.
 kernel = tcsched.build(f"{SHAPE},out=float32", gpu="a100")
 
 
@@ -46,4 +46,4 @@ print(f"\nThe worst error is {in_float32:.1e} in float32, and {in_float16:.1e} a
 assert in_float16 > 100 * in_float32
 
 # 4. Many models tolerate that. If yours does, say so: cast the operands as above, or compile with --cast float16.
-#    Without the flag, a model's float32 products keep their dtype and run on TVM's ordinary path.
+#    Without the flag, a model's float32 matmuls keep their dtype and fall back to TVM's schedules.
