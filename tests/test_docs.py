@@ -18,7 +18,7 @@ import tcsched
 from tcsched._cli.main import cli
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "tuning_logs" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # The demo downloads a model; `make demo` runs it.
 TUTORIALS = [path for path in sorted((ROOT / "tutorials").glob("*.py")) if path.name != "demo.py"]
 
@@ -50,7 +50,7 @@ def run(script, folder):
         # PyTorch is optional, so such an example must work without it. TVM also loads in a fraction of the time.
         (folder / "site").mkdir()
         (folder / "site" / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")
-        environment["PYTHONPATH"] = str(folder / "site")
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder / "site"), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
         [sys.executable, script], cwd=folder, env=environment, capture_output=True, text=True, timeout=900
     )
