@@ -81,7 +81,7 @@ def _measured(entrant: Entrant, workload: Workload) -> dict[str, Any]:
     if entrant.kernel is None:
         return {}
     check = check_kernel(entrant.kernel, "gpu")
-    if check.fault:
+    if check.failure:
         return {"check": str(check)}
     with StagedKernel(open_device(), entrant.kernel, large_inputs(workload, exact=False)) as staged:
         return {"check": "ok", **_speed(workload, staged.time(_SECONDS_TO_TIME).seconds)}

@@ -12,7 +12,7 @@ from tvm.s_tir import dlight
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Launch, Pointer
 from tcsched._templates.base import Program
-from tcsched._templates.compute import define, placeholders
+from tcsched._templates.gemm.compute import define, placeholders
 from tcsched._toolchain.codegen import cuda_source, cuda_target
 from tcsched._toolchain.scheduled import device_function
 from tcsched._workloads.gemm.matmul import Matmul

@@ -62,7 +62,7 @@ class Benchmark:
         check = check_kernel(kernel, "gpu" if on_gpu else "emulator", macs=_CHECK_MACS)
         facts, roofline = facts_of(kernel), roofline_of(workload, self._hardware)
         times: dict[str, Any] = {}
-        if check.fault is None:
+        if check.failure is None:
             if on_gpu:
                 times = {**_own_times(kernel), **_vendor_times(workload)}
             else:
@@ -75,7 +75,7 @@ class Benchmark:
             implementation=choice.implementation,
             config=choice.config,
             origin=choice.origin,
-            passed=check.fault is None,
+            passed=check.failure is None,
             sampled=check.sampled,
             check=str(check),
             accumulate=workload.accumulate,

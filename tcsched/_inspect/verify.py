@@ -33,7 +33,7 @@ def verify(
                 "implementation": choice.implementation,
                 "config": choice.config,
                 "origin": choice.origin,
-                "passed": check.fault is None,
+                "passed": check.failure is None,
                 "sampled": check.sampled,
                 "outputs_checked": check.outputs_checked,
                 "outputs_total": check.outputs_total,

@@ -29,15 +29,15 @@ _PERIOD = 1_000_003  # a prime, so that no slip of a power of two lands on the s
 @dataclass(frozen=True)
 class Check:
     device: str
-    fault: str | None  # None if the kernel passed
+    failure: str | None  # None if the kernel passed
     sampled: bool
     # At the typical extents, for the input that had the fewest compared.
     outputs_checked: int
     outputs_total: int
 
     def __str__(self) -> str:
-        if self.fault:
-            return f"FAILED: {self.fault}"
+        if self.failure:
+            return f"FAILED: {self.failure}"
         if self.sampled:
             return f"ok, sampled {self.outputs_checked:,} of {self.outputs_total:,} outputs"
         return f"ok, all {self.outputs_total:,} outputs"
@@ -57,8 +57,8 @@ def check_kernel(kernel: Kernel, device: str = "emulator", *, seed: int = 0, mac
             raise
         except Failed as error:
             at = "".join(f" and {key}={value}" for key, value in extents.items())
-            fault = f"with {'small integers' if exact else 'random values'}{at}, {error}"
-            return Check(device, fault, sampled, 0, total)
+            failure = f"with {'small integers' if exact else 'random values'}{at}, {error}"
+            return Check(device, failure, sampled, 0, total)
         sampled = sampled or count < _elements(kernel.workload.at(**extents).output)
         checked = min(checked, count) if extents == kernel.workload.extents else checked
     return Check(device, None, sampled, checked, total)

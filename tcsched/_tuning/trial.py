@@ -64,15 +64,15 @@ def open_gpu() -> None:
 
 
 def emulator_trial(kernel: Kernel, final: bool) -> Outcome:
-    fault = check_kernel(kernel, "emulator", macs=_EMULATED_MACS).fault
-    return Outcome(WRONG, fault) if fault else Outcome(OK)
+    failure = check_kernel(kernel, "emulator", macs=_EMULATED_MACS).failure
+    return Outcome(WRONG, failure) if failure else Outcome(OK)
 
 
 def gpu_trial(kernel: Kernel, final: bool) -> Outcome:
     """A `final` trial is of a kernel that has passed before: it is only timed, and for longer."""
     try:
-        if not final and (fault := check_kernel(kernel, "gpu").fault):
-            return Outcome(WRONG, fault)
+        if not final and (failure := check_kernel(kernel, "gpu").failure):
+            return Outcome(WRONG, failure)
         device = open_device()
         if device.info.is_mock:
             return Outcome(OK)

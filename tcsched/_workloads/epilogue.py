@@ -131,7 +131,6 @@ STEP_KINDS: dict[str, StepKind] = {
         default_constants=(0,),
     ),
 }
-SMOOTH_ACTIVATIONS = tuple(name for name, kind in STEP_KINDS.items() if Domain.INT32 not in kind.accepts)
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,10 @@ from tvm import te, tirx
 
 from tcsched._errors import IllegalWorkload, Refused
 from tcsched._legality import require_legal
-from tcsched._templates.compute import define
+from tcsched._templates.gemm.compute import define
 from tcsched._workloads.epilogue import Step, parse_epilogue
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.workload import GemmWorkload
-from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import from_keys
 
 # A config is chosen for these values of an extent that is a variable. The kernel serves any value.
@@ -98,16 +97,18 @@ def _extent_keys(op: str, extents: Mapping[str, Any], typical: Mapping[str, int]
     return keys
 
 
-def _workload(op: str, keys: Mapping[str, Any], data: Any, weight: Any, out_dtype: str | None) -> Workload:
+def _workload(op: str, keys: Mapping[str, Any], data: Any, weight: Any, out_dtype: str | None) -> GemmWorkload:
     def text(value: Any) -> str:
         return "x".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
 
     dtypes = {"dtype": data.dtype, "weight_dtype": weight.dtype, **({"out": out_dtype} if out_dtype else {})}
-    return from_keys(op, {**{key: text(keys[key]) for key in keys}, **{key: str(dtypes[key]) for key in dtypes}})
-
-
-def _defined(workload: Workload, data: Any, weight: Any, bias: Any, activation: str | None) -> Any:
+    workload = from_keys(op, {**{key: text(keys[key]) for key in keys}, **{key: str(dtypes[key]) for key in dtypes}})
     assert isinstance(workload, GemmWorkload)
+    return workload
+
+
+def _defined(workload: GemmWorkload, data: Any, weight: Any, bias: Any, activation: str | None) -> Any:
+
     steps = (*([] if bias is None else [Step("bias")]), *_activation_steps(workload.op, activation))
     workload = replace(workload, epilogue=steps)
     require_legal(workload)

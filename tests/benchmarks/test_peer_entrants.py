@@ -13,7 +13,7 @@ CONV = "conv2d:n=2,h=14,w=12,ci=64,co=128,kernel=3,pad=1,stride=2,kernel_layout=
 
 
 def faults(kernels):
-    return {name: check_kernel(kernel, "gpu").fault for name, kernel in kernels.items()}
+    return {name: check_kernel(kernel, "gpu").failure for name, kernel in kernels.items()}
 
 
 @pytest.mark.parametrize(

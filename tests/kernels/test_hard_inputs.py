@@ -112,13 +112,13 @@ def test_a_tile_too_large_for_shared_memory_is_refused_with_both_figures(gpu, av
 def test_a_batch_of_65536_fits_the_grid(template):
     kernel = build("batch_matmul:b=65536,m=16,n=16,k=16", template)
     assert max(kernel.launches[0].grid[1:]) <= 65535
-    assert check_kernel(kernel, "emulator", macs=2**20).fault is None
+    assert check_kernel(kernel, "emulator", macs=2**20).failure is None
 
 
 @every_template
 def test_more_than_two_billion_outputs(template):
     check = check_kernel(build("dense:m=65552,n=32768,k=16", template), "emulator", macs=2**22)
-    assert check.fault is None
+    assert check.failure is None
     assert check.sampled
 
 

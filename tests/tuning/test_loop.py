@@ -88,7 +88,7 @@ def test_a_candidate_with_wrong_values_is_logged_and_never_chosen(log, tmp_path)
     assert [(one["status"], one["seconds"]) for one in lines(log) if one["config"] == favourite] == [("wrong", None)]
     choice = choose(workload, A100, log)
     assert (choice.origin, report["failures"]) == ("measured", {"wrong": 1})
-    assert check_kernel(sabotaged(workload, A100, choice.config)).fault is None
+    assert check_kernel(sabotaged(workload, A100, choice.config)).failure is None
 
 
 def test_spilling_candidates_are_dropped_unrun_and_more_are_tried(log):

@@ -198,7 +198,7 @@ def test_a_persistent_kernel_is_timed_on_the_grid_of_the_gpu_that_runs_it(tmp_pa
     run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: runner)
     built_there = build_kernel(as_workload(spec), pcie.gpu, timed[0].config)
     assert timed[0].launches[0].grid == built_there.launches[0].grid == (66, 1, 1)
-    assert check_kernel(timed[0]).fault is None
+    assert check_kernel(timed[0]).failure is None
 
 
 def test_a_folder_is_refused_as_a_packs_name(tmp_path, monkeypatch):

@@ -7,8 +7,6 @@ from hypothesis import assume, given, settings
 from tcsched._runtime.vendor import time_vendor, torch_call, why_no_torch, why_no_vendor
 from tcsched._workloads.gemm.points import allowed_range_at, spread_points
 from tcsched._workloads.gemm.reference import allowed_range, reference
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
 from tests.verify.cases import workloads
@@ -26,7 +24,7 @@ def test_the_reference_at_points_is_the_whole_reference_there(workload):
     assert (points[0], points[-1]) == (0, whole[0].size - 1)
 
 
-def test_the_reference_at_points_covers_a_long_sum_and_many_rows():
+def test_the_reference_at_points_covers_a_long_reduction_and_many_rows():
     workload = as_workload("dense:m=600,n=3,k=5000,dtype=int8")
     inputs = sample_inputs(workload, exact=True)
     low, _ = allowed_range_at(workload, inputs, np.arange(1800), exact=True)
@@ -36,7 +34,7 @@ def test_the_reference_at_points_covers_a_long_sum_and_many_rows():
 @settings(max_examples=80)
 @given(workloads)
 def test_tiles_cover_each_output_once_and_are_found_again(workload):
-    tiles = Tiles(view_of(workload), {"block_m": 16, "block_n": 8})
+    tiles = workload.tiles({"block_m": 16, "block_n": 8})
     outputs = tiles.outputs_at(tiles.cells_of(np.arange(tiles.count)))
     np.testing.assert_array_equal(outputs, np.arange(np.prod(workload.output_shape)))
     for tile in (0, tiles.count // 2, tiles.count - 1):

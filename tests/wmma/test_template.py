@@ -140,4 +140,4 @@ def test_a_tile_with_one_live_row_or_column_stays_in_registers(spec):
 
 def test_an_operand_of_over_two_billion_elements_is_read_to_its_end():
     check = check_kernel(build("dense:m=4194320,n=16,k=512,dtype=int8", "t4"), macs=2**24)
-    assert (check.fault, check.sampled) == (None, True)
+    assert (check.failure, check.sampled) == (None, True)

@@ -132,9 +132,9 @@ def test_it_is_stored_and_benchmarked():
 @pytest.mark.parametrize(("macs", "sampled"), [(2**30, False), (8 * BLOCK, True)])
 def test_it_is_checked_in_the_emulator(macs, sampled):
     check = check_kernel(kernel_of(), macs=macs)
-    assert (check.fault, check.sampled) == (None, sampled)
-    assert "outputs are wrong" in check_kernel(kernel_of(SOURCE.replace("c[i]", "a[i]")), macs=macs).fault
-    assert check_kernel(kernel_of(blocks=BLOCKS - 1), macs=macs).fault
+    assert (check.failure, check.sampled) == (None, sampled)
+    assert "outputs are wrong" in check_kernel(kernel_of(SOURCE.replace("c[i]", "a[i]")), macs=macs).failure
+    assert check_kernel(kernel_of(blocks=BLOCKS - 1), macs=macs).failure
 
 
 def sampled_on_the_gpu(kernels):
@@ -145,5 +145,5 @@ def test_it_is_checked_by_sample_on_a_gpu():
     right = kernel_of()
     wrong = kernel_of(SOURCE.replace("c[i]", "a[i]"))
     passed, failed = call_on_mock_driver("a100", sampled_on_the_gpu, [right, wrong])
-    assert (passed.fault, passed.outputs_checked) == (None, 256)
-    assert "outputs are wrong" in failed.fault
+    assert (passed.failure, passed.outputs_checked) == (None, 256)
+    assert "outputs are wrong" in failed.failure

@@ -5,7 +5,7 @@ import pytest
 import tvm
 from tvm import te
 
-from tcsched._templates.compute import define, placeholders
+from tcsched._templates.gemm.compute import define, placeholders
 from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
@@ -42,7 +42,7 @@ def test_a_transposed_conv_by_hand():
     "ending", ["", ",accumulate=float16", ",epilogue=bias+gelu", ",dtype=int8,epilogue=requantize"]
 )
 @pytest.mark.parametrize("exact", [True, False])
-def test_the_check_sees_one_dropped_product(ending, exact):
+def test_the_check_sees_one_dropped_term(ending, exact):
     workload = as_workload("dense:m=32,n=32,k=256" + ending)
     inputs = sample_inputs(workload, exact=exact)
     assert mismatch(workload, inputs, reference(workload, inputs), exact=exact) is None
@@ -51,7 +51,7 @@ def test_the_check_sees_one_dropped_product(ending, exact):
     assert "wrong" in mismatch(workload, inputs, reference(workload, [short, *inputs[1:]]), exact=exact)
 
 
-def test_the_check_sees_a_sum_kept_in_float16():
+def test_the_check_sees_a_float16_accumulator():
     workload = as_workload("dense:m=32,n=32,k=1024,out=float32")
     x, w = inputs = sample_inputs(workload, exact=False)
     total = np.zeros((32, 32), np.float16)

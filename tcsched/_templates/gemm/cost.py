@@ -10,7 +10,7 @@ from tcsched._runtime.kernel import Config
 from tcsched._templates.gemm.copies import copy_kind
 from tcsched._templates.gemm.rules import COMMON_KEYS
 from tcsched._workloads.dtypes import itemsize
-from tcsched._workloads.epilogue import SMOOTH_ACTIVATIONS
+from tcsched._workloads.epilogue import RESIDUAL
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.gemm.workload import GemmWorkload
@@ -18,7 +18,6 @@ from tcsched._workloads.sizes import bind
 
 FRAGMENT = 16
 _WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
-_SMOOTH_ACTIVATION_INSTRUCTIONS = 16
 _GROUP_ROWS = 8  # the usual threadblock swizzle, for kernels that are not ours
 
 
@@ -44,7 +43,7 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         min(access.tensor.nbytes_at(workload.extents), batch * extent * depth * size)
         for access, extent in ((view.a, rows), (view.b, columns))
     ]
-    residuals = sum(step.name == "residual" for step in workload.epilogue)
+    residuals = sum(step.operand is RESIDUAL for step in workload.epilogue)
 
     def each(value: object) -> np.ndarray:
         return filled(value, (count,))
@@ -62,7 +61,7 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         accumulator_bytes=each(itemsize(workload.accumulate)),
         output_bytes=each(itemsize(workload.out)),
         residual_bytes=each(itemsize(workload.out) * residuals),
-        output_instructions=each(_output_instructions(workload)),
+        output_instructions=each(sum(step.kind.instructions for step in workload.epilogue)),
         tile=tile,
         block_k=block_k,
         warps=warps,
@@ -94,8 +93,3 @@ def _run(access: Access, along: Role, side: np.ndarray, workload: GemmWorkload) 
     if access.stride(along) == 1:
         return np.where(side >= line, np.inf, side)  # whole rows run on into each other
     return np.minimum(side, line)
-
-
-def _output_instructions(workload: GemmWorkload) -> int:
-    costs = (_SMOOTH_ACTIVATION_INSTRUCTIONS if step.name in SMOOTH_ACTIVATIONS else 1 for step in workload.epilogue)
-    return sum(costs)

@@ -8,7 +8,7 @@ import tvm_ffi
 from tvm import te, tirx
 
 from tcsched._errors import Refused
-from tcsched._templates.compute import WORKLOAD_ATTRIBUTE, define, placeholders
+from tcsched._templates.gemm.compute import WORKLOAD_ATTRIBUTE, define, placeholders
 from tcsched._tvm.aliases import PrimExpr, Tensor, Var
 from tcsched._workloads.gemm.access import Access
 from tcsched._workloads.gemm.views import GemmView, view_of

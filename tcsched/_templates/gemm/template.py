@@ -11,7 +11,6 @@ from tcsched._templates.base import Knobs, KnobValues, Program, Template
 from tcsched._templates.gemm.grid import group_rows
 from tcsched._templates.gemm.rules import GemmRules
 from tcsched._templates.gemm.space import configs_worth_trying, describe_tiling, nearest_config
-from tcsched._workloads.gemm.tiles import Tiles
 from tcsched._workloads.gemm.views import GemmView, view_of
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
@@ -50,7 +49,7 @@ class GemmTemplate(GemmRules, Template):
         return describe_tiling(config, self.added_knobs)
 
     def issued_macs(self, workload: Workload, config: Config) -> int:
-        tiles = Tiles(view_of(workload), config)
+        tiles = workload.tiles(config)
         return tiles.count * tiles.macs_each
 
     def cost_traits(self, workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Kernels:

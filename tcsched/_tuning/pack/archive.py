@@ -16,8 +16,6 @@ from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
 from tcsched._tuning.measurer import Trial
 from tcsched._tuning.portable import add_code
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
@@ -133,5 +131,5 @@ def _from_format_1(kernel: Kernel) -> Kernel:
     if "%nctaid.x" not in kernel.ptx:
         return kernel
     gemm, *others = kernel.launches
-    tiles = Tiles(view_of(kernel.workload), kernel.config).count * kernel.config["split_k"]
+    tiles = kernel.workload.tiles(kernel.config).count * kernel.config["split_k"]
     return dataclasses.replace(kernel, launches=(dataclasses.replace(gemm, persistent_tiles=tiles), *others))
