@@ -16,7 +16,7 @@ typedef struct {
   Kernel* kernel;
   int count;
   const View* views[MAX_TENSORS]; /* NULL for an argument that is no tensor */
-  int32_t extents[4];
+  int32_t extents[MAX_EXTENTS];
   void* stream;
   void* workspace; /* NULL to take it from the driver */
   char message[MESSAGE_BYTES];
@@ -42,9 +42,9 @@ static int fits_shape(Call* call, const Tensor* tensor, const View* view) {
   if (view->rank != tensor->rank) return 0;
   for (int axis = 0; axis < tensor->rank; ++axis) {
     Size size = tensor->shape[axis];
-    int32_t* extent = *size.extents ? &call->extents[extent_index(call->kernel, *size.extents)] : NULL;
+    int32_t* extent = *size.extents ? &call->extents[extent_index(*size.extents)] : NULL;
     if (extent && !*extent) *extent = (int32_t)view->shape[axis];
-    if ((double)view->shape[axis] != size_at(call->kernel, size, call->extents)) return 0;
+    if ((double)view->shape[axis] != size_at(size, call->extents)) return 0;
   }
   return 1;
 }

@@ -1,6 +1,6 @@
 /* How a kernel is described, and how its arguments are checked and launched. */
 
-/* `scale` times the run-time extent of each letter in `extents`. */
+/* `scale` times the run-time extent of each letter in `extents`. A kernel's first extent is `a`. */
 typedef struct {
   int64_t scale;
   const char* extents;
@@ -10,7 +10,7 @@ typedef struct {
   const char* name;
   const char* dtype;
   int dlpack_code, bits, rank;
-  Size shape[5];
+  Size shape[MAX_RANK];
 } Tensor;
 
 typedef struct {
@@ -31,7 +31,7 @@ typedef struct {
   struct {
     Size size;
     int64_t tile;
-  } tiling[8]; /* the grid's x is the product of ceil(size / tile), up to the first tile of 0 */
+  } tiling[MAX_TILINGS + 1]; /* the grid's x is the product of ceil(size / tile), up to the first tile of 0 */
   unsigned grid_y, grid_z, block[3], shared_bytes;
   int argument_count;
   const Argument* arguments;
@@ -41,8 +41,8 @@ typedef struct {
 typedef struct {
   const char* spec;
   const void* image;
-  const char* extents;
-  int32_t largest_extents[4];
+  int extent_count;
+  int32_t largest_extents[MAX_EXTENTS];
   int input_count;
   const Tensor* tensors; /* the inputs, the output, then the workspace */
   int launch_count;
@@ -50,21 +50,19 @@ typedef struct {
   void* library;
 } Kernel;
 
-static int extent_index(const Kernel* kernel, char letter) {
-  return (int)(strchr(kernel->extents, letter) - kernel->extents);
-}
+static int extent_index(char letter) { return letter - 'a'; }
 
 /* A double cannot overflow, and is exact for every size that is accepted. */
-static double size_at(const Kernel* kernel, Size size, const int32_t* extents) {
+static double size_at(Size size, const int32_t* extents) {
   double value = (double)size.scale;
-  for (const char* letter = size.extents; *letter; ++letter) value *= extents[extent_index(kernel, *letter)];
+  for (const char* letter = size.extents; *letter; ++letter) value *= extents[extent_index(*letter)];
   return value;
 }
 
 static double elements_at(const Kernel* kernel, int index, const int32_t* extents) {
   const Tensor* tensor = &kernel->tensors[index];
   double elements = 1;
-  for (int axis = 0; axis < tensor->rank; ++axis) elements *= size_at(kernel, tensor->shape[axis], extents);
+  for (int axis = 0; axis < tensor->rank; ++axis) elements *= size_at(tensor->shape[axis], extents);
   return elements;
 }
 
@@ -72,24 +70,24 @@ static size_t bytes_at(const Kernel* kernel, int index, const int32_t* extents) 
   return (size_t)elements_at(kernel, index, extents) * (size_t)(kernel->tensors[index].bits / 8);
 }
 
-static int64_t blocks_at(const Kernel* kernel, const Launch* launch, const int32_t* extents) {
+static int64_t blocks_at(const Launch* launch, const int32_t* extents) {
   int64_t blocks = 1;
   for (int i = 0; launch->tiling[i].tile; ++i) {
     int64_t tile = launch->tiling[i].tile;
-    blocks *= ((int64_t)size_at(kernel, launch->tiling[i].size, extents) + tile - 1) / tile;
+    blocks *= ((int64_t)size_at(launch->tiling[i].size, extents) + tile - 1) / tile;
   }
   return blocks;
 }
 
 static int check_extents(const Kernel* kernel, const int32_t* extents) {
-  for (int i = 0; kernel->extents[i]; ++i) {
+  for (int i = 0; i < kernel->extent_count; ++i) {
     if (extents[i] < 1 || extents[i] > kernel->largest_extents[i]) return TCSCHED_BAD_EXTENT;
   }
   for (int i = 0; i <= kernel->input_count; ++i) {
     if (elements_at(kernel, i, extents) > MAX_ELEMENTS) return TCSCHED_BAD_EXTENT;
   }
   for (int i = 0; i < kernel->launch_count; ++i) {
-    if (blocks_at(kernel, &kernel->launches[i], extents) > INT32_MAX) return TCSCHED_BAD_EXTENT;
+    if (blocks_at(&kernel->launches[i], extents) > INT32_MAX) return TCSCHED_BAD_EXTENT;
   }
   return TCSCHED_OK;
 }
@@ -130,8 +128,7 @@ static int load_kernel(Kernel* kernel) {
   return status;
 }
 
-static int enqueue(const Kernel* kernel, const Launch* launch, const void* const* tensors, const int32_t* extents,
-                   void* stream) {
+static int enqueue(const Launch* launch, const void* const* tensors, const int32_t* extents, void* stream) {
   enum { MAX_DYNAMIC_SHARED_BYTES = 8, NO_INTERLEAVE = 0, ZERO_FILL = 0 };
   static const uint32_t unit_strides[5] = {1, 1, 1, 1, 1};
   char maps[MAX_ARGUMENTS][128] __attribute__((aligned(128)));
@@ -150,7 +147,7 @@ static int enqueue(const Kernel* kernel, const Launch* launch, const void* const
   }
   TRY(cuda.get_function(&function, launch->handle));
   if (launch->shared_bytes) TRY(cuda.set_attribute(function, MAX_DYNAMIC_SHARED_BYTES, (int)launch->shared_bytes));
-  return cuda.launch(function, (unsigned)blocks_at(kernel, launch, extents), launch->grid_y, launch->grid_z,
+  return cuda.launch(function, (unsigned)blocks_at(launch, extents), launch->grid_y, launch->grid_z,
                      launch->block[0], launch->block[1], launch->block[2], launch->shared_bytes, stream, parameters,
                      NULL);
 }
@@ -161,6 +158,6 @@ static int run(Kernel* kernel, const void* const* tensors, const int32_t* extent
   TRY(start_driver());
   TRY(check_gpu());
   TRY(load_kernel(kernel));
-  for (int i = 0; i < kernel->launch_count; ++i) TRY(enqueue(kernel, &kernel->launches[i], tensors, extents, stream));
+  for (int i = 0; i < kernel->launch_count; ++i) TRY(enqueue(&kernel->launches[i], tensors, extents, stream));
   return TCSCHED_OK;
 }

@@ -47,6 +47,9 @@ def source_text(name: str, kernels: Sequence[Kernel]) -> str:
         "L2_PROMOTION": TENSOR_MAP_L2_PROMOTION,
         "MAX_ELEMENTS": MAX_ELEMENTS,
         "MAX_TENSORS": max(len(tensors_of(kernel)) for kernel in kernels),
+        "MAX_RANK": max(len(tensor.shape) for kernel in kernels for tensor in tensors_of(kernel)),
+        "MAX_EXTENTS": max(1, *(len(kernel.workload.dynamic) for kernel in kernels)),
+        "MAX_TILINGS": max(1, *(len(launch.tiling) for kernel in kernels for launch in kernel.launches)),
         "MAX_ARGUMENTS": max(len(launch.args) for kernel in kernels for launch in kernel.launches),
     }
     parts = [

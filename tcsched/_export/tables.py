@@ -1,6 +1,7 @@
 """One kernel as the C tables that `launch.c` reads."""
 
 import bisect
+import string
 import struct
 import textwrap
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from tcsched._workloads.dtypes import BITS
 from tcsched._workloads.records import MAX_EXTENT, TensorSpec, Workload
 from tcsched._workloads.sizes import Size, Symbolic
 
-_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2}
+_DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 
 
 def tensors_of(kernel: Kernel) -> list[TensorSpec]:
@@ -25,7 +26,7 @@ def tables(kernel: Kernel, name: str) -> str:
     workload = kernel.workload
     parts = [
         _array("const uint64_t", f"{name}_image", _words(fatbin(kernel.ptx, kernel.cubin, kernel.gpu.arch))),
-        _array("const Tensor", f"{name}_tensors", [f"{_tensor(tensor)}," for tensor in tensors_of(kernel)]),
+        _array("const Tensor", f"{name}_tensors", [f"{_tensor(workload, tensor)}," for tensor in tensors_of(kernel)]),
     ]
     launches = []
     for number, launch in enumerate(kernel.launches):
@@ -36,12 +37,12 @@ def tables(kernel: Kernel, name: str) -> str:
                 parts.append(f"static const TensorMap {map_name} = {_tensor_map(argument)};")
             arguments.append(f"{_argument(kernel, argument, map_name)},")
         parts.append(_array("const Argument", f"{name}_arguments{number}", arguments))
-        launches.append(f"{_launch(launch, f'{name}_arguments{number}')},")
+        launches.append(f"{_launch(workload, launch, f'{name}_arguments{number}')},")
     parts.append(_array("Launch", f"{name}_launches", launches))
     fields = (
         f'"{workload}"',
         f"{name}_image",
-        f'"{"".join(workload.dynamic)}"',
+        len(workload.dynamic),
         braces(_largest_extent(workload, key) for key in workload.dynamic),
         len(workload.inputs),
         f"{name}_tensors",
@@ -67,14 +68,15 @@ def _words(image: bytes) -> list[str]:
     return ["".join(words[start : start + 6]) for start in range(0, len(words), 6)]
 
 
-def _size(size: Size) -> str:
+def _size(workload: Workload, size: Size) -> str:
     scale, names = (size.scale, size.names) if isinstance(size, Symbolic) else (size, ())
-    return braces([scale, f'"{"".join(names)}"'])
+    letters = "".join(string.ascii_lowercase[workload.dynamic.index(key)] for key in names)
+    return braces([scale, f'"{letters}"'])
 
 
-def _tensor(tensor: TensorSpec) -> str:
-    code = _DLPACK_CODES[tensor.dtype.rstrip("0123456789")]
-    shape = braces(map(_size, tensor.shape))
+def _tensor(workload: Workload, tensor: TensorSpec) -> str:
+    code = _DLPACK_CODES[tensor.dtype.rstrip(string.digits)]
+    shape = braces(_size(workload, size) for size in tensor.shape)
     return braces([f'"{tensor.name}"', f'"{tensor.dtype}"', code, BITS[tensor.dtype], len(tensor.shape), shape])
 
 
@@ -90,8 +92,8 @@ def _argument(kernel: Kernel, argument: Argument, map_name: str) -> str:
     return braces([0, index, "NULL" if isinstance(argument, Pointer) else f"&{map_name}"])
 
 
-def _launch(launch: Launch, arguments: str) -> str:
-    tiling = braces(braces([_size(size), tile]) for size, tile in launch.tiling or [(launch.grid[0], 1)])
+def _launch(workload: Workload, launch: Launch, arguments: str) -> str:
+    tiling = braces(braces([_size(workload, size), tile]) for size, tile in launch.tiling or [(launch.grid[0], 1)])
     shape = *launch.grid[1:], braces(launch.block), launch.shared_bytes
     return braces([f'"{launch.name}"', tiling, *shape, len(launch.args), arguments, "NULL"])
 

@@ -17,8 +17,9 @@ from typing import NamedTuple, TypeAlias
 from tcsched._errors import Refused, TcschedWarning
 from tcsched._log.record import BadRecord, NewerFormat, Record, record_from_json
 from tcsched._text import decode
+from tcsched._workloads.keys import read_integer
 from tcsched._workloads.records import Workload
-from tcsched._workloads.spec import as_workload
+from tcsched._workloads.spec import OPERATORS, as_workload
 
 try:
     from orjson import loads as _quick_loads
@@ -31,7 +32,6 @@ LogPath: TypeAlias = "str | os.PathLike[str]"
 
 _COMMENT_MARKS = ("#", "//")
 _MOST_LINES_NAMED = 5
-_EXTENT = re.compile(r"[:,;\s](?:[bmnkdhw]|c[io])\s*=\s*\+?([0-9]{1,30})")
 
 
 class BadLine(NamedTuple):
@@ -166,7 +166,16 @@ def _may_start_a_record(line: str) -> bool:
 
 
 def _extents(spec: str) -> tuple[int, ...]:
-    return tuple(sorted(map(int, _EXTENT.findall(spec.lower()))))
+    text = spec.lower()
+    op = text.partition(":")[0].strip()
+    return tuple(sorted(map(int, _extent_pattern(op).findall(text)))) if op in OPERATORS else ()
+
+
+@functools.cache
+def _extent_pattern(op: str) -> re.Pattern[str]:
+    """Finds the integers that an operator requires, which therefore appear in every spelling of a spec."""
+    keys = [key for key, read in OPERATORS[op].required.items() if read is read_integer]
+    return re.compile(rf"[:,;\s](?:{'|'.join(keys)})\s*=\s*\+?([0-9]{{1,30}})")
 
 
 @contextlib.contextmanager

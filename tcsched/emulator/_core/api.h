@@ -51,7 +51,7 @@ void tcemu_unload(tcemu_program* program);
 
 uint64_t tcemu_static_shared_bytes(const tcemu_program* program);
 uint64_t tcemu_param_bytes(const tcemu_program* program);
-/* Gives the place of parameter `index` and returns 1, or returns 0 past the last one. */
+/* Gives the offset and size of parameter `index` and returns 1, or returns 0 past the last one. */
 int tcemu_param(const tcemu_program* program, uint64_t index, uint64_t* offset, uint64_t* size);
 
 /* Runs a kernel to its end. Anything but TCEMU_OK comes with a text in `message`. */

@@ -72,7 +72,7 @@ class Handles {
   std::map<T*, std::shared_ptr<T>> live_;
 };
 
-// The GPU being played, as `environment.py` describes it.
+// The GPU being emulated, as `environment.py` describes it.
 struct Settings {
   int capability, sms, shared_bytes_per_block, shared_bytes_per_sm, threads_per_sm, l2_bytes;
   int driver_version, checks, execute;
