@@ -23,10 +23,11 @@ from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import LoadedKernel
 from tcsched._workloads.dtypes import BITS
-from tcsched._workloads.epilogue import BIAS, Step, parse_epilogue
+from tcsched._workloads.epilogue import BIAS, STEP_KINDS, Step, parse_epilogue
 from tcsched._workloads.gemm.workload import GemmWorkload
 
 TENSORS = ("x", "w", "bias", "residual", "scale", "out")  # the order in which a call lists them
+_OPERANDS = {kind.operand.argument: kind.operand for kind in STEP_KINDS.values() if kind.operand}
 _EMULATED_GPU = GPUS["a100"]
 
 Launcher = Callable[[Sequence[int], Any], None]  # takes the addresses and the stream
@@ -127,10 +128,10 @@ def _epilogue(text: str | None, layouts: Mapping[str, Layout]) -> tuple[Step, ..
     if not isinstance(text, str | None):
         raise Refused(f"epilogue is a string, such as 'bias+relu', not {text!r}.")
     steps = parse_epilogue(text or "")
-    if "bias" in layouts and not any(step.operand is BIAS for step in steps):
+    if BIAS.argument in layouts and not any(step.operand is BIAS for step in steps):
         steps = (Step("bias"), *steps)
     taken = [step.operand.argument for step in steps if step.operand]
-    for name in ("bias", "residual", "scale"):
+    for name in _OPERANDS:
         if taken.count(name) > 1:
             raise Refused(f"epilogue={text!r} takes {name} twice, and a call has one. Use tcsched.build for it.")
         if name in taken and name not in layouts:
@@ -147,7 +148,7 @@ def _dtype_name(dtype: Any) -> str:
 
 def _check_tensor(name: str, layout: Layout, dtype: str, reading: Reading, workload: GemmWorkload) -> None:
     shape, order = reading.out_shape, reading.out_order
-    if name not in ("residual", "out"):
+    if name in _OPERANDS and _OPERANDS[name].per_channel:
         # The workload counts axes in the order of memory, and may have merged the leading ones.
         shape, order = (shape[order[workload.channel_axis - len(workload.output_shape)]],), (0,)
     if (layout.dtype, layout.shape) != (dtype, shape):

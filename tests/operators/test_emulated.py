@@ -1,6 +1,7 @@
 """The operators on real NumPy and PyTorch tensors, in the emulator."""
 
 import functools
+import inspect
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tcsched
+from tcsched._operators.plan import TENSORS
+from tcsched._workloads.epilogue import STEP_KINDS
 from tests.operators.support import K, M, N, conv_nchw, integers, matmul
 
 dense = functools.partial(tcsched.dense, device="emulator")
@@ -133,3 +136,9 @@ def test_what_dlpack_cannot_say_of_a_pytorch_tensor_is_refused_on_a_repeat_call_
             dense(x, other, out_dtype=torch.float16)
     with pytest.raises(tcsched.IllegalWorkload, match="bfloat16"):
         dense(x.bfloat16()[::2], w.bfloat16(), copy=True)
+
+
+@pytest.mark.parametrize("function", [tcsched.dense, tcsched.batch_matmul, tcsched.conv2d])
+def test_every_tensor_that_a_step_reads_is_an_argument(function):
+    arguments = {kind.operand.argument for kind in STEP_KINDS.values() if kind.operand}
+    assert set(TENSORS) == {"x", "w", "out", *arguments} <= set(inspect.signature(function).parameters)

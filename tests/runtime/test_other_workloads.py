@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-from tcsched._workloads.keys import Operator, read_integer, read_names
 
 from tcsched._export.source import function_name
 from tcsched._export.write import write_kernels
@@ -11,6 +10,7 @@ from tcsched._gpus import GPUS
 from tcsched._log.read import read_log
 from tcsched._runtime.kernel import Extent, Kernel, Launch, Pointer
 from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._workloads.keys import Operator, read_integer, read_names
 from tcsched._workloads.records import TensorSpec, Workload, check_extents
 from tcsched._workloads.spec import OPERATORS
 from tcsched.emulator._driver import call_on_mock_driver
