@@ -20,7 +20,6 @@ from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_table
 from tcsched._gpus import GPUS
 from tcsched._templates.registry import TEMPLATES
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.spec import as_workload
 from tcsched._workloads.suites import SUITES
 
@@ -32,12 +31,12 @@ SQUARE = "dense:m=4096,n=4096,k=4096"
 def build_seconds(template: str, count: int) -> tuple[str, list[float]]:
     gpu = GPUS["h100" if template == "wgmma" else "a100"]
     specs = dict.fromkeys(spec for suite in SUITES.values() for spec, _ in suite)
-    served = [spec for spec in specs if TEMPLATES[template].why_not(view_of(as_workload(spec)), gpu) is None]
-    count = min(count, len(served))
+    accepted = [spec for spec in specs if TEMPLATES[template].why_not(as_workload(spec), gpu) is None]
+    count = min(count, len(accepted))
     seconds = []
     for index in range(count):
         start = time.process_time()
-        tcsched.build(served[index * len(served) // count], gpu.name, {"template": template})
+        tcsched.build(accepted[index * len(accepted) // count], gpu.name, {"template": template})
         seconds.append(time.process_time() - start)
     return gpu.name, seconds
 

@@ -18,7 +18,6 @@ from tcsched._log.record import MEASURED, OK, config_key
 from tcsched._runtime.kernel import Config
 from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.gemm.matmul import Matmul
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 
 # Too old for tcsched, so it is described here, from NVIDIA's data sheet for the SXM2 card. It has no int8 tensor cores.
@@ -135,10 +134,10 @@ def log_sweeps(path: Path) -> list[Sweep]:
     """Records measured on a GPU of the table, with today's templates. Estimated records are never fitted to."""
     usable = []
     for record in read_log(path).records:
-        workload, gpu, rules = workload_of(record), GPUS.get(record.gpu), TEMPLATES.get(record.config["template"])
-        is_current = rules and rules.version == record.template_version and set(rules.keys) <= set(record.config)
+        workload, gpu, template = workload_of(record), GPUS.get(record.gpu), TEMPLATES.get(record.config["template"])
+        is_current = template and template.version == record.template_version and {*template.keys} <= {*record.config}
         is_measured = (record.origin, record.status) == (MEASURED, OK)
-        if is_measured and is_current and workload and gpu and not rules.fault(view_of(workload), gpu, record.config):
+        if is_measured and is_current and workload and gpu and not template.check_config(workload, gpu, record.config):
             usable.append((workload, gpu, record))
     sweeps = []
     for (workload, gpu), entries in _grouped(usable, lambda entry: entry[:2]).items():

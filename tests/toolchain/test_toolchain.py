@@ -7,6 +7,7 @@ import sys
 import pytest
 
 import tcsched
+from tcsched import _build
 from tcsched._runtime.kernel import kernel_from_json, kernel_to_json
 from tcsched._toolchain.nvrtc import CompileError, compile_cuda
 
@@ -51,6 +52,19 @@ def test_a_cached_kernel_needs_no_tvm(tmp_path, monkeypatch):
     script = f"import sys, tcsched; print(tcsched.build({SPEC!r}, 'a100').cubin_hash, 'tvm' in sys.modules)"
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert printed.split() == [kernel.cubin_hash, "False"]
+
+
+def test_another_tvm_does_not_get_the_cached_kernel(tmp_path, monkeypatch):
+    monkeypatch.setenv("TCSCHED_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(_build, "_generator_digest", _build._generator_digest.__wrapped__)
+
+    def entries_after_a_build():
+        tcsched.build(SPEC, "a100")
+        return len(list((tmp_path / "kernels").iterdir()))
+
+    assert [entries_after_a_build(), entries_after_a_build()] == [1, 1]
+    monkeypatch.setattr(_build, "installed_version", lambda package: "99.0")
+    assert entries_after_a_build() == 2
 
 
 @pytest.mark.parametrize(

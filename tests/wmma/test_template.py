@@ -106,7 +106,7 @@ def test_the_rules_give_the_shared_memory_that_the_kernel_needs(config):
         ({"block_k": 8}, "from 16 to 256"),
         ({"block_m": 48}, "power of two"),
         ({"stages": 1}, "from 2 to 8"),
-        ({"split_k": 2}, "does not split"),
+        ({"split_k": 2}, "has no split-K"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(config, message):
