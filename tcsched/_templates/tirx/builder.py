@@ -17,7 +17,7 @@ from tvm import tirx
 from tvm.script import tirx as T
 
 from tcsched._runtime.kernel import Argument, Extent, Launch, Pointer, TensorMap
-from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
+from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt, Var
 from tcsched._workloads.sizes import Size, bind, ceil_div
 
 _DEVICE_KERNEL_CONVENTION = 2
@@ -85,7 +85,9 @@ class KernelBuilder:
         self._addresses: dict[str, PrimExpr] = {}
         self._prelude: list[Stmt] = []
         self.thread, self.block = tirx.Var("thread", "int32"), tirx.Var("block", "int32")
-        self.extents = {key: self._params.setdefault(Extent(key), tirx.Var(key, "int32")) for key in dynamic}
+        self.extents: dict[str, Var] = {
+            key: self._params.setdefault(Extent(key), tirx.Var(key, "int32")) for key in dynamic
+        }
         self.wide_extents = {key: var.astype("int64") for key, var in self.extents.items()}
 
     def size(self, size: Size) -> PrimExpr:
