@@ -9,7 +9,6 @@ import argparse
 import functools
 import os
 import shutil
-import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +16,8 @@ from typing import Any
 
 import numpy as np
 import platformdirs
+
+from tcsched._files import atomic_write
 
 RESNET = "microsoft/resnet-50"
 VIT = "google/vit-base-patch16-224"
@@ -44,11 +45,9 @@ def model_path(name: str) -> Path:
     """The path of a file of `MAKERS`, made now if it is not there."""
     path = models_dir() / name
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch, warnings.catch_warnings():
+        with atomic_write(path, make_folder=True) as temporary, warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            MAKERS[name](Path(scratch, name))
-            Path(scratch, name).replace(path)
+            MAKERS[name](temporary)
     return path
 
 

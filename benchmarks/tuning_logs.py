@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.export_models import model_path
+from tcsched._files import write_text
 from tcsched._gpus import Gpu, resolve_gpu
-from tcsched._log.append import append_records
 from tcsched._log.read import SHIPPED_LOGS, read_log
 from tcsched._log.record import MEASURED, Record
 from tcsched._targets import workloads_of
@@ -45,8 +45,8 @@ def estimated_records(workloads: Group, gpu: Gpu) -> list[Record]:
             run_session([workloads], gpu, log, emulator_runner(), Budget(TRIALS))
         except TuningFailed as error:
             # With no limit on trials, the tuner goes on until a config passes.
-            unserved = {row["workload"] for row in error.report["workloads"] if row["config"] is None}
-            again = [pair for pair in workloads if str(pair[0]) in unserved]
+            without_config = {row["workload"] for row in error.report["workloads"] if row["config"] is None}
+            again = [pair for pair in workloads if str(pair[0]) in without_config]
             run_session([again], gpu, log, emulator_runner(), Budget())
         return read_log(log).records
 
@@ -56,10 +56,8 @@ def rewrite(path: Path, fresh: Sequence[Record], *, keep_others: bool) -> None:
     tuned = {record.workload for record in fresh}
     old = read_log(path).records if path.exists() else []
     kept = [record for record in old if record.origin == MEASURED or (keep_others and record.workload not in tuned)]
-    draft = path.with_suffix(".draft")
-    draft.unlink(missing_ok=True)
-    append_records(draft, kept + sorted(fresh, key=lambda record: (record.workload, record.seconds or 0)))
-    draft.replace(path)
+    records = kept + sorted(fresh, key=lambda record: (record.workload, record.seconds or 0))
+    write_text(path, "".join(f"{record.to_line()}\n" for record in records))
 
 
 def main() -> None:

@@ -28,7 +28,7 @@ _OPTIMISM = (0.5, 2.0)  # standard deviations taken off a score, in turn: to mak
 _LARGEST_DEVIATION = 0.3  # else the first trials would all go to outlandish configs
 _JITTER = 0.01
 # The model is least sure between templates, so every so many trials go to the template that has had the fewest...
-_TEMPLATE_TURN = 4
+_TEMPLATE_PERIOD = 4
 # ... until it has had this many. From then on it competes on what was learnt.
 _TRIALS_OWED_TO_A_TEMPLATE = 2
 _OTHER_WORKLOAD_WEIGHT = 0.3
@@ -64,7 +64,7 @@ class Search:
         self._random = np.random.default_rng(seed % 2**64)
         distinct = {config_key(config): config for config in configs}
         self._configs = list(distinct.values())
-        self._positions = {key: position for position, key in enumerate(distinct)}
+        self._indices = {key: index for index, key in enumerate(distinct)}
         self._knobs = sorted({key for config in self._configs for key in config} - {"template"})
         self._templates = np.array([config["template"] for config in self._configs], str)
         self._features, self._estimates = self._encode(workload, self._configs)
@@ -99,17 +99,17 @@ class Search:
         )
         picked = []
         for _ in range(count):
-            position = self._pick(scores, posterior.standard_deviation)
-            self._is_open[position] = False
-            posterior.count_as_tried(position)
-            picked.append(dict(self._configs[position]))
+            index = self._pick(scores, posterior.standard_deviation)
+            self._is_open[index] = False
+            posterior.count_as_tried(index)
+            picked.append(dict(self._configs[index]))
         return picked
 
     def tell(self, config: Config, seconds: float | None) -> None:
         """Report a trial; `seconds` is None if it failed. Telling a config again replaces its result."""
         self._told[config_key(config)] = Observation(self._workload, dict(config), seconds)
-        if (position := self._positions.get(config_key(config))) is not None:
-            self._is_open[position] = False
+        if (index := self._indices.get(config_key(config))) is not None:
+            self._is_open[index] = False
 
     def _pick(self, scores: np.ndarray, deviations: np.ndarray) -> int:
         tried = len(self._configs) - self.remaining
@@ -121,7 +121,7 @@ class Search:
                 + self._random.normal(0, _JITTER, len(scores))
             )
         eligible = self._is_open
-        if tried % _TEMPLATE_TURN == _TEMPLATE_TURN - 1 and (owed := self._neglected_template()):
+        if tried % _TEMPLATE_PERIOD == _TEMPLATE_PERIOD - 1 and (owed := self._neglected_template()):
             eligible = eligible & (self._templates == owed)
         return int(np.argmin(np.where(eligible, scores, np.inf)))
 
@@ -132,19 +132,17 @@ class Search:
 
     def _posterior(self) -> Posterior:
         timed = {
-            self._positions[key]: math.log(seen.seconds)
+            self._indices[key]: math.log(seen.seconds)
             for key, seen in self._told.items()
-            if key in self._positions and _is_a_time(seen.seconds)
+            if key in self._indices and _is_a_time(seen.seconds)
         }
         posterior = Posterior(self._prior, self._errors_elsewhere)
         fastest = sorted(timed, key=timed.__getitem__)[:MOST_OBSERVATIONS]
-        for position in fastest:
-            posterior.observe(
-                position, timed[position] - self._estimates[position], timed[position] - timed[fastest[0]]
-            )
-        for position in np.flatnonzero(~self._is_open).tolist():
-            if position not in timed:
-                posterior.count_as_tried(position)
+        for index in fastest:
+            posterior.observe(index, timed[index] - self._estimates[index], timed[index] - timed[fastest[0]])
+        for index in np.flatnonzero(~self._is_open).tolist():
+            if index not in timed:
+                posterior.count_as_tried(index)
         return posterior
 
     @functools.cached_property

@@ -21,7 +21,7 @@ from tcsched._log.record import config_key
 from tcsched._runtime.check import check_kernel
 from tcsched._strategy.choice import choose
 from tcsched._tuning.pack import run as pack_run
-from tcsched._tuning.pack.archive import Pack
+from tcsched._tuning.pack.archive import PACK_FORMAT, Pack
 from tcsched._tuning.pack.main import summary_text
 from tcsched._tuning.pack.run import exit_status, run_pack
 from tcsched._tuning.pack.vendor import read_vendor_times
@@ -49,8 +49,9 @@ def no_vendor(monkeypatch):
 
 
 @pytest.fixture
-def bare_python(tmp_path):
+def bare_python(tmp_path, monkeypatch):
     """A new environment that has NumPy and cuda-bindings, and nothing else."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
     venv.create(tmp_path / "venv", symlinks=True)
     packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": tmp_path / "venv"}))
     for name in ("numpy", "cuda-bindings", "cuda-pathfinder"):
@@ -179,10 +180,15 @@ def test_spilling_candidates_are_replaced_and_a_failed_pack_leaves_the_old_one(t
 
 def test_a_newer_or_damaged_pack_is_refused(tmp_path):
     with zipfile.ZipFile(tmp_path / "newer.pyz", "w") as archive:
-        archive.writestr("pack.json", '{"format": 2}')
+        archive.writestr("pack.json", json.dumps({"format": PACK_FORMAT + 1}))
     (tmp_path / "cut.pyz").write_bytes(SAMPLE.read_bytes()[:-100])
     (tmp_path / "holed.pyz").write_bytes(SAMPLE.read_bytes()[:500] + bytes(8) + SAMPLE.read_bytes()[508:])
-    for name, words in (("newer", "format 2"), ("cut", "damaged"), ("holed", "damaged"), ("missing", "No such file")):
+    for name, words in (
+        ("newer", f"has format {PACK_FORMAT + 1}"),
+        ("cut", "damaged"),
+        ("holed", "damaged"),
+        ("missing", "No such file"),
+    ):
         with pytest.raises(Refused, match=words):
             Pack(tmp_path / f"{name}.pyz")
 
