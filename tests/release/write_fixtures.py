@@ -55,6 +55,7 @@ block_k = [128]
 SPLIT = "dense:m=72,n=48,k=1024,epilogue=bias+relu"
 CONV = "conv2d:n=1,h=8,w=8,ci=32,co=32,kernel=3,pad=1,epilogue=bias+residual+gelu"
 INT8 = "dense:m=40,n=64,k=128,dtype=int8,epilogue=bias+requantize(-128),dynamic=m"
+FULL_WAVE = "dense:m=380,n=528,k=512,out=float32"  # 66 tiles of 64x48: with split_k=2, one for each SM of an H100
 BATCHED = "batch_matmul:b=2,m=32,n=32,k=64,transpose_b=0,epilogue=scale(0.125)"
 
 
@@ -157,7 +158,7 @@ def write_packs(checkout):
     for gpu, specs, space in (
         (
             "h100",
-            (SPLIT, "dense:m=130,n=40,k=512,out=float32"),
+            (SPLIT, FULL_WAVE),
             _space("wgmma", split_k=[1, 2], stages=[3], block_n=[48], block_m=[64]),
         ),
         ("b200", (CONV, INT8), checkout / "schedules" / "mma.toml"),

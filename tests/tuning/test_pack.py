@@ -31,6 +31,7 @@ from tcsched._tuning.trial import DeviceFacts, Outcome
 from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import mock_driver_environment, run_on_mock_driver
 from tests.log.records import lines
+from tests.release.support import FIXTURES
 from tests.tuning.fakes import A100, DENSE, Builder, Runner, empty_kernel, pretend_trial
 
 H100 = resolve_gpu("h100")
@@ -205,6 +206,18 @@ def test_a_persistent_kernel_is_timed_on_the_grid_of_the_gpu_that_runs_it(tmp_pa
     built_there = build_kernel(as_workload(spec), pcie.gpu, timed[0].config)
     assert timed[0].launches[0].grid == built_there.launches[0].grid == (66, 1, 1)
     assert check_kernel(timed[0]).failure is None
+
+
+def test_a_released_packs_persistent_kernels_also_get_the_grid_of_the_gpu_that_runs_them():
+    pack = Pack(FIXTURES / "packs" / "h100.zip")
+    trials = pack.trials[workload := as_workload("dense:m=380,n=528,k=512,out=float32")]
+
+    def grids():
+        return {trial.config["split_k"]: pack.build(workload, trial.config).launches[0].grid[0] for trial in trials}
+
+    assert grids() == {1: 66, 2: 132}
+    pack.gpu = replace(H100, sms=114)
+    assert grids() == {1: 66, 2: 66}  # two even waves
 
 
 def test_a_folder_is_refused_as_a_packs_name(tmp_path, monkeypatch):
