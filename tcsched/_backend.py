@@ -5,10 +5,9 @@ from typing import Any
 
 def register() -> None:
     """Make `relax_pipeline="tcsched"` known. The pass itself is imported when a model first asks for it."""
-    import tvm
+    from tcsched._tvm.pipelines import register_pipeline_once
 
-    if hasattr(tvm, "relax") and "tcsched" not in tvm.relax.pipeline.PIPELINE_MAP:
-        tvm.relax.register_pipeline("tcsched")(_pipeline)
+    register_pipeline_once("tcsched", _pipeline)
 
 
 def _pipeline(**options: Any) -> Any:

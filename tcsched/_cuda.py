@@ -1,12 +1,7 @@
 """The CUDA driver, through cuda-bindings: whether there is a usable GPU, which one it is, and checked calls."""
 
-import contextlib
-import ctypes
 import functools
-import os
-import sys
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tcsched._errors import Failed, Refused
@@ -100,19 +95,3 @@ def local_device(ordinal: int = 0) -> LocalDevice:
         l2_bytes=attribute("L2_CACHE_SIZE"),
         driver_version=checked(cuda.cuDriverGetVersion(), doing),
     )
-
-
-@functools.cache
-def give_tvm_cuda() -> None:
-    """TVM quietly does without GPUs if it cannot find libcudart, and it does not look in the wheel.
-
-    Call this before `import tvm` if you can. If TVM came first, its CUDA runtime is loaded now.
-    """
-    if MOCK_DRIVER_VARIABLE in os.environ:
-        return
-    from cuda.pathfinder import load_nvidia_dynamic_lib
-
-    load_nvidia_dynamic_lib("cudart")
-    if (tvm := sys.modules.get("tvm")) and tvm.__file__:
-        with contextlib.suppress(OSError):  # there is no driver
-            ctypes.CDLL(str(Path(tvm.__file__).parent / "lib" / "libtvm_runtime_cuda.so"))

@@ -72,20 +72,23 @@ def _listed_workloads(target: str | os.PathLike[str] | Workload) -> list[tuple[W
         return [(as_workload(target), 1)]
     if "/" in target or "." in target:
         return read_workload_file(Path(target))
-    raise Refused(unknown("suite", target, SUITES) + " A spec, a file of workloads or a model also serves.")
+    raise Refused(unknown("suite", target, SUITES) + " A target can also be a spec, a file of workloads or a model.")
 
 
 def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> list[tuple[Workload, int]]:
     from tcsched._frontend.load import load_model
-    from tcsched._relax.partition.sites import model_workloads
+    from tcsched._relax.partition.sites import count_workloads
+    from tcsched._relax.passes import prepare
 
-    return model_workloads(load_model(model, shapes=shapes, cast=cast), gpu)
+    return count_workloads(prepare(load_model(model, shapes=shapes, cast=cast)), gpu)
 
 
 def _legal_part(found: list[tuple[Workload, int]], gpu: Gpu) -> list[tuple[Workload, int]]:
     if legal := [(workload, count) for workload, count in found if not why_illegal(workload, gpu)]:
         return legal
     if not found:
-        raise Refused("the model has no matrix product and no convolution.")
+        raise Refused("the model has no matmul and no convolution.")
     first = found[0][0]
-    raise IllegalWorkload(f"no product of the model can run on tensor cores. {first}: {why_illegal(first, gpu)}")
+    raise IllegalWorkload(
+        f"no matmul or convolution of the model can run on tensor cores. {first}: {why_illegal(first, gpu)}"
+    )

@@ -1,5 +1,7 @@
 """`tcsched compile`."""
 
+import functools
+import shlex
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +33,9 @@ def command(
     from tcsched._model.compile import Disagreement, compile
     from tcsched._model.npz import read_tensors
 
-    show = print_json if as_json else print_report
+    show = (
+        print_json if as_json else functools.partial(print_report, tune_command=_tune_command(model, shapes, options))
+    )
     try:
         show(
             compile(
@@ -45,22 +49,32 @@ def command(
     return 0
 
 
-def print_report(report: dict[str, Any]) -> None:
+def _tune_command(model: Path, shapes: tuple[str, ...], options: dict[str, Any]) -> str:
+    """The command that tunes exactly this model's kernels."""
+    words = [
+        "tcsched",
+        "tune",
+        model,
+        "--gpu",
+        options["gpu"],
+        *(word for each in shapes for word in ("--shape", each)),
+    ]
+    words += ["--cast", options["cast"]] if options["cast"] else []
+    return shlex.join(map(str, [*words, "--log", options["log"] or "tuned.jsonl"]))
+
+
+def print_report(report: dict[str, Any], tune_command: str) -> None:
     from tcsched._model.report import TABLE_COLUMNS, table_rows
 
     if report["ops"]:
         print_table(TABLE_COLUMNS, table_rows(report["ops"]))
         click.echo(f"\nOn tensor cores: {_percent(report['tensor_core_share'])} of the multiply-accumulates.")
     else:
-        click.echo("The model has no matrix product and no convolution.")
+        click.echo("The model has no matmul and no convolution.")
     if report["cast"]:
-        click.echo(f"Narrowed by --cast {report['cast']}: the operands of {report['narrowed']} products.")
+        click.echo(f"Narrowed by --cast {report['cast']}: the operands of {report['narrowed']} GEMMs.")
     if report["kernels"]:
-        counts = report["log"]
-        click.echo(
-            f"Kernels: {report['kernels']}. Log hits: {counts['hits']} in yours, {counts['shipped_hits']} in the "
-            f"shipped ones. Misses: {counts['misses']}."
-        )
+        click.echo(_tuning_summary(report["kernels"], report["log"], tune_command))
     if check := report["check"]:
         for output in check["outputs"]:
             verdict = "agrees" if output["ok"] else "DISAGREES"
@@ -70,6 +84,16 @@ def print_report(report: dict[str, Any]) -> None:
             )
     if report["output"]:
         click.echo(f"Wrote {report['output']}, for {report['gpu']} on {report['host']}.")
+
+
+def _tuning_summary(kernels: int, counts: dict[str, int], tune_command: str) -> str:
+    text = (
+        f"Kernels: {kernels}, with {counts['hits']} from your log and {counts['shipped_hits']} from the shipped logs."
+    )
+    if untuned := counts["misses"]:
+        subject, pronoun = ("kernel is", "it") if untuned == 1 else ("kernels are", "them")
+        text += f"\n{untuned} {subject} untuned. Run `{tune_command}` on the GPU to tune {pronoun}."
+    return text
 
 
 def _percent(share: float) -> str:

@@ -1,4 +1,4 @@
-"""Running sums and products on the ordinary path.
+"""The fallback's cumsum and cumprod.
 
 Both of TVM's CUDA scans have races: one counts on a warp running in step, and the other keeps each thread's indices in
 global memory. Here a thread takes a whole row, which suits what models scan: positions in a sequence.
@@ -6,12 +6,12 @@ global memory. Here a thread takes a whole row, which suits what models scan: po
 
 import math
 import operator
-from typing import Any
 
 import tvm
 from tvm import relax, te, tirx
 
-from tcsched._graph.exprs import Expr, dtype_of, op_name
+from tcsched._graph.exprs import dtype_of, op_name
+from tcsched._tvm.aliases import Buffer, Expr, PrimExpr, Stmt
 
 _THREADS = 128
 _SCANS = {"cumsum": (operator.add, 0), "cumprod": (operator.mul, 1)}
@@ -23,7 +23,7 @@ def lower_scans(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _legalized(builder: relax.BlockBuilder, call: Expr) -> Expr:
-    def scan(x: Any) -> Any:
+    def scan(x: te.Tensor) -> te.Tensor:
         shape = [math.prod(x.shape)] if call.attrs.axis is None else list(x.shape)
         axis = (call.attrs.axis or 0) % len(shape)
         return te.extern(shape, [x], lambda ins, outs: _scan_rows(call, ins[0], outs[0], axis), dtype=dtype_of(call))
@@ -31,7 +31,7 @@ def _legalized(builder: relax.BlockBuilder, call: Expr) -> Expr:
     return builder.call_te(scan, call.args[0], primfunc_name_hint=op_name(call))
 
 
-def _scan_rows(call: Expr, x: Any, out: Any, axis: int) -> Any:
+def _scan_rows(call: Expr, x: Buffer, out: Buffer, axis: int) -> Stmt:
     combine, identity = _SCANS[op_name(call)]
     dtype = dtype_of(call)
     wide = "float32" if dtype.endswith("float16") else dtype
@@ -62,6 +62,6 @@ def _scan_rows(call: Expr, x: Any, out: Any, axis: int) -> Any:
     return body
 
 
-def _indices(buffer: Any, offset: Any) -> list[Any]:
+def _indices(buffer: Buffer, offset: PrimExpr) -> list[PrimExpr]:
     shape = list(buffer.shape)
     return [offset // math.prod(shape[dim + 1 :]) % size for dim, size in enumerate(shape)]

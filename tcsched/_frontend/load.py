@@ -10,7 +10,7 @@ from typing import Any
 import tvm
 
 from tcsched._errors import Refused, unknown
-from tcsched._relax.transform.cast import cast_to_float16
+from tcsched._relax.passes import cast_to_float16
 
 _FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
 

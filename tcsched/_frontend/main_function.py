@@ -7,8 +7,10 @@ import tvm
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._graph.exprs import Expr, op_name, rebuilt, shape_of
+from tcsched._graph.exprs import op_name, rebuilt, shape_of
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._tvm.aliases import Expr
+from tcsched._tvm.relax_nodes import discard_open_block
 
 
 def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder], Sequence[Expr]]) -> tvm.IRModule:
@@ -20,8 +22,7 @@ def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder],
                 outputs = emit_body(builder)
                 result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
         except Refused:
-            # TVM prints a warning for a block that is left open.
-            builder._end_block()
+            discard_open_block(builder)
             raise
         builder.emit_func_output(result)
     return rewrite(rewrite(builder.get(), _bounded_take), _small_power)
@@ -33,7 +34,7 @@ def _bounded_take(_graph: Graph, _var: Expr, call: Expr) -> Expr | None:
 
 
 def _small_power(graph: Graph, _: Expr, call: Expr) -> Expr | None:
-    """A square or a cube as a product, which is cheaper than `pow`, and of which TVM does not warn."""
+    """A square or a cube as multiplications, which is cheaper than `pow`, and of which TVM does not warn."""
     exponent = graph.scalar(call.args[1]) if op_name(call) == "power" and shape_of(call.args[1]) == () else None
     return (
         functools.reduce(relax.op.multiply, [call.args[0]] * int(exponent)) if exponent and exponent in (2, 3) else None

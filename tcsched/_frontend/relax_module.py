@@ -20,6 +20,7 @@ from tcsched._frontend.signature import (
 )
 from tcsched._frontend.values import has_shape
 from tcsched._graph.exprs import dims_of, dtype_of, named_constant, simplified
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 
 
 def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:
@@ -77,7 +78,7 @@ def _declared_shape(name: str, param: relax.Var, function: relax.Function) -> Sh
         return None if param.ty.ndim < 0 else (Dynamic(),) * param.ty.ndim
     lows, highs = (function.attrs.get(key, {}) for key in (LOWER_BOUNDS, UPPER_BOUNDS))
 
-    def axis(extent: Any) -> Dynamic:
+    def axis(extent: PrimExpr) -> Dynamic:
         if not tvm.ir.is_prim_var(extent):
             return Dynamic(str(extent))
         low, high = (int(bounds[extent.name]) if extent.name in bounds else None for bounds in (lows, highs))
@@ -105,7 +106,7 @@ def _with_inputs(
     return relax.Function(list(inputs.values()), body, None, function.is_pure, function.attrs)
 
 
-def _bound_shape(name: str, param: relax.Var, wanted: Shape) -> Sequence[Any]:
+def _bound_shape(name: str, param: relax.Var, wanted: Shape) -> Sequence[Dim]:
     """An axis such as 2 × n follows from the others, so a number given for it must agree."""
     shape = [simplified(extent) for extent in dims_of(param)]
     for index, (extent, axis) in enumerate(zip(shape, wanted, strict=True)):
@@ -123,7 +124,7 @@ class _Renamer(relax.PyExprMutator):
         self._inputs = inputs
         self._numbers = itertools.count()
 
-    def rename(self, body: Any) -> Any:
+    def rename(self, body: Expr) -> Expr:
         for old, new in self._inputs.items():
             self.set_var_remap(old, new)
         self.builder_.begin_scope(list(self._inputs.values()))

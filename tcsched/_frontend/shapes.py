@@ -85,7 +85,7 @@ def _read_all(given: Mapping[str, Any] | Sequence[str] | None, declared: Mapping
 
 def _read_shape(name: str, shape: Any) -> Shape:
     if isinstance(shape, str):
-        # Commas serve where an axis's name holds an x.
+        # Commas are needed where an axis's name holds an x.
         shape = re.split("," if "," in shape else "[x×]", shape.strip("()[] ").rstrip(",")) if shape.strip() else ()
     if isinstance(shape, range) or not isinstance(shape, Iterable):
         raise Refused(f"the shape of {name!r} must be a sequence of axes or text such as '1x128', not {shape!r}.")

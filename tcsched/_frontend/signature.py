@@ -3,13 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import tvm
 from tvm import relax, tirx
 
 from tcsched._errors import Refused
 from tcsched._frontend.shapes import Axis, Dynamic
+from tcsched._tvm.aliases import Dim, PrimExpr
 
 INPUT_NAMES = "tcsched.inputs"
 OUTPUT_NAMES = "tcsched.outputs"
@@ -31,18 +31,18 @@ class Signature:
         self._extents: dict[str, tuple[tirx.Var, Dynamic]] = {}
         self._taken: set[str] = set()
 
-    def add_input(self, name: str, shape: Sequence[Any], dtype: str) -> relax.Var:
+    def add_input(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
         self.inputs[name] = relax.Var(self._identifier("in", name), relax.TensorType(list(shape), dtype))
         return self.inputs[name]
 
-    def extent(self, axis: Axis) -> Any:
+    def extent(self, axis: Axis) -> PrimExpr:
         if isinstance(axis, int):
             return tirx.IntImm("int64", axis)
         if axis.name not in self._extents:
             self._extents[axis.name] = (tirx.Var(self._identifier("axis", axis.name), "int64"), axis)
         return self._extents[axis.name][0]
 
-    def limit(self, extent: Any, high: int) -> None:
+    def limit(self, extent: PrimExpr, high: int) -> None:
         """Note that the model holds data only for a run-time extent of up to `high`, as a position table does."""
         for name, (variable, axis) in self._extents.items():
             if variable.same_as(extent):

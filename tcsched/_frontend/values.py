@@ -2,7 +2,8 @@
 
 from tvm import relax
 
-from tcsched._graph.exprs import Dim, Expr, same_shape, shape_of
+from tcsched._graph.exprs import same_shape, shape_of
+from tcsched._tvm.aliases import Dim, Expr
 
 
 def has_shape(value: Expr) -> bool:

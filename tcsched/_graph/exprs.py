@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import tvm
 from tvm import relax
 
-Expr: TypeAlias = Any
-Dim: TypeAlias = Any  # an int, or a TVM expression in the model's dynamic axes
+from tcsched._tvm.aliases import Dim, Expr
+from tcsched._tvm.relax_nodes import replace_attrs
 
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{suffix}" for suffix in ("", "_transpose") for rank in (1, 2, 3))
-PRODUCTS = ("matmul", *CONVOLUTIONS)
+GEMMS = ("matmul", *CONVOLUTIONS)  # a convolution is an implicit GEMM
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
 
 
@@ -24,11 +24,7 @@ def op_name(value: Expr) -> str:
 
 def rebuilt(call: Expr, args: Sequence[Expr], **changes: Any) -> Expr:
     """The same operator on other arguments, with some attributes changed."""
-    attrs = call.attrs
-    if changes:
-        info = type(attrs).__tvm_ffi_type_info__
-        fields = {field.name: getattr(attrs, field.name) for field in info.fields}
-        attrs = tvm.ir.make_node(info.type_key, **{**fields, **changes})
+    attrs = replace_attrs(call.attrs, changes) if changes else call.attrs
     return relax.Call(call.op, list(args), attrs, call.ty_args)
 
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from tvm import relax
 
-from tcsched._graph.exprs import RESHAPES, Expr, as_constant, rebuilt, shape_of
+from tcsched._graph.exprs import RESHAPES, as_constant, rebuilt, shape_of
 from tcsched._graph.rewrite import Graph
+from tcsched._tvm.aliases import Expr
 
 
 def transposed_from(graph: Graph, expr: Expr) -> tuple[Expr, list[int]] | None:

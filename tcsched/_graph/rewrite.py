@@ -1,18 +1,23 @@
 """Reading and rewriting Relax dataflow blocks, one binding at a time.
 
 A rewrite gives a variable a new value of the same type. Variables keep their identity, so nothing has to be remapped.
+
+`relax.dpl` matches a pattern of fixed shape, and shows its callback the match alone. The rules here follow chains of
+any length, and ask how often a value is read. `relax.analysis.udchain` cannot say: it counts `y + y` as one use of `y`.
 """
 
 import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import Expr, dtype_of, is_numpy_dtype, op_name
+from tcsched._graph.exprs import dtype_of, is_numpy_dtype, op_name
+from tcsched._tvm.aliases import Expr, Pass
+from tcsched._tvm.relax_nodes import dataflow_block
 
 Rule: TypeAlias = Callable[["Graph", Expr, Expr], Expr | None]
 
@@ -42,7 +47,7 @@ class Graph:
         return users[0] if len(users) == 1 and isinstance(var, relax.DataflowVar) else None
 
     def given(self, var: Expr) -> Expr | None:
-        """The value that a variable had before this rewrite. Unlike `value`, it serves for later bindings too."""
+        """The value that a variable had before this rewrite. Unlike `value`, it works for later bindings too."""
         return self._given.get(var)
 
     def value(self, expr: Expr) -> Expr:
@@ -86,18 +91,24 @@ class Graph:
         return self.builder.normalize(call)
 
     def _rewritten(self, rule: Rule) -> relax.DataflowBlock:
-        self.builder._begin_dataflow_block()
+        return dataflow_block(self.builder, lambda: self._emit_bindings(rule))
+
+    def _emit_bindings(self, rule: Rule) -> None:
         for binding in self.bindings:
             replacement = rule(self, binding.var, binding.value) if isinstance(binding, relax.VarBinding) else None
             if replacement is not None:
                 binding = relax.VarBinding(binding.var, self.builder.normalize(replacement))
             self.builder.emit_normalized(binding)
-        return self.builder._end_block()
 
 
 def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
     """Offer each binding in turn to `rule(graph, var, value)`, which gives a new value or None."""
     return tidy(_block_pass(lambda block: Graph(block)._rewritten(rule))(mod))
+
+
+def each_binding(rule: Rule) -> Pass:
+    """`rewrite` by this rule, as a pass."""
+    return functools.partial(rewrite, rule=rule)
 
 
 def inspect(mod: tvm.IRModule, look: Callable[[Graph, Expr, Expr], None]) -> None:
@@ -115,11 +126,15 @@ def dtypes_in(mod: tvm.IRModule) -> set[str]:
     return {dtype_of(var) for function in functions for var in relax.analysis.all_vars(function)}
 
 
+def as_dataflow(mod: tvm.IRModule) -> tvm.IRModule:
+    return tidy(relax.transform.ConvertToDataflow(min_size=1)(mod))
+
+
 def tidy(mod: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
 
 
-def _block_pass(transform: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> Any:
+def _block_pass(transform: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> Pass:
     return relax.transform.dataflowblock_pass(
         lambda block, _mod, _context: transform(block), opt_level=0, name="tcsched"
     )

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tvm
 
-from tcsched._graph.exprs import Expr, dtype_of, is_float, op_name
-from tcsched._graph.rewrite import Graph, inspect
+from tcsched._graph.exprs import dtype_of, is_float, op_name
+from tcsched._graph.rewrite import Graph, as_dataflow, inspect
 from tcsched._model.manifest import Input, Manifest
-from tcsched._relax.passes import as_dataflow
+from tcsched._tvm.aliases import Expr
 
 # The error allowed in an output as a whole, relative to its norm, by the narrowest dtype that the model computes in.
 # With int8, one different rounding moves a value by a whole step, and later layers spread that.

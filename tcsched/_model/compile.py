@@ -17,12 +17,13 @@ from tcsched._frontend.load import load_model
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._model.check import compare, sample_inputs, tolerance_for
-from tcsched._model.hosts import Linker, host_target, linker_for, resolve_host
+from tcsched._model.hosts import host_target, linker_for, resolve_host
 from tcsched._model.manifest import read_manifest
-from tcsched._model.pipeline import Lowered, lower_model
+from tcsched._model.pipeline import lower_model
 from tcsched._model.references import reference_outputs, require_reference
 from tcsched._model.report import summarise
 from tcsched._model.run import checked_inputs, run_model, why_no_gpu
+from tcsched._tvm.library import export_library
 
 PathLike = str | os.PathLike[str]
 
@@ -82,8 +83,9 @@ def compile(
         mod = load_model(model, shapes, cast)
         target = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine))
         try:
-            lowered = lower_model(mod, gpu, target, log)
-            _export(lowered, target, temporary, linker)
+            lowered, compilation = lower_model(mod, gpu, target, log)
+            executable = relax.build(lowered, target, relax_pipeline=None)
+            export_library(executable, temporary, target, compilation.device_code.image, linker)
         except TcschedError:
             raise
         except CONVERSION_ERRORS as error:
@@ -95,23 +97,13 @@ def compile(
             "host": machine,
             "cast": cast,
             "narrowed": int(mod.attrs.get("tcsched.narrowed", 0)),
-            "kernels": len(lowered.kernels),
-            **summarise(lowered.placements),
+            "kernels": len(compilation.kernels),
+            **summarise(compilation.placements),
             "check": _check(temporary, gpu, mod, model, shapes, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:
             raise Disagreement({**report, "output": None})
     return CompiledModel(path.absolute(), report)
-
-
-def _export(lowered: Lowered, target: Any, path: Path, linker: Linker) -> None:
-    def pack(root: Any, is_system_library: bool, prefix: str, folder: str) -> str:
-        content = lowered.device_code.with_compiled_code(root)
-        packed = tvm.get_global_func("codegen.codegen_blob")(content, is_system_library, str(target.host), prefix)
-        packed.write_to_file(file := str(Path(folder) / "packed.o"))
-        return file
-
-    relax.build(lowered.mod, target, relax_pipeline=None).export_library(str(path), fcompile=linker, fpack_imports=pack)
 
 
 def _check(library: Path, gpu: Gpu, mod: tvm.IRModule, model: Any, shapes: Any, given: Any) -> dict[str, Any]:

@@ -1,20 +1,20 @@
 """Writing a model's inputs and outputs into its manifest."""
 
 import platform
-from typing import Any
 
 import tvm
 from tvm import relax
 
 from tcsched._frontend.signature import INPUT_NAMES, OUTPUT_NAMES
 from tcsched._gpus import Gpu
-from tcsched._graph.exprs import Dim, dtype_of, shape_of
+from tcsched._graph.exprs import dtype_of, shape_of
 from tcsched._model import manifest
 from tcsched._relax.partition.dynamic import AxisRanges
+from tcsched._tvm.aliases import Dim, Target
 from tcsched._version import VERSION
 
 
-def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Any) -> manifest.Manifest:
+def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
     main, ranges = mod["main"], AxisRanges.of(mod)
     names = mod.attrs.get(INPUT_NAMES) or [param.name for param in main.params]
     shapes = [shape_of(param) for param in main.params]

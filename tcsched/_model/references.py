@@ -9,11 +9,10 @@ import numpy as np
 import tvm
 
 from tcsched._errors import Failed, Refused
-from tcsched._fallback.precision import keep_precision
 from tcsched._frontend.load import form_of, load_model
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._model.run import execute
-from tcsched._relax.passes import as_dataflow
+from tcsched._relax.passes import run_stages
 
 LIBRARIES = {"onnx": "onnxruntime", "torch": "PyTorch", "tvm": "TVM on the CPU"}
 
@@ -46,7 +45,7 @@ def _onnxruntime(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
-    # Without this, int8 products saturate to 16 bits on processors that lack VNNI.
+    # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
     source = os.fspath(model) if isinstance(model, str | os.PathLike) else model.SerializeToString()
     errors = tuple(kind for kind in vars(states).values() if isinstance(kind, type) and issubclass(kind, Exception))
@@ -74,5 +73,5 @@ def _pytorch(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
 
 
 def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    executable = tvm.compile(keep_precision(as_dataflow(load_model(model, shapes))), "llvm")
+    executable = tvm.compile(run_stages(load_model(model, shapes), "dataflow", "precision"), "llvm")
     return execute(executable, tvm.cpu(), list(inputs.values()))

@@ -1,22 +1,13 @@
-"""What became of each product of a model."""
+"""What became of each GEMM of a model."""
 
 from collections import Counter
-from dataclasses import dataclass
 from typing import Any
 
 from tcsched._configs.complete import describe
-from tcsched._relax.partition.sites import Site
-from tcsched._strategy.choice import FALLBACK, Choice, count_hits
-from tcsched._workloads.records import Workload
+from tcsched._relax.partition.sites import Placement
+from tcsched._strategy.choice import FALLBACK, count_hits
 
 TABLE_COLUMNS = ("workload", "count", "implementation", "origin", "config, or why not")
-
-
-@dataclass(frozen=True)
-class Placement:
-    site: Site
-    choices: dict[Workload, Choice]  # empty if the product takes the ordinary path
-    declined: str | None
 
 
 def summarise(placements: list[Placement]) -> dict[str, Any]:

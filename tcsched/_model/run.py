@@ -15,6 +15,7 @@ from tcsched._errors import Failed, Refused, unknown
 from tcsched._gpus import GPUS, resolve_gpu
 from tcsched._model.manifest import Input, Manifest, read_manifest
 from tcsched._runtime.call import DEVICES
+from tcsched._tvm.aliases import RuntimeModule
 
 
 @dataclass(frozen=True)
@@ -36,8 +37,8 @@ def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu") -> Mod
         gpu = resolve_gpu(manifest.gpu if manifest.gpu in GPUS else manifest.arch)
         outputs, launches = call_on_mock_driver(gpu, _run_and_count, path.resolve(), manifest.arch, arrays)
     else:
-        if fault := why_no_gpu(manifest.arch):
-            raise Refused(f"{fault} The emulator needs no GPU: use --device emulator.")
+        if reason := why_no_gpu(manifest.arch):
+            raise Refused(f"{reason} The emulator needs no GPU: use --device emulator.")
         outputs, launches = _run_here(path, manifest.arch, arrays), None
     named = len(set(manifest.outputs)) == len(manifest.outputs) == len(outputs)
     names = manifest.outputs if named else [f"output_{index}" for index in range(len(outputs))]
@@ -103,6 +104,7 @@ def _run_here(path: Path, arch: str, arrays: list[np.ndarray]) -> list[np.ndarra
     import tvm
 
     from tcsched._relax.codegen.device import DeviceCode
+    from tcsched._tvm.codegen import compiling_with
 
     if not tvm.runtime.enabled("cuda"):
         raise Refused("TVM could not load its CUDA runtime. `tcsched doctor` checks the driver and the packages.")
@@ -111,7 +113,7 @@ def _run_here(path: Path, arch: str, arrays: list[np.ndarray]) -> list[np.ndarra
         copy = shutil.copy(path, Path(folder) / ("model.tar" if path.suffix == ".tar" else "model.so"))
         try:
             # What plain `tvm.compile` exports without a driver is source.
-            with DeviceCode(arch).compiling():
+            with compiling_with(DeviceCode(arch).image):
                 library = tvm.runtime.load_module(str(copy))
         except RuntimeError as error:
             raise Refused(f"cannot load {str(path)!r}: {_first_line(error)}") from None
@@ -121,7 +123,7 @@ def _run_here(path: Path, arch: str, arrays: list[np.ndarray]) -> list[np.ndarra
         raise Failed(f"the model failed as it ran: {_first_line(error)}") from None
 
 
-def execute(library: Any, device: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
+def execute(library: RuntimeModule, device: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
     import tvm
 
     machine = tvm.relax.VirtualMachine(library, device)

@@ -9,11 +9,10 @@ from typing import Any
 
 from tcsched._errors import Refused
 from tcsched._operators import dlpack
+from tcsched._tvm.tensors import allocator_like, dltensor_address
 from tcsched._versions import require_pinned_tvm
 
 Shape = tuple[int, ...]
-
-_TVM_OBJECT_HEADER_BYTES = 24  # by the ffi's C ABI, a tensor's DLTensor follows it
 
 
 class Framework:
@@ -175,16 +174,14 @@ class _Tvm(Framework):
         return tensor.__dlpack__()  # TVM has no stream but the current one
 
     def inspect(self, tensor: Any, stream: int | None) -> tuple[int, Hashable, Any]:
-        address, fields = dlpack.read_tensor(tensor.__chandle__() + _TVM_OBJECT_HEADER_BYTES)
+        address, fields = dlpack.read_tensor(dltensor_address(tensor))
         return address, fields, None
 
     def address(self, fresh: Any, stream: int | None) -> int:
         return fresh.data_ptr()
 
     def allocator(self, shape: Shape, dtype: str) -> Callable[[Any], Any]:
-        allocate = self._ffi.get_global_func("runtime.TVMTensorAllocWithScope")  # what tvm.runtime.empty calls
-        own_shape, own_dtype = self._ffi.Shape(shape), self._ffi.dtype(dtype)
-        return lambda like: allocate(own_shape, own_dtype, like.device, None)
+        return allocator_like(shape, dtype)
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
         return self._runtime.tensor(importlib.import_module("numpy").zeros(shape, dtype), like.device)

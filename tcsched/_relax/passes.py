@@ -1,28 +1,127 @@
-"""The graph rewrites that come before matching. They give plain Relax, which runs on any target."""
+"""The order of all passes, from an imported model to a module that is ready for the virtual machine's code generator.
+
+Each pass takes a module and returns one. They are grouped into stages, so that a caller can run a part of the list.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import tvm
 from tvm import relax
 
-from tcsched._graph.rewrite import tidy
+from tcsched._fallback.precision import to_supported_layouts, widen_accumulators
+from tcsched._fallback.scans import lower_scans
+from tcsched._fallback.schedules import schedule_functions
+from tcsched._graph.rewrite import as_dataflow, each_binding, tidy
+from tcsched._relax.codegen.calls import call_kernels, compile_kernels
+from tcsched._relax.codegen.link import link
+from tcsched._relax.compilation import Compilation
+from tcsched._relax.partition.choice import choose_configs
 from tcsched._relax.transform.activations import recognise_activations
-from tcsched._relax.transform.constants import fold_constants
+from tcsched._relax.transform.cast import narrow_gemms, weight_names
+from tcsched._relax.transform.constants import fold_constants, fold_in_numpy
 from tcsched._relax.transform.decompose import decompose
-from tcsched._relax.transform.int8 import rewrite_int8
+from tcsched._relax.transform.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
+from tcsched._relax.transform.int8.gemms import int8_gemm
+from tcsched._relax.transform.int8.signed import has_8_bit_tensors, in_int8
 from tcsched._relax.transform.layer_norm import recognise_layer_norms
-from tcsched._relax.transform.layout import to_channels_last
+from tcsched._relax.transform.layout import merge_reshapes, to_channels_last
+from tcsched._tvm.aliases import Pass
 
 
-def simplify(mod: tvm.IRModule) -> tvm.IRModule:
-    """Fold constants and batch norm, expose products, and recognise spelt-out operators. Dtypes are kept."""
-    mod = decompose(fold_constants(as_dataflow(mod)))
-    return recognise_layer_norms(recognise_activations(fold_constants(mod)))
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    passes: list[Pass]
+    only_if: Callable[[tvm.IRModule], bool] = lambda _: True
+    takes_compilation: bool = False  # as each pass's second argument
+
+
+STAGES = (
+    Stage("dataflow", [as_dataflow]),
+    # This comes before constant folding, which would turn quantized weights into float32.
+    Stage(
+        "int8",
+        [
+            each_binding(fold_in_numpy),
+            each_binding(in_int8),
+            each_binding(int8_gemm),
+            each_binding(integer_bias),
+            each_binding(quantized_residual),
+            each_binding(spelled_out_quantize),
+        ],
+        only_if=has_8_bit_tensors,
+    ),
+    Stage("simplify", [fold_constants, decompose, fold_constants, recognise_activations, recognise_layer_norms]),
+    Stage("layout", [to_channels_last, merge_reshapes, relax.transform.EliminateCommonSubexpr(), tidy]),
+    # Up to here the module is plain Relax, which runs on any target.
+    Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
+    Stage("precision", [to_supported_layouts, widen_accumulators]),
+    # TVM's passes below are those of its CUDA pipeline, in its order. Only the scheduling is ours.
+    Stage(
+        "fallback",
+        [
+            lower_scans,
+            relax.backend.DispatchSampling(),
+            relax.backend.DispatchSortScan(),
+            relax.transform.LegalizeOps(),
+            relax.transform.AnnotateTIROpPattern(),
+            relax.transform.FoldConstant(),
+            relax.transform.FuseOps(),
+            relax.transform.FuseTIR(),
+            relax.transform.RewriteDataflowReshape(),  # it knows a reshape only by its unscheduled loops
+            relax.transform.DeadCodeElimination(),
+            schedule_functions,
+        ],
+    ),
+    Stage(
+        "virtual machine",
+        [
+            relax.transform.RewriteDataflowReshape(),
+            relax.transform.ToNonDataflow(),
+            relax.transform.RemovePurityChecking(),
+            relax.transform.CallTIRRewrite(),
+            relax.transform.StaticPlanBlockMemory(),
+            relax.transform.RewriteCUDAGraph(),
+            relax.transform.LowerAllocTensor(),
+            relax.transform.KillAfterLastUse(),
+            relax.transform.LowerRuntimeBuiltin(),
+            relax.transform.ComputePrimValue(),
+            relax.transform.VMShapeLower(),
+            relax.transform.AttachGlobalSymbol(),
+        ],
+    ),
+    Stage("link", [link], takes_compilation=True),
+)
+_NAMES = [stage.name for stage in STAGES]
+_OFFLOAD = _NAMES.index("offload")
+
+
+def run_stages(mod: tvm.IRModule, *names: str, compilation: Compilation | None = None) -> tvm.IRModule:
+    """Run the named stages, in the list's order."""
+    for stage in (STAGES[index] for index in sorted(map(_NAMES.index, names))):
+        for each in stage.passes if stage.only_if(mod) else ():
+            if isinstance(each, tvm.transform.Pass):
+                mod = tvm.transform.Sequential([each])(mod)  # which heeds the passes that a PassContext disables
+            else:
+                mod = each(mod, compilation) if stage.takes_compilation else each(mod)
+    return mod
 
 
 def prepare(mod: tvm.IRModule) -> tvm.IRModule:
-    """The module in the form that products are matched in."""
-    mod = to_channels_last(simplify(rewrite_int8(as_dataflow(mod))))
-    return tidy(relax.transform.EliminateCommonSubexpr()(mod))
+    """The module in the form that workloads are matched in."""
+    return run_stages(mod, *_NAMES[:_OFFLOAD])
 
 
-def as_dataflow(mod: tvm.IRModule) -> tvm.IRModule:
-    return tidy(relax.transform.ConvertToDataflow(min_size=1)(mod))
+def lower(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
+    """Run every stage."""
+    mod = prepare(mod)
+    with compilation.target:
+        return run_stages(mod, *_NAMES[_OFFLOAD:], compilation=compilation)
+
+
+def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
+    """`--cast float16`, which is applied on import. It comes after "simplify", so that weights are rounded once."""
+    mod = run_stages(mod, "int8")
+    names = weight_names(mod)  # constant folding loses them
+    return narrow_gemms(run_stages(mod, "dataflow", "simplify"), names)

@@ -12,21 +12,12 @@ from typing import Any
 from tcsched._errors import Failed
 from tcsched._runtime.kernel import Resources
 from tcsched._toolchain import cache
+from tcsched._tvm.preamble import LIGHT_PREAMBLE, with_light_preamble
 
 # No fast-math. `--no-cache` keeps NVRTC from loading the driver to look for a cache of its own.
 _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
 _HEADERS = {"nvidia-cuda-runtime": "cuda_fp16.h", "nvidia-cuda-cccl": "cccl/cuda/std/cstdint"}
 _PERFORMANCE_WARNING = re.compile(r"Potential Performance Loss: (.*)|(.*setmaxnreg.*ignored.*)")
-
-# TVM's preamble includes libcu++ for these few names, which takes NVRTC five times as long as a kernel does.
-_TVM_PREAMBLE = re.compile(r"  #include <cuda/std/cstdint>\n.*?using cuda::std::conditional;\n  }\n", re.DOTALL)
-_LIGHT_PREAMBLE = """\
-  using int8_t = signed char;  using uint8_t = unsigned char;
-  using int16_t = short;       using uint16_t = unsigned short;
-  using int32_t = int;         using uint32_t = unsigned int;
-  using int64_t = long;        using uint64_t = unsigned long;
-  struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
-"""
 
 
 class CompileError(Failed):
@@ -47,11 +38,11 @@ def compiler_version() -> str:
 
 def compile_cuda(source: str, arch: str) -> Binary:
     """Compile, or read the cache. Threads may call this at once, and run in parallel."""
-    key = cache.digest(source, arch, _OPTIONS, _LIGHT_PREAMBLE, compiler_version())
+    key = cache.digest(source, arch, _OPTIONS, LIGHT_PREAMBLE, compiler_version())
     if stored := cache.load("binaries", key):
         resources = Resources(**{**stored["resources"], "warnings": tuple(stored["resources"]["warnings"])})
         return Binary(stored["ptx"], base64.b64decode(stored["cubin"]), resources)
-    binary = _run_nvrtc(_with_light_preamble(source), arch)
+    binary = _run_nvrtc(with_light_preamble(source), arch)
     cache.store("binaries", key, {**dataclasses.asdict(binary), "cubin": base64.b64encode(binary.cubin).decode()})
     return binary
 
@@ -70,11 +61,6 @@ def fatbin(ptx: str, cubin: bytes, arch: str) -> bytes:
     finally:
         nvfatbin.destroy(handle)
     return bytes(image)
-
-
-def _with_light_preamble(source: str) -> str:
-    light = _TVM_PREAMBLE.sub(lambda _: _LIGHT_PREAMBLE, source, count=1)
-    return source if "std::" in light else light
 
 
 @functools.cache

@@ -4,11 +4,9 @@ out = topi.dense(data, weight, bias, "float16")
 library = tvm.compile(topi.schedule_dense(out), target)
 """
 
-from tcsched._cuda import give_tvm_cuda
-from tcsched._versions import require_pinned_tvm
+from tcsched._tvm.startup import prepare_tvm
 
-require_pinned_tvm()
-give_tvm_cuda()
+prepare_tvm()
 
 from tcsched.topi._compiler import take_over_our_kernels  # noqa: E402
 from tcsched.topi._compute import batch_matmul, conv1d, conv2d, conv2d_transpose, conv3d, dense  # noqa: E402

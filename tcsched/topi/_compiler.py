@@ -9,19 +9,17 @@ import tvm
 from tcsched._gpus import resolve_gpu
 from tcsched._templates.wmma.copies import BLOCK_BARRIER
 from tcsched._toolchain.nvrtc import compile_cuda, fatbin
-
-_CALLBACK = "tvm_callback_cuda_compile"
+from tcsched._tvm.codegen import add_compiler
 
 
 def take_over_our_kernels() -> None:
-    others = tvm.get_global_func(_CALLBACK)
+    add_compiler(_image_if_ours)
 
-    def compile_source(source: str, *args: object) -> object:
-        if BLOCK_BARRIER not in source:
-            return others(source, *args)
-        # The callback is not told the target, so like TVM's own it compiles for the current one or the local GPU.
-        arch = resolve_gpu(tvm.target.Target.current() or "local").arch
-        binary = compile_cuda(source, arch)
-        return bytearray(fatbin(binary.ptx, binary.cubin, arch))
 
-    tvm.register_global_func(_CALLBACK, compile_source, override=True)
+def _image_if_ours(source: str) -> bytes | None:
+    if BLOCK_BARRIER not in source:
+        return None
+    # The callback is not told the target, so like TVM's own it compiles for the current one or the local GPU.
+    arch = resolve_gpu(tvm.target.Target.current() or "local").arch
+    binary = compile_cuda(source, arch)
+    return fatbin(binary.ptx, binary.cubin, arch)

@@ -7,7 +7,7 @@ import tvm
 from onnx import helper, numpy_helper
 from tvm import relax
 
-from tcsched._graph.exprs import PRODUCTS, dtype_of, op_name
+from tcsched._graph.exprs import GEMMS, dtype_of, op_name
 from tcsched._graph.rewrite import inspect
 
 
@@ -68,12 +68,12 @@ def operators(mod):
     return names
 
 
-def product_dtypes(mod):
-    """The dtypes of each product's two operands and its result."""
+def gemm_dtypes(mod):
+    """The dtypes of each GEMM's two operands and its result."""
     found = []
 
     def look(_, var, value):
-        if op_name(value) in PRODUCTS:
+        if op_name(value) in GEMMS:
             found.append(tuple(map(dtype_of, (*value.args, var))))
 
     inspect(mod, look)

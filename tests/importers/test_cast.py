@@ -8,14 +8,14 @@ from tcsched._frontend.load import load_model
 from tcsched._graph.exprs import dtype_of, op_name
 from tcsched._graph.rewrite import inspect
 from tests.importers.nets import encoder, encoder_feeds, residual_network
-from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
+from tests.importers.support import Net, assert_all_close, gemm_dtypes, normal, on_cpu, operators, run_onnxruntime
 
 HALF, WIDE = ("float16",) * 3, ("float16", "float16", "float32")
 
 
 def test_nothing_is_narrowed_unless_asked():
     mod = load_model(encoder(), {"ids": "1x8"})
-    assert set(product_dtypes(mod)) == {("float32",) * 3}
+    assert set(gemm_dtypes(mod)) == {("float32",) * 3}
     assert "tcsched.cast" not in mod.attrs
 
 
@@ -23,7 +23,7 @@ def test_softmax_norms_and_masks_stay_float32():
     model, feeds = encoder(), encoder_feeds(2, 9)
     mod = load_model(model, {"ids": "2x9"}, cast="float16")
     assert (mod.attrs["tcsched.cast"], mod.attrs["tcsched.narrowed"]) == ("float16", 8)
-    assert set(product_dtypes(mod)) == {HALF, WIDE}
+    assert set(gemm_dtypes(mod)) == {HALF, WIDE}
     dtypes = []
     delicate = ("nn.softmax", "nn.layer_norm", "multiply", "subtract")
     inspect(mod, lambda _, __, call: dtypes.append(dtype_of(call.args[0])) if op_name(call) in delicate else None)
@@ -34,7 +34,7 @@ def test_softmax_norms_and_masks_stay_float32():
 def test_a_residual_network_needs_no_cast_between_its_convolutions():
     model, feeds = residual_network()
     mod = load_model(model, cast="float16")
-    assert product_dtypes(mod) == [HALF] * 6 + [WIDE] * 2
+    assert gemm_dtypes(mod) == [HALF] * 6 + [WIDE] * 2
     assert operators(mod).count("astype") == 2
     assert "nn.batch_norm" not in operators(mod)
     assert_all_close(on_cpu(mod)(*feeds.values()), run_onnxruntime(model, feeds), 2e-2)
@@ -47,13 +47,13 @@ def test_a_result_beyond_float16_reaches_the_output():
 
 
 @pytest.mark.parametrize("as_input", [False, True])
-def test_a_mask_between_two_products_is_not_narrowed(as_input):
+def test_a_mask_between_two_gemms_is_not_narrowed(as_input):
     net = Net()
     mask = np.array([[0, -1e9, 0, -1e9]], np.float32)
     hidden = net.op("MatMul", net.input("x", normal(1, 4)), normal(4, 4))
     masked = net.op("Add", hidden, net.op("Reshape", net.input("mask", mask.T), [1, 4]) if as_input else mask)
     mod = load_model(net.model(net.op("MatMul", net.op("Relu", masked), normal(4, 2))), cast="float16")
-    assert product_dtypes(mod) == [WIDE, WIDE]
+    assert gemm_dtypes(mod) == [WIDE, WIDE]
 
 
 def test_a_weight_that_would_overflow_is_named():
@@ -73,7 +73,7 @@ def test_a_weight_that_overflows_once_batch_norm_is_folded_is_named():
         load_model(model, cast="float16")
 
 
-def test_a_model_with_no_float32_product_is_not_reported_as_narrowed():
+def test_a_model_with_no_float32_gemm_is_not_reported_as_narrowed():
     net = Net()
     model = net.model(net.op("MatMul", net.input("x", normal(2, 4, dtype="float16")), normal(4, 4, dtype="float16")))
     assert "tcsched.cast" not in load_model(model, cast="float16").attrs

@@ -10,7 +10,7 @@ from tcsched._errors import Refused
 from tcsched._frontend.load import load_model
 from tcsched._graph.exprs import shape_of
 from tests.importers.nets import encoder
-from tests.importers.support import Net, assert_all_close, normal, on_cpu, product_dtypes
+from tests.importers.support import Net, assert_all_close, gemm_dtypes, normal, on_cpu
 
 WEIGHT = normal(8, 4)
 
@@ -34,7 +34,7 @@ def test_a_dynamic_axis_stays_unless_it_is_given(shapes):
 
 
 def test_a_module_can_be_cast():
-    assert product_dtypes(load_model(dense_module(), cast="float16")) == [("float16", "float16", "float32")]
+    assert gemm_dtypes(load_model(dense_module(), cast="float16")) == [("float16", "float16", "float32")]
 
 
 def test_a_loaded_module_can_be_loaded_again():

@@ -10,7 +10,7 @@ from onnx import helper
 
 from tcsched._errors import Refused
 from tcsched._frontend.load import load_model
-from tcsched._relax.passes import simplify
+from tcsched._relax.passes import run_stages
 from tests.importers.nets import encoder, encoder_feeds, residual_network
 from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, run_onnxruntime
 
@@ -96,7 +96,7 @@ def test_layer_norm_is_recognised_when_it_is_spelt_out(axis, recognised):
     variance = net.op("ReduceMean", net.op("Pow", centred, np.float32(2)), axes=[axis])
     standard = net.op("Div", centred, net.op("Sqrt", net.op("Add", variance, np.float32(0.1))))
     mod = check(net, net.op("Add", net.op("Mul", standard, normal(8)), normal(8, seed=1)))
-    assert ("nn.layer_norm" in operators(simplify(mod))) == recognised
+    assert ("nn.layer_norm" in operators(run_stages(mod, "dataflow", "simplify"))) == recognised
 
 
 def test_standard_attention():

@@ -5,7 +5,7 @@ import pytest
 import tcsched
 from tcsched._errors import Refused
 from tcsched._frontend.load import load_model
-from tests.importers.support import assert_all_close, normal, on_cpu, product_dtypes
+from tests.importers.support import assert_all_close, gemm_dtypes, normal, on_cpu
 
 torch = pytest.importorskip("torch")
 nn, functional = torch.nn, torch.nn.functional
@@ -62,7 +62,7 @@ def test_a_half_model_from_a_file_with_a_dynamic_batch(tmp_path):
     torch.export.save(program, tmp_path / "tiny.pt2")
     mod = load_model(tmp_path / "tiny.pt2")
     assert list(mod.attrs["tcsched.inputs"]) == ["pixels"]
-    assert [dtypes[:2] for dtypes in product_dtypes(mod)] == [("float16", "float16")] * 6
+    assert [dtypes[:2] for dtypes in gemm_dtypes(mod)] == [("float16", "float16")] * 6
     compiled, x = tcsched.compile(mod, "a100", tmp_path / "tiny.so"), normal(3, 3, 12, 12, dtype="float16")
     assert compiled.report["tensor_core_share"] == 1
     assert_all_close([compiled({"pixels": x}, device="emulator")["output"]], expected(model, x), 1e-2)
@@ -80,7 +80,7 @@ def test_arithmetic_follows_pytorchs_promotion():
     check(function, normal(4, 5, dtype="float16"), 1e-3, dynamic_shapes=dynamic)
 
 
-def test_products_and_convolutions_keep_their_dtype():
+def test_gemms_and_convolutions_keep_their_dtype():
     w = torch.from_numpy(normal(4, 2, 3, dtype="float64"))
 
     def function(x):

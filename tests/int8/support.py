@@ -5,10 +5,10 @@ import onnx
 from onnxruntime import quantization
 
 from tcsched._frontend.load import load_model
-from tcsched._relax.transform.int8 import rewrite_int8
-from tests.importers.support import on_cpu, product_dtypes
+from tcsched._relax.passes import run_stages
+from tests.importers.support import gemm_dtypes, on_cpu
 
-INT8_PRODUCT = ("int8", "int8", "int32")
+INT8_GEMM = ("int8", "int8", "int32")
 
 
 def integers(dtype, *shape, seed=0):
@@ -21,8 +21,8 @@ def integers(dtype, *shape, seed=0):
 
 
 def rewritten(model, shapes=None):
-    mod = rewrite_int8(load_model(model, shapes))
-    assert set(product_dtypes(mod)) == {INT8_PRODUCT}
+    mod = run_stages(load_model(model, shapes), "int8")
+    assert set(gemm_dtypes(mod)) == {INT8_GEMM}
     return mod
 
 

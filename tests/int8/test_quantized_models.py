@@ -5,9 +5,9 @@ import pytest
 from onnxruntime import quantization
 
 from tcsched._frontend.load import load_model
-from tcsched._relax.transform.int8 import rewrite_int8
+from tcsched._relax.passes import run_stages
 from tests.importers.nets import residual_network
-from tests.importers.support import Net, assert_all_close, normal, on_cpu, operators, product_dtypes, run_onnxruntime
+from tests.importers.support import Net, assert_all_close, gemm_dtypes, normal, on_cpu, operators, run_onnxruntime
 from tests.int8.support import integers, quantize_statically, rewritten, run_rewritten
 
 UINT8, INT8 = quantization.QuantType.QUInt8, quantization.QuantType.QInt8
@@ -69,7 +69,7 @@ def test_onnxruntimes_other_quantized_operators():
         net.op("QLinearSoftmax", *a, np.float32(1 / 256), np.uint8(0), opset=13, **CONTRIB),
         net.op("QLinearWhere", normal(2, 9, 4, 4) > 0, *a, *b, *y, **CONTRIB),
     )
-    got = on_cpu(rewrite_int8(load_model(model)))(*net.feeds.values())
+    got = on_cpu(run_stages(load_model(model), "int8"))(*net.feeds.values())
     for pair in zip(got, run_onnxruntime(model, net.feeds), strict=True):
         assert_within_a_step(*pair)
 
@@ -89,7 +89,9 @@ def test_ties_round_to_even():
     model = net.model(
         net.op("QuantizeLinear", net.input("x", np.arange(-300, 300, dtype="f")), np.float32(2), np.uint8(131))
     )
-    assert_all_close(on_cpu(rewrite_int8(load_model(model)))(*net.feeds.values()), run_onnxruntime(model, net.feeds), 0)
+    assert_all_close(
+        on_cpu(run_stages(load_model(model), "int8"))(*net.feeds.values()), run_onnxruntime(model, net.feeds), 0
+    )
 
 
 def fake_quantized(net, x, scale, zero_point, **axis):
@@ -114,8 +116,8 @@ def test_a_scale_along_the_sum_stays_in_float():
     net = Net()
     x = fake_quantized(net, net.input("x", normal(2, 6)), scales(), np.uint8(140))
     model = net.model(net.op("MatMul", x, fake_quantized(net, normal(6, 3), scales(6), np.zeros(6, np.int8), axis=0)))
-    mod = rewrite_int8(load_model(model))
-    assert product_dtypes(mod) == [("float32",) * 3]
+    mod = run_stages(load_model(model), "int8")
+    assert gemm_dtypes(mod) == [("float32",) * 3]
     assert_all_close(on_cpu(mod)(*net.feeds.values()), run_onnxruntime(model, net.feeds))
 
 
@@ -125,7 +127,7 @@ def test_a_sum_that_would_overflow_int32_stays_in_float():
     model = net.model(
         net.op("MatMul", x, net.op("DequantizeLinear", np.full((length, 1), 255, np.uint8), np.float32(1)))
     )
-    (got,) = on_cpu(rewrite_int8(load_model(model)))(*net.feeds.values())
+    (got,) = on_cpu(run_stages(load_model(model), "int8"))(*net.feeds.values())
     np.testing.assert_allclose(got, length * 255.0**2, rtol=1e-3)
 
 
@@ -156,4 +158,4 @@ def test_a_statically_quantized_network(tmp_path, form, activation, weight, per_
     (got,), (expected,) = on_cpu(mod)(*feeds.values()), run_onnxruntime(quantized, feeds)
     step = np.ptp(expected) / 255
     np.testing.assert_allclose(got, expected, atol=2.5 * step)
-    assert product_dtypes(load_model(quantized, cast="float16")) == product_dtypes(mod)
+    assert gemm_dtypes(load_model(quantized, cast="float16")) == gemm_dtypes(mod)

@@ -4,12 +4,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._fallback.precision import keep_precision
 from tcsched._gpus import GPUS
 from tcsched._graph.rewrite import rewrite
 from tcsched._model.run import execute
 from tcsched._relax.partition.sites import find_sites
-from tcsched._relax.passes import prepare
+from tcsched._relax.passes import prepare, run_stages
 from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.spec import as_workload
 
@@ -85,13 +84,13 @@ def _reference_kernel(spec, *args):
 def fused(mod):
     """The rewritten module, with each workload's NumPy reference in place of its kernel."""
     mod = prepare(mod)
-    products = {site.product.result: site.product for site in find_sites(mod, A100) if not site.fault}
+    matches = {site.match.result: site.match for site in find_sites(mod, A100) if not site.declined}
 
     def call(_graph, var, _value):
-        if product := products.get(var):
-            extents = [product.extents[key] for key in product.workload.dynamic]
-            args = [tvm.ir.StringImm(str(product.workload)), *product.inputs, *extents]
+        if match := matches.get(var):
+            extents = [match.extents[key] for key in match.workload.dynamic]
+            args = [tvm.ir.StringImm(str(match.workload)), *match.inputs, *extents]
             return relax.call_dps_packed("tests.reference_kernel", args, var.ty)
         return None
 
-    return keep_precision(rewrite(mod, call))
+    return run_stages(rewrite(mod, call), "precision")

@@ -14,10 +14,10 @@ from onnx import TensorProto, helper, numpy_helper
 import tcsched
 from tcsched._cli.main import main
 from tcsched._errors import Refused
-from tcsched._model import pipeline
 from tcsched._model.check import compare
 from tcsched._model.manifest import read_manifest
 from tcsched._model.run import checked_inputs
+from tcsched._relax.codegen import calls
 from tests.relax.models import integers
 
 X, W, BIAS = integers(24, 64), integers(64, 40, seed=1), integers(40)
@@ -27,8 +27,8 @@ SAMPLE = Path(__file__).with_name("manifest_v1.txt")
 
 def save_layer(path, weight=W):
     nodes = [
-        helper.make_node("MatMul", ["in/put:0", "w"], ["product"]),
-        helper.make_node("Add", ["product", "bias"], ["sum"]),
+        helper.make_node("MatMul", ["in/put:0", "w"], ["matmul"]),
+        helper.make_node("Add", ["matmul", "bias"], ["sum"]),
         helper.make_node("Relu", ["sum"], ["file"]),
     ]
     graph = helper.make_graph(
@@ -61,7 +61,10 @@ def command(capsys):
 def test_a_model_is_compiled_checked_and_run_by_its_own_names(command):
     status, text, _ = command("compile layer.onnx --gpu a100 --check")
     assert status == 0
-    assert all(words in text for words in (SPEC, "100%", "Misses: 1", "agrees with onnxruntime", "Wrote model.so"))
+    assert all(
+        words in text for words in (SPEC, "100%", "1 kernel is untuned", "agrees with onnxruntime", "Wrote model.so")
+    )
+    assert "`tcsched tune layer.onnx --gpu a100 --log tuned.jsonl`" in text
     status, report, _ = command("run model.so --inputs in.npz --outputs out.npz --device emulator --json")
     assert (status, report["outputs"]) == (0, [{"name": "file", "dtype": "float16", "shape": [24, 40]}])
     np.testing.assert_array_equal(np.load("out.npz")["file"], np.maximum(X.astype(float) @ W + BIAS, 0))
@@ -82,7 +85,7 @@ def test_a_pytorch_program_is_checked_against_pytorch():
 def test_a_tuned_config_is_in_the_kernel_that_a_new_process_builds():
     tcsched.tune("layer.onnx", "a100", "tuned.jsonl", trials=1)
     (record,) = map(json.loads, Path("tuned.jsonl").read_text().splitlines())
-    # A config that no estimate would pick for so small a product.
+    # A config that no estimate would pick for so small a matmul.
     kernel = tcsched.build(SPEC, "a100", {"template": "wmma", "block_m": 128, "block_n": 128, "block_k": 32})
     record.update(config=kernel.config, origin="measured", seconds=1e-6, cubin_sha256=kernel.cubin_hash)
     with Path("tuned.jsonl").open("a") as log:
@@ -107,7 +110,7 @@ def test_a_wrong_kernel_fails_the_check_and_the_old_library_stays(command, monke
             for workload, gpu, *_ in requests
         ]
 
-    monkeypatch.setattr(pipeline, "build_kernels", build_without_relu)
+    monkeypatch.setattr(calls, "build_kernels", build_without_relu)
     Path("model.so").write_text("old")
     status, report, error = command("compile layer.onnx --gpu a100 --check --inputs in.npz --json")
     assert (status, report["check"]["ok"], report["output"]) == (1, False, None)

@@ -1,5 +1,6 @@
 """Models compiled for real, exported, and run by TVM's own runtime on the mock driver."""
 
+import ctypes
 import shutil
 import sys
 
@@ -11,8 +12,11 @@ from tvm import relax
 import tcsched
 from tcsched._model.run import execute, run_model
 from tcsched._toolchain.nvrtc import fatbin
+from tcsched._tvm.library import cuda_sources
+from tcsched._tvm.tensors import dltensor_address
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts, run_on_mock_driver
-from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, reals
+from tests.importers.support import Net
+from tests.relax.models import const, integers, model, named, nn, op, reals
 
 X, W, BIAS = integers(24, 256), integers(256, 40, seed=1), integers(40)
 LAYER_SPEC = "dense:m=24,n=40,k=256,epilogue=bias+relu"
@@ -27,13 +31,26 @@ def outputs(compiled, **inputs):
     return list(compiled(inputs, device="emulator").values())
 
 
-def test_a_residual_network_runs_in_one_launch_for_each_product(tmp_path):
+def _conv(x, weight):
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (0, 0), (1, 1), (1, 1)]), (3, 3), (2, 3))
+    return np.einsum("nchwij,ocij->nohw", windows.astype(float), weight.astype(float))
+
+
+def test_a_residual_network_runs_in_one_launch_for_each_gemm(tmp_path):
+    stem_weight, weight, head = reals(16, 3, 3, 3) / 4, reals(16, 16, 3, 3) / 12, reals(16, 10)
+    norm, bias = [abs(reals(16, seed=seed)) + 0.5 for seed in range(4)], reals(1, 16, 1, 1)
+
     def network(x):
-        stem = nn.conv2d(x, const(reals(16, 3, 3, 3) / 4), padding=1)
-        norm = (const(abs(reals(16, seed=seed)) + 0.5) for seed in range(4))
-        y = named(nn.max_pool2d(nn.relu(nn.batch_norm(stem, *norm, axis=1, training=False)[0]), 2, 2))
-        y = nn.relu(nn.conv2d(y, const(reals(16, 16, 3, 3) / 12), padding=1) + const(reals(1, 16, 1, 1)) + y)
-        return op.matmul(op.reshape(nn.adaptive_avg_pool2d(y, 1), (2, 16)), const(reals(16, 10)))
+        stem = nn.conv2d(x, const(stem_weight), padding=1)
+        y = named(nn.max_pool2d(nn.relu(nn.batch_norm(stem, *map(const, norm), axis=1, training=False)[0]), 2, 2))
+        y = nn.relu(nn.conv2d(y, const(weight), padding=1) + const(bias) + y)
+        return op.matmul(op.reshape(nn.adaptive_avg_pool2d(y, 1), (2, 16)), const(head))
+
+    def in_float64(x):
+        gamma, beta, mean, variance = (each.astype(float).reshape(16, 1, 1) for each in norm)
+        y = np.maximum((_conv(x, stem_weight) - mean) / np.sqrt(variance + 1e-5) * gamma + beta, 0)
+        y = y.reshape(2, 16, 6, 2, 6, 2).max((3, 5))
+        return np.maximum(_conv(y, weight) + bias + y, 0).mean((2, 3)) @ head
 
     x = reals(2, 3, 12, 12)
     mod = model(network, x)
@@ -41,7 +58,7 @@ def test_a_residual_network_runs_in_one_launch_for_each_product(tmp_path):
     assert compiled.report["tensor_core_share"] == 1
     assert compiled.report["macs"] == 2 * (144 * 16 * 27 + 36 * 16 * 144 + 160)
     run = run_model(compiled.path, {"x": x}, "emulator")
-    np.testing.assert_allclose(run.outputs["output"], on_cpu(fused(mod), x)[0], atol=0.02)
+    np.testing.assert_allclose(run.outputs["output"], in_float64(x), atol=0.02)
     assert sum(count for name, count in run.launches.items() if name.startswith("tcsched_")) == 3
     assert sum(run.launches.values()) <= 7
 
@@ -114,7 +131,7 @@ def _run_at_sizes(path, inputs):
     return results
 
 
-def test_one_library_serves_every_batch_and_length(tmp_path):
+def test_one_library_runs_every_batch_and_length(tmp_path):
     weight = integers(16, 16, limit=1)
 
     def body(x):
@@ -133,7 +150,7 @@ def test_one_library_serves_every_batch_and_length(tmp_path):
     assert len({name for _, names in results for name in names if "dense" in name}) == 3
 
 
-def test_float16_functions_compile_on_the_ordinary_path(tmp_path):
+def test_float16_functions_compile_in_the_fallback(tmp_path):
     def body(x):
         functions = (
             nn.gelu,
@@ -154,7 +171,7 @@ def test_float16_functions_compile_on_the_ordinary_path(tmp_path):
     assert tcsched.compile(model(body, reals(3, 40)), "t4", tmp_path / "half.so", check=True).report["check"]["ok"]
 
 
-def test_running_sums_and_products_have_no_race(tmp_path):
+def test_cumsum_and_cumprod_have_no_race(tmp_path):
     def body(x):
         return op.cumsum(x, -1), op.cumsum(x, 1), op.cumsum(x, None, "float32"), op.cumprod(x, 0, exclusive=True)
 
@@ -165,17 +182,54 @@ def test_running_sums_and_products_have_no_race(tmp_path):
         np.testing.assert_array_equal(one, right)
 
 
-def _call_with_a_view(path):
-    library = tvm.runtime.load_module(path)
+def _call_with_views(path):
+    """For views that start 2, 8 and 16 bytes in: the error, and the number of launches so far."""
+    main = relax.VirtualMachine(tvm.runtime.load_module(path), tvm.cuda())["main"]
     whole = tvm.runtime.tensor(np.zeros(X.size + 8, "float16"), tvm.cuda())
-    view = whole._create_view(X.shape, "float16", 2)
-    relax.VirtualMachine(library, tvm.cuda())["main"](view)
+    results = []
+    for offset in (2, 8, 16):
+        # As in PyTorch's views, the pointer itself moves. TVM's own have a `byte_offset`, which TVM rejects first.
+        view = whole._create_view(X.shape, "float16")
+        ctypes.c_void_p.from_address(dltensor_address(view)).value += offset
+        try:
+            main(view)
+            results.append((None, launch_counts().total()))
+        except ValueError as error:
+            results.append((str(error), launch_counts().total()))
+    return results
 
 
 def test_a_misaligned_view_is_an_error_before_any_launch(tmp_path):
     compiled = tcsched.compile(model(layer, X), "a100", tmp_path / "layer.so")
-    with pytest.raises(ValueError, match=r"16-byte boundary|byte_offset"):
-        call_on_mock_driver("a100", _call_with_a_view, str(compiled.path))
+    *misaligned, (error, launches) = call_on_mock_driver("a100", _call_with_views, str(compiled.path))
+    message = "a tensor-core kernel's tensor x must start on a 16-byte boundary. Pass a copy of the view."
+    assert misaligned == [(message, 0)] * 2
+    assert error is None
+    assert launches > 0
+
+
+def _launches_for_no_rows(path):
+    (found,) = execute(tvm.runtime.load_module(path), tvm.cuda(), [X[:0]])
+    return found.shape, launch_counts().total()
+
+
+def test_an_empty_output_needs_no_launch(tmp_path):
+    compiled = tcsched.compile(model(layer, (("rows", 256), "float16")), "a100", tmp_path / "rows.so")
+    assert call_on_mock_driver("a100", _launches_for_no_rows, str(compiled.path)) == ((0, 40), 0)
+
+
+def test_an_activation_past_the_epilogues_limit_is_a_kernel_of_its_own(tmp_path):
+    net, x, weight = Net(), reals(24, 32), reals(32, 40) / 8
+    y = net.op("MatMul", net.input("x", x), weight)
+    for activation in ("Relu", "Tanh", "Sigmoid", "Tanh"):
+        y = net.op(activation, y)
+    compiled = tcsched.compile(net.model(y), "a100", tmp_path / "activations.so")
+    assert [each["workload"] for each in compiled.report["ops"]] == ["dense:m=24,n=40,k=32,epilogue=relu+tanh+sigmoid"]
+    run = run_model(compiled.path, {"x": x}, "emulator")
+    assert sorted(name.startswith("tcsched_") for name in run.launches) == [False, True]
+    right = np.tanh(1 / (1 + np.exp(-np.tanh(np.maximum(x.astype(float) @ weight, 0)))))
+    # Two roundings to float16, of values below 1.
+    np.testing.assert_allclose(run.outputs[y], right, rtol=0, atol=2**-11)
 
 
 PLAIN_TVM = """
@@ -223,7 +277,7 @@ def test_a_name_from_the_model_never_reaches_code(tmp_path):
     names = ['x"; #include <evil> //', "float"]
     mod = model(lambda x, y: op.exp(x) + y, (("a b;*/", 4), "float32"), (("a b;*/", 4), "float32"), names=names)
     executable = tvm.compile(mod, tvm.target.Target("nvidia/nvidia-a100"), relax_pipeline="tcsched")
-    (source,) = (each.inspect_source() for each in executable.mod._collect_from_import_tree(lambda m: m.kind == "cuda"))
+    (source,) = cuda_sources(executable.mod)
     assert "<evil>" not in source
     assert "a b" not in source
     executable.export_library(str(tmp_path / "named.so"))

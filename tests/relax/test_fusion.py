@@ -1,12 +1,15 @@
 """Which workloads a graph becomes, and that they compute what the graph did. NumPy stands in for kernels."""
 
 import math
+from operator import attrgetter
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tcsched._relax.partition.steps import RELAX_STEPS
+from tcsched._workloads.epilogue import MAX_STEPS, STEP_KINDS
 from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, operators, reals, workloads
 
 X, W = integers(5, 16), integers(16, 8, seed=1)
@@ -14,7 +17,7 @@ DENSE = "dense:m=5,n=8,k=16"
 SUM = X.astype(np.float64) @ W
 
 
-def product(x, out_dtype=None):
+def dense(x, out_dtype=None):
     return op.matmul(x, const(W), out_dtype=out_dtype)
 
 
@@ -45,14 +48,39 @@ def single(value):
     ],
 )
 def test_elementwise_work_joins_the_epilogue_only_where_it_means_the_same(body, epilogue, right):
-    mod = model(lambda x: body(named(product(x))), X)
+    mod = model(lambda x: body(named(dense(x))), X)
     assert workloads(mod) == [f"{DENSE},epilogue={epilogue}" if epilogue else DENSE]
     np.testing.assert_array_equal(on_cpu(fused(mod), X)[0], right)
 
 
+def test_every_epilogue_step_has_a_relax_spelling():
+    assert set(RELAX_STEPS) == set(STEP_KINDS)
+
+
+@pytest.mark.parametrize("name", [name for name, spelling in RELAX_STEPS.items() if spelling.is_activation])
+def test_an_activations_operator_becomes_the_step_that_computes_the_same(name):
+    (operator,) = RELAX_STEPS[name].operators
+    mod = model(lambda x: attrgetter(operator)(op)(dense(x, "float32") * single(0.25)), X)
+    assert workloads(mod) == [f"{DENSE},out=float32,epilogue=scale(0.25)+{name}"]
+    np.testing.assert_allclose(on_cpu(fused(mod), X)[0], on_cpu(mod, X)[0], atol=1e-6)
+
+
+def test_steps_past_the_epilogues_limit_stay_in_the_graph():
+    def body(x):
+        y = dense(x)
+        for _ in range(MAX_STEPS // 2 + 1):
+            y = (y + half(1)) * half(-1)
+        return y
+
+    mod = model(body, X)
+    assert workloads(mod) == [f"{DENSE},epilogue={'+'.join(['bias', 'scale(-1)'] * (MAX_STEPS // 2))}"]
+    assert operators(fused(mod)) == ["call_dps_packed", "add", "multiply"]
+    np.testing.assert_array_equal(on_cpu(fused(mod), X)[0], on_cpu(mod, X)[0])
+
+
 def test_a_value_that_is_also_an_output_ends_the_chain():
     def body(x):
-        y = named(product(x) + half(1))
+        y = named(dense(x) + half(1))
         return y, nn.relu(y)
 
     mod = model(body, X)
@@ -60,15 +88,15 @@ def test_a_value_that_is_also_an_output_ends_the_chain():
     np.testing.assert_array_equal(on_cpu(fused(mod), X), [SUM + 1, np.maximum(SUM + 1, 0)])
 
 
-def test_two_products_that_meet_in_a_sum_fuse_it_once():
-    mod = model(lambda x, y: product(x) + product(y), X, X)
+def test_two_gemms_that_meet_in_a_sum_fuse_it_once():
+    mod = model(lambda x, y: dense(x) + dense(y), X, X)
     assert workloads(mod) == [f"{DENSE},epilogue=residual", DENSE]
     np.testing.assert_array_equal(on_cpu(fused(mod), X, 2 * X)[0], 3 * SUM)
 
 
-def test_a_product_that_is_read_through_a_cast_still_gets_its_kernel():
+def test_a_gemm_that_is_read_through_a_cast_still_gets_its_kernel():
     def body(x, y):
-        return op.astype(op.astype(product(x), "float32") + op.astype(product(y), "float32"), "float16")
+        return op.astype(op.astype(dense(x), "float32") + op.astype(dense(y), "float32"), "float16")
 
     rewritten = fused(model(body, X, X))
     assert operators(rewritten) == ["call_dps_packed"] * 2
@@ -85,13 +113,13 @@ def test_a_float32_bias_is_not_narrowed_for_a_float16_output():
 
 def test_a_float32_residual_keeps_the_output_float32():
     residual = (2**-12 - SUM).astype("float32")
-    mod = model(lambda x, y: op.astype(product(x, "float32") + y, "float16"), X, residual)
+    mod = model(lambda x, y: op.astype(dense(x, "float32") + y, "float16"), X, residual)
     assert workloads(mod) == [f"{DENSE},out=float32,epilogue=residual"]
     assert (on_cpu(fused(mod), X, residual)[0] == 2**-12).all()
 
 
 def test_a_bias_beyond_float16_keeps_the_output_float32():
-    mod = model(lambda x: op.astype((product(x, "float32") + single(2.0**17)) * single(2**-10), "float16"), X)
+    mod = model(lambda x: op.astype((dense(x, "float32") + single(2.0**17)) * single(2**-10), "float16"), X)
     assert workloads(mod) == [f"{DENSE},out=float32,epilogue=bias+scale(0.0009765625)"]
     np.testing.assert_array_equal(on_cpu(fused(mod), X)[0], ((SUM + 2**17) / 2**10).astype("float16"))
 
@@ -118,13 +146,13 @@ SPELLINGS = {
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(("name", "spelling"), [(name, each) for name in SPELLINGS for each in SPELLINGS[name]])
 def test_an_activation_is_fused_however_it_is_spelt(name, spelling, dtype):
-    mod = model(lambda x: spelling(named(product(x, dtype)), lambda value: const(value, dtype)), X)
+    mod = model(lambda x: spelling(named(dense(x, dtype)), lambda value: const(value, dtype)), X)
     assert [spec.partition("epilogue=")[2] for spec in workloads(mod)] == [name]
 
 
 def test_a_formula_that_is_nearly_gelu_is_left_alone():
     def body(x):
-        y = named(product(x, "float32"))
+        y = named(dense(x, "float32"))
         return y * (op.erf(y / single(1.41)) + single(1)) * single(0.5)
 
     mod = model(body, X)
@@ -198,7 +226,7 @@ def test_transposes_of_the_last_two_axes_cost_nothing():
 
 
 @pytest.mark.parametrize("causal", [None, "TopLeft", "BottomRight"])
-def test_attention_becomes_two_batched_products(causal):
+def test_attention_becomes_two_batched_gemms(causal):
     query, key, value = reals(2, 5, 4, 8), reals(2, 7, 2, 8), reals(2, 7, 2, 8, seed=1)
     bias = reals(2, 4, 5, 7)
     mod = model(lambda *args: nn.attention(*args, causal_mask=causal), query, key, value, bias)
@@ -212,7 +240,7 @@ def test_attention_becomes_two_batched_products(causal):
 @pytest.mark.parametrize(
     "subscripts", ["bqhd,bkhd->bhqk", "ij,jk->ki", "abc,cbd->da", "...ij,jk", "...qd,...kd->...qk", "i,i"]
 )
-def test_a_two_operand_einsum_is_a_product(subscripts):
+def test_a_two_operand_einsum_is_a_gemm(subscripts):
     terms = subscripts.replace("...", "yz").partition("->")[0].split(",")
     arrays = [integers(*(2 + ord(letter) % 4 for letter in term)) for term in terms]
     mod = model(lambda x, y: op.einsum((x, y), subscripts), *arrays)
@@ -220,7 +248,7 @@ def test_a_two_operand_einsum_is_a_product(subscripts):
     np.testing.assert_array_equal(on_cpu(fused(mod), *arrays)[0], np.einsum(subscripts, *arrays))
 
 
-def test_an_int8_product_takes_its_bias_scale_and_requantization():
+def test_an_int8_gemm_takes_its_bias_scale_and_requantization():
     x, w = integers(5, 16, dtype="int8", limit=127), integers(16, 8, dtype="int8", limit=127)
     bias, scale = np.arange(8, dtype="int32") * 999, (2.0 ** -np.arange(4, 12)).astype("float32")
 
@@ -235,7 +263,7 @@ def test_an_int8_product_takes_its_bias_scale_and_requantization():
 
 
 def test_dynamic_axes_give_a_few_kernels_by_size():
-    mod = model(lambda x: nn.relu(product(x) + half(np.arange(8))), (("batch", "length", 16), "float16"))
+    mod = model(lambda x: nn.relu(dense(x) + half(np.arange(8))), (("batch", "length", 16), "float16"))
     assert workloads(mod) == [f"dense:m={m},n=8,k=16,epilogue=bias+relu,dynamic=m" for m in (16, 256, 4096)]
     mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"batch": 2, "length": 32})
     assert workloads(mod) == [f"dense:m={m},n=8,k=16,epilogue=bias+relu,dynamic=m" for m in (16, 32, 64)]

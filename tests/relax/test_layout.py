@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tcsched._relax.passes import simplify
+from tcsched._relax.passes import run_stages
 from tcsched._workloads.spec import as_workload
 from tests.relax.models import const, fused, integers, model, named, nn, on_cpu, op, operators, reals, workloads
 
@@ -85,8 +85,8 @@ def test_float32_weights_take_batch_norm_in():
     x = IMAGE.astype("float32")
     weight, bias = const(reals(8, 8, 3, 3, dtype="float32")), const(reals(1, 8, 1, 1, dtype="float32"))
     mod = model(lambda x: batch_norm(nn.conv2d(x, weight) + bias, "float32")[0], x)
-    assert operators(simplify(mod)) == ["nn.conv2d", "add"]
-    np.testing.assert_allclose(on_cpu(simplify(mod), x)[0], on_cpu(mod, x)[0], atol=1e-4)
+    assert operators(run_stages(mod, "dataflow", "simplify")) == ["nn.conv2d", "add"]
+    np.testing.assert_allclose(on_cpu(run_stages(mod, "dataflow", "simplify"), x)[0], on_cpu(mod, x)[0], atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ element is a run-time extent.
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
@@ -16,11 +16,15 @@ from tvm import relax, tirx
 
 from tcsched._frontend.values import extent_tensor
 from tcsched._graph.exprs import dims_of, dtype_of, is_constant, simplified
+from tcsched._tvm.aliases import Dim, Expr
+
+# What a node reads or gives: a Relax expression, an array of run-time extents, or None for an input that is left out.
+Value: TypeAlias = Any
 
 _MOST_ELEMENTS = 64
 
 
-def as_array(value: Any) -> np.ndarray | None:
+def as_array(value: Value) -> np.ndarray | None:
     """The value's elements, if it is a small integer or boolean tensor that does not depend on the model's data."""
     if isinstance(value, np.ndarray):
         return value
@@ -29,12 +33,12 @@ def as_array(value: Any) -> np.ndarray | None:
     return value.value.numpy() if math.prod(dims_of(value)) <= _MOST_ELEMENTS else None
 
 
-def as_tensor(builder: relax.BlockBuilder, extents: np.ndarray) -> Any:
+def as_tensor(builder: relax.BlockBuilder, extents: np.ndarray) -> Expr:
     parts = [extent_tensor(extent, "int64") for extent in extents.flat]
     return builder.normalize(relax.op.reshape(relax.op.concat(parts), list(extents.shape)))
 
 
-def from_extents(extents: Any) -> Any:
+def from_extents(extents: Dim | list[Dim] | np.ndarray) -> Value:
     """A constant if every extent is a number, else their array."""
     array = np.array(_each(simplified, _objects(extents)), dtype=object)
     if all(isinstance(extent, int) for extent in array.flat):
@@ -42,7 +46,7 @@ def from_extents(extents: Any) -> Any:
     return array
 
 
-def fold(op: str, inputs: list[Any], attributes: dict[str, Any]) -> Any:
+def fold(op: str, inputs: list[Value], attributes: dict[str, Any]) -> Value:
     """The result of a node that only does arithmetic on shapes, or None for any other node."""
     if op not in _FOLDS:
         return None
@@ -73,7 +77,7 @@ def _each(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
     return _objects(results).reshape(spread[0].shape)
 
 
-def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _arithmetic(function: Callable[[Dim, Dim], Dim]) -> Callable[..., Any]:
     def apply(*arrays: np.ndarray) -> np.ndarray:
         result = functools.reduce(functools.partial(_each, function), arrays)
         return result if any(array.dtype == object for array in arrays) else result.astype(arrays[0].dtype)
@@ -81,8 +85,8 @@ def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return apply
 
 
-def _on_extents(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def widen(value: Any) -> Any:
+def _on_extents(function: Callable[[Dim, Dim], Dim]) -> Callable[..., Any]:
+    def widen(value: Dim) -> Dim:
         return tirx.IntImm("int64", value) if isinstance(value, int) else value
 
     return _arithmetic(lambda left, right: simplified(function(widen(left), widen(right))))
@@ -91,7 +95,7 @@ def _on_extents(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
 def _equal(left: np.ndarray, right: np.ndarray) -> np.ndarray | None:
     """Exporters compare a shape with −1 before an Expand, and no extent is negative."""
 
-    def decide(one: Any, other: Any) -> bool | None:
+    def decide(one: Dim, other: Dim) -> bool | None:
         numbers = [value for value in (one, other) if isinstance(value, int)]
         if len(numbers) == 1:
             return False if numbers[0] < 0 else None

@@ -1,17 +1,17 @@
 """Converters for the operators where TVM's own are missing, wrong, or leave shape arithmetic for the GPU."""
 
 import math
-from typing import Any
 
 import numpy as np
 import onnx
 from tvm import relax, te, tirx
 
-from tcsched._frontend.onnx.extents import from_extents
+from tcsched._frontend.onnx.extents import Value, from_extents
 from tcsched._frontend.onnx.node import Converter, Node, stock
 from tcsched._frontend.values import has_shape, same_extent
 from tcsched._graph.exprs import as_constant, cast, dims_of, dtype_of, is_constant, is_float, simplified
 from tcsched._relax.transform.attention import attention
+from tcsched._tvm.aliases import Dim, Expr
 
 _CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 # Exporters write "to the end of the axis" as the greatest 32-bit or 64-bit integer.
@@ -19,29 +19,29 @@ _UNBOUNDED = 2**31 - 1
 _LARGEST_FILLED_CONSTANT = 64
 
 
-def _constant(node: Node) -> Any:
+def _constant(node: Node) -> Expr:
     ((key, value),) = node.attributes.items()
     return as_constant(onnx.numpy_helper.to_array(value) if key == "value" else np.array(value, _CONSTANT_DTYPES[key]))
 
 
-def _input_shape(node: Node) -> list[Any]:
+def _input_shape(node: Node) -> list[Dim]:
     data = node.inputs[0]
     return list(data.shape) if isinstance(data, np.ndarray) else dims_of(data)
 
 
-def _shape(node: Node) -> Any:
+def _shape(node: Node) -> Value:
     return from_extents(_input_shape(node)[node.attributes.get("start", 0) : node.attributes.get("end")])
 
 
-def _size(node: Node) -> Any:
+def _size(node: Node) -> Value:
     return from_extents(math.prod(_input_shape(node)))
 
 
-def _is(extent: Any, number: int) -> bool:
+def _is(extent: Dim, number: int) -> bool:
     return isinstance(extent, int) and extent == number
 
 
-def _reshape(node: Node) -> Any:
+def _reshape(node: Node) -> Expr:
     data, target = node.tensor(0), node.integers(1)
     if target is None or not has_shape(data):
         return stock(node)
@@ -55,7 +55,7 @@ def _reshape(node: Node) -> Any:
     return relax.op.reshape(data, target)
 
 
-def _quotient(dividend: list[Any], divisor: list[Any]) -> Any:
+def _quotient(dividend: list[Dim], divisor: list[Dim]) -> Dim:
     """One product of extents over another. TVM's simplifier cancels only some of the variables that they share."""
     above, below = _factors(dividend), []
     for factor in _factors(divisor):
@@ -67,7 +67,7 @@ def _quotient(dividend: list[Any], divisor: list[Any]) -> Any:
     return simplified(math.prod(above) // math.prod(below))
 
 
-def _factors(extents: list[Any]) -> list[Any]:
+def _factors(extents: list[Dim]) -> list[Dim]:
     return [
         factor
         for extent in extents
@@ -75,7 +75,7 @@ def _factors(extents: list[Any]) -> list[Any]:
     ]
 
 
-def _expand(node: Node) -> Any:
+def _expand(node: Node) -> Expr:
     data, target = node.tensor(0), node.integers(1)
     if target is None:
         return stock(node)
@@ -87,7 +87,7 @@ def _expand(node: Node) -> Any:
     )
 
 
-def _constant_of_shape(node: Node) -> Any:
+def _constant_of_shape(node: Node) -> Expr:
     shape = node.integers(0)
     if shape is None:
         raise ValueError("its shape depends on the model's data")
@@ -98,7 +98,7 @@ def _constant_of_shape(node: Node) -> Any:
     return relax.op.broadcast_to(as_constant(value), shape)
 
 
-def _range(node: Node) -> Any:
+def _range(node: Node) -> Expr:
     bounds = [node.integers(index) for index in range(3)]
     if all(map(is_constant, node.inputs)) or any(bound is None for bound in bounds):
         return stock(node)
@@ -106,7 +106,7 @@ def _range(node: Node) -> Any:
     return relax.op.arange(start, limit, step, "int64")
 
 
-def _gather(node: Node) -> Any:
+def _gather(node: Node) -> Expr:
     """`wrap` gives negative indices their meaning, and keeps a bad index from reading outside the table."""
     data, indices = node.tensor(0), node.tensor(1)
     if is_constant(data) and is_constant(indices):
@@ -114,7 +114,7 @@ def _gather(node: Node) -> Any:
     return relax.op.take(data, indices, node.attributes.get("axis", 0), mode="wrap")
 
 
-def _slice(node: Node) -> Any:
+def _slice(node: Node) -> Expr:
     data = node.tensor(0)
     if "starts" in node.attributes:
         starts, ends, axes, steps = (node.attributes.get(key) for key in ("starts", "ends", "axes", "steps"))
@@ -130,14 +130,14 @@ def _slice(node: Node) -> Any:
     if any(not isinstance(step, int) or step < 0 for step in steps):
         return relax.op.strided_slice(data, axes, list(starts), list(ends), list(steps))
     starts, ends = (
-        [_position(node, bound, shape[axis]) for bound, axis in zip(bounds, axes, strict=True)]
+        [_index(node, bound, shape[axis]) for bound, axis in zip(bounds, axes, strict=True)]
         for bounds in (starts, ends)
     )
     return relax.op.strided_slice(data, axes, starts, ends, list(steps), assume_inbound=True)
 
 
-def _position(node: Node, bound: Any, extent: Any) -> Any:
-    """A slice's bound as a position from 0 to `extent`."""
+def _index(node: Node, bound: Dim, extent: Dim) -> Dim:
+    """A slice's bound as an index from 0 to `extent`."""
     if isinstance(bound, int):
         if abs(bound) >= _UNBOUNDED or bound == 0:
             return extent if bound > 0 else 0
@@ -154,7 +154,7 @@ def _position(node: Node, bound: Any, extent: Any) -> Any:
     return simplified(te.max(te.min(tirx.Select(bound < 0, bound + extent, bound), extent), 0))
 
 
-def _softmax(node: Node) -> Any:
+def _softmax(node: Node) -> Expr:
     """Before opset 13 the input is first flattened at `axis`, which for the last axis changes nothing."""
     data = node.tensor(0)
     if node.opset < 13 and node.attributes.get("axis", 1) in (-1, data.ty.ndim - 1):
@@ -162,31 +162,31 @@ def _softmax(node: Node) -> Any:
     return stock(node)
 
 
-def _power(node: Node) -> Any:
+def _power(node: Node) -> Expr:
     """The exponent may have another dtype than the base."""
     base, exponent = node.tensor(0), node.tensor(1)
     if not is_float(dtype_of(base)):
         real = relax.op.power(cast(base, "float64"), cast(exponent, "float64"))
-        # CUDA's pow may fall a last place short of a whole number, and the cast truncates.
+        # CUDA's pow may fall one ulp short of a whole number, and the cast truncates.
         return relax.op.astype(relax.op.multiply(real, relax.const(1 + 2**-51, "float64")), dtype_of(base))
     if is_constant(exponent):
         exponent = as_constant(exponent.value.numpy().astype(dtype_of(base)))
     return stock(node.as_op("Pow", [base, node.emit(cast(exponent, dtype_of(base)))]))
 
 
-def _gemm(node: Node) -> Any:
-    """`alpha` scales the sum. TVM scales an operand, which rounds it and hides it from the patterns."""
+def _gemm(node: Node) -> Expr:
+    """`alpha` scales the result. TVM scales an operand, which rounds it and hides it from the patterns."""
     alpha, beta = (node.attributes.get(key, 1.0) for key in ("alpha", "beta"))
-    product = stock(node.as_op("Gemm", node.inputs[:2], alpha=1.0))
-    dtype, addend = dtype_of(product), node.tensor(2)
+    result = stock(node.as_op("Gemm", node.inputs[:2], alpha=1.0))
+    dtype, addend = dtype_of(result), node.tensor(2)
     if alpha != 1:
-        product = relax.op.multiply(product, relax.const(alpha, dtype))
+        result = relax.op.multiply(result, relax.const(alpha, dtype))
     if addend is None or beta == 0:
-        return product
-    return relax.op.add(product, addend if beta == 1 else relax.op.multiply(addend, relax.const(beta, dtype)))
+        return result
+    return relax.op.add(result, addend if beta == 1 else relax.op.multiply(addend, relax.const(beta, dtype)))
 
 
-def windowed(node: Node) -> Any:
+def windowed(node: Node) -> Expr:
     """A convolution or a pool, with `auto_pad` as pads. TVM pads by a separate operator, or on the wrong side."""
     mode = node.attributes.get("auto_pad", b"NOTSET")
     image = dims_of(node.tensor(0))[2:]
@@ -203,7 +203,7 @@ def windowed(node: Node) -> Any:
     return stock(node.as_op(node.op, node.inputs, auto_pad=b"NOTSET", pads=tuple(pads)))
 
 
-def _attention(node: Node) -> Any:
+def _attention(node: Node) -> Expr:
     if any(value is not None for value in node.inputs[4:]) or node.attributes.get("softcap"):
         raise ValueError("a key-value cache and a soft cap are not supported")
     query, key, value = map(node.tensor, range(3))
@@ -219,7 +219,7 @@ def _attention(node: Node) -> Any:
     return relax.op.reshape(relax.op.permute_dims(result, [0, 2, 1, 3]), [batch, length, head_count * width])
 
 
-def _split_heads(node: Node, tensor: Any, heads: int) -> Any:
+def _split_heads(node: Node, tensor: Expr, heads: int) -> Expr:
     batch, length, width = dims_of(tensor)
     return node.emit(
         relax.op.permute_dims(relax.op.reshape(tensor, [batch, length, heads, width // heads]), [0, 2, 1, 3])

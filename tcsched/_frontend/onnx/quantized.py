@@ -1,13 +1,12 @@
 """Converters for quantized operators.
 
 Each is written in one of two plain forms, which run as they stand and which the int8 passes recognise: float
-arithmetic between `dequantize` and `quantize`, or an int32 product of widened operands less their zero points.
+arithmetic between `dequantize` and `quantize`, or an int32 GEMM of widened operands less their zero points.
 """
 
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from tvm import relax
@@ -15,27 +14,28 @@ from tvm import relax
 from tcsched._frontend.onnx import operators
 from tcsched._frontend.onnx.node import Converter, Node, stock
 from tcsched._graph.exprs import as_constant, cast, dims_of, dtype_of, is_constant
+from tcsched._tvm.aliases import Expr
 
 
-def _dequantized(node: Node, first: int, axis: int = 0) -> Any:
+def _dequantized(node: Node, first: int, axis: int = 0) -> Expr:
     """Input `first` in real numbers, by the scale and the zero point that follow it."""
     data, scale, zero_point = map(node.tensor, range(first, first + 3))
     return _dequantize(node, data, scale, zero_point, axis)
 
 
-def _dequantize(node: Node, data: Any, scale: Any, zero_point: Any, axis: int) -> Any:
+def _dequantize(node: Node, data: Expr, scale: Expr, zero_point: Expr, axis: int) -> Expr:
     zero_point = relax.const(0, dtype_of(data)) if zero_point is None else zero_point
     return node.emit(relax.op.dequantize(data, scale, zero_point, axis % max(data.ty.ndim, 1), "float32"))
 
 
-def _quantized(node: Node, real: Any, scale_index: int, like: int = 0) -> Any:
+def _quantized(node: Node, real: Expr, scale_index: int, like: int = 0) -> Expr:
     """The result, by the scale and zero point at `scale_index`. With no zero point it has the dtype of input `like`."""
     zero_point = node.tensor(scale_index + 1)
     zero_point = relax.const(0, dtype_of(node.tensor(like))) if zero_point is None else zero_point
     return relax.op.quantize(real, node.tensor(scale_index), zero_point, 0, dtype_of(zero_point))
 
 
-def _real_bias(node: Node, index: int) -> Any:
+def _real_bias(node: Node, index: int) -> Expr:
     """An int32 bias counts in units of the product of the operands' scales, which are inputs 1 and 4."""
     bias, scales = node.tensor(index), (node.tensor(1), node.tensor(4))
     if bias is None:
@@ -47,16 +47,16 @@ def _real_bias(node: Node, index: int) -> Any:
     return _dequantize(node, bias, unit, None, -1)
 
 
-def _linear_conv(node: Node) -> Any:
+def _linear_conv(node: Node) -> Expr:
     operands = [_dequantized(node, 0, 1), _dequantized(node, 3, 0), _real_bias(node, 8)]
     return _quantized(node, operators.windowed(node.as_op("Conv", operands)), 6)
 
 
-def _linear_matmul(node: Node) -> Any:
+def _linear_matmul(node: Node) -> Expr:
     return _quantized(node, relax.op.matmul(_dequantized(node, 0, -2), _dequantized(node, 3, -1)), 6)
 
 
-def _gemm(node: Node) -> Any:
+def _gemm(node: Node) -> Expr:
     """onnxruntime's QGemm: `alpha` scales the bias too, and without an output scale the result is real."""
     weights = _dequantized(node, 3, 0 if node.attributes.get("transB") else 1)
     operands = [_dequantized(node, 0), weights, _real_bias(node, 6)]
@@ -64,7 +64,7 @@ def _gemm(node: Node) -> Any:
     return real if node.tensor(7) is None else _quantized(node, real, 7)
 
 
-def _centred(node: Node, data: Any, zero_point: Any, axis: int) -> Any:
+def _centred(node: Node, data: Expr, zero_point: Expr, axis: int) -> Expr:
     """`data` less its zero point, in int32. A vector of zero points runs along `axis`."""
     wide = relax.op.astype(data, "int32")
     if zero_point is None:
@@ -75,26 +75,26 @@ def _centred(node: Node, data: Any, zero_point: Any, axis: int) -> Any:
     return node.emit(relax.op.subtract(wide, relax.op.astype(zero_point, "int32")))
 
 
-def _conv_integer(node: Node) -> Any:
+def _conv_integer(node: Node) -> Expr:
     x, w, x_zero, w_zero = map(node.tensor, range(4))
     return operators.windowed(node.as_op("Conv", [_centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0)]))
 
 
-def _integer_product(node: Node, a: Any, b: Any, a_zero: Any, b_zero: Any) -> Any:
+def _int32_matmul(node: Node, a: Expr, b: Expr, a_zero: Expr, b_zero: Expr) -> Expr:
     return relax.op.matmul(_centred(node, a, a_zero, -2), _centred(node, b, b_zero, -1), out_dtype="int32")
 
 
-def _matmul_integer(node: Node) -> Any:
-    return _integer_product(node, *map(node.tensor, range(4)))
+def _matmul_integer(node: Node) -> Expr:
+    return _int32_matmul(node, *map(node.tensor, range(4)))
 
 
-def _dynamic_quantize(node: Node) -> list[Any]:
+def _dynamic_quantize(node: Node) -> list[Expr]:
     """TVM's converter divides by zero when every value is zero. onnxruntime then takes a scale of 1."""
     data = node.tensor(0)
     zero, one, levels = (relax.const(number, "float32") for number in (0, 1, 255))
     reach = node.emit(_reach(data))
 
-    def side(index: int) -> Any:
+    def side(index: int) -> Expr:
         return relax.op.maximum(relax.op.take(reach, relax.const(index, "int64"), 0), zero)
 
     span = node.emit(relax.op.add(side(0), side(1)))
@@ -104,7 +104,7 @@ def _dynamic_quantize(node: Node) -> list[Any]:
     return [relax.op.quantize(data, scale, zero_point, 0, "uint8"), scale, zero_point]
 
 
-def _reach(data: Any) -> Any:
+def _reach(data: Expr) -> Expr:
     """The greatest of `data` and of its negation. Rows go first: a reduction to one number runs in one thread block."""
     signs = as_constant(np.reshape([1, -1], (2, *[1] * data.ty.ndim)), "float32")
     both = relax.op.multiply(signs, data)
@@ -113,26 +113,26 @@ def _reach(data: Any) -> Any:
     return relax.op.max(relax.op.max(both, -1), list(range(1, data.ty.ndim)))
 
 
-def _scaled(product: Any, a_scale: Any, b_scale: Any, bias: Any) -> Any:
+def _scaled(accumulator: Expr, a_scale: Expr, b_scale: Expr, bias: Expr) -> Expr:
     scales = (cast(scale, "float32") for scale in (a_scale, b_scale))
-    real = relax.op.multiply(relax.op.astype(product, "float32"), relax.op.multiply(*scales))
+    real = relax.op.multiply(relax.op.astype(accumulator, "float32"), relax.op.multiply(*scales))
     if dtype_of(b_scale) != "float32":
         real = relax.op.astype(real, dtype_of(b_scale))
     return real if bias is None else relax.op.add(real, bias)
 
 
-def _matmul_integer_to_float(node: Node) -> Any:
+def _matmul_integer_to_float(node: Node) -> Expr:
     a, b, a_scale, b_scale, a_zero, b_zero, bias = map(node.tensor, range(7))
-    return _scaled(_integer_product(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
+    return _scaled(_int32_matmul(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
 
 
-def _dynamic_quantize_matmul(node: Node) -> Any:
+def _dynamic_quantize_matmul(node: Node) -> Expr:
     a, a_scale, a_zero = map(node.emit, _dynamic_quantize(node))
     b, b_scale, b_zero, bias = map(node.tensor, range(1, 5))
-    return _scaled(_integer_product(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
+    return _scaled(_int32_matmul(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
 
 
-def _between_scales(op: str, operands: Sequence[int], scale_index: int, node: Node) -> Any:
+def _between_scales(op: str, operands: Sequence[int], scale_index: int, node: Node) -> Expr:
     """The float operator `op` on the dequantized inputs at `operands`, quantized by the scale at `scale_index`."""
     inputs = [_dequantized(node, first) for first in operands]
     channels_last = node.attributes.get("channels_last")
@@ -145,11 +145,11 @@ def _between_scales(op: str, operands: Sequence[int], scale_index: int, node: No
     return _quantized(node, real, scale_index, operands[0])
 
 
-def _concat(node: Node) -> Any:
+def _concat(node: Node) -> Expr:
     return _between_scales("Concat", range(2, len(node.inputs), 3), 0, node)
 
 
-def _softmax(node: Node) -> Any:
+def _softmax(node: Node) -> Expr:
     """onnxruntime names in an attribute the opset whose Softmax is meant."""
     meant = replace(
         node.as_op("Softmax", node.inputs, axis=node.attributes.get("axis", -1)), opset=node.attributes["opset"]
@@ -157,7 +157,7 @@ def _softmax(node: Node) -> Any:
     return _between_scales("Softmax", (0,), 3, meant)
 
 
-def _where(node: Node) -> Any:
+def _where(node: Node) -> Expr:
     return _quantized(node, relax.op.where(node.tensor(0), _dequantized(node, 1), _dequantized(node, 4)), 7, like=1)
 
 

@@ -23,6 +23,7 @@ from tcsched._frontend.relax_module import import_module
 from tcsched._frontend.signature import CONVERSION_ERRORS, LOWER_BOUNDS, UPPER_BOUNDS, cause, unsupported
 from tcsched._frontend.torch.translator import KEPT_WHOLE, Translator, dtype_name, needed_nodes
 from tcsched._graph.exprs import named_constant
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._workloads.records import MAX_EXTENT
 
 # torch.export marks an axis as starting from 2 so as not to specialise on it, and lets it be 1 at run time.
@@ -35,7 +36,7 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
     translator = Translator()
     _require_supported(program, translator)
 
-    symbols: dict[str, Any] = {}
+    symbols: dict[str, PrimExpr] = {}
     inputs, weights, placeholders = [], {}, {}
     for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
         example = node.meta.get("val")
@@ -51,7 +52,7 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
         else:
             weights[var] = named_constant(_array(program, spec.target), spec.target)
 
-    def emit_body(builder: relax.BlockBuilder) -> list[Any]:
+    def emit_body(builder: relax.BlockBuilder) -> list[Expr]:
         translator.block_builder = builder
         results = translator.translate(program.graph_module, placeholders)
         outputs = [
@@ -123,14 +124,13 @@ def _require_supported(program: torch.export.ExportedProgram, translator: Transl
         raise unsupported(strangers)
 
 
-def _extent(translator: Translator, size: int | torch.SymInt, symbols: dict[str, Any]) -> Any:
+def _extent(translator: Translator, size: int | torch.SymInt, symbols: dict[str, PrimExpr]) -> Dim:
     if isinstance(size, int) or size.node.expr.is_Integer:
         return int(size)
-    name, derived = translator._process_derived_symbol(size.node.expr, symbols)
-    return symbols.setdefault(name, tvm.tirx.Var(name, "int64")) if derived is None else derived
+    return translator.symbolic_extent(size.node.expr, symbols)
 
 
-def _bounds(program: torch.export.ExportedProgram, symbols: dict[str, Any]) -> dict[str, dict[str, int]]:
+def _bounds(program: torch.export.ExportedProgram, symbols: dict[str, PrimExpr]) -> dict[str, dict[str, int]]:
     ranges = {str(symbol): ends for symbol, ends in program.range_constraints.items() if str(symbol) in symbols}
     return {
         LOWER_BOUNDS: {name: int(ends.lower) for name, ends in ranges.items() if ends.lower > _LEAST_SYMBOLIC_EXTENT},

@@ -1,6 +1,6 @@
 """TVM's converters for PyTorch, with those replaced that lose a dtype or an argument.
 
-TVM asks every product for float32 and never casts back, so a `.half()` model fails at the next operator.
+TVM asks every GEMM for float32 and never casts back, so a `.half()` model fails at the next operator.
 """
 
 import functools
@@ -13,13 +13,14 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from tvm import relax
-from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
 from tcsched._errors import Refused
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._frontend.values import extent_tensor, has_shape
 from tcsched._graph.exprs import cast, dims_of, dtype_of
 from tcsched._relax.transform.attention import attention
+from tcsched._tvm.aliases import Expr
+from tcsched._tvm.torch_importer import StockImporter
 
 aten = torch.ops.aten
 
@@ -49,12 +50,12 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Translator(ExportedProgramImporter):
+class Translator(StockImporter):
     def __init__(self) -> None:
         super().__init__()
         self._own: dict[Any, Callable[..., Any]] = {
-            aten.addmm.default: self._scaled_sum,
-            aten.baddbmm.default: self._scaled_sum,
+            aten.addmm.default: self._addmm,
+            aten.baddbmm.default: self._addmm,
             aten.convolution.default: self._any_convolution,
             aten.embedding.default: lambda table, indices, *_: relax.op.take(table, indices, 0, mode="wrap"),
             aten.linear.default: relax.op.linear,
@@ -64,6 +65,7 @@ class Translator(ExportedProgramImporter):
             **{function: function for function in _ON_EXTENTS},
         }
         self.convert_map["scaled_dot_product_attention.default"] = self._attention
+        self._stock_slice = self.convert_map["slice.Tensor"]
         self.convert_map["slice.Tensor"] = self._slice_within_bounds
         for name, op in (*_ARITHMETIC.items(), *_COMPARISONS.items()):
             for overload in ("Tensor", "Scalar"):
@@ -93,7 +95,7 @@ class Translator(ExportedProgramImporter):
 
     def _convert(self, node: fx.Node) -> Any:
         if node.target in self._own:
-            return self._own[node.target](*self.retrieve_args(node), **self._retrieve_args(node.kwargs))
+            return self._own[node.target](*self.retrieve_args(node), **self.retrieve_kwargs(node))
         if node.target is operator.getitem and node.args[1] != 0:
             # TVM would hand out the first result again.
             source = self.env[node.args[0]]
@@ -115,7 +117,7 @@ class Translator(ExportedProgramImporter):
         value = cast(value, dtype_name(example.dtype))
         return value if isinstance(value, relax.Var) else self.block_builder.emit(value)
 
-    def _promoted(self, op: Callable[[Any, Any], Any], node: fx.Node) -> Any:
+    def _promoted(self, op: Callable[[Expr, Expr], Expr], node: fx.Node) -> Expr:
         """Arithmetic or a comparison by PyTorch's rules of promotion, with `alpha`."""
         examples = [_example(arg) for arg in node.args[:2]]
         is_arithmetic = op in _ARITHMETIC.values()
@@ -129,20 +131,20 @@ class Translator(ExportedProgramImporter):
             return relax.op.logical_or(left, right) if op is relax.op.add else relax.op.logical_and(left, right)
         return op(left, right if alpha == 1 else relax.op.multiply(right, relax.const(alpha, dtype)))
 
-    def _tensor(self, value: Any, dtype: str) -> Any:
+    def _tensor(self, value: Any, dtype: str) -> Expr:
         if isinstance(value, int | float):
             with np.errstate(over="ignore"):
                 return relax.const(value, dtype)
         return cast(value, dtype) if dtype_of(value) else relax.op.reshape(extent_tensor(value, dtype), [])
 
-    def _scaled_sum(self, addend: Any, left: Any, right: Any, *, beta: float = 1, alpha: float = 1) -> Any:
-        def times(value: Any, factor: float) -> Any:
+    def _addmm(self, addend: Expr, left: Expr, right: Expr, *, beta: float = 1, alpha: float = 1) -> Expr:
+        def times(value: Expr, factor: float) -> Expr:
             return value if factor == 1 else relax.op.multiply(value, relax.const(factor, dtype_of(left)))
 
-        product = times(relax.op.matmul(left, right), alpha)
-        return product if beta == 0 else relax.op.add(product, times(addend, beta))
+        result = times(relax.op.matmul(left, right), alpha)
+        return result if beta == 0 else relax.op.add(result, times(addend, beta))
 
-    def _any_convolution(self, x: Any, weight: Any, bias: Any, *window: Any) -> Any:
+    def _any_convolution(self, x: Expr, weight: Expr, bias: Expr | None, *window: Any) -> Expr:
         strides, padding, dilation, transposed, output_padding, groups = window
         rank = x.ty.ndim - 2
         options = {"strides": strides, "padding": padding, "dilation": dilation}
@@ -153,16 +155,16 @@ class Translator(ExportedProgramImporter):
         result = convolve(x, weight, groups=groups, **options)
         return result if bias is None else relax.op.add(result, relax.op.reshape(bias, [1, -1, *[1] * rank]))
 
-    def _slice_within_bounds(self, node: fx.Node) -> Any:
+    def _slice_within_bounds(self, node: fx.Node) -> Expr:
         """Where PyTorch has proved that `x[:n]` is n long, TVM's min(n, length) would match no other tensor's shape."""
         x, axis, start, end, step = list(node.args) + [None, 0, None, None, 1][len(node.args) :]
         if isinstance(end, fx.Node) and not isinstance(start, fx.Node) and (start or 0) >= 0 and step == 1:
             length = end.meta["val"] - (start or 0)
             if statically_known_true(node.meta["val"].shape[axis] == length):
                 return relax.op.strided_slice(self.env[x], [axis], [start or 0], [self.env[end]], assume_inbound=True)
-        return self._slice(node)
+        return self._stock_slice(node)
 
-    def _attention(self, node: fx.Node) -> Any:
+    def _attention(self, node: fx.Node) -> Expr:
         names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
         given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
         if given.get("dropout_p"):

@@ -9,7 +9,8 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
-from tcsched._graph.exprs import Dim, simplified
+from tcsched._graph.exprs import simplified
+from tcsched._tvm.aliases import Dim
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.records import Workload
 
@@ -82,6 +83,6 @@ def _typical_sizes(workload: Workload, key: str, dim: Dim, ranges: AxisRanges) -
 
 
 def switch_points(workloads: tuple[Workload, ...]) -> list[int]:
-    """For each variant but the last, the greatest product of the run-time extents that it serves."""
+    """For each variant but the last, the greatest product of the run-time extents that it is used for."""
     sizes = [math.prod(workload.extents.values()) for workload in workloads]
     return [math.isqrt(smaller * larger) for smaller, larger in itertools.pairwise(sizes)]

@@ -1,49 +1,29 @@
 """Reading a Relax matmul or convolution as a workload and the tensors that its kernel is given."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._graph.exprs import (
-    Dim,
-    Expr,
-    as_constant,
-    dtype_of,
-    is_one,
-    is_static,
-    op_name,
-    same_shape,
-    shape_of,
-    size_of,
-)
+from tcsched._graph.exprs import as_constant, dtype_of, is_one, is_static, op_name, same_shape, shape_of, size_of
 from tcsched._graph.layouts import permuted, spatial_letters, transposed_from
 from tcsched._graph.rewrite import Graph
 from tcsched._legality import why_illegal
 from tcsched._relax.partition.dynamic import AxisRanges
+from tcsched._relax.partition.match import Match
+from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.dtypes import canonical_dtype
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
-from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS
 
 _STEM_CHANNELS, _PADDED_STEM_CHANNELS = 3, 4
 
 
-@dataclass(frozen=True, eq=False)
-class Product:
-    """A workload in a graph. Its tensors have the workload's elements in the workload's order, in any shape."""
-
-    workload: Workload
-    inputs: tuple[Expr, ...]
-    extents: dict[str, Dim]  # the value of each of the workload's run-time extents
-    result: Expr  # the variable that the kernel gives
-
-
-def read_product(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Product:
-    """The product alone, with no epilogue. Raises Refused if no workload describes it."""
+def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Match:
+    """The GEMM alone, with no epilogue. Raises Refused if no workload describes it."""
     x, w, out = _shapes(var, call)
     dtypes = {
         "dtype": canonical_dtype(dtype_of(call.args[0])),
@@ -58,8 +38,8 @@ def read_product(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Pro
         kind = Conv
     extents = {key: size for key, size in sizes.items() if not isinstance(size, int)}
     least = {key: ranges.least(size) for key, size in extents.items()}
-    product = Product(kind(**{**sizes, **least}, **layout, **dtypes, dynamic=tuple(extents)), inputs, extents, var)
-    return _with_padded_stem(graph, product)
+    match = Match(kind(**{**sizes, **least}, **layout, **dtypes, dynamic=tuple(extents)), inputs, extents, var)
+    return _with_padded_stem(graph, match)
 
 
 def multiply_accumulates(var: Expr, call: Expr, ranges: AxisRanges) -> int:
@@ -113,7 +93,7 @@ def _matmul(
 
 
 def _is_free_to_transpose(graph: Graph, operand: Expr) -> bool:
-    """Whether `operand` is a transpose that moved the contiguous axis to the last place but one."""
+    """Whether `operand` is a transpose that moved the contiguous axis to the second last."""
     origin = transposed_from(graph, operand)
     return origin is not None and origin[1][-2:-1] == [len(origin[1]) - 1]
 
@@ -150,15 +130,15 @@ def _convolution(
     return {"n": x["N"], "ci": x["C"], "co": out["C"]}, window, tuple(call.args)
 
 
-def _with_padded_stem(graph: Graph, product: Product) -> Product:
+def _with_padded_stem(graph: Graph, match: Match) -> Match:
     """Three-channel pixels are too ragged for wide copies. A fourth channel of zeros is free in the layout change."""
-    conv, (x, w) = product.workload, product.inputs
+    conv, (x, w) = match.workload, match.inputs
     if not isinstance(conv, Conv) or (conv.ci, conv.groups) != (_STEM_CHANNELS, 1) or why_illegal(conv):
-        return product
+        return match
     weight = graph.constant(w)
     if weight is None or not transposed_from(graph, x) or conv.stride[-1] % _PADDED_STEM_CHANNELS == 0:
-        return product
+        return match
     extra = _PADDED_STEM_CHANNELS - _STEM_CHANNELS
     x = relax.op.nn.pad(x, [width for letter in conv.layout for width in (0, extra * (letter == "C"))])
     w = as_constant(np.pad(weight, [(0, extra * (letter == "I")) for letter in conv.kernel_layout]))
-    return replace(product, workload=replace(conv, ci=_PADDED_STEM_CHANNELS), inputs=(x, w))
+    return replace(match, workload=replace(conv, ci=_PADDED_STEM_CHANNELS), inputs=(x, w))

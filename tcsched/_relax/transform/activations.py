@@ -12,8 +12,9 @@ from typing import TypeAlias
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import Expr, cast, dtype_of, is_float, op_name, same_shape, shape_of
+from tcsched._graph.exprs import cast, dtype_of, is_float, op_name, same_shape, shape_of
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._tvm.aliases import Expr
 from tcsched._workloads.dtypes import BITS
 
 # Coefficients by the power of x and the power of the inner function.

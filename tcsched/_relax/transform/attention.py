@@ -1,17 +1,16 @@
-"""Scaled dot-product attention, written out so that its two products can reach tensor cores."""
-
-from typing import Any
+"""Scaled dot-product attention, written out so that its two matmuls can reach tensor cores."""
 
 from tvm import relax
 
 from tcsched._graph.exprs import cast, dims_of, dtype_of, same_shape
+from tcsched._tvm.aliases import Expr
 
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
 
 def attention(
-    builder: relax.BlockBuilder, query: Any, key: Any, value: Any, *, mask: Any, causal: bool, scale: float | None
-) -> Any:
+    builder: relax.BlockBuilder, query: Expr, key: Expr, value: Expr, *, mask: Expr, causal: bool, scale: float | None
+) -> Expr:
     """The operands are [..., heads, length, width]. A mask is boolean (true attends), or is added to the scores.
 
     As in PyTorch's GPU kernels, the scores and the softmax are at least float32, and the weights that the softmax
@@ -39,7 +38,7 @@ def attention(
     return emit(relax.op.matmul(cast(weights, dtype), value))
 
 
-def _with_heads_of(query: Any, tensor: Any) -> Any:
+def _with_heads_of(query: Expr, tensor: Expr) -> Expr:
     """In grouped-query attention, several of the query's heads share one head of keys and values."""
     if query.ty.ndim < 3 or tensor.ty.ndim < 3:
         return tensor

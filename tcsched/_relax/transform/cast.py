@@ -1,7 +1,7 @@
-"""`--cast float16`: narrowing the operands of float32 products.
+"""`--cast float16`: narrowing the operands of float32 GEMMs.
 
-A narrowed product still sums in float32, and gives float32. There is one exception, so that a convolution with its
-bias, residual and activation stays one launch: where only products will read a result in the end, it is kept in float16
+A narrowed GEMM still accumulates in float32, and gives float32. There is one exception, so that a convolution with its
+bias, residual and activation stays one launch: where only GEMMs will read a result in the end, it is kept in float16
 from the start. Softmax, normalisations, masks and the model's outputs are never in that set.
 """
 
@@ -13,27 +13,25 @@ import tvm
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._graph.exprs import PRODUCTS, Expr, as_constant, dtype_of, is_constant, name_of, op_name, rebuilt
+from tcsched._graph.exprs import GEMMS, as_constant, dtype_of, is_constant, name_of, op_name, rebuilt
 from tcsched._graph.rewrite import Graph, inspect, rewrite
-from tcsched._relax.passes import simplify
-from tcsched._relax.transform.int8 import rewrite_int8
+from tcsched._relax.partition.steps import ACTIVATION_OPERATORS
 from tcsched._relax.transform.int8.signed import SELECTIONS
+from tcsched._tvm.aliases import Expr
 
 CAST = "tcsched.cast"
 NARROWED = "tcsched.narrowed"
 
 # Narrowing before one of these gives just what narrowing after it would.
 _SELECTIONS = (*SELECTIONS, "broadcast_to")
-_EPILOGUE = ("add", "clip", "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh")
+_EPILOGUE = ("add", "clip", *ACTIVATION_OPERATORS)
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 
 
-def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
-    # Quantized products are taken first, since folding would turn their weights into float32.
-    mod = rewrite_int8(mod)
-    # Batch norm is folded while the weights are float32, so that they are rounded once.
-    narrowing = _Narrowing(_weight_names(mod))
-    mod = rewrite(simplify(mod), narrowing.rule)
+def narrow_gemms(mod: tvm.IRModule, names: list[tuple[str | None, int]]) -> tvm.IRModule:
+    """`names` is what `weight_names` gave before constants were folded."""
+    narrowing = _Narrowing(names)
+    mod = rewrite(mod, narrowing.rule)
     # Raised inside TVM's pass, a refusal would come out as a RuntimeError.
     if narrowing.overflows:
         raise Refused(narrowing.overflows[0])
@@ -41,15 +39,15 @@ def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 class _Narrowing:
-    def __init__(self, weight_names: list[tuple[str | None, int]]) -> None:
+    def __init__(self, names: list[tuple[str | None, int]]) -> None:
         self.count = 0
         self.overflows: list[str] = []
-        self._weight_names = weight_names
+        self._weight_names = names
         self._halves = functools.cache(_kept_in_float16)
 
     def rule(self, graph: Graph, var: Expr, call: Expr) -> Expr | None:
         is_half = var in self._halves(graph)
-        if _is_wide_product(call):
+        if _is_wide_gemm(call):
             self.count += 1
             for weight in (graph.constant(arg) for arg in call.args):
                 if weight is not None:
@@ -63,7 +61,7 @@ class _Narrowing:
         return relax.op.astype(result, "float32") if is_half else result
 
     def _check_fit(self, weight: np.ndarray) -> None:
-        """Folding keeps the products in order and their weights' sizes, which tells whose weight this is."""
+        """Folding keeps the GEMMs in order and their weights' sizes, which tells whose weight this is."""
         sizes = [size for _, size in self._weight_names]
         name = self._weight_names.pop(sizes.index(weight.size))[0] if weight.size in sizes else None
         if not _fits(weight):
@@ -75,8 +73,8 @@ class _Narrowing:
             )
 
 
-def _is_wide_product(call: Expr) -> bool:
-    return op_name(call) in PRODUCTS and all(dtype_of(arg) == "float32" for arg in call.args)
+def _is_wide_gemm(call: Expr) -> bool:
+    return op_name(call) in GEMMS and all(dtype_of(arg) == "float32" for arg in call.args)
 
 
 def _fits(array: np.ndarray) -> bool:
@@ -97,26 +95,24 @@ def _half(graph: Graph, operand: Expr) -> Expr:
 
 
 def _kept_in_float16(graph: Graph) -> set[Expr]:
-    """The greatest set of values that only products and other members read, and that narrow nothing else."""
+    """The greatest set of values that only GEMMs and other members read, and that narrow nothing else."""
     calls: dict[Expr, Expr] = {binding.var: graph.given(binding.var) for binding in graph.bindings}
-    products = {var for var, call in calls.items() if _is_wide_product(call)}
-    operands = {arg for var in products for arg in calls[var].args}
-    after_product = set(products)
+    gemms = {var for var, call in calls.items() if _is_wide_gemm(call)}
+    operands = {arg for var in gemms for arg in calls[var].args}
+    after_gemm = set(gemms)
     for var, call in calls.items():
-        if op_name(call) in _SELECTIONS + _EPILOGUE and any(arg in after_product for arg in call.args):
-            after_product.add(var)
+        if op_name(call) in _SELECTIONS + _EPILOGUE and any(arg in after_gemm for arg in call.args):
+            after_gemm.add(var)
 
     def may_read(args: Iterable[Expr]) -> bool:
         return all(
-            _fits(arg.value.numpy())
-            if is_constant(arg)
-            else arg in operands or (arg in halves and arg in after_product)
+            _fits(arg.value.numpy()) if is_constant(arg) else arg in operands or (arg in halves and arg in after_gemm)
             for arg in args
             if dtype_of(arg)
         )
 
     def may_stay(var: Expr) -> bool:
-        if not all(user in products or user in halves for user in graph.users(var)):
+        if not all(user in gemms or user in halves for user in graph.users(var)):
             return False
         return op_name(calls[var]) not in _EPILOGUE or may_read(calls[var].args)
 
@@ -124,7 +120,7 @@ def _kept_in_float16(graph: Graph) -> set[Expr]:
         var
         for var, call in calls.items()
         if isinstance(var, relax.DataflowVar) and dtype_of(var) == "float32"
-        if var in after_product or op_name(call) in _SELECTIONS
+        if var in after_gemm or op_name(call) in _SELECTIONS
     }
     while True:
         count = len(halves)
@@ -135,12 +131,12 @@ def _kept_in_float16(graph: Graph) -> set[Expr]:
             return halves
 
 
-def _weight_names(mod: tvm.IRModule) -> list[tuple[str | None, int]]:
-    """The name and size of each float32 product's weight, in the model's order."""
+def weight_names(mod: tvm.IRModule) -> list[tuple[str | None, int]]:
+    """The name and size of each float32 GEMM's weight, in the model's order."""
     names = []
 
     def look(graph: Graph, _: Expr, call: Expr) -> None:
-        for operand in call.args if _is_wide_product(call) else ():
+        for operand in call.args if _is_wide_gemm(call) else ():
             if weights := _constants_behind(graph, operand):
                 weight = max(weights, key=lambda one: np.prod(one.value.shape))
                 names.append((name_of(weight), int(np.prod(weight.value.shape))))

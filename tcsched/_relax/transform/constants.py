@@ -6,18 +6,9 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import (
-    RESHAPES,
-    Expr,
-    as_constant,
-    dtype_of,
-    is_float,
-    is_numpy_dtype,
-    is_static,
-    op_name,
-    shape_of,
-)
+from tcsched._graph.exprs import RESHAPES, as_constant, dtype_of, is_float, is_numpy_dtype, is_static, op_name, shape_of
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._tvm.aliases import Expr
 
 _EXACT: dict[str, Callable[..., np.ndarray]] = {
     "astype": np.asarray,
@@ -29,7 +20,7 @@ _EXACT: dict[str, Callable[..., np.ndarray]] = {
 }
 _FLOAT_ONLY: dict[str, Callable[..., np.ndarray]] = {
     "divide": np.divide,
-    "matmul": lambda x, w: np.matmul(x, w, dtype=np.float64),  # TVM would sum float16 in float16
+    "matmul": lambda x, w: np.matmul(x, w, dtype=np.float64),  # TVM would accumulate float16 in float16
     "sqrt": np.sqrt,
     "rsqrt": lambda value: 1 / np.sqrt(value),
 }

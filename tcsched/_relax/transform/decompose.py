@@ -1,4 +1,4 @@
-"""Writing batch norm, attention and einsum as products and elementwise work, so that the matcher sees them."""
+"""Writing batch norm, attention and einsum as GEMMs and elementwise work, so that the matcher sees them."""
 
 import math
 
@@ -8,7 +8,6 @@ from tvm import relax
 
 from tcsched._graph.exprs import (
     CONVOLUTIONS,
-    Expr,
     as_constant,
     cast,
     dims_of,
@@ -22,6 +21,7 @@ from tcsched._graph.exprs import (
 from tcsched._graph.rewrite import Graph, rewrite
 from tcsched._relax.transform.attention import attention
 from tcsched._relax.transform.einsum import einsum_as_matmul
+from tcsched._tvm.aliases import Expr
 
 
 def decompose(mod: tvm.IRModule) -> tvm.IRModule:

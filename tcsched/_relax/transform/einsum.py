@@ -1,8 +1,9 @@
-"""An einsum of two tensors, as one batched product between transposes."""
+"""An einsum of two tensors, as one batched matmul between transposes."""
 
 from tvm import relax
 
-from tcsched._graph.exprs import Dim, Expr, dtype_of, is_float, same_shape, shape_of, size_of
+from tcsched._graph.exprs import dtype_of, is_float, same_shape, shape_of, size_of
+from tcsched._tvm.aliases import Dim, Expr
 
 # Names for the axes that an ellipsis stands for, the last axis last.
 _UNNAMED = "0123456789"
@@ -26,15 +27,15 @@ def einsum_as_matmul(call: Expr) -> Expr | None:
 
     x, w = call.args[0].fields
     order = batch + rows + columns
-    product = relax.op.matmul(
+    result = relax.op.matmul(
         as_matrices(x, left, rows), relax.op.permute_dims(as_matrices(w, right, columns), [0, 2, 1])
     )
-    product = relax.op.reshape(product, relax.ShapeExpr([sizes[letter] for letter in order]))
-    return relax.op.permute_dims(product, [order.index(letter) for letter in output]) if order else product
+    result = relax.op.reshape(result, relax.ShapeExpr([sizes[letter] for letter in order]))
+    return relax.op.permute_dims(result, [order.index(letter) for letter in output]) if order else result
 
 
 def einsum_macs(call: Expr) -> Dim:
-    """The products that an einsum sums as it stands; 0 if it sums none, or they cannot be counted."""
+    """The multiply-accumulates of an einsum as it stands; 0 if it has none, or they cannot be counted."""
     read = _read(call)
     return size_of(list(read[2].values())) if read and len(read[0]) > 1 and set(read[2]) - set(read[1]) else 0
 

@@ -1,10 +1,11 @@
-"""Recognising a layer norm that was exported as nine operators. As one, it is one launch, and sums in float32."""
+"""Recognising a layer norm that was exported as nine operators. As one, it is one launch, accumulated in float32."""
 
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import Expr, as_constant, dtype_of, is_one, op_name, shape_of
+from tcsched._graph.exprs import as_constant, dtype_of, is_one, op_name, shape_of
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._tvm.aliases import Expr
 
 
 def recognise_layer_norms(mod: tvm.IRModule) -> tvm.IRModule:

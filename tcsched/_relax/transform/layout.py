@@ -1,7 +1,10 @@
 """Converting a network to channels last, once.
 
 Each convolution is wrapped in transposes, and every transpose sinks past the operators that do not care about it,
-until it meets the next one and cancels, or reaches a product that can read its operand transposed.
+until it meets the next one and cancels, or reaches a GEMM that can read its operand transposed.
+
+TVM's `ConvertLayout` goes back to the old layout around a pad, and around a binary operator whose operands differ in
+rank or shape, such as a bias. Each return costs two transposes, and a GEMM cannot fuse what follows it.
 """
 
 from collections.abc import Sequence
@@ -13,7 +16,6 @@ from tvm import relax
 from tcsched._graph.exprs import (
     CONVOLUTIONS,
     RESHAPES,
-    Expr,
     as_constant,
     dtype_of,
     is_one,
@@ -25,11 +27,13 @@ from tcsched._graph.exprs import (
 )
 from tcsched._graph.layouts import axes_between, in_layout, permuted, spatial_letters, transposed_from, without_reshapes
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._relax.partition.steps import ACTIVATION_OPERATORS
+from tcsched._tvm.aliases import Expr
 
-_ELEMENTWISE = frozenset(
+_ELEMENTWISE = frozenset(ACTIVATION_OPERATORS).union(
     """abs add astype ceil clip cos divide equal erf exp floor greater greater_equal less less_equal log maximum minimum
-    multiply negative nn.gelu nn.gelu_tanh nn.leakyrelu nn.relu nn.selu nn.silu nn.softplus not_equal power round rsqrt
-    sigmoid sign sin sqrt square subtract tanh where bitwise_xor""".split()  # noqa: SIM905
+    multiply negative nn.leakyrelu nn.selu nn.softplus not_equal power round rsqrt sign sin sqrt square subtract where
+    bitwise_xor""".split()  # noqa: SIM905
 )
 _POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
 _REDUCTIONS = ("mean", "sum", "max", "min")
@@ -38,7 +42,11 @@ _TENSOR_CORE_DTYPES = ("float16", "int8")
 
 
 def to_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(rewrite(mod, _sink), _as_one_reshape)
+    return rewrite(mod, _sink)
+
+
+def merge_reshapes(mod: tvm.IRModule) -> tvm.IRModule:
+    return rewrite(mod, _as_one_reshape)
 
 
 def _inverse(axes: Sequence[int]) -> list[int]:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 
-import tvm
 from tvm import tirx
 
 from tcsched._gpus import Gpu
@@ -13,11 +12,10 @@ from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.codegen import lowered
 from tcsched._templates.wmma.tiling import Tiling
 from tcsched._tvm.aliases import Buffer, PrimExpr, PrimFunc, Stmt, Tensor
+from tcsched._tvm.statements import addresses_of, require
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.records import MAX_EXTENT
 from tcsched._workloads.sizes import Symbolic, bind
-
-_UNION_VALUE = 15  # TVM's kTVMFFIAnyUnionValue, which has no name in Python
 
 
 def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequence[Tensor]) -> PrimFunc:
@@ -52,14 +50,10 @@ def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequen
 
 def _address_checks(buffers: dict[str, Buffer]) -> Iterator[Stmt]:
     """TVM checks shapes and strides, but a misaligned tensor would fault and an overlap would give wrong values."""
-    # TVM's passes cannot cast a pointer to an integer, so each goes through a union on the stack.
-    stack = tirx.op.tvm_stack_alloca("tvm_ffi_any", len(buffers))
-    unions = tirx.Var("addresses", stack.ty)
-    yield tirx.Bind(unions, stack)
+    setup, starts = addresses_of(list(buffers.values()))
+    yield from setup
     spans = {}
-    for index, (name, buffer) in enumerate(buffers.items()):
-        yield tirx.Evaluate(tirx.op.tvm_struct_set(unions, index, _UNION_VALUE, buffer.data))
-        start = tirx.op.tvm_struct_get(unions, index, _UNION_VALUE, "int64")
+    for (name, buffer), start in zip(buffers.items(), starts, strict=True):
         elements = math.prod(size.astype("int64") for size in buffer.shape)
         spans[name] = start, start + elements * buffer.dtype.itemsize
     out_start, out_end = spans["out"]
@@ -70,5 +64,4 @@ def _address_checks(buffers: dict[str, Buffer]) -> Iterator[Stmt]:
 
 
 def _check(condition: PrimExpr, message: str) -> Stmt:
-    # The constructor takes the condition first, whatever its Python signature says.
-    return tirx.AssertStmt(condition, tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(f"tcsched: {message}.")])
+    return require(condition, f"tcsched: {message}.")

@@ -1,20 +1,21 @@
-"""Putting the work after an int8 product into the form that a kernel's epilogue can hold."""
+"""Putting the work after an int8 GEMM into the form that a kernel's epilogue can hold."""
 
 import numpy as np
 from tvm import relax
 
-from tcsched._graph.exprs import RESHAPES, Expr, as_constant, cast, dtype_of, op_name, same_shape, shape_of
+from tcsched._graph.exprs import RESHAPES, as_constant, cast, dtype_of, op_name, same_shape, shape_of
 from tcsched._graph.rewrite import Graph
-from tcsched._relax.transform.int8.gemms import LARGEST_SUM
-from tcsched._relax.transform.int8.padding import follows_product
+from tcsched._relax.transform.int8.gemms import ACCUMULATOR_LIMIT
+from tcsched._relax.transform.int8.padding import follows_gemm
 from tcsched._relax.transform.int8.tensors import along, combined, is_known, read
+from tcsched._tvm.aliases import Expr
 
 _INT8_RANGE = (-128, 127)
-_LAST_PLACE = float(np.finfo(np.float32).eps)
+_FLOAT32_EPSILON = float(np.finfo(np.float32).eps)
 
 
 def integer_bias(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    """An int32 bias in the units of the sum joins the sum, where adding it is exact."""
+    """An int32 bias in the accumulator's units is added to the accumulator, where adding it is exact."""
     if op_name(call) != "add" or dtype_of(var) != "float32":
         return None
     for real, bias in (call.args, call.args[::-1]):
@@ -24,12 +25,16 @@ def integer_bias(graph: Graph, var: Expr, call: Expr) -> Expr | None:
             continue
         counts, unit = counted
         scale = graph.constant(scaling.args[1])
-        if scale is None or not np.allclose(unit, scale, rtol=_LAST_PLACE, atol=0) or not follows_product(graph, real):
+        if (
+            scale is None
+            or not np.allclose(unit, scale, rtol=_FLOAT32_EPSILON, atol=0)
+            or not follows_gemm(graph, real)
+        ):
             continue
-        # Quantizers let a bias use all of int32 where a channel's weights are tiny, and the sum needs room too.
-        if abs(counts.astype(np.int64)).max() <= LARGEST_SUM:
-            total = relax.op.add(widening.args[0], as_constant(counts))
-            return relax.op.multiply(relax.op.astype(total, "float32"), scaling.args[1])
+        # Quantizers let a bias use all of int32 where a channel's weights are tiny, and the accumulator needs room too.
+        if abs(counts.astype(np.int64)).max() <= ACCUMULATOR_LIMIT:
+            accumulator = relax.op.add(widening.args[0], as_constant(counts))
+            return relax.op.multiply(relax.op.astype(accumulator, "float32"), scaling.args[1])
     return None
 
 
@@ -47,7 +52,7 @@ def _counted_bias(graph: Graph, expr: Expr) -> tuple[np.ndarray, np.ndarray] | N
 
 
 def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    """A product that is quantized only to be added to another int8 tensor is not rounded in between.
+    """A GEMM that is quantized only to be added to another int8 tensor is not rounded in between.
 
     It is still clamped to the range that it was given, since quantizers fold a ReLU or a clip into that. The sum is
     taken in the other tensor's units, so that the kernel reads that one as it is.
@@ -64,11 +69,11 @@ def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
             continue
         real = quantize.args[0]
         is_private = graph.sole_user(data) is not None and graph.sole_user(fresh) is not None
-        if is_private and dtype_of(real) == "float32" and follows_product(graph, real):
+        if is_private and dtype_of(real) == "float32" and follows_gemm(graph, real):
             low, high = ((end - zero_point) * scale / unit - offset for end in _INT8_RANGE)
             counted = relax.op.subtract(relax.op.divide(real, _real(unit)), _real(offset))
-            total = relax.op.add(relax.op.clip(counted, low, high), relax.op.astype(addend, "float32"))
-            return relax.op.multiply(total, _real(unit))
+            accumulator = relax.op.add(relax.op.clip(counted, low, high), relax.op.astype(addend, "float32"))
+            return relax.op.multiply(accumulator, _real(unit))
     return None
 
 

@@ -1,4 +1,4 @@
-"""Quantized products as int8 × int8, with their zero points taken out of the sum.
+"""Quantized GEMMs as int8 × int8, with their zero points taken out of the accumulator.
 
     Σ (x − zx)(w − zw)  =  Σ x·w  −  zx · Σ (w − zw)  −  zw · Σ x
 
@@ -12,18 +12,19 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import CONVOLUTIONS, Expr, cast, dtype_of, is_static, op_name, rebuilt, shape_of
+from tcsched._graph.exprs import CONVOLUTIONS, cast, dtype_of, is_static, op_name, rebuilt, shape_of
 from tcsched._graph.layouts import spatial_letters
 from tcsched._graph.rewrite import Graph
 from tcsched._relax.transform.int8.operands import WIDEST_DIFFERENCE, Operand, read_operand
 from tcsched._relax.transform.int8.padding import border_sums, padded_with_zero_point, should_pad
 from tcsched._relax.transform.int8.tensors import Tensor, as_expr, combined, is_scalar, is_zero, reshaped, shape, summed
+from tcsched._tvm.aliases import Expr
 
-# Half of int32 is for the sum, and half for a bias.
-LARGEST_SUM = 2**30 - 1
+# Half of int32 is for the accumulator, and half for a bias.
+ACCUMULATOR_LIMIT = 2**30 - 1
 
 
-def int8_product(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+def int8_gemm(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     name = op_name(call)
     if (name != "matmul" and name not in CONVOLUTIONS) or any(shape_of(one) is None for one in (var, *call.args)):
         return None
@@ -32,17 +33,17 @@ def int8_product(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     parts = _matmul(graph, call) if name == "matmul" else _convolution(graph, var, call)
     if parts is None:
         return None
-    total, scale = parts
+    accumulator, scale = parts
     if scale is not None:
-        total = combined(graph, "multiply", graph.emit(cast(total, "float32")), scale)
-    return cast(total, dtype_of(var))
+        accumulator = combined(graph, "multiply", graph.emit(cast(accumulator, "float32")), scale)
+    return cast(accumulator, dtype_of(var))
 
 
 def _operands(graph: Graph, call: Expr, x_axes: Sequence[int], w_axes: Sequence[int]) -> tuple[Operand, Operand] | None:
     x, w = read_operand(graph, call.args[0], x_axes), read_operand(graph, call.args[1], w_axes)
     if x is None or w is None or (x.scale is None) != (w.scale is None):
         return None
-    # The model's own float sum cannot overflow, so ours must not.
+    # The model's own float accumulator cannot overflow, so ours must not.
     return None if dtype_of(call) != "int32" and _may_overflow(w, w_axes) else (x, w)
 
 
@@ -50,19 +51,19 @@ def _may_overflow(w: Operand, axes: Sequence[int]) -> bool:
     lengths = [shape(w.data)[axis] for axis in axes]
     if not is_static(lengths):
         return True
-    if math.prod(lengths) * WIDEST_DIFFERENCE**2 <= LARGEST_SUM:
+    if math.prod(lengths) * WIDEST_DIFFERENCE**2 <= ACCUMULATOR_LIMIT:
         return False
-    return not w.is_known or abs(w.centred()).sum(tuple(axes)).max() * WIDEST_DIFFERENCE > LARGEST_SUM
+    return not w.is_known or abs(w.centred()).sum(tuple(axes)).max() * WIDEST_DIFFERENCE > ACCUMULATOR_LIMIT
 
 
-def _int32_product(graph: Graph, call: Expr, x: Tensor, w: Tensor, **changes: object) -> Expr:
+def _int32_gemm(graph: Graph, call: Expr, x: Tensor, w: Tensor, **changes: object) -> Expr:
     return graph.emit(rebuilt(call, [as_expr(x), as_expr(w)], out_dtype=tvm.DataType("int32"), **changes))
 
 
-def _less(graph: Graph, total: Expr, zero_point: Tensor, sums: Tensor) -> Expr:
-    """`total − zero_point × sums`, written as a sum, which an epilogue can hold."""
+def _less(graph: Graph, accumulator: Expr, zero_point: Tensor, sums: Tensor) -> Expr:
+    """`accumulator − zero_point × sums`, written as a sum, which an epilogue can hold."""
     negated = combined(graph, "subtract", np.array(0, np.int32), zero_point)
-    return combined(graph, "add", total, combined(graph, "multiply", negated, sums))
+    return combined(graph, "add", accumulator, combined(graph, "multiply", negated, sums))
 
 
 def _centred_sums(graph: Graph, w: Operand, axes: Sequence[int]) -> Tensor:
@@ -82,17 +83,17 @@ def _matmul(graph: Graph, call: Expr) -> tuple[Expr, Tensor | None] | None:
     if 1 in (x_rank, w_rank):
         x, w = _as_matrix(graph, x, [1, -1]), _as_matrix(graph, w, [-1, 1])
         x_axes, w_axes = [x.rank - 1], [w.rank - 2]
-    total = _int32_product(graph, call, x.data, w.data)
+    accumulator = _int32_gemm(graph, call, x.data, w.data)
     if not is_zero(x.zero_point):
-        total = _less(graph, total, x.zero_point, _centred_sums(graph, w, w_axes))
+        accumulator = _less(graph, accumulator, x.zero_point, _centred_sums(graph, w, w_axes))
     if not is_zero(w.zero_point):
-        total = _less(graph, total, w.zero_point, summed(graph, x.data, x_axes))
+        accumulator = _less(graph, accumulator, w.zero_point, summed(graph, x.data, x_axes))
     scale = None if x.scale is None else combined(graph, "multiply", x.scale, w.scale)
     if 1 in (x_rank, w_rank):
         if scale is not None:
-            total, scale = combined(graph, "multiply", graph.emit(cast(total, "float32")), scale), None
-        total = reshaped(graph, total, shape(call))
-    return total, scale
+            accumulator, scale = combined(graph, "multiply", graph.emit(cast(accumulator, "float32")), scale), None
+        accumulator = reshaped(graph, accumulator, shape(call))
+    return accumulator, scale
 
 
 def _as_matrix(graph: Graph, operand: Operand, dims: list[int]) -> Operand:
@@ -124,13 +125,15 @@ def _convolution(graph: Graph, var: Expr, call: Expr) -> tuple[Expr, Tensor | No
     if has_border and should_pad(graph, var, x, w):
         data, changes, has_border = padded_with_zero_point(graph, call, x), {"padding": [0] * len(attrs.padding)}, False
 
-    total = _int32_product(graph, call, data, w.data, **changes)
+    accumulator = _int32_gemm(graph, call, data, w.data, **changes)
     if not is_zero(x.zero_point):
         sums = border_sums(call, w) if has_border else per_channel(_centred_sums(graph, w, w_axes))
-        total = _less(graph, total, x.zero_point, sums)
+        accumulator = _less(graph, accumulator, x.zero_point, sums)
     if not is_zero(w.zero_point):
-        total = _less(graph, total, per_channel(w.zero_point), _window_sums(graph, call, data, changes))
-    return total, None if x.scale is None else combined(graph, "multiply", per_channel(x.scale), per_channel(w.scale))
+        accumulator = _less(graph, accumulator, per_channel(w.zero_point), _window_sums(graph, call, data, changes))
+    return accumulator, None if x.scale is None else combined(
+        graph, "multiply", per_channel(x.scale), per_channel(w.scale)
+    )
 
 
 def _suits_transposed(x: Operand, w: Operand, groups: int) -> bool:
@@ -144,7 +147,7 @@ def _window_sums(graph: Graph, call: Expr, data: Tensor, changes: dict[str, list
     attrs = call.attrs
     sizes = dict(zip(attrs.kernel_layout, shape(call.args[1]), strict=True))
     ones = np.ones([attrs.groups if letter == "O" else size for letter, size in sizes.items()], np.int8)
-    sums = _int32_product(graph, call, data, ones, **changes)
+    sums = _int32_gemm(graph, call, data, ones, **changes)
     if attrs.groups in (1, sizes["O"]):
         return sums
     return graph.emit(relax.op.repeat(sums, sizes["O"] // attrs.groups, attrs.out_layout.index("C")))

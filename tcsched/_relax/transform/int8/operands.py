@@ -1,11 +1,11 @@
-"""Reading a product's operand as int8 values, a zero point and a scale."""
+"""Reading a GEMM's operand as int8 values, a zero point and a scale."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tcsched._graph.exprs import Expr, dtype_of, is_float, same_shape, shape_of
+from tcsched._graph.exprs import dtype_of, is_float, same_shape, shape_of
 from tcsched._graph.rewrite import Graph
 from tcsched._relax.transform.int8.signed import EIGHT_BIT, signed
 from tcsched._relax.transform.int8.tensors import (
@@ -19,6 +19,7 @@ from tcsched._relax.transform.int8.tensors import (
     shape,
     varying_axes,
 )
+from tcsched._tvm.aliases import Expr
 
 _NO_ZERO_POINT = np.array(0, np.int32)
 _WIDE_INTEGERS = ("int16", "int32")
@@ -89,7 +90,7 @@ def _integer(graph: Graph, expr: Expr, summed_axes: Collection[int]) -> Operand 
 
 
 def _from_centred(values: np.ndarray, summed_axes: Collection[int]) -> Operand | None:
-    """Widened weights whose zero point has been folded in. Any zero point serves that brings them back into int8."""
+    """Widened weights whose zero point has been folded in. Any zero point will do that brings them back into int8."""
     if not values.size:
         return None
     low, high = (extreme(tuple(summed_axes), keepdims=True).astype(np.int64) for extreme in (values.min, values.max))

@@ -9,16 +9,17 @@ import math
 import numpy as np
 from tvm import relax
 
-from tcsched._graph.exprs import PRODUCTS, Expr, dtype_of, is_static, op_name
+from tcsched._graph.exprs import GEMMS, dtype_of, is_static, op_name
 from tcsched._graph.layouts import spatial_letters
 from tcsched._graph.rewrite import Graph
 from tcsched._relax.transform.int8.operands import Operand
 from tcsched._relax.transform.int8.tensors import as_expr, combined, converted, is_known, reshaped, shape
+from tcsched._tvm.aliases import Expr
 
 # Beyond this many outputs, reading the corrections (8 MB) takes about as long as a launch that pads.
 _MOST_CORRECTIONS = 2**21
 
-_FUSED_AFTER_A_PRODUCT = ("add", "multiply", "astype", "clip", "nn.relu", "quantize", "dequantize")
+_FUSED_AFTER_A_GEMM = ("add", "multiply", "astype", "clip", "nn.relu", "quantize", "dequantize")
 _LONGEST_EPILOGUE = 12
 
 
@@ -27,20 +28,18 @@ def should_pad(graph: Graph, output: Expr, x: Operand, w: Operand) -> bool:
         return True
     # Padding is free in the elementwise kernel that quantizes a model's input.
     return math.prod(shape(output)) > _MOST_CORRECTIONS or (
-        graph.call(as_expr(x.data), "quantize", "astype") is not None and not follows_product(graph, x.data)
+        graph.call(as_expr(x.data), "quantize", "astype") is not None and not follows_gemm(graph, x.data)
     )
 
 
-def follows_product(graph: Graph, expr: Expr) -> bool:
-    """Whether `expr` is a short run of elementwise work on a product's result."""
+def follows_gemm(graph: Graph, expr: Expr) -> bool:
+    """Whether `expr` is a short run of elementwise work on a GEMM's result."""
     frontier = {expr}
     for _ in range(_LONGEST_EPILOGUE):
         calls = [graph.value(one) for one in frontier]
-        if any(op_name(call) in PRODUCTS for call in calls):
+        if any(op_name(call) in GEMMS for call in calls):
             return True
-        frontier = {
-            arg for call in calls if op_name(call) in _FUSED_AFTER_A_PRODUCT for arg in call.args if dtype_of(arg)
-        }
+        frontier = {arg for call in calls if op_name(call) in _FUSED_AFTER_A_GEMM for arg in call.args if dtype_of(arg)}
     return False
 
 

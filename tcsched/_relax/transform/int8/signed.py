@@ -5,18 +5,24 @@ the value "an int8 tensor, plus 128", which its readers then see through, so tha
 """
 
 import numpy as np
+import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import RESHAPES, Expr, as_constant, cast, dtype_of, op_name, rebuilt, shape_of
+from tcsched._graph.exprs import RESHAPES, as_constant, cast, dtype_of, op_name, rebuilt, shape_of
 from tcsched._graph.layouts import transposed_from
-from tcsched._graph.rewrite import Graph
+from tcsched._graph.rewrite import Graph, dtypes_in
 from tcsched._relax.transform.int8.tensors import Tensor, along, as_expr, combined, converted, is_known, is_scalar, read
+from tcsched._tvm.aliases import Expr
 
 EIGHT_BIT = ("int8", "uint8")
 SHIFT = np.array(128, np.int32)
 
 # These pick elements and change none, so they give the same before a shift or a positive scale as after it.
 SELECTIONS = (*RESHAPES, "permute_dims", "strided_slice", *(f"nn.max_pool{rank}d" for rank in (1, 2, 3)))
+
+
+def has_8_bit_tensors(mod: tvm.IRModule) -> bool:
+    return not dtypes_in(mod).isdisjoint(EIGHT_BIT)
 
 
 def in_int8(graph: Graph, var: Expr, call: Expr) -> Expr | None:
@@ -94,7 +100,7 @@ def _quantize(graph: Graph, call: Expr, dtype: str) -> Expr:
 
 
 def _before_dequantize(graph: Graph, call: Expr) -> Expr | None:
-    """Select among the 8-bit values and dequantize after, which brings each `dequantize` next to its product."""
+    """Select among the 8-bit values and dequantize after, which brings each `dequantize` next to its GEMM."""
     earlier = graph.call(call.args[0], "dequantize")
     if (
         earlier is None

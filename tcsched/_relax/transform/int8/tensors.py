@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from tvm import relax
 
-from tcsched._graph.exprs import Dim, Expr, as_constant, cast, is_one, shape_of
+from tcsched._graph.exprs import as_constant, cast, is_one, shape_of
 from tcsched._graph.rewrite import Graph
+from tcsched._tvm.aliases import Dim, Expr
 
 Tensor: TypeAlias = Any
 

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tcsched._frontend.load import load_model
-from tcsched._relax.transform.int8 import rewrite_int8
+from tcsched._relax.passes import run_stages
 from tests.importers.nets import residual_network
-from tests.importers.support import Net, on_cpu, operators, product_dtypes
+from tests.importers.support import Net, gemm_dtypes, on_cpu, operators
 from tests.int8.support import exact_convolution, integers, rewritten, run_rewritten
 
 DTYPES = st.sampled_from(["uint8", "int8"])
@@ -84,10 +84,10 @@ def test_the_border_is_corrected_without_a_padded_copy():
 def test_wider_integers_are_left_alone():
     net = Net()
     x = net.op("Cast", net.input("x", integers("uint8", 2, 2)), to=6)
-    mod = rewrite_int8(load_model(net.model(net.op("MatMul", x, np.array([[0, 1], [256, 2]], np.int32)))))
-    assert product_dtypes(mod) == [("int32",) * 3]
+    mod = run_stages(load_model(net.model(net.op("MatMul", x, np.array([[0, 1], [256, 2]], np.int32)))), "int8")
+    assert gemm_dtypes(mod) == [("int32",) * 3]
 
 
 def test_a_float_model_is_untouched():
     mod = load_model(residual_network()[0])
-    tvm.ir.assert_structural_equal(rewrite_int8(mod), mod)
+    tvm.ir.assert_structural_equal(run_stages(mod, "int8"), mod)

@@ -1,0 +1,27 @@
+"""What the passes that choose, build and link kernels share."""
+
+from dataclasses import dataclass, field
+
+from tcsched._gpus import Gpu
+from tcsched._log.read import Log
+from tcsched._relax.codegen.device import DeviceCode
+from tcsched._relax.partition.sites import Placement
+from tcsched._runtime.kernel import Kernel
+from tcsched._tvm.aliases import PrimFunc, Target
+from tcsched._workloads.records import Workload
+
+
+@dataclass
+class Compilation:
+    """One model's way to one GPU. The passes fill in the fields that start empty."""
+
+    gpu: Gpu
+    target: Target  # with a host
+    log: Log | None
+    placements: list[Placement] = field(default_factory=list)
+    kernels: dict[Workload, Kernel] = field(default_factory=dict)
+    host_functions: dict[str, PrimFunc] = field(default_factory=dict)
+    device_code: DeviceCode = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.device_code = DeviceCode(self.gpu.arch)

@@ -1,0 +1,118 @@
+"""How Relax spells each epilogue step. `RELAX_STEPS` has one entry for each step that a workload can name."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from tvm import relax
+
+from tcsched._graph.exprs import dtype_of, is_float, is_one, is_static, op_name, same_shape, shape_of
+from tcsched._graph.rewrite import Graph
+from tcsched._relax.partition.terms import Activation, Bias, Clip, Operand, Residual, Round, Scale, Term
+from tcsched._tvm.aliases import Dim, Expr
+
+# A constant that repeats along the batch is written out in full to be a residual, up to this many elements.
+_LARGEST_BROADCAST = 2**24
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    """A call that reads an epilogue's running value, `var`."""
+
+    graph: Graph
+    var: Expr
+    call: Expr
+    channels: Dim
+
+    def other_operand(self) -> Expr | None:
+        """Of a binary operator, unless it broadcasts the running value, or subtracts it or divides by it."""
+        first, second = self.call.args
+        if not same_shape(shape_of(self.var), shape_of(self.call)):
+            return None
+        if first.same_as(self.var):
+            return second
+        return None if op_name(self.call) in ("subtract", "divide") else first
+
+    def per_channel(self, operand: Expr) -> Operand | None:
+        """`operand` as one value for each channel, if that is all it holds. A constant comes as a float64 array."""
+        shape, own, channels = shape_of(self.var), shape_of(operand), self.channels
+        if own is None or not all(map(is_one, own[:-1])):
+            return None
+        uniform = not own or is_one(own[-1])
+        if not (isinstance(channels, int) if uniform else shape and same_shape(shape[-1:], [channels])):
+            return None
+        if (array := self.graph.constant(operand)) is not None:
+            return np.broadcast_to(array.astype(np.float64).reshape(-1), channels)
+        return self.graph.typed(relax.op.broadcast_to(operand, [*own[:-1], channels])) if uniform else operand
+
+
+@dataclass(frozen=True)
+class Spelling:
+    operators: tuple[str, ...]
+    read: Callable[[Use], Term | None]  # None if this call to one of them is not the step
+    is_activation: bool = False
+
+
+def _bias(use: Use) -> Term | None:
+    other = use.other_operand()
+    values = None if other is None else use.per_channel(other)
+    if values is None:
+        return None
+    if op_name(use.call) == "subtract":
+        values = -values if isinstance(values, np.ndarray) else use.graph.typed(-values)
+    return Bias(values)
+
+
+def _residual(use: Use) -> Term | None:
+    if (other := use.other_operand()) is None:
+        return None
+    shape, array, negated = shape_of(use.var), use.graph.constant(other), op_name(use.call) == "subtract"
+    if array is not None and shape and is_static(shape) and math.prod(shape) <= max(array.size, _LARGEST_BROADCAST):
+        return Residual(np.broadcast_to(-array if negated else array, shape))
+    return Residual(other) if same_shape(shape_of(other), shape) and not negated else None
+
+
+def _scale(use: Use) -> Term | None:
+    if (other := use.other_operand()) is None or not is_float(dtype_of(use.var)):
+        return None
+    scalar = use.graph.scalar(other)
+    values = use.per_channel(other) if scalar is None else np.array(scalar)
+    if op_name(use.call) == "divide":
+        return Scale(np.asarray(1 / values)) if isinstance(values, np.ndarray) and values.all() else None
+    return None if values is None else Scale(values)
+
+
+def _clip(use: Use) -> Term | None:
+    if op_name(use.call) == "clip":
+        low, high = map(use.graph.scalar, use.call.args[1:])
+        return None if low is None or high is None else Clip(low, high)
+    if (other := use.other_operand()) is None or (bound := use.graph.scalar(other)) is None:
+        return None
+    return Clip(low=bound) if op_name(use.call) == "maximum" else Clip(high=bound)
+
+
+def _unary(operator: str, term: Term) -> Spelling:
+    return Spelling((operator,), lambda _: term, is_activation=True)
+
+
+# Where two steps share an operator, the first that reads a call takes it.
+RELAX_STEPS = {
+    "bias": Spelling(("add", "subtract"), _bias),
+    "residual": Spelling(("add", "subtract"), _residual),
+    "scale": Spelling(("multiply", "divide"), _scale),
+    "clip": Spelling(("clip", "maximum", "minimum"), _clip),
+    "requantize": Spelling(("round",), lambda _: Round()),  # `for_int8_output` finds the rest of it
+    "relu": _unary("nn.relu", Clip(low=0.0)),
+    "gelu": _unary("nn.gelu", Activation("gelu")),
+    "gelu_tanh": _unary("nn.gelu_tanh", Activation("gelu_tanh")),
+    "silu": _unary("nn.silu", Activation("silu")),
+    "sigmoid": _unary("sigmoid", Activation("sigmoid")),
+    "tanh": _unary("tanh", Activation("tanh")),
+}
+ACTIVATION_OPERATORS = tuple(name for step in RELAX_STEPS.values() if step.is_activation for name in step.operators)
+
+
+def read_term(use: Use) -> Term | None:
+    name = op_name(use.call)
+    return next(filter(None, (step.read(use) for step in RELAX_STEPS.values() if name in step.operators)), None)

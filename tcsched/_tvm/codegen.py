@@ -1,0 +1,102 @@
+"""TVM's code generators, called without its lowering pipelines, and the hooks of the one for CUDA."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+from tvm.tirx.build import codegen_build
+
+from tcsched._tvm.aliases import PrimFunc, RuntimeModule, Target
+
+_FORCE_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
+_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
+_SOURCE_CALLBACK = "tvm_callback_cuda_postproc"
+# The order in which a launch's sizes follow its arguments. TVM opts in to more than 48 KiB of shared memory by itself.
+_LAUNCH_SIZES = (
+    *(f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"),
+    "tirx.use_dyn_shared_memory",
+)
+_environment_lock, _callback_lock = threading.RLock(), threading.RLock()
+
+
+def build_cuda(device_functions: tvm.IRModule, target: Target) -> RuntimeModule:
+    return tvm.get_global_func("target.build.cuda")(device_functions, target)
+
+
+def build_host(functions: Mapping[str, PrimFunc], target: Target) -> RuntimeModule:
+    """For functions with no loops to lower. They may cast a pointer to an integer, which TVM's pipeline rejects."""
+    passes = tirx.transform
+    steps = [passes.BindTarget(target), passes.MakePackedAPI(), passes.LowerTVMBuiltin(), passes.LowerIntrin()]
+    return codegen_build(tvm.transform.Sequential(steps)(tvm.IRModule(functions)), target.host)
+
+
+def cuda_module(source: str, parameter_types: Mapping[str, Sequence[Any]], target: Target) -> RuntimeModule:
+    """A module of ready-made source, given the parameter types of each of its kernels.
+
+    A kernel is called with its arguments, its grid, its block and its bytes of dynamic shared memory. The code
+    generator is the only maker of CUDA modules, so it is given empty functions, and their text is replaced.
+    """
+    stubs = tvm.IRModule({name: _stub(name, types) for name, types in parameter_types.items()})
+    with _callback(_SOURCE_CALLBACK, lambda *_: source):
+        return build_cuda(stubs, target)
+
+
+def _stub(name: str, types: Sequence[Any]) -> PrimFunc:
+    params = [tirx.Var(f"arg{index}", kind) for index, kind in enumerate(types)]
+    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(
+        {
+            "global_symbol": name,
+            "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
+            "tirx.kernel_launch_params": list(_LAUNCH_SIZES),
+        }
+    )
+
+
+@contextlib.contextmanager
+def stopping_at_source() -> Iterator[None]:
+    """Keep TVM from calling a compiler of its own, as it otherwise does wherever there is a driver."""
+    with _environment_lock:
+        before = os.environ.get(_FORCE_SOURCE)
+        os.environ[_FORCE_SOURCE] = "1"
+        try:
+            yield
+        finally:
+            if before is None:
+                del os.environ[_FORCE_SOURCE]
+            else:
+                os.environ[_FORCE_SOURCE] = before
+
+
+def compiling_with(compiler: Callable[[str], bytes]) -> contextlib.AbstractContextManager[None]:
+    """Within the block, `compiler` makes the image of any CUDA source that TVM builds or loads."""
+    return _callback(_COMPILE_CALLBACK, lambda source, *_: bytearray(compiler(source)))
+
+
+def add_compiler(compiler: Callable[[str], bytes | None]) -> None:
+    """From now on, `compiler` is asked first. Source for which it gives None goes to the compiler that was there."""
+    previous = tvm.get_global_func(_COMPILE_CALLBACK)
+
+    def compile_source(source: str, *args: object) -> object:
+        image = compiler(source)
+        return previous(source, *args) if image is None else bytearray(image)
+
+    tvm.register_global_func(_COMPILE_CALLBACK, compile_source, override=True)
+
+
+@contextlib.contextmanager
+def _callback(name: str, function: Callable[..., Any]) -> Iterator[None]:
+    with _callback_lock:
+        before = tvm.get_global_func(name, allow_missing=True)
+        tvm.register_global_func(name, function, override=True)
+        try:
+            yield
+        finally:
+            if before is None:
+                tvm_ffi.remove_global_func(name)
+            else:
+                tvm.register_global_func(name, before, override=True)

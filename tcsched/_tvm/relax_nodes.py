@@ -1,0 +1,26 @@
+"""Making Relax nodes that TVM's public constructors cannot."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+
+def dataflow_block(builder: relax.BlockBuilder, emit_bindings: Callable[[], None]) -> relax.DataflowBlock:
+    """The block of what `emit_bindings` emits. `builder.dataflow()` works only inside a function being built."""
+    builder._begin_dataflow_block()
+    emit_bindings()
+    return builder._end_block()
+
+
+def discard_open_block(builder: relax.BlockBuilder) -> None:
+    """For a function that is given up. TVM prints a warning for a block that is left open."""
+    builder._end_block()
+
+
+def replace_attrs(attrs: tvm.ir.Attrs, changes: Mapping[str, Any]) -> tvm.ir.Attrs:
+    """A copy of an operator's attributes, with some changed."""
+    info = type(attrs).__tvm_ffi_type_info__
+    fields = {field.name: getattr(attrs, field.name) for field in info.fields}
+    return tvm.ir.make_node(info.type_key, **{**fields, **changes})

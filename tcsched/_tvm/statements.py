@@ -1,0 +1,31 @@
+"""TIR statements for host code whose Python constructors are missing or misleading."""
+
+from collections.abc import Sequence
+
+import tvm
+from tvm import tirx
+
+from tcsched._tvm.aliases import Buffer, PrimExpr, Stmt
+
+_UNION_VALUE = 15  # TVM's kTVMFFIAnyUnionValue, which has no name in Python
+
+
+def require(condition: PrimExpr, message: str) -> Stmt:
+    """Raises ValueError at run time unless `condition` holds."""
+    # The native constructor takes the condition first, whatever the Python class's parameter names say.
+    return tirx.AssertStmt(tvm.runtime.convert(condition), tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+
+
+def addresses_of(buffers: Sequence[Buffer]) -> tuple[list[Stmt], list[PrimExpr]]:
+    """Statements to run first, and then each buffer's address as an int64.
+
+    TVM's default passes cannot cast a pointer to an integer, so each goes through a union on the stack.
+    """
+    stack = tirx.op.tvm_stack_alloca("tvm_ffi_any", len(buffers))
+    unions = tirx.Var("addresses", stack.ty)
+    stores = [
+        tirx.Evaluate(tirx.op.tvm_struct_set(unions, index, _UNION_VALUE, buffer.data))
+        for index, buffer in enumerate(buffers)
+    ]
+    addresses = [tirx.op.tvm_struct_get(unions, index, _UNION_VALUE, "int64") for index in range(len(buffers))]
+    return [tirx.Bind(unions, stack), *stores], addresses

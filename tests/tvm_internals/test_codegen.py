@@ -1,0 +1,128 @@
+"""What tcsched assumes of TVM's code generators and runtime. A failure here names what a new TVM has changed."""
+
+import ctypes
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tvm
+from tvm import tirx
+
+from tcsched._toolchain.codegen import cuda_source
+from tcsched._toolchain.nvrtc import compile_cuda, fatbin
+from tcsched._tvm import codegen, library
+from tcsched._tvm.preamble import LIGHT_PREAMBLE, with_light_preamble
+from tcsched._tvm.startup import CUDA_RUNTIME_LIBRARY
+from tcsched._tvm.statements import addresses_of, require
+from tcsched._tvm.tensors import allocator_like, dltensor_address
+from tcsched.emulator._driver import call_on_mock_driver
+
+CUDA = {"kind": "cuda", "arch": "sm_80"}
+TARGET = tvm.target.Target(CUDA, host="llvm")
+POINTER = tvm.ir.PointerType(tvm.ir.PrimType("uint8"))
+SOURCE = """extern "C" __global__ void sizes(unsigned* out) {
+  unsigned bytes;
+  asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
+  if (blockIdx.x + blockIdx.y + blockIdx.z + threadIdx.x + threadIdx.y + threadIdx.z) return;
+  out[0] = gridDim.x, out[1] = gridDim.y, out[2] = gridDim.z;
+  out[3] = blockDim.x, out[4] = blockDim.y, out[5] = blockDim.z, out[6] = bytes;
+}"""
+SIZES = [2, 3, 4, 32, 5, 6, 50 * 1024]
+
+
+def _image(source):
+    binary = compile_cuda(source, CUDA["arch"])
+    return fatbin(binary.ptx, binary.cubin, CUDA["arch"])
+
+
+def _launcher():
+    """A host function that launches `sizes`, with the CUDA module imported."""
+    out = tirx.decl_buffer((len(SIZES),), "int32", "out", layout=None)
+    launch = tirx.PrimFunc([out], tirx.Evaluate(tirx.call_packed("sizes", out.data, *SIZES)))
+    host = codegen.build_host({"launch": launch.with_attr("global_symbol", "launch")}, TARGET)
+    with codegen.stopping_at_source():
+        host.import_module(codegen.cuda_module(SOURCE, {"sizes": [POINTER]}, TARGET))
+    return host
+
+
+def _launch(path):
+    out = tvm.runtime.tensor(np.zeros(len(SIZES), "int32"), tvm.cuda())
+    with codegen.compiling_with(lambda _: b"the library must hold code already"):
+        tvm.runtime.load_module(path)["launch"](out)
+    return out.numpy().tolist()
+
+
+def test_target_build_cuda_takes_its_source_from_the_postproc_callback():
+    assert library.cuda_sources(_launcher()) == {SOURCE}
+
+
+def test_module_pack_imports_format_is_a_tree_then_each_modules_kind_and_bytes():
+    host = _launcher()
+    theirs = tvm.get_global_func("runtime.ModulePackImportsToTensor")(host).numpy().tobytes()
+    ours = library.serialised_with_images(host, str.encode)
+    # With the source as its own image, only the format's name differs, and the two lengths that count it.
+    assert len(ours) == len(theirs) + len("cubin") - len("cuda")
+    assert ours.partition(b"cubin")[2] == theirs.split(b"cuda", 2)[2]
+
+
+def test_codegen_blob_loads_and_kernel_launch_params_are_grid_block_shared_bytes(tmp_path):
+    path = tmp_path / "sizes.so"
+    library.export_library(tvm.runtime.Executable(_launcher()), path, TARGET, _image, tvm.support.cc.create_shared)
+    assert SOURCE.encode() not in path.read_bytes()
+    assert call_on_mock_driver("a100", _launch, str(path)) == SIZES
+
+
+def _compilers_asked():
+    asked = []
+
+    def build(source):
+        codegen.cuda_module(source, {"sizes": [POINTER]}, TARGET)
+
+    with codegen.compiling_with(lambda source: asked.append(f"first: {source}") or b"image"):
+        with codegen.stopping_at_source():
+            build("not compiled")
+        codegen.add_compiler(lambda source: asked.append(f"added: {source}") or (b"image" if source == "a" else None))
+        build("a")
+        build("b")
+    return asked
+
+
+def test_with_a_driver_the_cuda_compile_callback_runs_unless_force_fallback_is_set():
+    assert call_on_mock_driver("a100", _compilers_asked) == ["added: a", "added: b", "first: b"]
+
+
+def test_the_cuda_preamble_is_the_one_that_we_replace():
+    half = tirx.Var("half", "float16")
+    attrs = {"global_symbol": "empty", "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH}
+    source = cuda_source([tirx.PrimFunc([half], tirx.Evaluate(0)).with_attr(attrs)], CUDA["arch"])
+    assert "<cuda/std/" in source
+    assert LIGHT_PREAMBLE in with_light_preamble(source)
+    assert "<cuda/std/" not in with_light_preamble(source)
+
+
+def test_assert_stmt_takes_its_condition_first():
+    n = tirx.Var("n", "int64")
+    check = tirx.PrimFunc([n], require(n > 0, "n must be positive")).with_attr("global_symbol", "check")
+    built = codegen.build_host({"check": check}, TARGET)
+    built["check"](1)
+    with pytest.raises(ValueError, match="n must be positive"):
+        built["check"](0)
+
+
+def test_any_union_value_field_turns_a_pointer_into_its_address():
+    out = tirx.decl_buffer((1,), "int64", "out")
+    setup, (address,) = addresses_of([out])
+    function = tirx.PrimFunc([out], tirx.SeqStmt([*setup, tirx.BufferStore(out, address, [0])]))
+    tensor = tvm.runtime.tensor(np.zeros(1, "int64"))
+    tirx.build(function.with_attr("global_symbol", "main"), "llvm")["main"](tensor)
+    assert tensor.numpy()[0] == tensor.data_ptr()
+
+
+def test_tensor_alloc_with_scope_allocates_and_the_dltensor_follows_the_object_header():
+    tensor = allocator_like((3, 5), "float16")(tvm.runtime.tensor(np.zeros(1)))
+    assert (tensor.numpy().shape, tensor.numpy().dtype) == ((3, 5), np.float16)
+    assert ctypes.c_void_p.from_address(dltensor_address(tensor)).value == tensor.data_ptr()
+
+
+def test_the_cuda_runtime_is_a_library_of_its_own():
+    assert (Path(tvm.__file__).parent / CUDA_RUNTIME_LIBRARY).is_file()

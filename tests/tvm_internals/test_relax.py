@@ -1,0 +1,104 @@
+"""What tcsched assumes of Relax beyond its public interface. A failure here names what a new TVM has changed."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import relax
+from tvm.relax.backend.cuda import pipeline as stock
+
+from tcsched._fallback.schedules import schedule_functions
+from tcsched._relax.passes import STAGES
+from tcsched._tvm.onnx_converters import STOCK_OPERATORS, convert_node
+from tcsched._tvm.pipelines import register_pipeline_once
+from tcsched._tvm.relax_nodes import dataflow_block, discard_open_block, replace_attrs
+
+X = relax.Var("x", relax.TensorType((4, 6), "float32"))
+
+
+def test_our_lowering_is_tvms_cuda_pipeline_with_other_schedules():
+    target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
+    groups = (stock.library_dispatch_passes, stock.legalize_passes, stock.dataflow_lower_passes, stock.finalize_passes)
+    theirs = [each.info.name for group in groups for each in group(target)]
+    ours = [
+        "ApplyDefaultSchedule" if each is schedule_functions else each.info.name
+        for stage in STAGES
+        for each in stage.passes
+        if each is schedule_functions or isinstance(each, tvm.transform.Pass)
+    ]
+    scheduling = theirs.index("ApplyDefaultSchedule")
+    theirs[scheduling:scheduling] = ["RewriteDataflowReshape", "DeadCodeElimination"]
+    assert ours[ours.index(theirs[0]) :] == theirs
+
+
+def test_pipeline_map_keeps_the_first_pipeline_of_a_name(monkeypatch):
+    monkeypatch.setattr(relax.pipeline, "PIPELINE_MAP", dict(relax.pipeline.PIPELINE_MAP))
+    register_pipeline_once("twice", lambda: "first")
+    register_pipeline_once("twice", lambda: "second")
+    assert relax.get_pipeline("twice") == "first"
+
+
+def test_begin_dataflow_block_and_end_block_work_outside_a_function():
+    builder = relax.BlockBuilder()
+    block = dataflow_block(builder, lambda: builder.emit(relax.op.abs(X)))
+    assert isinstance(block, relax.DataflowBlock)
+    assert [binding.value.op.name for binding in block.bindings] == ["relax.abs"]
+
+
+def test_end_block_discards_the_open_block():
+    builder = relax.BlockBuilder()
+    with builder.function("main", [X]):
+        builder.emit(relax.op.abs(X))
+        builder._begin_dataflow_block()
+        builder.emit(relax.op.exp(X))
+        discard_open_block(builder)
+        builder.emit_func_output(X)
+    (block,) = builder.get()["main"].body.blocks
+    assert [binding.value.op.name for binding in block.bindings] == ["relax.abs"]
+
+
+def test_type_info_lists_every_field_of_an_operators_attributes():
+    def attrs(padding):
+        return relax.op.nn.conv2d(X, X, strides=2, padding=padding, groups=3, out_dtype="int32").attrs
+
+    tvm.ir.assert_structural_equal(replace_attrs(attrs(0), {"padding": [1, 2, 3, 4]}), attrs([1, 2, 3, 4]))
+
+
+def test_onnx_get_convert_map_converters_take_inputs_attributes_and_tvm_custom():
+    assert {"Conv", "MatMul", "Split"} <= STOCK_OPERATORS
+    builder = relax.BlockBuilder()
+    with builder.function("main", [X]):
+        # Split reads the number of its outputs from `tvm_custom`, and an optional input that is left out.
+        parts = builder.normalize(convert_node(builder, "Split", 13, [X], {"axis": 1}, 3))
+        builder.emit_func_output(parts)
+    assert [list(map(int, field.shape)) for field in parts.ty.fields] == [[4, 2]] * 3
+
+
+@pytest.fixture
+def importer():
+    pytest.importorskip("torch")
+    from tcsched._tvm.torch_importer import StockImporter
+
+    return StockImporter()
+
+
+def test_torch_convert_map_and_retrieve_args_read_env(importer):
+    import torch
+
+    graph = torch.fx.Graph()
+    x = graph.placeholder("x")
+    importer.env[x] = X
+    assert importer.retrieve_kwargs(graph.call_function(torch.add, (x,), {"other": x}))["other"].same_as(X)
+    importer.block_builder = builder = relax.BlockBuilder()
+    with builder.function("main", [X]):
+        sliced = importer.convert_map["slice.Tensor"](graph.call_function(torch.ops.aten.slice.Tensor, (x, 1, 1, 3)))
+        builder.emit_func_output(sliced)
+    np.testing.assert_array_equal(list(map(int, sliced.ty.shape)), [4, 2])
+
+
+def test_torch_process_derived_symbol_shares_its_variables(importer):
+    import sympy
+
+    n, variables = sympy.Symbol("n"), {}
+    derived, plain = (importer.symbolic_extent(each, variables) for each in (2 * n + 1, n))
+    assert list(variables) == ["n"]
+    assert tvm.sym.Analyzer().can_prove_equal(derived, 2 * plain + 1)
