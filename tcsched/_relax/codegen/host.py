@@ -56,7 +56,8 @@ def _buffer_like(name: str, tensor: Expr) -> Buffer:
     shape = [
         tirx.IntImm("int64", dim) if isinstance(dim, int) else tirx.Var(f"{name}{at}", "int64") for at, dim in dims
     ]
-    return tirx.decl_buffer(shape, dtype_of(tensor), name, layout=None)
+    # LLVM would take a declared alignment for granted, and drop the check of it.
+    return tirx.decl_buffer(shape, dtype_of(tensor), name, data_alignment=1, layout=None)
 
 
 def _require_aligned(name: str, buffer: Buffer) -> Stmt:
