@@ -48,13 +48,16 @@ def cuda_module(source: str, parameter_types: Mapping[str, Sequence[Any]], targe
 
 def _stub(name: str, types: Sequence[Any]) -> PrimFunc:
     params = [tirx.Var(f"arg{index}", kind) for index, kind in enumerate(types)]
-    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(
-        {
-            "global_symbol": name,
-            "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
-            "tirx.kernel_launch_params": list(_LAUNCH_SIZES),
-        }
-    )
+    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(kernel_attributes(name, _LAUNCH_SIZES))
+
+
+def kernel_attributes(name: str, launch_sizes: Sequence[str]) -> dict[str, Any]:
+    """What TVM's pipeline marks a device function with, and `build_cuda` reads."""
+    return {
+        "global_symbol": name,
+        "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH,
+        "tirx.kernel_launch_params": list(launch_sizes),
+    }
 
 
 @contextlib.contextmanager

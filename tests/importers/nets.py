@@ -42,8 +42,8 @@ def encoder(width=32, heads=2, positions=40):
 
     def dense(x, inputs, outputs):
         seed = len(net.nodes)
-        product = net.op("MatMul", x, normal(inputs, outputs, seed=seed, scale=inputs**-0.5))
-        return net.op("Add", normal(outputs, seed=seed, scale=0.1), product)
+        matmul = net.op("MatMul", x, normal(inputs, outputs, seed=seed, scale=inputs**-0.5))
+        return net.op("Add", normal(outputs, seed=seed, scale=0.1), matmul)
 
     def split(x, order):
         return net.op(

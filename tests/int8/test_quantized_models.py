@@ -134,8 +134,8 @@ def test_a_sum_that_would_overflow_int32_stays_in_float():
 def test_a_fused_residual_keeps_the_clamp_and_drops_only_the_rounding():
     net, x, w = Net(), integers("int8", 8, 8), integers("int8", 8, 8)
     real = net.op("DequantizeLinear", net.input("x", x), np.float32(0.02), np.int8(-28))
-    product = net.op("MatMul", real, net.op("DequantizeLinear", w, np.float32(0.01)))
-    model = net.model(net.op("Add", real, fake_quantized(net, product, np.float32(0.01), np.uint8(0))))
+    matmul = net.op("MatMul", real, net.op("DequantizeLinear", w, np.float32(0.01)))
+    model = net.model(net.op("Add", real, fake_quantized(net, matmul, np.float32(0.01), np.uint8(0))))
     reals = (x.astype(int) + 28) * 0.02
     expected = reals + np.clip(reals @ (w * 0.01), 0, 2.55)
     np.testing.assert_allclose(run_rewritten(model, net.feeds)[0], expected, atol=1e-5)

@@ -93,7 +93,7 @@ def test_with_a_driver_the_cuda_compile_callback_runs_unless_force_fallback_is_s
 
 def test_the_cuda_preamble_is_the_one_that_we_replace():
     half = tirx.Var("half", "float16")
-    attrs = {"global_symbol": "empty", "calling_conv": tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH}
+    attrs = codegen.kernel_attributes("empty", [])
     source = cuda_source([tirx.PrimFunc([half], tirx.Evaluate(0)).with_attr(attrs)], CUDA["arch"])
     assert "<cuda/std/" in source
     assert LIGHT_PREAMBLE in with_light_preamble(source)

@@ -15,7 +15,7 @@ from tcsched._graph.exprs import as_constant, cast, dtype_of, is_float, op_name,
 from tcsched._graph.rewrite import Graph
 from tcsched._legality import why_illegal
 from tcsched._relax.partition.chains import Link, chain_after
-from tcsched._relax.partition.match import Match
+from tcsched._relax.partition.gemms import GemmMatch
 from tcsched._relax.partition.terms import Operand, Scale, Term, Unfit, for_int8_output, merged
 from tcsched._tvm.aliases import Expr
 from tcsched._workloads.sizes import bind
@@ -23,7 +23,7 @@ from tcsched._workloads.sizes import bind
 _WIDENINGS = {("float16", "float32"), ("int8", "float16"), ("int8", "float32"), ("int8", "int32")}
 
 
-def with_epilogue(graph: Graph, match: Match, taken: Container[Expr]) -> tuple[Match, list[Expr]]:
+def with_epilogue(graph: Graph, match: GemmMatch, taken: Container[Expr]) -> tuple[GemmMatch, list[Expr]]:
     """The GEMM with the longest epilogue that fits, and the variables that it covers. Channels are last."""
     channels = simplified(bind(match.workload.output_shape[-1], match.extents))
     links = list(chain_after(graph, match.result, channels, taken))
@@ -34,14 +34,14 @@ def with_epilogue(graph: Graph, match: Match, taken: Container[Expr]) -> tuple[M
             links.pop()
             continue
         # A cast that the kernel reads past must not join another epilogue, which would leave its source uncomputed.
-        operands = [link.term.tensor for link in links if link.term]
+        operands: list[Operand] = [link.term.tensor for link in links if link.term]
         casts = [operand for operand in operands if _cast_source(graph, operand, taken) is not None]
         read_past = [var for var in casts if not any(map(var.same_as, fused.inputs))]
         return fused, [*(link.result for link in links), *read_past]
     return match, []
 
 
-def _fused(graph: Graph, match: Match, links: Sequence[Link], taken: Container[Expr]) -> Match:
+def _fused(graph: Graph, match: GemmMatch, links: Sequence[Link], taken: Container[Expr]) -> GemmMatch:
     """Raises Refused if the workload record does not take the steps, as when they are too many."""
     out = dtype_of(links[-1].result)
     if out not in ("float16", "float32", "int32", "int8"):

@@ -1,7 +1,7 @@
 """Reading a Relax matmul or convolution as a workload and the tensors that its kernel is given."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from tvm import relax
@@ -17,12 +17,15 @@ from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.dtypes import canonical_dtype
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.spec import OPERATORS
+
+GemmMatch: TypeAlias = Match[GemmWorkload]
 
 _STEM_CHANNELS, _PADDED_STEM_CHANNELS = 3, 4
 
 
-def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Match:
+def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> GemmMatch:
     """The GEMM alone, with no epilogue. Raises Refused if no workload describes it."""
     x, w, out = _shapes(var, call)
     dtypes = {
@@ -130,7 +133,7 @@ def _convolution(
     return {"n": x["N"], "ci": x["C"], "co": out["C"]}, window, tuple(call.args)
 
 
-def _with_padded_stem(graph: Graph, match: Match) -> Match:
+def _with_padded_stem(graph: Graph, match: GemmMatch) -> GemmMatch:
     """Three-channel pixels are too ragged for wide copies. A fourth channel of zeros is free in the layout change."""
     conv, (x, w) = match.workload, match.inputs
     if not isinstance(conv, Conv) or (conv.ci, conv.groups) != (_STEM_CHANNELS, 1) or why_illegal(conv):

@@ -26,7 +26,7 @@ class Site:
 
     operator: str
     macs: int
-    match: Match | None  # None if no workload describes it
+    match: Match[Workload] | None  # None if no workload describes it
     workloads: tuple[Workload, ...]  # one, or with dynamic axes one for each range of sizes
     declined: str | None  # why it may not run on tensor cores
 

@@ -18,9 +18,8 @@ from tvm.script import tirx as T
 
 from tcsched._runtime.kernel import Argument, Extent, Launch, Pointer, TensorMap
 from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt, Var
+from tcsched._tvm.codegen import kernel_attributes
 from tcsched._workloads.sizes import Size, bind, ceil_div
-
-_DEVICE_KERNEL_CONVENTION = 2
 
 
 def all_of(*conditions: PrimExpr) -> PrimExpr:
@@ -178,9 +177,7 @@ class KernelBuilder:
             axis = tirx.IterVar((0, extent), var, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", extent, body)
         attributes = {
-            "global_symbol": self.name,
-            "calling_conv": _DEVICE_KERNEL_CONVENTION,
-            "tirx.kernel_launch_params": ["blockIdx.x", "threadIdx.x"],
+            **kernel_attributes(self.name, ["blockIdx.x", "threadIdx.x"]),
             # Lets ptxas take all the registers that one block may have, rather than spill to fit a second.
             "tirx.launch_bounds_min_blocks_per_sm": 1,
         }
