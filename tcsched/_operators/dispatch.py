@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tcsched._errors import Refused, TcschedError
-from tcsched._operators import dlpack
-from tcsched._operators.dlpack import Layout
-from tcsched._operators.frameworks import FRAMEWORK_OF_TYPE, Framework, framework_of
 from tcsched._operators.plan import TENSORS, Options, Plan, check_call, make_plan
 from tcsched._operators.shapes import NeedsCopy
 from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._strategy.registry import state as registry_state
+from tcsched._tensors import dlpack
+from tcsched._tensors.dlpack import Layout
+from tcsched._tensors.frameworks import FRAMEWORK_OF_TYPE, Framework, framework_of
 
 _OUT = TENSORS.index("out")
 # What frameworks raise for a tensor that they cannot export, such as a sparse, sharded or deleted one.

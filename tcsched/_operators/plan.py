@@ -14,14 +14,14 @@ from tcsched._api import build
 from tcsched._errors import Refused, unknown
 from tcsched._gpus import GPUS, Gpu, describe_device
 from tcsched._legality import require_legal
-from tcsched._operators import dlpack
-from tcsched._operators.dlpack import Layout
-from tcsched._operators.frameworks import Framework
 from tcsched._operators.shapes import Reading, from_text_keys, stored_order
 from tcsched._runtime.call import DEVICES, call_kernel
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import LoadedKernel
+from tcsched._tensors import dlpack
+from tcsched._tensors.dlpack import Layout
+from tcsched._tensors.frameworks import Framework
 from tcsched._workloads.dtypes import BITS
 from tcsched._workloads.epilogue import BIAS, STEP_KINDS, Step, parse_epilogue
 from tcsched._workloads.gemm.workload import GemmWorkload

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tcsched._errors import Refused
-from tcsched._operators.dlpack import Layout
+from tcsched._tensors.dlpack import Layout
 from tcsched._workloads.spec import from_keys
 
 Order = tuple[int, ...]

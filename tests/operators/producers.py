@@ -12,8 +12,8 @@ from unittest import mock
 
 import numpy as np
 
-from tcsched._operators.frameworks import framework_of
 from tcsched._runtime.gpu import open_device
+from tcsched._tensors.frameworks import framework_of
 
 
 class DLTensor(ctypes.Structure):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from tcsched._errors import Refused
-from tcsched._operators import dlpack
+from tcsched._tensors import dlpack
 from tcsched._tvm.tensors import allocator_like, dltensor_address
 from tcsched._versions import require_pinned_tvm
 

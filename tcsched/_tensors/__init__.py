@@ -1,0 +1,1 @@
+"""The tensors of other frameworks, read through DLPack."""
