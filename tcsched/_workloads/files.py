@@ -130,11 +130,15 @@ def _read_row(header: _Header, line: str) -> tuple[Workload, int]:
 def _implied_operator(values: dict[str, str]) -> str:
     if values.keys() & {"ci", "co", "kernel"}:
         return "conv3d" if "d" in values else "conv2d"
+    if "head_dim" in values:
+        return "attention"
     return "batch_matmul" if "b" in values else "dense"
 
 
 def _plain_number(column: str, cell: str) -> str:
-    """Undo a spreadsheet's number format. Every number here is whole, so only `1,000` can be read two ways."""
+    """Undo a spreadsheet's number format. All but a scale are whole, so only `1,000` can be read two ways."""
+    if column == "scale":
+        return cell.replace(",", ".")
     if both := _THOUSANDS_OR_FRACTION.fullmatch(cell):
         raise Refused(f"{column}={cell} may mean {both[1]} or {both[1]}000. Write it with no separator.")
     if _GROUPED_DIGITS.fullmatch(cell):

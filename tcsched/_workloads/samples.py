@@ -41,7 +41,7 @@ def outside_range(
     """If `output` is a flat sample, `where` has its coordinates in the whole output, one array an axis."""
     if (output.shape, output.dtype) != (low.shape, low.dtype):
         return f"the output is {output.dtype}{list(output.shape)}, not {low.dtype}{list(low.shape)}"
-    wrong = ~((low <= output) & (output <= high))
+    wrong = ~((low <= output) & (output <= high) | np.isnan(low) & np.isnan(output))
     if not wrong.any():
         return None
     first = np.unravel_index(wrong.argmax(), wrong.shape)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 from tcsched._errors import Refused, unknown
+from tcsched._workloads.attention.keys import attention_operator
 from tcsched._workloads.gemm.operators import conv_operator, matmul_operator
 from tcsched._workloads.keys import Operator
 from tcsched._workloads.records import Workload
@@ -16,6 +17,7 @@ OPERATORS: dict[str, Operator] = {
     "conv2d": conv_operator(2),
     "conv3d": conv_operator(3),
     "conv2d_transpose": conv_operator(2, transposed=True),
+    "attention": attention_operator(),
 }
 
 _EXAMPLE = "A spec looks like dense:m=128,n=1000,k=512"

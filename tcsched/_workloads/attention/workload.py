@@ -1,0 +1,216 @@
+"""The attention workload."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from tcsched._errors import Refused, unknown
+from tcsched._workloads.attention import reference, samples
+from tcsched._workloads.attention.operands import HEADS_FIRST, Operand
+from tcsched._workloads.attention.tiles import QueryTiles
+from tcsched._workloads.dtypes import itemsize
+from tcsched._workloads.records import Range, TensorSpec, Workload, check_extents
+from tcsched._workloads.sizes import bind
+
+TOP_LEFT, BOTTOM_RIGHT = ALIGNMENTS = ("top_left", "bottom_right")
+MASK_DTYPES = ("bool", "float16", "float32")
+MASK_AXES = "bhqk"
+MAX_HEAD_DIM = 128
+VECTOR = 8  # float16 values in one 16-byte copy
+_OPERANDS = ("q", "k", "v")
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Workload):
+    """The kernel takes `q`, `k`, `v` and any `mask`. Operands that share a merged projection each take all of it."""
+
+    b: int
+    heads: int
+    seq_q: int
+    seq_kv: int
+    head_dim: int
+    kv_heads: int = 0  # by default, heads. Head h reads the keys and values of h // (heads / kv_heads).
+    value_dim: int = 0  # by default, head_dim
+    scale: float | None = None  # rounded to float32; None is 1 / √head_dim
+    causal: str = ""  # one of ALIGNMENTS: the corner of the scores through which the diagonal runs
+    mask: str = ""  # its dtype. True attends, and a real number is added to the scaled score.
+    mask_axes: str = MASK_AXES  # the mask is [b, heads, seq_q, seq_kv], with 1 for each axis left out here
+    empty_rows: str = "zero"  # or "nan": the result for a query that may attend to no key
+    layout: tuple[str, ...] = (HEADS_FIRST,) * 4  # of q, k, v and out
+    pitch: tuple[int, ...] = (0, 0, 0)  # of q, k and v; 0 for a tensor of its own
+    offset: tuple[int, ...] = (0, 0, 0)
+    broadcast: tuple[str, ...] = ()  # those of q, k and v whose batch is 1
+
+    DYNAMIC_KEYS = ("b", "seq_q", "seq_kv")
+
+    def __post_init__(self) -> None:
+        self._check_names()
+        canonical = {
+            "kv_heads": self.kv_heads or self.heads,
+            "value_dim": self.value_dim or self.head_dim,
+            "scale": self._canonical_scale(),
+            "mask_axes": "".join(axis for axis in MASK_AXES if axis in self.mask_axes),
+            "broadcast": tuple(name for name in _OPERANDS if name in self.broadcast),
+        }
+        for key, count in (("layout", 4), ("pitch", 3), ("offset", 3)):
+            values = tuple(getattr(self, key))
+            if len(values) not in (1, count):
+                raise Refused(f"{key} takes one value, or one for each of {', '.join((*_OPERANDS, 'out')[:count])}.")
+            canonical[key] = values * (count // len(values))
+        for key, value in canonical.items():
+            object.__setattr__(self, key, value)
+        super().__post_init__()
+
+    def _check_names(self) -> None:
+        if self.causal and self.causal not in ALIGNMENTS:
+            raise Refused(unknown("causal alignment", self.causal, ALIGNMENTS))
+        if self.empty_rows not in ("zero", "nan"):
+            raise Refused(f"empty_rows={self.empty_rows} must be zero or nan.")
+        if not set(self.mask_axes) <= set(MASK_AXES):
+            raise Refused(f"mask_axes={self.mask_axes} must be letters of {MASK_AXES}: batch, heads, queries, keys.")
+        if not self.mask and set(self.mask_axes) != set(MASK_AXES):
+            raise Refused("mask_axes needs a mask. Give its dtype, as in mask=bool.")
+        if not set(self.broadcast) < set(_OPERANDS):
+            raise Refused(f"broadcast={'+'.join(self.broadcast)} must name one or two of q, k and v.")
+
+    def _canonical_scale(self) -> float | None:
+        check_extents(head_dim=self.head_dim)
+        if self.scale is None:
+            return None
+        if not abs(self.scale) <= _FLOAT32_MAX:
+            raise Refused(f"scale={self.scale} must be finite in float32.")
+        rounded = np.float32(self.scale + 0.0)
+        return None if rounded == np.float32(self.head_dim**-0.5) else float(rounded)
+
+    def _check_shape(self) -> None:
+        check_extents(**{key: getattr(self, key) for key in (*self.DYNAMIC_KEYS, "heads", "kv_heads", "value_dim")})
+        if self.heads % self.kv_heads:
+            raise Refused(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
+        check_extents(**{"b×heads×seq_q": self.b * self.heads * self.seq_q, "seq_q+seq_kv": self.seq_q + self.seq_kv})
+        for operand in (*self.operands, self.result):
+            operand.check()
+
+    @property
+    def op(self) -> str:
+        return "attention"
+
+    def _shape_keys(self) -> dict[str, object]:
+        keys: dict[str, object] = {key: getattr(self, key) for key in ("b", "heads", "seq_q", "seq_kv", "head_dim")}
+        texts_and_defaults = {
+            "kv_heads": (self.kv_heads, self.heads),
+            "value_dim": (self.value_dim, self.head_dim),
+            "scale": (None if self.scale is None else str(np.float32(self.scale)), None),
+            "causal": (self.causal, ""),
+            "mask": (self.mask, ""),
+            "mask_axes": (self.mask_axes or "none", MASK_AXES),
+            "empty_rows": (self.empty_rows, "zero"),
+            "layout": (_joined(self.layout, "+"), HEADS_FIRST),
+            "pitch": (_joined(self.pitch, "x"), "0"),
+            "offset": (_joined(self.offset, "x"), "0"),
+            "broadcast": ("+".join(self.broadcast), ""),
+        }
+        return keys | {key: text for key, (text, default) in texts_and_defaults.items() if text != default}
+
+    @property
+    def score_scale(self) -> float:
+        return float(np.float32(self.head_dim**-0.5)) if self.scale is None else self.scale
+
+    @property
+    def group(self) -> int:
+        """The heads that share one head of keys and values."""
+        return self.heads // self.kv_heads
+
+    @property
+    def adds_mask(self) -> bool:
+        return self.mask not in ("", "bool")
+
+    @cached_property
+    def operands(self) -> tuple[Operand, ...]:
+        """Q, K and V."""
+        queries, keys = (self.heads, self.size("seq_q")), (self.kv_heads, self.size("seq_kv"))
+        shapes = (*queries, self.head_dim), (*keys, self.head_dim), (*keys, self.value_dim)
+        storage = zip(self.layout, self.pitch, self.offset, strict=False)
+        return tuple(
+            Operand(name, 1 if name in self.broadcast else self.size("b"), *shape, *stored)
+            for name, shape, stored in zip(_OPERANDS, shapes, storage, strict=True)
+        )
+
+    @property
+    def result(self) -> Operand:
+        return Operand("out", self.size("b"), self.heads, self.size("seq_q"), self.value_dim, self.layout[3])
+
+    @cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        tensors = tuple(TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands)
+        sizes = zip(MASK_AXES, (self.size("b"), self.heads, self.size("seq_q"), self.size("seq_kv")), strict=True)
+        mask = TensorSpec("mask", tuple(size if axis in self.mask_axes else 1 for axis, size in sizes), self.mask)
+        return (*tensors, mask) if self.mask else tensors
+
+    @property
+    def output_shape(self) -> tuple[Any, ...]:
+        return self.result.shape
+
+    def visible_keys(self, queries: np.ndarray) -> np.ndarray:
+        """How many keys, from the first on, the causal mask leaves each of these queries."""
+        if not self.causal:
+            return np.full_like(queries, self.seq_kv)
+        return np.clip(queries + 1 + (self.seq_kv - self.seq_q if self.causal == BOTTOM_RIGHT else 0), 0, self.seq_kv)
+
+    @property
+    def macs(self) -> int:
+        side, scores = min(self.seq_q, self.seq_kv), self.seq_q * self.seq_kv
+        if self.causal:  # a triangle, and beside it a rectangle that is either all visible or all masked
+            has_rectangle = (self.causal == TOP_LEFT) == (self.seq_q > self.seq_kv)
+            scores = math.comb(side + 1, 2) + has_rectangle * (scores - side * side)
+        return self.b * self.heads * scores * (self.head_dim + self.value_dim)
+
+    @property
+    def least_bytes(self) -> float:
+        operands = sum(bind(operand.elements, self.extents) for operand in self.operands) * itemsize(self.dtype)
+        return operands + sum(tensor.nbytes_at(self.extents) for tensor in (*self.inputs[3:], self.output))
+
+    def tiles(self, config: Mapping[str, Any]) -> QueryTiles:
+        return QueryTiles(self, config)
+
+    def check_legality(self) -> str | None:
+        if (self.dtype, self.accumulate) != ("float16", "float32"):
+            return f"it takes float16 operands and accumulates in float32, not {self.dtype} and {self.accumulate}."
+        if self.out not in ("float16", "float32"):
+            return f"it gives float16 or float32, not out={self.out}."
+        if self.mask and self.mask not in MASK_DTYPES:
+            return f"a mask is bool, float16 or float32, not {self.mask}."
+        for key in ("head_dim", "value_dim"):
+            if getattr(self, key) % VECTOR or getattr(self, key) > MAX_HEAD_DIM:
+                return f"{key}={getattr(self, key)} must be a multiple of {VECTOR}, up to {MAX_HEAD_DIM}."
+        if any(value % VECTOR for value in (*self.pitch, *self.offset)):
+            return f"each pitch and offset must be a multiple of {VECTOR}, so that rows start at multiples of 16 bytes."
+        return None
+
+    def notes(self, config: Mapping[str, Any]) -> tuple[str, ...]:
+        return *super().notes(config), "float16 probabilities"
+
+    def sample_values(
+        self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
+    ) -> np.ndarray:
+        return samples.sample_values(self, tensor, shape, generator, exact=exact)
+
+    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        return reference.reference(self, inputs)
+
+    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
+        return reference.allowed_range(self, inputs, exact=exact)
+
+    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
+        return reference.allowed_range_at(self, inputs, points, exact=exact)
+
+    def sample_points(self, side: int, seed: int) -> np.ndarray:
+        return samples.sample_points(self, side, seed)
+
+
+def _joined(values: Sequence[object], separator: str) -> str:
+    return separator.join(map(str, values if len(set(values)) > 1 else values[:1]))
