@@ -1,0 +1,104 @@
+"""Dtypes, constants and broadcasting."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from tvm import relax
+
+from tcsched._frontend.ops.compute import as_index, compute
+from tcsched._frontend.values import same_extent
+from tcsched._graph.exprs import cast, dims_of, dtype_of, is_one, is_static, same_shape
+from tcsched._tvm.aliases import Dim, Expr
+
+HALVES = ("float16", "bfloat16")
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype in which values of this one are computed."""
+    return "float32" if dtype in HALVES else dtype
+
+
+def typed(builder: relax.BlockBuilder, expr: Expr) -> Expr:
+    return builder.emit(expr) if isinstance(expr, relax.Call | relax.TupleGetItem) else expr
+
+
+def as_dtype(builder: relax.BlockBuilder, x: Expr, dtype: str) -> Expr:
+    x = typed(builder, x)
+    if dtype == "bool" and dtype_of(x) != "bool":
+        x = widened(builder, x)
+        return builder.emit(relax.op.logical_not(relax.op.equal(x, like(x, 0))))  # NaN is true
+    return typed(builder, cast(x, dtype))
+
+
+def widened(builder: relax.BlockBuilder, x: Expr) -> Expr:
+    x = typed(builder, x)
+    return as_dtype(builder, x, wide_dtype(dtype_of(x)))
+
+
+def like(x: Expr, value: float) -> Expr:
+    """A scalar constant of `x`'s dtype."""
+    with np.errstate(over="ignore"):
+        return relax.const(value, dtype_of(x))
+
+
+def scalar(builder: relax.BlockBuilder, value: Dim | float, dtype: str) -> Expr:
+    """A number, or an expression in the model's extents, as a tensor with no axes."""
+    if isinstance(value, int | float):
+        with np.errstate(over="ignore"):
+            return relax.const(value, dtype)
+    return as_dtype(builder, compute(builder, "extent", [], lambda _: value), dtype)
+
+
+def positions(builder: relax.BlockBuilder, shape: Sequence[Dim], axis: int) -> Expr:
+    """0, 1, 2... along one axis, in int64. It broadcasts to `shape`."""
+    own = [extent if index == axis else 1 for index, extent in enumerate(shape)]
+    if isinstance(shape[axis], int):
+        return relax.const(np.arange(shape[axis]).reshape(own), "int64")
+    return compute(builder, "arange", own, lambda index: index[axis])
+
+
+def reshaped(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:
+    """The shape is taken as it is: 0 and −1 have no meaning of their own."""
+    x = typed(builder, x)
+    if same_shape(dims_of(x), shape):
+        return x
+    return builder.emit(relax.op.reshape(x, relax.ShapeExpr([*map(as_index, shape)])))
+
+
+def expanded(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:
+    x = _broadcastable(builder, typed(builder, x), shape)
+    if same_shape(dims_of(x), shape):
+        return x
+    return builder.emit(relax.op.broadcast_to(x, relax.ShapeExpr([*map(as_index, shape)])))
+
+
+def with_shape(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:
+    """`x`, which must have this shape. What cannot be proved now is checked when the model runs."""
+    own = dims_of(x)
+    if same_shape(own, shape):
+        return x
+    pairs = zip(own, shape, strict=False)
+    if len(own) != len(shape) or any(is_static(pair) and pair[0] != pair[1] for pair in pairs):
+        raise ValueError(f"a tensor has the shape {own} where {list(shape)} is needed")
+    return builder.match_cast(x, relax.TensorType([*map(as_index, shape)], dtype_of(x)))
+
+
+def broadcast_shape(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
+    """A symbolic extent is taken not to be the 1 that stretches."""
+    result: list[Dim] = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        extents = [shape[axis] for shape in shapes if len(shape) >= -axis and not is_one(shape[axis])]
+        result.append(min(extents, key=lambda extent: (not isinstance(extent, int), len(str(extent))), default=1))
+    return result
+
+
+def aligned(builder: relax.BlockBuilder, *tensors: Expr) -> list[Expr]:
+    """The tensors, with extents that TVM can broadcast against each other."""
+    shape = broadcast_shape([dims_of(x) for x in tensors])
+    return [_broadcastable(builder, x, shape) for x in tensors]
+
+
+def _broadcastable(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:
+    own = dims_of(x)
+    pairs = zip(own, shape[len(shape) - len(own) :], strict=True)
+    return with_shape(builder, x, [one if is_one(one) or same_extent(one, other) else other for one, other in pairs])
