@@ -18,6 +18,16 @@ def transposed_from(graph: Graph, expr: Expr) -> tuple[Expr, list[int]] | None:
     return call.args[0], [int(axis) % rank for axis in axes]
 
 
+def inverse(axes: Sequence[int]) -> list[int]:
+    """The transpose that undoes this one."""
+    return sorted(range(len(axes)), key=axes.__getitem__)
+
+
+def channels_first(rank: int) -> list[int]:
+    """The transpose from channels last to channels first."""
+    return [0, rank - 1, *range(1, rank - 1)] if rank > 2 else list(range(rank))
+
+
 def permuted(graph: Graph, expr: Expr, axes: Sequence[int]) -> Expr:
     """`expr` transposed, in as few steps as can be: none, if it is constant or this undoes a transpose."""
     if origin := transposed_from(graph, expr):

@@ -103,7 +103,12 @@ class Graph:
 
 def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
     """Offer each binding in turn to `rule(graph, var, value)`, which gives a new value or None."""
-    return tidy(_block_pass(lambda block: Graph(block)._rewritten(rule))(mod))
+    return tidy(rewrite_bindings(mod, rule))
+
+
+def rewrite_bindings(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
+    """`rewrite`, leaving in what is no longer used."""
+    return _block_pass(lambda block: Graph(block)._rewritten(rule))(mod)
 
 
 def each_binding(rule: Rule) -> Pass:

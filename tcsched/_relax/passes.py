@@ -21,11 +21,13 @@ from tcsched._relax.transform.activations import recognise_activations
 from tcsched._relax.transform.cast import narrow_gemms, weight_names
 from tcsched._relax.transform.constants import fold_constants, fold_in_numpy
 from tcsched._relax.transform.decompose import decompose
+from tcsched._relax.transform.group_norm import group_norm
 from tcsched._relax.transform.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
 from tcsched._relax.transform.int8.gemms import int8_gemm
 from tcsched._relax.transform.int8.signed import has_8_bit_tensors, in_int8
 from tcsched._relax.transform.layer_norm import recognise_layer_norms
-from tcsched._relax.transform.layout import merge_reshapes, to_channels_last
+from tcsched._relax.transform.layout import to_channels_last
+from tcsched._relax.transform.layout_reshapes import merge_reshapes
 from tcsched._tvm.aliases import Pass
 
 
@@ -53,7 +55,17 @@ STAGES = (
         only_if=has_8_bit_tensors,
     ),
     Stage("simplify", [fold_constants, decompose, fold_constants, recognise_activations, recognise_layer_norms]),
-    Stage("layout", [to_channels_last, merge_reshapes, relax.transform.EliminateCommonSubexpr(), tidy]),
+    Stage(
+        "layout",
+        [
+            each_binding(group_norm),
+            to_channels_last,
+            recognise_layer_norms,  # those over an image's channels, which are now its last axis
+            merge_reshapes,
+            relax.transform.EliminateCommonSubexpr(),
+            tidy,
+        ],
+    ),
     # Up to here the module is plain Relax, which runs on any target.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
     Stage("precision", [to_supported_layouts, widen_accumulators]),

@@ -7,7 +7,7 @@ TVM's `ConvertLayout` goes back to the old layout around a pad, and around a bin
 rank or shape, such as a bias. Each return costs two transposes, and a GEMM cannot fuse what follows it.
 """
 
-from collections.abc import Sequence
+import functools
 
 import numpy as np
 import tvm
@@ -25,47 +25,127 @@ from tcsched._graph.exprs import (
     same_shape,
     shape_of,
 )
-from tcsched._graph.layouts import axes_between, in_layout, permuted, spatial_letters, transposed_from, without_reshapes
-from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._graph.layouts import channels_first, in_layout, inverse, permuted, spatial_letters, transposed_from
+from tcsched._graph.rewrite import Graph, rewrite_bindings, tidy
 from tcsched._relax.partition.steps import ACTIVATION_OPERATORS
+from tcsched._relax.transform.layout_axes import ALONG_ROWS, ON_IMAGES, past_any_transpose, past_operator, past_split
+from tcsched._relax.transform.layout_functions import ChannelsLastFunctions
+from tcsched._relax.transform.layout_reshapes import into_weight, past_reshape
 from tcsched._tvm.aliases import Expr
 
 _ELEMENTWISE = frozenset(ACTIVATION_OPERATORS).union(
-    """abs add astype ceil clip cos divide equal erf exp floor greater greater_equal less less_equal log maximum minimum
-    multiply negative nn.leakyrelu nn.selu nn.softplus not_equal power round rsqrt sign sin sqrt square subtract where
-    bitwise_xor""".split()  # noqa: SIM905
+    """abs acos acosh add asin asinh astype atan atan2 atanh bitwise_and bitwise_not bitwise_or bitwise_xor ceil clip
+    cos cosh divide equal erf exp floor floor_divide floor_mod greater greater_equal isfinite isinf isnan left_shift
+    less less_equal log log_add_exp logical_and logical_not logical_or logical_xor maximum minimum mod multiply negative
+    nn.leakyrelu nn.selu nn.softplus not_equal power right_shift round rsqrt sign sin sinh sqrt square subtract tan
+    trunc where""".split()  # noqa: SIM905
 )
-_POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2, 3))
-_REDUCTIONS = ("mean", "sum", "max", "min")
-_ALONG_AN_AXIS = ("quantize", "dequantize", "nn.prelu")
 _TENSOR_CORE_DTYPES = ("float16", "int8")
 
 
 def to_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(mod, _sink)
+    functions = ChannelsLastFunctions(mod)
+    return tidy(functions.added_to(rewrite_bindings(mod, _Sinking(functions).rule)))
 
 
-def merge_reshapes(mod: tvm.IRModule) -> tvm.IRModule:
-    return rewrite(mod, _as_one_reshape)
+class _Sinking:
+    """Only the transposes of images sink past everything. Others, such as attention's, are where a GEMM wants them."""
+
+    def __init__(self, functions: ChannelsLastFunctions) -> None:
+        self._functions = functions
+        self._images: set[Expr] = set()  # transposes of what a convolution gave, or of what was computed from that
+        self._before_convolutions = functools.cache(_before_convolutions)
+
+    def rule(self, graph: Graph, var: Expr, value: Expr) -> Expr | None:
+        operands = _operands(graph, value)
+        on_image = op_name(value) in CONVOLUTIONS or any(self._is_image(graph, operand) for operand in operands)
+        result = self._sunk(graph, var, value, operands, on_image)
+        if (on_image or op_name(value) in ON_IMAGES) and op_name(result) == "permute_dims":
+            self._images.add(var)
+        return result
+
+    def _is_image(self, graph: Graph, expr: Expr) -> bool:
+        origin = transposed_from(graph, expr)
+        # With three axes, channels first is also how attention transposes its keys.
+        return origin is not None and (
+            expr in self._images or (len(origin[1]) > 3 and origin[1] == channels_first(len(origin[1])))
+        )
+
+    def _sunk(self, graph: Graph, var: Expr, value: Expr, operands: list[Expr], on_image: bool) -> Expr | None:
+        name = op_name(value)
+        if not operands or any(operand.ty.ndim < 0 for operand in operands):
+            return None
+        if name in CONVOLUTIONS:
+            return _convolution(graph, value)
+        if name == "permute_dims":
+            origin = transposed_from(graph, value)
+            return origin and permuted(graph, *origin)
+        if name == "matmul":
+            return into_weight(graph, value)
+        if name in _ELEMENTWISE:
+            return self._elementwise(graph, var, value, operands)
+        if name == "concat":
+            return self._concat(graph, value, operands)
+        if name == "call_tir":
+            return self._functions.past_call(graph, value) if on_image else None
+        goes_on = var in self._before_convolutions(graph)
+        origin = transposed_from(graph, operands[0])
+        if name in ON_IMAGES and goes_on:
+            axes = channels_first(operands[0].ty.ndim)
+            return past_operator(graph, value, permuted(graph, operands[0], inverse(axes)), axes)
+        if origin is None:
+            return None
+        if name in RESHAPES:
+            return past_reshape(graph, var, *origin, on_image=on_image, goes_on=goes_on)
+        if not on_image:
+            return past_any_transpose(graph, value, *origin)
+        if isinstance(value, relax.TupleGetItem):
+            return past_split(graph, value, *origin)
+        # A row is best contiguous, which is worth a transpose if one is due anyway.
+        return past_operator(graph, value, *origin, only_if_rows_are_last=name in ALONG_ROWS and not goes_on)
+
+    def _common_axes(self, graph: Graph, operands: list[Expr]) -> list[int] | None:
+        """An operand that is not yet channels last is worth transposing, since the network goes on in that layout."""
+        found = [(origin[1], operand) for operand in operands if (origin := transposed_from(graph, operand))]
+        for axes, operand in found:
+            if axes == channels_first(len(axes)) and self._is_image(graph, operand):
+                return axes
+        agreed = found and len(found) == len(operands) and all(axes == found[0][0] for axes, _ in found)
+        return found[0][0] if agreed else None
+
+    def _elementwise(self, graph: Graph, var: Expr, call: Expr, operands: list[Expr]) -> Expr | None:
+        computed = [one for one in operands if graph.constant(one) is None and one.ty.ndim == var.ty.ndim]
+        whole = [one for one in computed if same_shape(shape_of(one), shape_of(var))]
+        axes = self._common_axes(graph, whole or [one for one in computed if self._is_image(graph, one)])
+        if axes is None:
+            return None
+        args = [_untransposed(graph, arg, axes) if is_tensor(arg) else arg for arg in call.args]
+        return relax.op.permute_dims(rebuilt(call, args), axes)
+
+    def _concat(self, graph: Graph, call: Expr, parts: list[Expr]) -> Expr | None:
+        axes = None if call.attrs.axis is None else self._common_axes(graph, parts)
+        if axes is None:
+            return None
+        sources = [permuted(graph, part, inverse(axes)) for part in parts]
+        return relax.op.permute_dims(relax.op.concat(sources, axes[call.attrs.axis]), axes)
 
 
-def _inverse(axes: Sequence[int]) -> list[int]:
-    return [int(axis) for axis in np.argsort(axes)]
+def _before_convolutions(graph: Graph) -> set[Expr]:
+    """The convolutions, and all that they are computed from."""
+    found: set[Expr] = set()
+    for var in (binding.var for binding in reversed(graph.bindings)):
+        if op_name(graph.given(var)) in CONVOLUTIONS or any(user in found for user in graph.users(var)):
+            found.add(var)
+    return found
 
 
-def _sink(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    name = op_name(call)
-    if name in CONVOLUTIONS:
-        return _convolution(graph, call)
-    if name in _ELEMENTWISE:
-        return _elementwise(graph, var, call)
-    if name == "concat":
-        return _concat(graph, call)
-    if name == "permute_dims":
-        origin = transposed_from(graph, call)
-        return origin and permuted(graph, *origin)
-    origin = transposed_from(graph, call.args[0]) if name and call.args else None
-    return origin and _past_one_input(call, *origin)
+def _operands(graph: Graph, value: Expr) -> list[Expr]:
+    """The tensors that an operator reads. A part of a split reads what is split."""
+    if isinstance(value, relax.TupleGetItem):
+        value = graph.call(value.tuple_value, "split")
+    args = map(graph.value, value.args) if op_name(value) in ("concat", "call_tir") else ()
+    fields = [field for arg in args if isinstance(arg, relax.Tuple) for field in arg.fields]
+    return [arg for arg in fields or value.args if is_tensor(arg)] if op_name(value) else []
 
 
 def _convolution(graph: Graph, call: Expr) -> Expr | None:
@@ -73,33 +153,14 @@ def _convolution(graph: Graph, call: Expr) -> Expr | None:
     if spatial is None:
         return None
     layout, weight_shape = f"N{spatial}C", shape_of(call.args[1])
+    if attrs.data_layout == layout and graph.constant(call.args[1]) is None:
+        # A better layout for the weight is not worth a transpose in every run, unless the data needs one too.
+        return in_layout(graph, call, layout, attrs.kernel_layout)
     transposed = op_name(call).endswith("transpose")
     depthwise = attrs.groups > 1 and weight_shape and is_one(weight_shape[attrs.kernel_layout.index("I")])
-    if dtype_of(call.args[0]) in _TENSOR_CORE_DTYPES and (transposed or not depthwise):
-        # Kernels are leanest with the summed channels contiguous. That is not worth a transpose in every run, unless
-        # the data needs one too.
-        as_given = attrs.data_layout == layout and graph.constant(call.args[1]) is None
-        return in_layout(graph, call, layout, attrs.kernel_layout if as_given else f"O{spatial}I")
-    origin = transposed_from(graph, call.args[0])
-    if origin and origin[1] == axes_between(layout, attrs.data_layout) and not transposed:
-        return in_layout(graph, call, layout, f"{spatial}IO")
-    return None
-
-
-def _elementwise(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    shape = shape_of(var)
-    tensors = [arg for arg in call.args if is_tensor(arg)]
-    whole = [arg for arg in tensors if same_shape(shape_of(arg), shape) and graph.constant(arg) is None]
-    origins = [transposed_from(graph, arg) for arg in whole]
-    axes = next((origin[1] for origin in origins if origin), None)
-    if axes is None or any(arg.ty.ndim < 0 for arg in tensors):
-        return None
-    # An image that is not yet channels last is worth transposing, since the network goes on in that layout.
-    is_image = len(axes) > 3 and axes == [0, len(axes) - 1, *range(1, len(axes) - 1)]
-    if not is_image and not all(origin and origin[1] == axes for origin in origins):
-        return None
-    args = [_untransposed(graph, arg, axes) if is_tensor(arg) else arg for arg in call.args]
-    return relax.op.permute_dims(rebuilt(call, args), axes)
+    # Tensor cores read along the summed channels, and the fallback along the output's.
+    on_tensor_cores = dtype_of(call.args[0]) in _TENSOR_CORE_DTYPES and (transposed or not depthwise)
+    return in_layout(graph, call, layout, f"O{spatial}I" if on_tensor_cores else f"{spatial}IO")
 
 
 def _untransposed(graph: Graph, operand: Expr, axes: list[int]) -> Expr:
@@ -110,52 +171,4 @@ def _untransposed(graph: Graph, operand: Expr, axes: list[int]) -> Expr:
         operand = (
             relax.op.expand_dims(operand, missing) if array is None else as_constant(np.expand_dims(array, missing))
         )
-    return permuted(graph, operand, _inverse(axes))
-
-
-def _concat(graph: Graph, call: Expr) -> Expr | None:
-    parts = graph.value(call.args[0])
-    if not isinstance(parts, relax.Tuple) or call.attrs.axis is None:
-        return None
-    origins = [transposed_from(graph, part) for part in parts.fields]
-    axes = origins[0] and origins[0][1]
-    if not axes or not all(origin and origin[1] == axes for origin in origins):
-        return None
-    sources = [permuted(graph, part, _inverse(axes)) for part in parts.fields]
-    return relax.op.permute_dims(relax.op.concat(sources, axes[call.attrs.axis]), axes)
-
-
-def _past_one_input(call: Expr, source: Expr, axes: list[int]) -> Expr | None:
-    name, attrs, args = op_name(call), call.attrs, [source, *call.args[1:]]
-    if name in _POOLS or name == "image.resize2d":
-        layout = "".join(attrs.layout[axis] for axis in _inverse(axes))
-        if layout not in ("NWC", "NHWC", "NDHWC") or getattr(attrs, "out_layout", attrs.layout) != attrs.layout:
-            return None
-        moved = rebuilt(call, args, layout=layout, **({"out_layout": layout} if name in _POOLS else {}))
-    elif name in _ALONG_AN_AXIS:
-        moved = rebuilt(call, args, axis=axes[attrs.axis])
-    elif name == "nn.pad" and attrs.pad_mode == "constant":
-        widths = [attrs.pad_width[2 * axis + side] for axis in _inverse(axes) for side in (0, 1)]
-        moved = rebuilt(call, args, pad_width=widths)
-    elif name in _REDUCTIONS and attrs.axis is not None:
-        reduced = sorted(axes[int(axis)] for axis in attrs.axis)
-        moved = rebuilt(call, args, axis=reduced)
-        if not attrs.keepdims:
-            kept = [axis for axis in axes if axis not in reduced]
-            axes = [sorted(kept).index(axis) for axis in kept]
-    else:
-        return None
-    return relax.op.permute_dims(moved, axes)
-
-
-def _as_one_reshape(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    """TVM runs a lone reshape as a view, but two in a row, or a transpose that moves no data, as a kernel."""
-    shape, origin = shape_of(var), transposed_from(graph, call)
-    if shape is None or not (origin or op_name(call) in RESHAPES) or shape_of(call.args[0]) is None:
-        return None
-    if origin:
-        moved = [axis for axis, size in zip(origin[1], shape, strict=True) if not is_one(size)]
-        if moved != sorted(moved):
-            return None
-    source = without_reshapes(graph, call.args[0])
-    return source if same_shape(shape_of(source), shape) else relax.op.reshape(source, var.ty.shape)
+    return permuted(graph, operand, inverse(axes))
