@@ -1,0 +1,69 @@
+"""A model with its inputs, and the three ways in which PyTorch exports one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+
+Inputs = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Case:
+    module: torch.nn.Module  # in float32
+    runs: Sequence[Inputs]  # in the order of its parameters. It is exported on the first, and compiled once for all
+    # By input and axis. A name that ends in "+1" is one more than the axis of that name.
+    dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    longest: int = 4096
+
+
+def dtype_of(form: str) -> str:
+    """The legacy exporter's files are mostly met in float32."""
+    return "float32" if form == "legacy.onnx" else "float16"
+
+
+def in_dtype(inputs: Inputs, dtype: str) -> Inputs:
+    return {name: array.astype(dtype) if array.dtype.kind == "f" else array for name, array in inputs.items()}
+
+
+def export(case: Case, form: str, path: Path) -> None:
+    dtype = dtype_of(form)
+    module, names = case.module.eval().to(getattr(torch, dtype)), list(case.runs[0])
+    example = tuple(map(torch.from_numpy, in_dtype(case.runs[0], dtype).values()))
+    with torch.no_grad():
+        if form == "legacy.onnx":
+            axes = {
+                name: {axis: label.replace("+1", "_and_one") for axis, label in labels.items()}
+                for name, labels in case.dynamic_axes.items()
+            }
+            torch.onnx.export(module, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+            return
+        program = torch.export.export(module, example, dynamic_shapes=_dynamic_shapes(case, example))
+        if form == "pt2":
+            torch.export.save(program, path)
+        else:
+            torch.onnx.export(program, f=path, input_names=names, external_data=False, verbose=False)
+
+
+def _dynamic_shapes(case: Case, example: Sequence[torch.Tensor]) -> torch.export.ShapesCollection | None:
+    labels = {label.removesuffix("+1") for axes in case.dynamic_axes.values() for label in axes.values()}
+    dims = {label: torch.export.Dim(label, min=1, max=case.longest) for label in labels}
+    dims.update({f"{label}+1": dim + 1 for label, dim in dims.items()})
+    shapes = torch.export.ShapesCollection()
+    for name, tensor in zip(case.runs[0], example, strict=True):
+        shapes[tensor] = {axis: dims[label] for axis, label in case.dynamic_axes.get(name, {}).items()}
+    return shapes if labels else None
+
+
+class Selected(torch.nn.Module):
+    """A transformers model as a function from tensors in order to the named fields of its output."""
+
+    def __init__(self, model: torch.nn.Module, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.inputs, self.outputs = model, inputs, outputs
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.model(**dict(zip(self.inputs, tensors, strict=True)))
+        return tuple(result[name] for name in self.outputs)
