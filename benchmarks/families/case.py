@@ -40,7 +40,12 @@ def export(case: Case, form: str, path: Path) -> None:
             }
             torch.onnx.export(module, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
             return
-        program = torch.export.export(module, example, dynamic_shapes=_dynamic_shapes(case, example))
+        # Of a cache's strides, PyTorch cannot prove what is true for every length, so it is told to check at run time.
+        options = {
+            "dynamic_shapes": _dynamic_shapes(case, example),
+            "prefer_deferred_runtime_asserts_over_guards": True,
+        }
+        program = torch.export.export(module, example, **options)
         if form == "pt2":
             torch.export.save(program, path)
         else:

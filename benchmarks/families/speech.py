@@ -34,6 +34,7 @@ def whisper_tiny(layers: int) -> Case:
     prompt = "<|startoftranscript|><|en|><|transcribe|><|notimestamps|> Ah, ee"
     ids = transformers.AutoTokenizer.from_pretrained(WHISPER)(prompt, add_special_tokens=False)["input_ids"]
     inputs = {"input_features": _features(WHISPER, 8)["input_features"], "decoder_input_ids": np.array([ids], np.int64)}
+    inputs["decoder_attention_mask"] = np.ones_like(inputs["decoder_input_ids"])  # the legacy exporter needs one
     return Case(Selected(model, list(inputs), ["logits"]), [inputs])
 
 

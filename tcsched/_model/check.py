@@ -9,6 +9,7 @@ import tvm
 from tcsched._graph.exprs import dtype_of, is_float, op_name
 from tcsched._graph.rewrite import Graph, as_dataflow, inspect
 from tcsched._model.manifest import Input, Manifest
+from tcsched._relax.transform.bfloat16 import WIDENED_FROM
 from tcsched._tvm.aliases import Expr
 
 # The error allowed in an output as a whole, relative to its norm, by the narrowest dtype that the model computes in.
@@ -32,7 +33,7 @@ class Agreement:
 
 def tolerance_for(mod: tvm.IRModule) -> float:
     """Only what the model rounds to counts: an input of bytes loses nothing."""
-    dtypes = {"float32"}
+    dtypes = {"float32", str(mod.attrs.get(WIDENED_FROM, "float32"))}
 
     def look(_: Graph, var: Expr, value: Expr) -> None:
         if op_name(value) and any(is_float(dtype_of(expr)) for expr in (var, *value.args)):

@@ -18,6 +18,7 @@ from tcsched._relax.codegen.link import link
 from tcsched._relax.compilation import Compilation
 from tcsched._relax.partition.choice import choose_configs
 from tcsched._relax.transform.activations import recognise_activations
+from tcsched._relax.transform.bfloat16 import widen_bfloat16
 from tcsched._relax.transform.cast import narrow_gemms, weight_names
 from tcsched._relax.transform.constants import fold_constants, fold_in_numpy
 from tcsched._relax.transform.decompose import decompose
@@ -134,6 +135,6 @@ def lower(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
 
 def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
     """`--cast float16`, which is applied on import. It comes after "simplify", so that weights are rounded once."""
-    mod = run_stages(mod, "int8")
+    mod = widen_bfloat16(run_stages(mod, "dataflow", "int8"))
     names = weight_names(mod)  # constant folding loses them
     return narrow_gemms(run_stages(mod, "dataflow", "simplify"), names)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tcsched
 from tcsched._errors import Refused
 from tcsched._frontend.load import load_model
 from tcsched._graph.exprs import dtype_of, op_name
@@ -82,3 +83,35 @@ def test_a_model_with_no_float32_gemm_is_not_reported_as_narrowed():
 def test_an_unknown_cast_is_refused():
     with pytest.raises(Refused, match=r"bfloat16.*float16"):
         load_model(encoder(), cast="bfloat16")
+
+
+def bfloat16_block(largest=1.0):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.norm = torch.nn.Embedding(10, 32), torch.nn.LayerNorm(32)
+            self.up, self.down = torch.nn.Linear(32, 128), torch.nn.Linear(64, 32)
+
+        def forward(self, ids):
+            x = self.table(ids)
+            gate, up = self.up(self.norm(x)).chunk(2, -1)
+            return x + self.down(torch.nn.functional.silu(gate) * up)
+
+    block = Block().eval()
+    block.down.weight.data[0, 0] = largest
+    return torch.export.export(block.bfloat16(), (torch.arange(10)[None],))
+
+
+@pytest.mark.parametrize(("cast", "narrowed", "share"), [(None, 0, 0), ("float16", 2, 1)])
+def test_bfloat16_reaches_tensor_cores_only_when_cast(tmp_path, cast, narrowed, share):
+    ids = {"ids": np.arange(10)[None]}
+    report = tcsched.compile(bfloat16_block(), "a100", tmp_path / "block.so", cast=cast, check=ids).report
+    assert (report["narrowed"], report["tensor_core_share"], report["check"]["ok"]) == (narrowed, share, True)
+
+
+def test_a_bfloat16_weight_beyond_float16_is_refused_by_name():
+    with pytest.raises(Refused, match=r"overflow the weight '.*down.weight'"):
+        load_model(bfloat16_block(largest=1e5), cast="float16")

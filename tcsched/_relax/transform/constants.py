@@ -1,66 +1,148 @@
-"""Folding constants. TVM compiles a function for each operator that it folds, so NumPy takes the common ones first."""
+"""Constant folding. Each operator is computed in at least float32, and rounded once to its own dtype.
 
-from collections.abc import Callable
+TVM's FoldConstant computes float16 in float16, drops NaNs and compiles a function for each operator. So NumPy takes the
+common operators, and TVM gets some others one at a time, in float64 if they round. The rest are left to run time.
+"""
 
+import math
+
+import ml_dtypes
 import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._graph.exprs import RESHAPES, as_constant, dtype_of, is_float, is_numpy_dtype, is_static, op_name, shape_of
+from tcsched._graph.exprs import (
+    CONVOLUTIONS,
+    as_constant,
+    dtype_of,
+    is_constant,
+    is_float,
+    is_numpy_dtype,
+    is_static,
+    is_tensor,
+    op_name,
+    rebuilt,
+    shape_of,
+)
 from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._relax.transform.numpy_operators import EXACT, FLOAT_ONLY, MOVES
 from tcsched._tvm.aliases import Expr
 
-_EXACT: dict[str, Callable[..., np.ndarray]] = {
-    "astype": np.asarray,
-    "broadcast_to": np.asarray,
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "negative": np.negative,
-}
-_FLOAT_ONLY: dict[str, Callable[..., np.ndarray]] = {
-    "divide": np.divide,
-    "matmul": lambda x, w: np.matmul(x, w, dtype=np.float64),  # TVM would accumulate float16 in float16
-    "sqrt": np.sqrt,
-    "rsqrt": lambda value: 1 / np.sqrt(value),
-}
+# A result that is larger than this and than its arguments, such as a long sequence's mask, is computed at run time.
+_MOST_NEW_ELEMENTS = 2**22
+_AS_THEY_ARE = (
+    *("call_tir", "quantize", "dequantize", "arange", "full_like", "zeros_like", "ones_like", "argmax", "argmin"),
+    *("split", "stack", "tile", "repeat", "flip", "tril", "triu", "nn.pad", "gather_elements", "layout_transform"),
+    *("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not", "isnan", "isinf", "isfinite"),
+    *("shape_to_tensor", "tensor_to_shape"),
+)
+_IN_FLOAT64 = (
+    *("nn.softmax", "nn.log_softmax", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus", *CONVOLUTIONS),
+    *("divide", "floor_divide", "floor_mod", "mod", "power", "sign"),
+)
 
 
 def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
-    left_over = []
-
     def fold(graph: Graph, var: Expr, value: Expr) -> Expr | None:
         folded = fold_in_numpy(graph, var, value)
-        if folded is None and op_name(value) and not any(_is_computed(graph, arg) for arg in value.args):
-            left_over.append(var)
-        return folded
+        return _fold_in_tvm(mod, graph, var, value) if folded is None else folded
 
-    mod = rewrite(mod, fold)
-    # TVM's pass takes a second over a large model even if it finds nothing.
-    return relax.transform.FoldConstant()(mod) if left_over else mod
-
-
-def _is_computed(graph: Graph, expr: Expr) -> bool:
-    value = graph.value(expr)
-    if isinstance(value, relax.Tuple):
-        return any(_is_computed(graph, field) for field in value.fields)
-    return isinstance(value, relax.Var | relax.Call | relax.TupleGetItem)
+    return rewrite(mod, fold)
 
 
 def fold_in_numpy(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+    if isinstance(value, relax.TupleGetItem) and isinstance(whole := graph.value(value.tuple_value), relax.Tuple):
+        field = graph.value(whole.fields[value.index])
+        return field if is_constant(field) else None
     name, shape, dtype = op_name(value), shape_of(var), dtype_of(var)
-    if not name or shape is None or not is_static(shape) or not is_numpy_dtype(dtype):
+    evaluate = MOVES.get(name) or EXACT.get(name) or (FLOAT_ONLY.get(name) if is_float(dtype) else None)
+    if evaluate is None or shape is None or not is_static(shape) or not _is_known_dtype(dtype):
         return None
-    arrays = [graph.constant(arg) for arg in value.args if not isinstance(arg, relax.ShapeExpr)]
-    known = [array for array in arrays if array is not None]
-    if not known or len(known) < len(arrays):
+    arrays = _arrays(graph, value)
+    if arrays is None or _grows_too_much(var, arrays):
         return None
-    if name in RESHAPES:
-        return as_constant(known[0].reshape(shape))
-    if name == "permute_dims":
-        return as_constant(known[0].transpose(value.attrs.axes and list(value.attrs.axes)))
-    function = _EXACT.get(name) or (_FLOAT_ONLY.get(name) if is_float(dtype) else None)
-    if function is None or dtype == "bool":
+    if name not in MOVES:
+        if not all(array.size for array in arrays):
+            return None
+        arrays = [_widened(array) for array in arrays]
+    with np.errstate(all="ignore"):
+        result = evaluate(value, *arrays)
+        return None if result is None else as_constant(np.broadcast_to(result, shape), dtype)
+
+
+def _fold_in_tvm(mod: tvm.IRModule, graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    arrays = _arrays(graph, call) if op_name(call) in _AS_THEY_ARE + _IN_FLOAT64 else None
+    if arrays is None or _grows_too_much(var, arrays):
+        return None
+    widens = op_name(call) in _IN_FLOAT64 and all(map(is_float, _result_dtypes(var)))
+
+    def inlined(arg: Expr) -> Expr:
+        value = graph.value(arg)
+        if isinstance(value, relax.Tuple):
+            return relax.Tuple(list(map(inlined, value.fields)))
+        is_widened = widens and is_constant(value) and is_float(dtype_of(value))
+        return as_constant(value.value.numpy(), "float64") if is_widened else value
+
+    keys = [key for key in ("dtype", "out_dtype") if widens and hasattr(call.attrs, key)]
+    alone = rebuilt(call, list(map(inlined, call.args)), **dict.fromkeys(keys, tvm.DataType("float64")))
+    callees = {arg: mod[arg] for arg in call.args if isinstance(arg, tvm.ir.GlobalVar)}
+    result = _evaluated(alone, callees)
+    if not is_tensor(var) and not isinstance(var.ty, relax.TupleType):
+        return result if isinstance(result, relax.ShapeExpr) else None
+    fields = list(result.fields) if isinstance(result, relax.Tuple) else [result]
+    if not all(map(is_constant, fields)):
         return None
     with np.errstate(all="ignore"):
-        return as_constant(np.broadcast_to(function(*known), shape), dtype)
+        pairs = zip(fields, _result_dtypes(var), strict=True)
+        rounded = [as_constant(field.value.numpy(), dtype) for field, dtype in pairs]
+    return rounded[0] if is_tensor(var) else relax.Tuple(rounded)
+
+
+def _evaluated(call: Expr, callees: dict[Expr, Expr]) -> Expr:
+    builder = relax.BlockBuilder(tvm.IRModule(callees))
+    with builder.function("main", []):
+        with builder.dataflow():
+            result = builder.emit_output(call)
+        builder.emit_func_output(result)
+    folded = relax.transform.CanonicalizeBindings()(relax.transform.FoldConstant()(builder.get()))["main"].body
+    values = {binding.var: binding.value for block in folded.blocks for binding in block.bindings}
+    return values.get(folded.body, folded.body)
+
+
+def _arrays(graph: Graph, call: Expr) -> list[np.ndarray] | None:
+    """The call's tensors and scalars, in order. None if any argument is known only at run time."""
+    arrays = []
+    for arg in map(graph.value, call.args):
+        for part in map(graph.value, arg.fields) if isinstance(arg, relax.Tuple) else [arg]:
+            if is_constant(part) and _is_known_dtype(dtype_of(part)):
+                array = graph.constant(part)
+                arrays.append(part.value.numpy() if array is None else array)
+            elif isinstance(part, tvm.tirx.IntImm | tvm.tirx.FloatImm):
+                arrays += [] if isinstance(arg, relax.Tuple) else [np.array(part.value)]
+            elif not (isinstance(part, tvm.ir.GlobalVar) or _is_static_shape(part)):
+                return None
+    return arrays
+
+
+def _is_static_shape(expr: Expr) -> bool:
+    return isinstance(expr, relax.ShapeExpr) and all(isinstance(dim, tvm.tirx.IntImm) for dim in expr.values)
+
+
+def _is_known_dtype(dtype: str) -> bool:
+    return is_numpy_dtype(dtype) or dtype == "bfloat16"
+
+
+def _widened(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype in (np.float16, ml_dtypes.bfloat16) else array
+
+
+def _result_dtypes(var: Expr) -> list[str]:
+    types = var.ty.fields if isinstance(var.ty, relax.TupleType) else [var.ty]
+    return [str(getattr(one, "dtype", "")) for one in types]
+
+
+def _grows_too_much(var: Expr, arrays: list[np.ndarray]) -> bool:
+    shape = shape_of(var)
+    if shape is None or not is_static(shape):
+        return False
+    return math.prod(shape) > max(_MOST_NEW_ELEMENTS, sum(array.size for array in arrays))
