@@ -8,6 +8,7 @@ from tvm import relax
 
 from tcsched._errors import Refused
 from tcsched._graph.exprs import op_name, rebuilt, shape_of
+from tcsched._graph.layers import label_layers
 from tcsched._graph.rewrite import Graph, rewrite
 from tcsched._tvm.aliases import Expr
 from tcsched._tvm.relax_nodes import discard_open_block
@@ -25,7 +26,7 @@ def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder],
             discard_open_block(builder)
             raise
         builder.emit_func_output(result)
-    return rewrite(rewrite(builder.get(), _bounded_take), _small_power)
+    return rewrite(rewrite(label_layers(builder.get()), _bounded_take), _small_power)
 
 
 def _bounded_take(_graph: Graph, _var: Expr, call: Expr) -> Expr | None:

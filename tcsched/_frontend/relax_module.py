@@ -20,11 +20,14 @@ from tcsched._frontend.signature import (
 )
 from tcsched._frontend.values import has_shape
 from tcsched._graph.exprs import dims_of, dtype_of, named_constant, simplified
+from tcsched._graph.layers import LAYERS, label_layers, label_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 
 
 def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:
     entry_name = _entry_name(mod)
+    if LAYERS not in mod.attrs:
+        mod = label_layers(mod, entry_name, by_variable=True)
     entry = _with_weights_bound(mod[entry_name])
     attrs = dict(mod.attrs.items()) if mod.attrs else {}
     names = [str(name) for name in attrs.get(INPUT_NAMES, [param.name for param in entry.params])]
@@ -133,7 +136,10 @@ class _Renamer(relax.PyExprMutator):
         return body
 
     def visit_var_def_(self, var: relax.Var) -> relax.Var:
-        return var if tvm.ir.is_prim_var(var) else relax.Var(f"gv{next(self._numbers)}", var.ty)
+        return var if tvm.ir.is_prim_var(var) else relax.Var(self._plain_name(var, "gv"), var.ty)
 
     def visit_dataflow_var_def_(self, var: relax.DataflowVar) -> relax.Var:
-        return relax.DataflowVar(f"lv{next(self._numbers)}", var.ty)
+        return relax.DataflowVar(self._plain_name(var, "lv"), var.ty)
+
+    def _plain_name(self, var: relax.Var, prefix: str) -> str:
+        return f"{prefix}{next(self._numbers)}" if (label := label_of(var)) is None else f"layer{label}"

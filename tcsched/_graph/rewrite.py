@@ -16,6 +16,7 @@ import tvm
 from tvm import relax
 
 from tcsched._graph.exprs import dtype_of, is_numpy_dtype, op_name
+from tcsched._graph.layers import label_of
 from tcsched._tvm.aliases import Expr, Pass
 from tcsched._tvm.relax_nodes import dataflow_block
 
@@ -28,6 +29,7 @@ class Graph:
     def __init__(self, block: relax.DataflowBlock) -> None:
         self.builder = relax.BlockBuilder()
         self.bindings = list(block.bindings)
+        self._label = ""  # a new variable belongs to the layer of the binding that is being rewritten
         self._given = {binding.var: binding.value for binding in self.bindings if isinstance(binding, relax.VarBinding)}
 
     @functools.cached_property
@@ -84,7 +86,7 @@ class Graph:
 
     def emit(self, expr: Expr) -> Expr:
         """Bind `expr` before the binding that is being rewritten, so that it has a type."""
-        return expr if isinstance(expr, relax.Var | tvm.ir.Constant) else self.builder.emit(expr)
+        return expr if isinstance(expr, relax.Var | tvm.ir.Constant) else self.builder.emit(expr, self._label)
 
     def typed(self, call: Expr) -> Expr:
         """A call on typed arguments, given its own type but not bound."""
@@ -95,6 +97,7 @@ class Graph:
 
     def _emit_bindings(self, rule: Rule) -> None:
         for binding in self.bindings:
+            self._label = "" if label_of(binding.var) is None else binding.var.name
             replacement = rule(self, binding.var, binding.value) if isinstance(binding, relax.VarBinding) else None
             if replacement is not None:
                 binding = relax.VarBinding(binding.var, self.builder.normalize(replacement))

@@ -1,0 +1,85 @@
+"""The source model's own layer names, and how they reach the launches that compute them.
+
+A variable that a layer computes is named `layer12`, by that layer's place in a table which the module holds. Passes
+keep variables' names, and a model's own text never reaches generated code.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tcsched._tvm.aliases import Expr
+
+LAYERS = "tcsched.layers"
+_MARK = "tcsched_begin_layer"
+_LABEL = re.compile(r"layer(\d+)")
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    sources: list[int]  # the layers whose results it reads
+
+
+def begin_layer(builder: relax.BlockBuilder, name: str) -> None:
+    """What `builder` emits from here on belongs to this layer. The mark is dead code, which `label_layers` reads."""
+    builder.emit(tvm.ir.StringImm(name), _MARK)
+
+
+def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = False) -> tvm.IRModule:
+    """Name the entry function's variables after their layers. With `by_variable`, each binding is a layer."""
+    layers: list[Layer] = []
+    labels: dict[Expr, int] = {}
+    for binding in bindings_of(mod[entry]):
+        var, value = binding.var, binding.value
+        if var.name.startswith(_MARK) and isinstance(value, tvm.ir.StringImm):
+            layers.append(Layer(str(value.value), []))
+        elif isinstance(value, relax.Var) and value in labels:
+            labels[var] = labels[value]
+        elif by_variable or layers:
+            if by_variable:
+                layers.append(Layer(var.name, []))
+            labels[var] = own = len(layers) - 1
+            read = {labels[used] for used in relax.analysis.free_vars(value) if used in labels}
+            layers[own].sources.extend(sorted(read - {own, *layers[own].sources}))
+    renamed = {var: type(var)(f"layer{index}", var.ty) for var, index in labels.items()}
+    mod = mod.clone().with_attr(LAYERS, json.dumps([(layer.name, layer.sources) for layer in layers]))
+    mod[entry] = tvm_ffi.structural_map(mod[entry], (relax.Var, lambda var: renamed.get(var, var)))
+    return mod
+
+
+def layers_of(mod: tvm.IRModule) -> list[Layer]:
+    return [Layer(*fields) for fields in json.loads(str(mod.attrs.get(LAYERS, "[]")))]
+
+
+def label_of(var: Expr) -> int | None:
+    """The place of a variable's layer in the table."""
+    return int(match[1]) if (match := _LABEL.match(var.name)) else None
+
+
+def names_by_launch(layers: list[Layer], results: Iterable[Iterable[int]]) -> list[list[str]]:
+    """The layers that each launch computes, given those of its results and the launches in order.
+
+    A layer that has no launch of its own was fused into the first launch that depends on it.
+    """
+    claimed: set[int] = set()
+    named = []
+    for labels in results:
+        own = {label for label in labels if label < len(layers)}
+        pending = [source for label in own for source in layers[label].sources]
+        while pending:
+            if (source := pending.pop()) not in claimed and source not in own:
+                own.add(source)
+                pending += layers[source].sources
+        claimed |= own
+        named.append(list(dict.fromkeys(layers[label].name for label in sorted(own))))
+    return named
+
+
+def bindings_of(function: relax.Function) -> list[relax.Binding]:
+    return [binding for block in function.body.blocks for binding in block.bindings]
