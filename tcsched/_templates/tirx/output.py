@@ -1,5 +1,6 @@
 """From the accumulator to the output: the epilogue, and the two launches of split-K."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -16,8 +17,10 @@ from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.gemm.access import Access, Axis, Index, Role, make_access
 from tcsched._workloads.gemm.views import GemmView
 from tcsched._workloads.records import TensorSpec
+from tcsched._workloads.sizes import ceil_div
 
 _REDUCE_THREADS = 128
+_PREFETCH_BYTES = 64  # L2 fetches a pair of sectors from DRAM
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,15 @@ class Destination:
     out: Access
     extras: tuple[Access, ...]
     epilogue: Callable[[PrimExpr, Sequence[PrimExpr]], PrimExpr]
+
+    def finish(
+        self, kernel: KernelBuilder, accumulators: Sequence[PrimExpr], extras: Sequence[Sequence[PrimExpr]]
+    ) -> list[PrimExpr]:
+        """What `ptx.pack` takes, from some accumulators and the values of each of `extras` beside them."""
+        return [
+            kernel.let("result", self.epilogue(value, [extra[index] for extra in extras]))
+            for index, value in enumerate(accumulators)
+        ]
 
 
 def final_destination(problem: Problem) -> Destination:
@@ -80,6 +92,25 @@ class OutputIterator:
             values += self._read[key]
         return values
 
+    def load_words(self, column: GemmIndex, count: int, wanted: PrimExpr) -> list[PrimExpr]:
+        """One aligned vector of a tensor that has a value for each column, still packed."""
+        address, inside = self._locate({Role.COLUMN: column})
+        return ptx.load_global(self.kernel, address, count * self.access.itemsize, all_of(wanted, inside))
+
+    def prefetch(self, top: PrimExpr, left: PrimExpr, shape: tuple[int, int], thread: PrimExpr, threads: int) -> None:
+        """Have L2 fetch the part of a tile that has this corner and shape. The threads share the requests."""
+        step = _PREFETCH_BYTES // self.access.itemsize
+        rows = shape[0] if self.access.varies_with(Role.ROW) else 1
+        in_row = ceil_div(shape[1], step) if self.access.varies_with(Role.COLUMN) else 1
+        across = min(threads, 1 << (in_row - 1).bit_length())
+        down, along = divide(thread, across)
+        row, column = (GemmIndex(self.kernel.let("prefetched", at)) for at in (top + down, left + along * step))
+        for lower, further in itertools.product(range(0, rows, threads // across), range(0, in_row, across)):
+            address, inside = self._locate({Role.ROW: row + lower, Role.COLUMN: column + further * step})
+            in_rows = lower + threads // across <= rows or down < rows - lower
+            in_columns = further + across <= in_row or along < in_row - further
+            ptx.prefetch(self.kernel, address, all_of(in_rows, in_columns, inside))
+
     def write(self, row: GemmIndex, column: GemmIndex, values: Sequence[PrimExpr]) -> None:
         length = self._vector(len(values))
         for start in range(0, len(values), length):
@@ -110,11 +141,7 @@ class Epilogue:
         return [extra.read(row, column, count) for extra in self._extras]
 
     def finish(self, row: GemmIndex, column: GemmIndex, accumulators: Sequence[PrimExpr]) -> list[PrimExpr]:
-        extras = self.fetch(row, column, len(accumulators))
-        return [
-            self.kernel.let("result", self.destination.epilogue(value, [extra[index] for extra in extras]))
-            for index, value in enumerate(accumulators)
-        ]
+        return self.destination.finish(self.kernel, accumulators, self.fetch(row, column, len(accumulators)))
 
 
 def assemble(problem: Problem, config: Config, arch: str, gemm: tuple[PrimFunc, Launch]) -> Program:

@@ -81,6 +81,20 @@ def block_barrier(kernel: KernelBuilder) -> None:
     instruction(kernel, "bar.sync 0;")
 
 
+def special_register(kernel: KernelBuilder, name: str) -> PrimExpr:
+    (value,) = kernel.registers(name.replace(".", "_"), 1, "int32")
+    instruction(kernel, f"mov.u32 {{value}}, %%{name};", value=Written(value), pure=True)
+    return value
+
+
+def shuffle(kernel: KernelBuilder, value: PrimExpr, lane: PrimExpr) -> PrimExpr:
+    """The 32-bit value that this lane of the warp has."""
+    (received,) = kernel.registers("received", 1, str(value.ty.dtype))
+    text = "shfl.sync.idx.b32 {received}, {value}, {lane}, 31, 0xffffffff;"
+    instruction(kernel, text, received=Written(received), value=value, lane=lane)
+    return received
+
+
 def _memory_type(nbytes: int) -> str:
     return {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}[nbytes]
 
@@ -102,6 +116,21 @@ def load_global(kernel: KernelBuilder, address: PrimExpr, nbytes: int, inside: P
         data = Written(_data(words), also_read=True)
         instruction(kernel, "@{inside} " + text, data=data, address=address, inside=inside)
     return words
+
+
+def load_shared(kernel: KernelBuilder, address: PrimExpr, nbytes: int) -> list[PrimExpr]:
+    words = kernel.registers("loaded", max(1, nbytes // 4), "uint32")
+    text = f"ld.shared.{_memory_type(nbytes)} {{data}}, [{{address}}];"
+    instruction(kernel, text, data=Written(_data(words)), address=address)
+    return words
+
+
+def prefetch(kernel: KernelBuilder, address: PrimExpr, inside: PrimExpr) -> None:
+    """Have L2 fetch this global address. No register waits for it."""
+    if inside is True:
+        instruction(kernel, "prefetch.global.L2 [{address}];", address=address)
+    elif inside is not False:
+        instruction(kernel, "@{inside} prefetch.global.L2 [{address}];", address=address, inside=inside)
 
 
 def store(

@@ -1,114 +1,156 @@
-"""Each warp runs the epilogue in registers, and has TMA store the results from a staging buffer in shared memory.
-
-Staging buffers are a warp's own, so warps never wait for each other. TMA clips them at the output's edges.
-"""
+"""Each warp runs the epilogue in registers, a box at a time, and has TMA store the results."""
 
 import itertools
+from typing import TypeAlias
 
 from tcsched._gpus import WARP
 from tcsched._runtime.kernel import Config
 from tcsched._templates.gemm.fragments import MMA_N
-from tcsched._templates.gemm.tma import tma_layout
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.accumulator import QUAD, ROWS_AT_ONCE, Accumulator
 from tcsched._templates.tirx.builder import KernelBuilder
 from tcsched._templates.tirx.iterators import GemmIndex
-from tcsched._templates.tirx.output import Destination, Epilogue, plane_of
-from tcsched._templates.tirx.tiles import Swizzle, Tile
-from tcsched._templates.wgmma.pipeline import fence_async_proxy
-from tcsched._templates.wgmma.plan import (
-    LINE_BYTES,
-    STAGING_BUFFERS_PER_WARP,
-    WARP_ROWS,
-    WARPGROUP_WARPS,
-    WGMMA_M,
-    staging_line_bytes,
-)
-from tcsched._templates.wgmma.producer import box_corner
+from tcsched._templates.tirx.output import Destination, OutputIterator, plane_of
+from tcsched._templates.tirx.tiles import Tile
+from tcsched._templates.warp_specialized.plan import BARRIER_BYTES, WARPGROUP, WARPGROUP_WARPS, Box, staged_residual
+from tcsched._templates.warp_specialized.staging import StagingBuffers
+from tcsched._templates.wgmma import plan
+from tcsched._templates.wgmma.plan import BUFFER_BYTES, WARP_ROWS, WGMMA_M
 from tcsched._tvm.aliases import PrimExpr
-from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
 from tcsched._workloads.gemm.views import GemmView
 
-_BUFFER_BYTES = WARP_ROWS * LINE_BYTES
+_PAIR = 2  # a lane's neighbouring columns in each 8
+# Something for each of a lane's pairs in a box, by the pair's columns across and rows down from the first.
+_ByPair: TypeAlias = dict[tuple[int, int], list[PrimExpr]]
 
 
 class TmaEpilogue:
+    """For each tile, call `request_inputs` ahead of its MMAs and `write` after them."""
+
     def __init__(
         self,
         kernel: KernelBuilder,
         view: GemmView,
         config: Config,
         destination: Destination,
-        staging: PrimExpr,
+        shared: PrimExpr,
         warp: PrimExpr,
     ) -> None:
         """`warp` counts the consumers' warps."""
         self.kernel, self.view, self.config, self.destination = kernel, view, config, destination
         self._lane = kernel.let("lane", kernel.thread % WARP)
         self._warp_row = kernel.let("warp_row", warp % WARPGROUP_WARPS * WARP_ROWS)
-        self._staging = kernel.let("staging", staging + warp * (STAGING_BUFFERS_PER_WARP * _BUFFER_BYTES))
-        self._swizzle = Swizzle(staging_line_bytes(view, config))
-        self._width = self._swizzle.line_bytes // destination.out.itemsize
-        self._layout = tma_layout(destination.out, (Role.COLUMN, Role.ROW))
-        self._map = kernel.tensor_map(self._layout.tensor_map(self._swizzle.line_bytes, WARP_ROWS))
-
-    def write(self, tile: Tile, first_row: PrimExpr, accumulator: Accumulator) -> None:
-        kernel, batch = self.kernel, plane_of(self.view, tile.split, tile.batch)
-        epilogue = Epilogue(
-            kernel, self.view, self.destination, batch, (self.config["block_m"], self.config["block_n"])
+        layout, residual = plan.shared_layout(view, config), staged_residual(view, config)
+        self._residual = next((access for access in destination.extras if access.tensor.name == residual), None)
+        self.staging = StagingBuffers(
+            kernel,
+            destination.out,
+            plan.output_boxes(view, config),
+            rows=WARP_ROWS,
+            address=shared + warp * (layout.staging_buffers * BUFFER_BYTES) + layout.staging,
+            count=layout.staging_buffers,
+            residual=self._residual,
+            barrier=shared + warp * BARRIER_BYTES + layout.residual_barriers,
         )
+
+    def request_inputs(self, tile: Tile, first_row: PrimExpr) -> None:
+        kernel, batch = self.kernel, plane_of(self.view, tile.split, tile.batch)
+        rows, columns = plan.consumer_rows(self.config), self.config["block_n"]
         top = kernel.let("top", tile.row + first_row + self._warp_row)
-        row = GemmIndex(kernel.let("row", top + self._lane // QUAD))
-        column = GemmIndex(kernel.let("column", tile.column + self._lane % QUAD * 2))
-        corners = itertools.product(range(0, self.config["block_n"], self._width), range(len(accumulator.rows)))
-        for index, (left, row_tile) in enumerate(corners):
-            pairs = list(itertools.product(range(0, self._width, MMA_N), (0, ROWS_AT_ONCE)))
-            indices = [(row + (row_tile * WGMMA_M + down), column + (left + across)) for across, down in pairs]
-            for at in indices:
-                epilogue.fetch(*at, 2)
+        self._row = GemmIndex(kernel.let("row", top + self._lane // QUAD))
+        self._column = GemmIndex(kernel.let("column", tile.column + self._lane % QUAD * _PAIR))
+        self._by_column: dict[Access, list[list[PrimExpr]]] = {}
+        self._shuffled: dict[tuple[Access, int], list[PrimExpr]] = {}
+        self._extras = {
+            access: OutputIterator(kernel, self.view, access, batch, (self.config["block_m"], columns))
+            for access in self.destination.extras
+            if access != self._residual
+        }
+        for access, extra in self._extras.items():
+            if not access.varies_with(Role.COLUMN):
+                for down, lower in itertools.product(range(0, rows, WGMMA_M), (0, ROWS_AT_ONCE)):
+                    extra.read(self._row + (down + lower), self._column, _PAIR)
+            elif access.varies_with(Role.ROW):
+                extra.prefetch(tile.row + first_row, tile.column, (rows, columns), kernel.thread % WARPGROUP, WARPGROUP)
+            else:
+                # A lane's own columns would take a quarter of the row's registers, so the warp holds the row once.
+                column = GemmIndex(kernel.let("held_column", tile.column + self._lane * _PAIR))
+                self._by_column[access] = [
+                    extra.load_words(
+                        column + left, _PAIR, columns - left >= _PAIR * WARP or self._lane * _PAIR < columns - left
+                    )
+                    for left in range(0, columns, _PAIR * WARP)
+                ]
+        self.staging.begin({Role.BATCH: batch, Role.ROW: top, Role.COLUMN: tile.column})
+
+    def write(self, accumulator: Accumulator) -> None:
+        dtype = self.destination.out.tensor.dtype
+        for index, box in enumerate(self.staging.boxes):
+            # Without a residual the buffer is needed only once the results are ready, so the wait comes later.
+            buffer = self.staging.acquire(index) if self._residual else None
+            extras = [self._values(access, box, buffer) for access in self.destination.extras]
             words = {}
-            for (across, down), at in zip(pairs, indices, strict=True):
-                values = accumulator.values(accumulator.pair(row_tile * WARP_ROWS + down, (left + across) // MMA_N))
-                words[across, down] = ptx.pack(kernel, epilogue.finish(*at, values), self.destination.out.tensor.dtype)
-            buffer = self._staging + index % STAGING_BUFFERS_PER_WARP * _BUFFER_BYTES
-            # A tile starts with the first buffer again, which the tile before may have used last.
-            self._await_stores(still_reading=STAGING_BUFFERS_PER_WARP - 1 if index else 0)
-            self._fill(buffer, words)
-            self._store(
-                buffer, {Role.BATCH: batch, Role.ROW: top + row_tile * WGMMA_M, Role.COLUMN: tile.column + left}
-            )
+            for across, down in _pairs(box):
+                pair = accumulator.pair(box.down // WGMMA_M * WARP_ROWS + down, (box.left + across) // MMA_N)
+                inputs = [values[across, down] for values in extras]
+                results = self.destination.finish(self.kernel, accumulator.values(pair), inputs)
+                words[across, down] = ptx.pack(self.kernel, results, dtype)
+            self._fill(box, buffer if self._residual else self.staging.acquire(index), words)
+            self.staging.store(index)
 
-    def drain(self) -> None:
-        """Shared memory must outlive the stores that read it."""
-        self._await_stores(still_reading=0)
+    def _values(self, access: Access, box: Box, buffer: PrimExpr) -> _ByPair:
+        if access == self._residual:
+            return {at: ptx.unpack(words, access.tensor.dtype, _PAIR) for at, words in self._read(box, buffer).items()}
+        if access in self._by_column:
+            return {(across, down): self._from_its_lane(access, box.left + across) for across, down in _pairs(box)}
+        row, column = self._row + box.down, self._column + box.left
+        return {at: self._extras[access].read(row + at[1], column + at[0], _PAIR) for at in _pairs(box)}
 
-    def _await_stores(self, still_reading: int) -> None:
-        ptx.instruction(self.kernel, "cp.async.bulk.wait_group.read {count};", count=still_reading)
-        self._sync_warp()
+    def _from_its_lane(self, access: Access, left: int) -> list[PrimExpr]:
+        if (access, left) not in self._shuffled:
+            vector, first_lane = divmod(left // _PAIR, WARP)
+            held, lane = self._by_column[access][vector], first_lane + self._lane % QUAD
+            words = [ptx.shuffle(self.kernel, word, lane) for word in held]
+            self._shuffled[access, left] = ptx.unpack(words, access.tensor.dtype, _PAIR)
+        return self._shuffled[access, left]
 
-    def _fill(self, buffer: PrimExpr, words: dict[tuple[int, int], list[PrimExpr]]) -> None:
-        size, lane = self.destination.out.itemsize, self._lane
-        if size == 2:
-            offset = self._swizzle.offset(lane % WARP_ROWS, lane // WARP_ROWS * VECTOR_BYTES)
-            for left in range(0, self._width, 2 * MMA_N):
-                matrices = [words[left + across, down][0] for across in (0, MMA_N) for down in (0, ROWS_AT_ONCE)]
-                text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{address}], {matrices};"
-                address = self._swizzle.moved(buffer, offset, 0, left * size)
-                ptx.instruction(self.kernel, text, address=address, matrices=matrices)
+    def _read(self, box: Box, buffer: PrimExpr) -> _ByPair:
+        size = self.destination.out.itemsize
+        if size != 2:
+            return {
+                at: ptx.load_shared(self.kernel, to, _PAIR * size) for at, to in self._addresses(box, buffer).items()
+            }
+        words = {}
+        for address, pairs in self._matrices(box, buffer):
+            matrices = self.kernel.registers("residual", len(pairs), "uint32")
+            text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {matrices}, [{address}];"
+            ptx.instruction(self.kernel, text, matrices=ptx.Written(matrices), address=address)
+            words.update({at: [word] for at, word in zip(pairs, matrices, strict=True)})
+        return words
+
+    def _fill(self, box: Box, buffer: PrimExpr, words: _ByPair) -> None:
+        size = self.destination.out.itemsize
+        if size != 2:  # stmatrix moves 16-bit elements only
+            for at, address in self._addresses(box, buffer).items():
+                ptx.store(self.kernel, "shared", address, words[at], _PAIR * size)
             return
-        # stmatrix moves 16-bit elements only.
-        offset = self._swizzle.offset(lane // QUAD, lane % QUAD * 2 * size)
-        for (across, down), pair in words.items():
-            ptx.store(self.kernel, "shared", self._swizzle.moved(buffer, offset, down, across * size), pair, 2 * size)
+        for address, pairs in self._matrices(box, buffer):
+            text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [{address}], {matrices};"
+            ptx.instruction(self.kernel, text, address=address, matrices=[words[at][0] for at in pairs])
 
-    def _store(self, buffer: PrimExpr, indices: dict[Role, PrimExpr]) -> None:
-        fence_async_proxy(self.kernel)
-        self._sync_warp()
-        with self.kernel.when(self._lane == 0):
-            rank, corner = len(self._layout.roles), box_corner(self._layout, indices)
-            text = f"cp.async.bulk.tensor.{rank}d.global.shared::cta.bulk_group [{{map}}, {{corner}}], [{{buffer}}];"
-            ptx.instruction(self.kernel, text, map=self._map, corner=corner, buffer=buffer)
-            ptx.instruction(self.kernel, "cp.async.bulk.commit_group;")
+    def _addresses(self, box: Box, buffer: PrimExpr) -> dict[tuple[int, int], PrimExpr]:
+        size, swizzle = self.destination.out.itemsize, self.staging.swizzle(box)
+        offset = swizzle.offset(self._lane // QUAD, self._lane % QUAD * _PAIR * size)
+        return {(across, down): swizzle.moved(buffer, offset, down, across * size) for across, down in _pairs(box)}
 
-    def _sync_warp(self) -> None:
-        ptx.instruction(self.kernel, "bar.warp.sync 0xffffffff;")
+    def _matrices(self, box: Box, buffer: PrimExpr) -> list[tuple[PrimExpr, list[tuple[int, int]]]]:
+        """For each 16 columns of float16, this lane's address in four 8×8 matrices, and the pair that each holds."""
+        swizzle, pairs = self.staging.swizzle(box), _pairs(box)
+        offset = swizzle.offset(self._lane % WARP_ROWS, self._lane // WARP_ROWS * VECTOR_BYTES)
+        fours = (pairs[first : first + 4] for first in range(0, len(pairs), 4))
+        return [(swizzle.moved(buffer, offset, 0, four[0][0] * 2), four) for four in fours]
+
+
+def _pairs(box: Box) -> list[tuple[int, int]]:
+    return list(itertools.product(range(0, box.columns, MMA_N), (0, ROWS_AT_ONCE)))

@@ -1,52 +1,83 @@
 """How a `wgmma` block shares out its warps, registers and shared memory."""
 
-import math
+from dataclasses import dataclass
 
-from tcsched._gpus import WARP
-from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
-from tcsched._templates.gemm.tma import is_plain
-from tcsched._workloads.gemm.access import Role
+from tcsched._gpus import GPUS, MAX_REGISTERS_PER_THREAD
+from tcsched._runtime.kernel import Config
+from tcsched._templates.warp_specialized.plan import (
+    BARRIER_BYTES,
+    FEWEST_STAGING_BUFFERS,
+    LINE_BYTES,
+    SWIZZLE_ALIGNMENT,
+    WARPGROUP_WARPS,
+    Box,
+    boxes_of,
+    gathers,
+    stage_bytes,
+    staged_residual,
+    stored_itemsize,
+)
 from tcsched._workloads.gemm.views import GemmView
 
-WARPGROUP_WARPS = 4
-WARPGROUP = WARPGROUP_WARPS * WARP
 WGMMA_M = 64
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 MAX_WIDTH = 256
-LINE_BYTES = 128  # of a K tile: the widest swizzle
-SWIZZLE_ALIGNMENT = 1024  # its pattern repeats every eight lines, and is tied to the address
-STAGING_BUFFERS_PER_WARP = 2  # one is filled while TMA stores the other
-BARRIER_BYTES = 8
+BUFFER_BYTES = WARP_ROWS * LINE_BYTES
+_HOPPER_SHARED_BYTES = GPUS["h100"].shared_bytes_per_block
 
-# With two consumers a thread starts with 168 registers, and setmaxnreg deals them anew: (producer, each consumer).
-TMA_REGISTERS, GATHER_REGISTERS = (40, 232), (88, 208)
+# A block starts with its registers spread evenly, and setmaxnreg deals them anew. By the number of consumers, the
+# producer's and each consumer's. With one consumer, every thread has all that it can use.
+_ALL = (MAX_REGISTERS_PER_THREAD, MAX_REGISTERS_PER_THREAD)
+TMA_REGISTERS = {1: _ALL, 2: (40, 232), 3: (32, 160)}
+_GATHER_REGISTERS = {1: _ALL, 2: (88, 208), 3: (104, 136)}
+
+
+def is_pingpong(config: Config) -> bool:
+    return config["tiles_in_flight"] > 1
+
+
+def consumer_warps(config: Config) -> int:
+    return config["warps_m"] * config["tiles_in_flight"]
 
 
 def consumers(config: Config) -> int:
-    return config["warps_m"] // WARPGROUP_WARPS
+    return consumer_warps(config) // WARPGROUP_WARPS
 
 
-def gathers(view: GemmView) -> bool:
-    """Whether A needs a cp.async producer, as a convolution's windows do."""
-    return not is_plain(view.a, (Role.ROW, Role.REDUCTION))
+def consumer_rows(config: Config) -> int:
+    return config["block_m"] * WARPGROUP_WARPS // config["warps_m"]
 
 
-def register_shares(view: GemmView) -> tuple[int, int]:
-    return GATHER_REGISTERS if gathers(view) else TMA_REGISTERS
+def register_shares(view: GemmView, config: Config) -> tuple[int, int]:
+    return (_GATHER_REGISTERS if gathers(view) else TMA_REGISTERS)[consumers(config)]
 
 
-def stage_bytes(view: GemmView, config: Config) -> int:
-    return (config["block_m"] + config["block_n"]) * config["block_k"] * view.a.itemsize
+def output_boxes(view: GemmView, config: Config) -> list[Box]:
+    return boxes_of(config["block_n"], stored_itemsize(view, config), range(0, consumer_rows(config), WGMMA_M))
 
 
-def staging_bytes(config: Config) -> int:
-    return config["warps_m"] * STAGING_BUFFERS_PER_WARP * WARP_ROWS * LINE_BYTES
+@dataclass(frozen=True)
+class SharedLayout:
+    """Where each part starts. The stages come first."""
+
+    staging_buffers: int  # of each warp
+    staging: int
+    pipeline_barriers: int
+    order_barriers: int
+    residual_barriers: int
+    nbytes: int  # with the room to align the start
 
 
-def staging_line_bytes(view: GemmView, config: Config) -> int:
-    """The widest swizzled line that divides the tile's output."""
-    return math.gcd(LINE_BYTES, config["block_n"] * _stored_itemsize(view, config))
-
-
-def _stored_itemsize(view: GemmView, config: Config) -> int:
-    return view.out.itemsize if config["split_k"] == 1 else PARTIAL_SUM_BYTES
+def shared_layout(view: GemmView, config: Config) -> SharedLayout:
+    """A block has its SM to itself, so a residual gets as many staging buffers as the stages leave room for."""
+    warps, staging = consumer_warps(config), config["stages"] * stage_bytes(view, config)
+    order = 2 * config["stages"] * BARRIER_BYTES
+    residual = order + config["tiles_in_flight"] * BARRIER_BYTES
+    others = SWIZZLE_ALIGNMENT + staging + residual + warps * BARRIER_BYTES
+    buffers = FEWEST_STAGING_BUFFERS
+    if staged_residual(view, config):
+        room = (_HOPPER_SHARED_BYTES - others) // (warps * BUFFER_BYTES)
+        if room > buffers:
+            buffers = max(buffers, min(room, len(output_boxes(view, config))))
+    barriers = staging + warps * buffers * BUFFER_BYTES
+    return SharedLayout(buffers, staging, barriers, barriers + order, barriers + residual, others + barriers - staging)

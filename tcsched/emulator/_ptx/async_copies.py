@@ -39,10 +39,23 @@ def _tensor_operand(b: Builder, operand: str, rank: int) -> tuple[Address, list[
     return b.address(tensor_map + "]", Space.GENERIC), [b.read(value, "s32") for value in elements(coordinates, rank)]
 
 
+def _prefetch_box(b: Builder, i: Instruction) -> None:
+    """There is no L2 here, so all that is left to do is to check the tensor map."""
+    for modifier in ("tensor", "L2", "global"):
+        i.need(modifier)
+    rank = int(i.need("1d", "2d", "3d", "4d", "5d")[0])
+    i.take("tile")
+    drop_cache_policy(b, i)
+    b.emit("prefetch.tensormap", addresses=[_tensor_operand(b, i.expect(1)[0], rank)[0]])
+
+
 def _bulk_copy(b: Builder, i: Instruction) -> None:
     if "wait_group" in i.modifiers:
         i.take("read")
     if group_operation(b, i, "bulk"):
+        return
+    if i.take("prefetch"):
+        _prefetch_box(b, i)
         return
     rank = int(i.need("1d", "2d", "3d", "4d", "5d")[0]) if i.take("tensor") else 0
     if rank:

@@ -1,23 +1,18 @@
 """The producer warpgroup: it fills stages by TMA, and gathers a convolution's windows by cp.async."""
 
-from collections.abc import Mapping
-
 from tcsched._runtime.kernel import Config
 from tcsched._templates.gemm.copies import plan_copy
-from tcsched._templates.gemm.tma import TmaLayout, tma_layout
+from tcsched._templates.gemm.tma import tma_layout
 from tcsched._templates.tirx import ptx
-from tcsched._templates.tirx.builder import KernelBuilder, total, typed
+from tcsched._templates.tirx.builder import KernelBuilder, total
 from tcsched._templates.tirx.operand_copy import OperandCopy
 from tcsched._templates.tirx.tiles import Tile
-from tcsched._templates.wgmma.pipeline import Pipeline, PipelineState
-from tcsched._templates.wgmma.plan import LINE_BYTES, WARPGROUP, gathers
+from tcsched._templates.warp_specialized.pipeline import Pipeline, PipelineState, arrive_expecting
+from tcsched._templates.warp_specialized.plan import LINE_BYTES, WARPGROUP, gathers
+from tcsched._templates.warp_specialized.tma import TmaTensor
 from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.views import GemmView
-
-
-def box_corner(layout: TmaLayout, indices: Mapping[Role, PrimExpr]) -> list[PrimExpr]:
-    return [typed(indices[role], "int32") for role in layout.roles]
 
 
 class _TmaLoad:
@@ -25,10 +20,10 @@ class _TmaLoad:
 
     def __init__(self, kernel: KernelBuilder, operand: tuple[Access, Role], extent: int, block_k: int, at: int) -> None:
         access, self.role = operand
-        self.kernel, self.block_k, self.at = kernel, block_k, at
-        self.layout = tma_layout(access, (Role.REDUCTION, self.role))
-        k_major = self.layout.inner == Role.REDUCTION
-        self.map = kernel.tensor_map(self.layout.tensor_map(LINE_BYTES, extent if k_major else block_k))
+        self.block_k, self.at = block_k, at
+        layout = tma_layout(access, (Role.REDUCTION, self.role))
+        k_major = layout.inner == Role.REDUCTION
+        self.tensor = TmaTensor(kernel, layout, LINE_BYTES, extent if k_major else block_k)
         self.box_starts = range(0, extent, extent if k_major else LINE_BYTES // access.itemsize)
         self.nbytes = extent * LINE_BYTES
 
@@ -36,15 +31,7 @@ class _TmaLoad:
         k = total([tile.k_start, k_tile * self.block_k])
         for start in self.box_starts:
             indices = {Role.BATCH: tile.batch, self.role: tile.start(self.role) + start, Role.REDUCTION: k}
-            ptx.instruction(
-                self.kernel,
-                f"cp.async.bulk.tensor.{len(self.layout.roles)}d.shared::cluster.global.mbarrier::complete_tx::bytes "
-                "[{to}], [{map}, {corner}], [{barrier}];",
-                to=stage + (self.at + start * LINE_BYTES),
-                map=self.map,
-                corner=box_corner(self.layout, indices),
-                barrier=barrier,
-            )
+            self.tensor.load(indices, stage + (self.at + start * LINE_BYTES), barrier)
 
 
 class Producer:
@@ -62,7 +49,7 @@ class Producer:
 
     def prefetch_maps(self) -> None:
         for load in self._loads:
-            ptx.instruction(self.kernel, "prefetch.tensormap [{map}];", map=load.map)
+            load.tensor.prefetch_map()
 
     def fill(self, tile: Tile) -> None:
         kernel, pipeline, state = self.kernel, self.pipeline, self._state
@@ -74,9 +61,7 @@ class Producer:
                 kernel.let("full", pipeline.full(state.stage)),
             )
             with kernel.when(kernel.thread == 0):
-                nbytes = sum(load.nbytes for load in self._loads)
-                text = "mbarrier.arrive.expect_tx.shared::cta.b64 _, [{full}], {nbytes};"
-                ptx.instruction(kernel, text, full=full, nbytes=nbytes)
+                arrive_expecting(kernel, full, sum(load.nbytes for load in self._loads))
                 for load in self._loads:
                     load.request(tile, k_tile, stage, full)
             if gather:

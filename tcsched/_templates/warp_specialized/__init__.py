@@ -1,0 +1,1 @@
+"""What warp-specialised templates share: a TMA producer, mbarrier pipelines, a persistent grid and a TMA epilogue."""
