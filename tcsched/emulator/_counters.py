@@ -10,12 +10,12 @@ import numpy as np
 from tcsched.emulator._ptx.program import Source
 
 _CLASSES = {
-    "tensor": ("mma", "wmma.mma", "wgmma.mma_async"),
+    "tensor": ("mma", "wmma.mma", "wgmma.mma_async", "tcgen05.mma"),
     "synchronization": (
-        *("bar", "barrier", "mbarrier", "fence", "membar", "wgmma", "cp.async.mbarrier"),
+        *("bar", "barrier", "mbarrier", "fence", "membar", "wgmma", "tcgen05", "cp.async.mbarrier"),
         *(f"cp.async{bulk}.{verb}" for bulk in ("", ".bulk") for verb in ("commit_group", "wait_group", "wait_all")),
     ),
-    "memory": ("ld", "st", "ldmatrix", "stmatrix", "wmma", "cp", "atom", "red", "prefetch"),
+    "memory": ("ld", "st", "ldmatrix", "stmatrix", "wmma", "cp", "atom", "red", "prefetch", "tcgen05.ld", "tcgen05.st"),
     "warp": ("shfl", "vote", "redux", "elect", "activemask"),
     "control": ("bra", "call", "ret", "exit", "trap", "setmaxnreg", "nanosleep", "griddepcontrol"),
     "move": ("mov", "cvta", "ld.param", "st.param"),

@@ -20,6 +20,8 @@ ENGINES = {
     "sm_80": ({"capability": 80}, ["mma.sync"]),
     "sm_90": ({"capability": 90}, ["wgmma.mma_async"]),
     "sm_90 tma": ({"capability": 90, "tma": True}, ["wgmma.mma_async", "cp.async.bulk.tensor", "mbarrier.try_wait"]),
+    "sm_100": ({"capability": 100}, ["tcgen05.mma", "tcgen05.commit", "tcgen05.ld"]),
+    "sm_100 tma": ({"capability": 100, "tma": True}, ["tcgen05.mma", "tcgen05.ld", "cp.async.bulk.tensor"]),
 }
 
 

@@ -1,5 +1,5 @@
 // Sets a block up, runs it, and makes the checks that come after its end.
-#include "machine.h"
+#include "tensor_memory.h"
 
 namespace tcemu {
 namespace {
@@ -11,9 +11,9 @@ constexpr u8 kReplayFills[] = {0x7B, 0x00};
 u32 count_warps(u32 threads) { return (threads + kLanes - 1) / kLanes; }
 
 Agents number_agents(const Program& program, u32 warps) {
-  const u32 first_bulk_store = warps + (program.has_wgmma ? (warps + 3) / 4 : 0);
+  const u32 first_bulk_store = warps + (program.has_wgmma ? (warps + 3) / 4 : program.has_tcgen05 ? kMaxMmaThreads : 0);
   const u32 first_mbarrier = first_bulk_store + (program.has_bulk_stores ? warps : 0);
-  return {warps, first_bulk_store, first_mbarrier, first_mbarrier};
+  return {warps, first_bulk_store, first_mbarrier, first_mbarrier, program.has_wgmma ? "wgmma" : "tcgen05.mma"};
 }
 
 u32 special_value(const Block& block, const std::string& name, u32 thread) {
@@ -95,7 +95,9 @@ void run_once(Block& block, u8 fill) {
   block.live_warps = u32(block.warps.size());
   block.steps = block.spare_registers = 0;
   for (Warp& warp : block.warps) start_warp(warp);
+  if (block.program.has_tcgen05) block.tensor_memory = std::make_unique<TensorMemory>(block);
   run_warps(block);
+  if (block.tensor_memory) block.tensor_memory->check_all_is_freed();
   if (block.races) check_nothing_is_in_flight(block);
 }
 
@@ -142,6 +144,8 @@ Block::Block(const Program& program, const tcemu_launch_args& launch, Allocation
     fill_fixed_rows(warp);
   }
 }
+
+Block::~Block() = default;
 
 void Block::run(u64 linear_index) {
   index = coordinates(linear_index, launch.grid);

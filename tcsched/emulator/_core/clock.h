@@ -1,8 +1,8 @@
 // Vector clocks: what each warp knows to have happened.
 //
-// An agent is anything that touches shared memory in an order of its own: a warp, a warpgroup's wgmma queue, a warp's
-// bulk stores, or the copies that land on one mbarrier. Each counts its own epochs, from 1. An access happened before
-// now if the warp has seen that agent's epoch, and only a barrier or a wait lets it see one.
+// An agent is anything that touches shared memory in an order of its own: a warp, a warpgroup's wgmmas, a thread's
+// tcgen05 MMAs, a warp's bulk stores, or the copies that land on one mbarrier. Each counts its own epochs, from 1. An
+// access happened before now if the warp has seen that agent's epoch, and only a barrier or a wait lets it see one.
 #pragma once
 
 #include <algorithm>
@@ -12,6 +12,7 @@
 namespace tcemu {
 
 constexpr u32 kMaxAgents = 256;
+constexpr u32 kMaxMmaThreads = 4;  // that issue tcgen05.mma
 
 struct Clock {
   u32 seen[kMaxAgents];
@@ -27,7 +28,8 @@ struct Clock {
 
 // Agents are numbered by kind, in this order. Those before the mbarriers can read.
 struct Agents {
-  u32 first_warpgroup, first_bulk_store, first_mbarrier, count;
+  u32 first_mma, first_bulk_store, first_mbarrier, count;
+  const char* mma_name;
 };
 
 }  // namespace tcemu

@@ -4,6 +4,7 @@
 #include <array>
 #include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,7 @@
 namespace tcemu {
 
 struct Block;
+class TensorMemory;
 
 // Of a block in its grid, or of a thread in its block.
 using Coordinates = std::array<u32, 3>;
@@ -126,6 +128,7 @@ struct MBarrier {
 // One worker thread owns one of these, and runs block after block in it.
 struct Block {
   Block(const Program&, const tcemu_launch_args&, Allocations&);
+  ~Block();
 
   // Throws a std::string that describes the first fault.
   void run(u64 linear_index);
@@ -152,6 +155,7 @@ struct Block {
 
   std::map<u32, NamedBarrier> barriers;
   std::map<u32, MBarrier> mbarriers;  // by shared address
+  std::unique_ptr<TensorMemory> tensor_memory;
 
   std::vector<tcemu_counts> counts;
   bool counting = false;
@@ -180,6 +184,7 @@ void retire_warp(Warp&);
 
 // mbarrier.cpp
 MBarrier& mbarrier_at(Warp&, const Op&, const Address&, u32 lane);
+void arrive_on_completion(Warp&, MBarrier&, u32 lane, u32 agent, u32 epoch);
 
 // async_copy.cpp
 void land(Block&, const AsyncCopy&, Mask lanes, u32 agent, u32 epoch);

@@ -157,6 +157,15 @@ MBarrier& mbarrier_at(Warp& warp, const Op& op, const Address& operand, u32 lane
   return found->second;
 }
 
+// One arrival, which stands for an agent's work up to `epoch`.
+void arrive_on_completion(Warp& warp, MBarrier& barrier, u32 lane, u32 agent, u32 epoch) {
+  if (!barrier.pending) fail("race", lane, "arrives at an mbarrier whose phase lacks no arrivals");
+  warp.release_into(barrier.arriving);
+  barrier.arriving.seen[agent] = std::max(barrier.arriving.seen[agent], epoch);
+  --barrier.pending;
+  finish_phase_if_due(*warp.block, barrier);
+}
+
 void add_mbarrier_operations(Operations& table) {
   table["mbarrier.init"] = initialize;
   table["mbarrier.inval"] = invalidate;

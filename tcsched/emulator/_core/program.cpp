@@ -98,7 +98,8 @@ const Operations& operations() {
     Operations all;
     for (auto add : {add_integer_operations, add_float_operations, add_conversions, add_warp_operations,
                      add_barrier_operations, add_memory_operations, add_async_copies, add_mbarrier_operations,
-                     add_bulk_copies, add_mma_operations, add_wgmma_operations})
+                     add_bulk_copies, add_mma_operations, add_wgmma_operations, add_tensor_memory_operations,
+                     add_tcgen05_mma_operations})
       add(all);
     return all;
   }();
@@ -124,10 +125,13 @@ Program read_program(const void* blob, size_t size) {
     const auto found = operations().find(name);
     if (found == operations().end()) throw std::runtime_error("the core has no operation " + name);
     program.has_bulk_stores |= name == "bulk.store" || name == "tensor.store";
+    program.has_tcgen05 |= name.rfind("tcgen05.", 0) == 0;
+    program.has_tcgen05_fences |= name.rfind("tcgen05.fence", 0) == 0;
     return found->second;
   });
   program.ops = in.list([&] { return read_op(in, handlers); });
   flag_neighbours_of_wgmma(program);
+  if (program.has_wgmma && program.has_tcgen05) throw std::runtime_error("no GPU has both wgmma and tcgen05");
   return program;
 }
 

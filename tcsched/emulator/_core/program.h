@@ -87,7 +87,7 @@ struct Program {
   std::vector<ParamRegister> param_registers;
   std::string module_data;
   std::vector<Op> ops;
-  bool has_wgmma = false, has_bulk_stores = false;
+  bool has_wgmma = false, has_bulk_stores = false, has_tcgen05 = false, has_tcgen05_fences = false;
 };
 
 // Throws std::runtime_error if the blob is cut off or comes from another version.
@@ -107,6 +107,8 @@ void add_mbarrier_operations(Operations&);
 void add_bulk_copies(Operations&);
 void add_mma_operations(Operations&);
 void add_wgmma_operations(Operations&);
+void add_tensor_memory_operations(Operations&);
+void add_tcgen05_mma_operations(Operations&);
 
 Mask run_with_rounding(Warp&, const Op&, Mask active);
 

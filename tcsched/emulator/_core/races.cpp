@@ -49,11 +49,11 @@ void RaceDetector::check_and_forget_reads(Cell& last, u32 offset, const Accessor
     std::memcpy(halves, &unseen, sizeof halves);
     for (u32 agent = first; (halves[0] | halves[1]) && agent < first + 4; ++agent) {
       if (who.comes_after(agent, last.reads()[agent])) continue;
-      if (agent < agents_.first_warpgroup)
+      if (agent < agents_.first_mma)
         fail("race", who.lane, "writes shared address %#x with no barrier since %s read it (last read at line %u)",
              offset, name_thread(agent, last.reads()[agent]).c_str(), last.read_line);
       fail("race", who.lane, "writes shared address %#x while a %s may still be reading it (last read at line %u)",
-           offset, agent < agents_.first_bulk_store ? "wgmma" : "bulk store", last.read_line);
+           offset, agent < agents_.first_bulk_store ? agents_.mma_name : "bulk store", last.read_line);
     }
     reads = FourStamps{};
   }

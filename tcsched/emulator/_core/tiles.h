@@ -1,4 +1,4 @@
-// The arithmetic that wmma, mma and wgmma share.
+// The arithmetic that all tensor-core instructions share.
 //
 // Operands are widened to float32. That is exact for float16 and for 8-bit integers, and so is each product, and so
 // is an integer sum over one instruction's K.

@@ -1,60 +1,22 @@
 // wgmma. Each warp computes its own 16 rows at once, but the registers stay busy, and the operands in shared memory
 // count as being read, until a wait_group covers the instruction.
-#include "memory.h"
-#include "tensor_map.h"
-#include "tiles.h"
+#include "matrix_descriptor.h"
 
 namespace tcemu {
 namespace {
 
-constexpr u32 kWarpsPerGroup = 4, kRowsPerWarp = 16, kDepthBytes = 32, kMaxColumns = 256;
+constexpr u32 kWarpsPerGroup = 4, kRowsPerWarp = 16;
 
-u32 agent_of(const Warp& warp) { return warp.block->agents.first_warpgroup + warp.index / kWarpsPerGroup; }
+u32 agent_of(const Warp& warp) { return warp.block->agents.first_mma + warp.index / kWarpsPerGroup; }
 
-// A matrix descriptor, and the layouts that it can describe.
-struct Descriptor {
-  Descriptor(Warp& warp, u32 row) {
-    const u64* lanes = warp.wide_row(row);
-    for (u32 lane = 1; lane < kLanes; ++lane)
-      if (lanes[lane] != lanes[0]) fail("divergence", lane, "the lanes give different matrix descriptors");
-    if (lanes[0] >> 49 & 7) fail("unsupported", 0, "a matrix descriptor with a base offset");
-    const auto field = [&](u32 shift) { return u32(lanes[0] >> shift & 0x3FFF) * 16; };
-    start = field(0), leading = field(16), stride = field(32);
-    swizzle_bytes = lanes[0] >> 62 ? 256 >> (lanes[0] >> 62) : 0;
-  }
-
-  // The 16 bytes of row `mn` that start `chunk` × 16 bytes along K.
-  u32 k_major(u32 mn, u32 chunk) const {
-    if (!swizzle_bytes) return start + mn / 8 * stride + mn % 8 * 16 + chunk * leading;
-    return swizzled(start + mn / 8 * stride + mn % 8 * swizzle_bytes + chunk * 16, swizzle_bytes);
-  }
-
-  // The 16-bit values of rows `mn` to `mn` + 7 at one k.
-  u32 mn_major(u32 mn, u32 k) const {
-    if (!swizzle_bytes) return start + mn / 8 * stride + k % 8 * 16 + k / 8 * leading;
-    const u32 along = mn * 2 % swizzle_bytes + mn * 2 / swizzle_bytes * leading;
-    return swizzled(start + along + k % 8 * swizzle_bytes + k / 8 * stride, swizzle_bytes);
-  }
-
-  u32 start, leading, stride, swizzle_bytes;
-};
-
-// Reads `count` rows from `first` on, and returns them as a count × K tile.
-Tile read_operand(float* values, Warp& warp, const Op& op, const Descriptor& from, bool mn_major, u32 first, u32 count,
-                  Element type) {
+// Reads `count` rows from `first` on, through the descriptor in register `row`.
+Tile read_operand(float* values, Warp& warp, const Op& op, u32 row, bool mn_major, u32 first, u32 count, Element type) {
+  const u64* lanes = warp.wide_row(row);
+  for (u32 lane = 1; lane < kLanes; ++lane)
+    if (lanes[lane] != lanes[0]) fail("divergence", lane, "the lanes give different matrix descriptors");
+  const MatrixDescriptor from(lanes[0], lanes[0] >> 62 ? 256 >> (lanes[0] >> 62) : 0, 0);
   const Accessor who{&warp.clock, warp.index, agent_of(warp), warp.wgmmas, kSeveralLanes, op.line, true};
-  const u32 depth = kDepthBytes / bytes_of(type);
-  Piece pieces[kMaxColumns * 2];
-  Piece* next = pieces;
-  const auto read = [&](u32 address) { std::memcpy(next++, read_shared(*warp.block, address, 16, who), 16); };
-  if (mn_major)
-    for (u32 k = 0; k < depth; ++k)
-      for (u32 mn = first; mn < first + count; mn += 8) read(from.mn_major(mn, k));
-  else
-    for (u32 mn = first; mn < first + count; ++mn)
-      for (u32 chunk = 0; chunk < 2; ++chunk) read(from.k_major(mn, chunk));
-  widen(values, pieces, count * depth, type);
-  return mn_major ? Tile{values, 1, count} : Tile{values, depth, 1};
+  return read_operand(values, *warp.block, who, from, mn_major, first, count, type);
 }
 
 void claim_registers(Warp& warp, const Op& op, u32 count) {
@@ -91,12 +53,12 @@ Mask multiply_async(Warp& warp, const Op& op, Mask active) {
       transpose(a_by_k + half * depth * 8, a + half * depth * 8, kRowsPerWarp, depth / 2);
   } else {
     const u32 first = warp.index % kWarpsPerGroup * kRowsPerWarp;
-    read_operand(op.options[7] ? a_by_k : a, warp, op, {warp, a_rows[0]}, op.options[7], first, kRowsPerWarp, a_type);
+    read_operand(op.options[7] ? a_by_k : a, warp, op, a_rows[0], op.options[7], first, kRowsPerWarp, a_type);
     if (!op.options[7]) transpose(a_by_k, a, kRowsPerWarp, depth);
   }
   if (op.options[6])
     for (u32 i = 0; i < kRowsPerWarp * depth; ++i) a_by_k[i] = -a_by_k[i];
-  const Tile b_tile = read_operand(b, warp, op, {warp, op.rows[op.rows.size() - 2]}, op.options[8], 0, n, b_type);
+  const Tile b_tile = read_operand(b, warp, op, op.rows[op.rows.size() - 2], op.options[8], 0, n, b_type);
   multiply(product, b_tile, a_by_k, n, kRowsPerWarp, depth);
 
   const u32* d = op.rows.data();

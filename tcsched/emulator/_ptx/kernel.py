@@ -5,7 +5,17 @@ import re
 from functools import lru_cache
 
 from tcsched._errors import Refused, unknown
-from tcsched.emulator._ptx import async_copies, comparisons, floats, integers, memory, moves, sync, tensor_cores
+from tcsched.emulator._ptx import (
+    async_copies,
+    comparisons,
+    floats,
+    integers,
+    memory,
+    moves,
+    sync,
+    tcgen05,
+    tensor_cores,
+)
 from tcsched.emulator._ptx.builder import MAX_OPS, Builder, Scope
 from tcsched.emulator._ptx.instruction import Decoder, Instruction, elements
 from tcsched.emulator._ptx.program import Flow, Program, Source
@@ -27,7 +37,7 @@ MAX_CALL_DEPTH = 8
 
 _DECODERS: dict[str, Decoder] = {
     name: decoder
-    for family in (integers, comparisons, moves, memory, async_copies, sync, tensor_cores)
+    for family in (integers, comparisons, moves, memory, async_copies, sync, tensor_cores, tcgen05)
     for name, decoder in family.DECODERS.items()
 }
 _module = lru_cache(maxsize=16)(read_module)
