@@ -52,7 +52,7 @@ def _generate(workload: Workload, gpu: Gpu, config: Config) -> Program:
 
 
 def _compile(program: Program, workload: Workload, gpu: Gpu, config: Config, origin: str) -> Kernel:
-    binary = compile_cuda(program.source, gpu.arch)
+    binary = compile_cuda(program.source, program.arch or gpu.arch)
     kernel = Kernel(
         workload=workload,
         gpu=gpu,

@@ -18,6 +18,7 @@ typedef struct {
   uint32_t rank;
   uint64_t dims[5], stride_bytes[5];
   uint32_t box[5];
+  uint64_t bits_to_clear; /* of its second word, which drivers up to CUDA 13.1 may get wrong on Blackwell */
 } TensorMap;
 
 /* An extent if `is_extent`, else a tensor's address, or its tensor map if there is one. */
@@ -41,6 +42,7 @@ typedef struct {
 typedef struct {
   const char* spec;
   const void* image;
+  int is_arch_specific;
   int extent_count;
   int32_t largest_extents[MAX_EXTENTS];
   int input_count;
@@ -105,14 +107,15 @@ static int check_addresses(const Kernel* kernel, const void* const* tensors, con
   return TCSCHED_OK;
 }
 
-/* Machine code runs on its own arch, and on later ones of the same major version. */
-static int check_gpu(void) {
+/* Machine code runs on its own arch, and on later ones of the same major version, unless it is for an `a` arch. */
+static int check_gpu(const Kernel* kernel) {
   enum { MAJOR = 75, MINOR = 76 };
   int device, major, minor;
   TRY(cuda.current_device(&device));
   TRY(cuda.attribute(&major, MAJOR, device));
   TRY(cuda.attribute(&minor, MINOR, device));
-  return major == CAPABILITY / 10 && minor >= CAPABILITY % 10 ? TCSCHED_OK : TCSCHED_WRONG_GPU;
+  if (major != CAPABILITY / 10 || minor < CAPABILITY % 10) return TCSCHED_WRONG_GPU;
+  return minor > CAPABILITY % 10 && kernel->is_arch_specific ? TCSCHED_WRONG_GPU : TCSCHED_OK;
 }
 
 /* A library belongs to no context, so it is loaded once for every GPU. */
@@ -131,7 +134,7 @@ static int load_kernel(Kernel* kernel) {
 static int enqueue(const Launch* launch, const void* const* tensors, const int32_t* extents, void* stream) {
   enum { MAX_DYNAMIC_SHARED_BYTES = 8, NO_INTERLEAVE = 0, ZERO_FILL = 0 };
   static const uint32_t unit_strides[5] = {1, 1, 1, 1, 1};
-  char maps[MAX_ARGUMENTS][128] __attribute__((aligned(128)));
+  uint64_t maps[MAX_ARGUMENTS][16] __attribute__((aligned(128)));
   void *parameters[MAX_ARGUMENTS], *function;
   for (int i = 0; i < launch->argument_count; ++i) {
     const Argument* argument = &launch->arguments[i];
@@ -140,6 +143,7 @@ static int enqueue(const Launch* launch, const void* const* tensors, const int32
       TRY(cuda.encode_map(maps[i], map->dtype, map->rank, (void*)tensors[argument->index], map->dims,
                           map->stride_bytes, map->box, unit_strides, NO_INTERLEAVE, map->swizzle, L2_PROMOTION,
                           ZERO_FILL));
+      maps[i][1] &= ~map->bits_to_clear;
       parameters[i] = maps[i];
     } else {
       parameters[i] = argument->is_extent ? (void*)&extents[argument->index] : (void*)&tensors[argument->index];
@@ -156,7 +160,7 @@ static int run(Kernel* kernel, const void* const* tensors, const int32_t* extent
   TRY(check_extents(kernel, extents));
   TRY(check_addresses(kernel, tensors, extents));
   TRY(start_driver());
-  TRY(check_gpu());
+  TRY(check_gpu(kernel));
   TRY(load_kernel(kernel));
   for (int i = 0; i < kernel->launch_count; ++i) TRY(enqueue(&kernel->launches[i], tensors, extents, stream));
   return TCSCHED_OK;

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable
 
 from tcsched._errors import Refused
+from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import WORKSPACE, Argument, Extent, Kernel, Launch, Pointer, TensorMap
 from tcsched._runtime.launcher import TENSOR_MAP_DTYPES, TENSOR_MAP_SWIZZLES
 from tcsched._toolchain.nvrtc import fatbin
@@ -25,7 +26,7 @@ def tables(kernel: Kernel, name: str) -> str:
     """Definitions that end in `static Kernel <name>`."""
     workload = kernel.workload
     parts = [
-        _array("const uint64_t", f"{name}_image", _words(fatbin(kernel.ptx, kernel.cubin, kernel.gpu.arch))),
+        _array("const uint64_t", f"{name}_image", _words(fatbin(kernel.ptx, kernel.cubin, kernel.arch))),
         _array("const Tensor", f"{name}_tensors", [f"{_tensor(workload, tensor)}," for tensor in tensors_of(kernel)]),
     ]
     launches = []
@@ -34,7 +35,7 @@ def tables(kernel: Kernel, name: str) -> str:
         for index, argument in enumerate(launch.args):
             map_name = f"{name}_map{number}_{index}"
             if isinstance(argument, TensorMap):
-                parts.append(f"static const TensorMap {map_name} = {_tensor_map(argument)};")
+                parts.append(f"static const TensorMap {map_name} = {_tensor_map(argument, kernel.gpu)};")
             arguments.append(f"{_argument(kernel, argument, map_name)},")
         parts.append(_array("const Argument", f"{name}_arguments{number}", arguments))
         launches.append(f"{_launch(workload, launch, f'{name}_arguments{number}')},")
@@ -42,6 +43,7 @@ def tables(kernel: Kernel, name: str) -> str:
     fields = (
         f'"{workload}"',
         f"{name}_image",
+        int(kernel.arch.endswith("a")),
         len(workload.dynamic),
         braces(_largest_extent(workload, key) for key in workload.dynamic),
         len(workload.inputs),
@@ -80,9 +82,11 @@ def _tensor(workload: Workload, tensor: TensorSpec) -> str:
     return braces([f'"{tensor.name}"', f'"{tensor.dtype}"', code, BITS[tensor.dtype], len(tensor.shape), shape])
 
 
-def _tensor_map(spec: TensorMap) -> str:
+def _tensor_map(spec: TensorMap, gpu: Gpu) -> str:
     kinds = TENSOR_MAP_DTYPES[spec.dtype], TENSOR_MAP_SWIZZLES[spec.swizzle_bytes]
-    return braces([*kinds, len(spec.dims), *map(braces, (spec.dims, spec.stride_bytes, spec.box))])
+    return braces(
+        [*kinds, len(spec.dims), *map(braces, (spec.dims, spec.stride_bytes, spec.box)), spec.bits_to_clear(gpu)]
+    )
 
 
 def _argument(kernel: Kernel, argument: Argument, map_name: str) -> str:

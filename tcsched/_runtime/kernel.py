@@ -4,11 +4,13 @@ import base64
 import dataclasses
 import hashlib
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcsched._gpus import Gpu
+from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import Size, Symbolic, bind, ceil_div
 from tcsched._workloads.spec import as_workload
@@ -20,6 +22,9 @@ Config: TypeAlias = dict[str, Any]
 
 WORKSPACE = "workspace"  # the name of the scratch tensor, which need not be cleared
 PARTIAL_SUM_BYTES = 4  # split-K keeps float32 or int32 there
+
+_LARGE_TENSOR_BYTES, _LARGE_TENSOR_BIT = 128 * 1024, 1 << 21
+_PTX_TARGET = re.compile(r"^\.target (sm_\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,16 @@ class TensorMap:
     stride_bytes: tuple[int, ...]  # of every dimension but the innermost
     box: tuple[int, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
+
+    def bits_to_clear(self, gpu: Gpu) -> int:
+        """Of the encoded map's second 64-bit word.
+
+        Up to CUDA 13.1 the driver may mark a small tensor as a large one, and Blackwell's TMA then reads past its end.
+        Later drivers clear the bit themselves. CUTLASS and Triton work around it in this way.
+        """
+        nbytes = self.dims[0] * itemsize(self.dtype)
+        nbytes += sum((dim - 1) * stride for dim, stride in zip(self.dims[1:], self.stride_bytes, strict=True))
+        return _LARGE_TENSOR_BIT if gpu.capability >= 100 and nbytes < _LARGE_TENSOR_BYTES else 0
 
 
 Argument: TypeAlias = Pointer | Extent | TensorMap
@@ -125,6 +140,12 @@ class Kernel:
     def notes(self) -> tuple[str, ...]:
         """What about this kernel bears on its numerical results."""
         return self.workload.notes(self.config)
+
+    @property
+    def arch(self) -> str:
+        """What it was compiled for: the GPU's arch, or its `a` variant, which no other arch runs."""
+        target = _PTX_TARGET.search(self.ptx)
+        return target[1] if target else self.gpu.arch
 
     @property
     def cubin_hash(self) -> str:

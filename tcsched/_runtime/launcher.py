@@ -28,11 +28,11 @@ def tensor_names(kernel: Kernel) -> list[str]:
 
 
 def require_fit(kernel: Kernel, device: LocalDevice) -> None:
-    """Machine code runs on its own arch, and on later ones of the same major version."""
+    """Machine code runs on its own arch, and on later ones of the same major version, unless it is for an `a` arch."""
     built, found = kernel.gpu.capability, device.capability
     shared_bytes = max(launch.shared_bytes for launch in kernel.launches)
-    if built // 10 != found // 10 or built > found:
-        reason = f"is for {kernel.gpu.arch}, and the {device.name} is sm_{found}"
+    if built // 10 != found // 10 or built > found or (built < found and kernel.arch.endswith("a")):
+        reason = f"is for {kernel.arch}, and the {device.name} is sm_{found}"
     elif shared_bytes > device.shared_bytes_per_block:
         reason = (
             f"needs {shared_bytes:,} bytes of shared memory, and the {device.name} "
@@ -108,7 +108,7 @@ class _Parameters:
         index = self._names.index(argument.tensor)
         if isinstance(argument, Pointer):
             return values + 8 * index
-        self._maps.append((index, _EncodedMap(argument)))
+        self._maps.append((index, _EncodedMap(argument, argument.bits_to_clear(self._kernel.gpu))))
         return self._maps[-1][1].host_address
 
     def _set_extents(self, extents: Sequence[int]) -> None:
@@ -134,7 +134,8 @@ class _Parameters:
 class _EncodedMap:
     """A CUtensorMap at `host_address`. ctypes encodes it, so we choose its alignment and convert its shape once."""
 
-    def __init__(self, spec: TensorMap) -> None:
+    def __init__(self, spec: TensorMap, bits_to_clear: int) -> None:
+        self._bits_to_clear = bits_to_clear
         storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
         self._bytes = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(storage, padding)
@@ -161,6 +162,7 @@ class _EncodedMap:
     def _encode(self, address: int) -> bytes:
         if status := _encode_tiled()(*self._before, ctypes.c_void_p(address), *self._after):
             raise error_of(status, "encoding a tensor map")
+        (ctypes.c_uint64 * 2).from_buffer(self._bytes)[1] &= ~self._bits_to_clear
         return self._bytes.raw
 
 

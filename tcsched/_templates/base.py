@@ -19,6 +19,7 @@ class Program:
     source: str
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
+    arch: str | None = None  # what to compile for, if its instructions need more than the GPU's usual arch
 
 
 class Template(ABC):

@@ -54,7 +54,10 @@ def fatbin(ptx: str, cubin: bytes, arch: str) -> bytes:
     number, text = arch.removeprefix("sm_"), ptx.encode() + b"\0"
     handle = nvfatbin.create(["-compress=false"], 1)
     try:
-        nvfatbin.add_cubin(handle, cubin, len(cubin), number.rstrip("a"), "tcsched")
+        try:  # the driver goes by this label, and must not offer an `a` arch's code to a later GPU
+            nvfatbin.add_cubin(handle, cubin, len(cubin), number, "tcsched")
+        except nvfatbin.nvFatbinError:  # an older nvFatbin wants the bare number
+            nvfatbin.add_cubin(handle, cubin, len(cubin), number.rstrip("a"), "tcsched")
         nvfatbin.add_ptx(handle, text, len(text), number, "tcsched", "")
         image = bytearray(nvfatbin.size(handle))
         nvfatbin.get(handle, image)

@@ -17,7 +17,9 @@ class DeviceCode:
         self._kernels: dict[str, Kernel] = {}
 
     def image(self, source: str) -> bytes:
-        built = self._kernels.get(source) or compile_cuda(source, self._arch)
+        if kernel := self._kernels.get(source):
+            return fatbin(kernel.ptx, kernel.cubin, kernel.arch)
+        built = compile_cuda(source, self._arch)
         return fatbin(built.ptx, built.cubin, self._arch)
 
     def module_of(self, kernel: Kernel, target: Target) -> RuntimeModule:

@@ -12,7 +12,7 @@ from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._runtime.kernel import WORKSPACE, Kernel, Pointer, TensorMap
 from tcsched._runtime.launcher import TENSOR_MAP_L2_PROMOTION, TENSOR_MAP_SWIZZLES
 from tcsched._tvm.aliases import Buffer, Expr, PrimExpr, PrimFunc, Stmt
-from tcsched._tvm.statements import require
+from tcsched._tvm.statements import clear_bits, require
 from tcsched._workloads.records import MAX_EXTENT
 
 
@@ -77,6 +77,8 @@ def _launches(kernel: Kernel, buffers: Mapping[str, Buffer], extents: Mapping[st
             if isinstance(arg, TensorMap):
                 args.append(tirx.Var("tensor_map", tvm.ir.PointerType(tirx.TensorMapType())))
                 statements += _encoded(args[-1], arg, buffers[arg.tensor].data)
+                if bits := arg.bits_to_clear(kernel.gpu):
+                    statements += clear_bits(args[-1], 1, bits)
             else:
                 args.append(buffers[arg.tensor].data if isinstance(arg, Pointer) else extents[arg.key])
         sizes = (*launch.grid_at(extents), *launch.block, launch.shared_bytes)

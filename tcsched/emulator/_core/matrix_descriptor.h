@@ -39,6 +39,7 @@ inline Tile read_operand(float* values, Block& block, const Accessor& who, const
   const u32 size = bytes_of(type), depth = kDepthBytes / size;
   Piece pieces[kMaxColumns * 2];
   Piece* next = pieces;
+  *next = {};  // the compiler cannot tell that `count` is never 0
   const auto read = [&](u32 address) { std::memcpy(next++, read_shared(block, address, 16, who), 16); };
   if (mn_major)
     for (u32 k = 0; k < depth; ++k)
