@@ -127,5 +127,12 @@ EXPORT Status cuTensorMapEncodeTiled(void* map, unsigned dtype, unsigned rank, v
     const char* broken = tcemu_encode_tensor_map(map, dtype, rank, reinterpret_cast<Address>(address), dims, strides,
                                                  box, element_strides, interleave, swizzle, l2_promotion, fill);
     require(!broken, kInvalidValue, broken);
+    // These drivers may set bit 85 for a tensor under 128 KiB, and Blackwell's TMA then strays outside it. So does the
+    // emulator's, which keeps the innermost extent there.
+    uint64_t last_line = 0;
+    for (unsigned axis = 1; axis < rank; ++axis) last_line += (dims[axis] - 1) * strides[axis - 1];
+    const bool is_small = last_line + dims[0] * 8 < 128 * 1024;  // whatever the element's size
+    if (settings().capability >= 100 && settings().driver_version <= 13010 && is_small)
+      static_cast<uint64_t*>(map)[1] |= uint64_t{1} << 21;
   });
 }
