@@ -1,0 +1,93 @@
+"""The online softmax: a row's running maximum, and the sum and the output that are kept relative to it."""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tcsched._templates.flash import floats
+from tcsched._templates.flash.plan import Plan
+from tcsched._templates.tirx.builder import KernelBuilder, select
+from tcsched._tvm.aliases import PrimExpr
+
+_LOG2_E = math.log2(math.e)
+_HUGE = 2.0**26  # up to here, rounding moves a maximum by at most 2, and so the greatest probability by a factor of 4
+
+
+class RowSoftmax:
+    """Each of a quad's lanes has the row's maximum, and its own part of the sum.
+
+    The maximum is of the scaled scores. It is in base 2 unless the plan scales the scores first: times log2(e), a mask
+    of finfo.min would overflow. It starts finite, so that a row with no keys yet never computes ∞ − ∞.
+    """
+
+    def __init__(self, kernel: KernelBuilder, plan: Plan, output: Sequence[PrimExpr]) -> None:
+        self.kernel, self.plan, self.output = kernel, plan, output
+        self.maximum = kernel.variable("row_maximum", floats.constant(float(np.finfo(np.float32).min)), "float32")
+        self.sum = kernel.variable("row_sum", 0, "float32")
+
+    def take(self, scores: Sequence[PrimExpr]) -> None:
+        """Turn a tile's scores into probabilities, in their registers."""
+        kernel = self.kernel
+        greatest = floats.across_quad(kernel, floats.maximum, functools.reduce(floats.maximum, scores))
+        if self.plan.scales_scores_first:
+            maximum = self._raise_maximum(greatest)
+            exponents = [_exponent(self.plan, score, maximum) for score in scores]
+        else:
+            factor = self._factor(floats.multiply(greatest, floats.constant(self._scale)))
+            maximum = self._raise_maximum(floats.multiply(greatest, factor))
+            factor, shift = self._factor(maximum), kernel.let("shift", -maximum)
+            exponents = [floats.fma(score, factor, shift) for score in scores]
+        for score, exponent in zip(scores, exponents, strict=True):
+            kernel.assign(score, floats.approximate(kernel, "ex2", exponent))
+        self._add(maximum, functools.reduce(floats.add, scores))
+
+    def merge(self, parts: Sequence[tuple[PrimExpr, PrimExpr, Sequence[PrimExpr]]]) -> None:
+        """Take in the maximum, the sum and the output of other blocks' keys."""
+        kernel = self.kernel
+        maximum = self._raise_maximum(functools.reduce(floats.maximum, (part[0] for part in parts)))
+        self._add(maximum, floats.constant(0))
+        for own_maximum, own_sum, own_output in parts:
+            weight = floats.approximate(kernel, "ex2", _exponent(self.plan, own_maximum, maximum))
+            for register, value in zip((self.sum, *self.output), (own_sum, *own_output), strict=True):
+                kernel.assign(register, floats.fma(value, weight, register))
+
+    def normalized(self, whole_sum: PrimExpr) -> list[PrimExpr]:
+        """A row with no keys has a sum and an output of zero, which would give NaN."""
+        factor = floats.approximate(self.kernel, "rcp", whole_sum)
+        if self.plan.workload.empty_rows == "zero":
+            factor = self.kernel.let("factor", select(whole_sum == 0, 0, factor, "float32"))
+        return [self.kernel.let("result", floats.multiply(value, factor)) for value in self.output]
+
+    @property
+    def _scale(self) -> float:
+        return float(np.float32(self.plan.workload.score_scale * _LOG2_E))
+
+    def _factor(self, maximum: PrimExpr) -> PrimExpr:
+        """What a row's scores are multiplied by.
+
+        An FMA does not round score × scale, so the greatest score's exponent is its maximum's rounding error, which
+        for a huge one overflows. Such a row takes the next power of two, whose products are exact. That moves only
+        scores within a few ulps of the greatest, and saves every other row a subtraction for each score.
+        """
+        exact = floats.constant(2.0 ** math.ceil(math.log2(self._scale)))
+        is_huge = floats.absolute(maximum) > _HUGE
+        return self.kernel.let("factor", select(is_huge, exact, floats.constant(self._scale), "float32"))
+
+    def _raise_maximum(self, candidate: PrimExpr) -> PrimExpr:
+        return self.kernel.let("maximum", floats.maximum(self.maximum, candidate))
+
+    def _add(self, maximum: PrimExpr, to_sum: PrimExpr) -> None:
+        """Bring what has been accumulated to the new maximum."""
+        kernel = self.kernel
+        decay = floats.approximate(kernel, "ex2", _exponent(self.plan, self.maximum, maximum))
+        kernel.assign(self.maximum, maximum)
+        kernel.assign(self.sum, floats.fma(self.sum, decay, to_sum))
+        for register in self.output:
+            kernel.assign(register, floats.multiply(register, decay))
+
+
+def _exponent(plan: Plan, value: PrimExpr, maximum: PrimExpr) -> PrimExpr:
+    difference = floats.subtract(value, maximum)
+    return floats.multiply(difference, floats.constant(_LOG2_E)) if plan.scales_scores_first else difference
