@@ -48,12 +48,16 @@ def pipes_of(
     accumulators = warps * occupancy.warp_tile.prod(axis=0)
     tensor = accumulators * k_bytes / kernels.itemsize / macs_per_cycle
     tensor = tensor * np.where(kernels.is_async.all(axis=0), 1, p.register_pipeline_cost)
+    # A block's warps compute A at much the same time, and their MMAs wait for it.
+    computing = kernels.tile[0] * kernels.block_k / WARP * kernels.a_instructions
+    tensor = tensor + computing / SCHEDULERS
 
     # Each warp reads its own fragments, while an MMA that reads shared memory reads B once for all its rows.
     mma_rows = np.maximum(kernels.shared_mma_rows, 1)
     mma_lines = np.ceil(kernels.tile[0] / mma_rows) * (mma_rows + kernels.tile[1])
-    read = np.where(loads_fragments, warps * occupancy.warp_tile.sum(axis=0), mma_lines) * k_bytes
-    written = kernels.tile * kernels.block_k * kernels.itemsize
+    lines = occupancy.warp_tile * kernels.is_loaded
+    read = np.where(loads_fragments, warps * lines.sum(axis=0), mma_lines) * k_bytes
+    written = kernels.is_loaded * kernels.tile * kernels.block_k * kernels.itemsize
     moved = read * kernels.fragment_passes * p.shared_read_cost + written.sum(axis=0) * p.shared_write_cost
     spills = 2 * warps * occupancy.spilled * slices  # a store and a load of a warp's register, for each slice of K
     shared = moved / _shared_bytes_per_cycle(gpu) + spills * p.register_copy_cycles
@@ -65,8 +69,8 @@ def pipes_of(
     copy = copies * np.where(kernels.is_async, p.async_copy_cycles, through_registers)
 
     per_copy = p.copy_instructions * (2 - kernels.is_async) + p.gather_instructions * kernels.is_gathered
-    fragment_loads = warps * (occupancy.warp_tile / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
-    multiplies = (accumulators / _OUTPUTS_OF_AN_MMA + fragment_loads) * slices * loads_fragments
+    fragment_loads = warps * (lines / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
+    multiplies = (accumulators / _OUTPUTS_OF_AN_MMA + fragment_loads) * slices * loads_fragments + computing
     instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
 
     port = traffic.loaded / (kernels.blocks * kernels.steps) / _PORT_BYTES_PER_CYCLE

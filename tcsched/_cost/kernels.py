@@ -23,6 +23,7 @@ class Kernels:
     output_bytes: np.ndarray  # of one output
     residual_bytes: np.ndarray  # that the epilogue reads for one output
     output_instructions: np.ndarray  # spent on one output
+    a_instructions: np.ndarray  # spent on one element of A, if warps compute it in registers; 0 if it is loaded
 
     tile: np.ndarray  # pair
     block_k: np.ndarray
@@ -71,6 +72,11 @@ class Kernels:
     @functools.cached_property
     def outputs(self) -> np.ndarray:
         return self.batch * self.extent.prod(axis=0)
+
+    @functools.cached_property
+    def is_loaded(self) -> np.ndarray:
+        """A pair: 1 if the operand comes from memory."""
+        return np.stack([self.a_instructions == 0, np.ones(len(self))])
 
     @functools.cached_property
     def tiles_ahead(self) -> np.ndarray:

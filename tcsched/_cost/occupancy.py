@@ -12,6 +12,7 @@ SCHEDULERS = 4  # in an SM, each with its own tensor core
 _REGISTER_BYTES = 4
 _REGISTER_GRANULE = 8
 _LOOP_REGISTERS = 28
+_STREAMED_FRAGMENT_REGISTERS = 8  # where A is computed, B is loaded a fragment or two at a time
 INSTRUCTION_K_BYTES = 32
 
 
@@ -29,7 +30,10 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
 
     accumulator = warp_tile.prod(axis=0) * kernels.accumulator_bytes / (WARP * _REGISTER_BYTES)
     fragments = warp_tile.sum(axis=0) * INSTRUCTION_K_BYTES / (WARP * _REGISTER_BYTES) * (kernels.shared_mma_rows == 0)
-    copied_bytes = kernels.tile * kernels.block_k * kernels.itemsize / threads * (1 - kernels.has_producer)
+    fragments = np.where(kernels.is_loaded[0], fragments, _STREAMED_FRAGMENT_REGISTERS)
+    copied_bytes = (
+        kernels.is_loaded * kernels.tile * kernels.block_k * kernels.itemsize / threads * (1 - kernels.has_producer)
+    )
     loads = copied_bytes / kernels.vector_bytes
     held = ((1 - kernels.is_async) * np.maximum(copied_bytes / _REGISTER_BYTES, loads)).sum(axis=0)
     addresses = loads * (0.5 + 2 * kernels.is_gathered)

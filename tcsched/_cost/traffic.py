@@ -25,7 +25,7 @@ class Traffic:
 def traffic_of(kernels: Kernels, gpu: Gpu, resident_blocks: np.ndarray, parameters: Parameters) -> Traffic:
     tiles = kernels.tiles
     # Each operand is read once for each of the other's tiles. A ragged edge is masked, so it is never fetched.
-    requested = kernels.batch * kernels.extent * kernels.depth * kernels.itemsize * tiles[::-1]
+    requested = kernels.is_loaded * kernels.batch * kernels.extent * kernels.depth * kernels.itemsize * tiles[::-1]
     # L1 serves the rest of a sector to the narrow loads that follow, so those waste less than their width suggests.
     sector_waste = np.sqrt(np.maximum(_SECTOR_BYTES / kernels.run_bytes, 1))
     extra_requests = 1 / np.maximum(kernels.run_bytes, _SECTOR_BYTES) - 1 / LINE_BYTES

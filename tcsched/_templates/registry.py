@@ -2,6 +2,7 @@
 
 from tcsched._errors import IllegalConfig, unknown
 from tcsched._templates.base import Template
+from tcsched._templates.flash.rules import FlashTemplate
 from tcsched._templates.mma.rules import MmaTemplate
 from tcsched._templates.wgmma.rules import WgmmaTemplate
 from tcsched._templates.wmma.rules import WmmaTemplate
@@ -10,7 +11,8 @@ from tcsched._workloads.records import Workload
 _WGMMA, _MMA, _WMMA = WgmmaTemplate(), MmaTemplate(), WmmaTemplate()
 
 TEMPLATES: dict[str, Template] = {
-    template.name: template for template in sorted([_WGMMA, _MMA, _WMMA], key=lambda template: -template.priority)
+    template.name: template
+    for template in sorted([_WGMMA, _MMA, FlashTemplate(), _WMMA], key=lambda template: -template.priority)
 }
 # The one that is an `s_tir.Schedule`, which plain `tvm.compile` can build.
 TOPI_TEMPLATE = _WMMA

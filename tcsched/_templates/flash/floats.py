@@ -38,6 +38,14 @@ def to_halves(kernel: KernelBuilder, values: Sequence[PrimExpr]) -> list[PrimExp
     return words
 
 
+def from_halves(kernel: KernelBuilder, words: Sequence[PrimExpr], count: int) -> list[PrimExpr]:
+    values = kernel.registers("widened", count, "float32")
+    for index, value in enumerate(values):
+        half = (words[index // 2] >> typed(index % 2 * 16, "uint32")).astype("uint16")
+        ptx.instruction(kernel, "cvt.f32.f16 {value}, {half};", value=ptx.Written(value), half=half, pure=True)
+    return values
+
+
 def across_quad(kernel: KernelBuilder, combine: Callable[..., PrimExpr], value: PrimExpr) -> PrimExpr:
     """The values of the four lanes that share a row, combined. Each lane gets the same bits."""
     for bit in (1, 2):

@@ -75,4 +75,6 @@ class Masks:
     def _values(self, words: Sequence[PrimExpr], count: int) -> list[PrimExpr]:
         if self.workload.mask == "bool":
             return [(words[i // 4] & typed(0xFF << i % 4 * 8, "uint32")) != typed(0, "uint32") for i in range(count)]
-        return [value.astype("float32") for value in ptx.unpack(words, self.workload.mask, count)]
+        if self.workload.mask == "float16":
+            return floats.from_halves(self.kernel, words, count)
+        return ptx.unpack(words, "float32", count)

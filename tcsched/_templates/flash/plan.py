@@ -70,7 +70,9 @@ class Plan:
         workload = self.workload
         if not workload.mask or "k" not in workload.mask_axes:
             return 1
-        return math.gcd(known_factor(workload.size("seq_kv")), CHUNK_BYTES // itemsize(workload.mask), self.block_n // 4)
+        return math.gcd(
+            known_factor(workload.size("seq_kv")), CHUNK_BYTES // itemsize(workload.mask), self.block_n // 4
+        )
 
     @property
     def scales_scores_first(self) -> bool:

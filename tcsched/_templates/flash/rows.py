@@ -56,7 +56,9 @@ class BlockRows:
     def head_and_query(self, row: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         """Of a row of the tile. Those past the edge repeat the last, so only their stores need a predicate."""
         row, group = self._first + row, self.plan.workload.group
-        query, in_group = divide(self.kernel.let("row", minimum(row, self._rows - 1) if self._is_ragged else row), group)
+        query, in_group = divide(
+            self.kernel.let("row", minimum(row, self._rows - 1) if self._is_ragged else row), group
+        )
         return self.kv_head * group + in_group, query
 
     def visible_keys(self, row: PrimExpr) -> PrimExpr:
@@ -70,11 +72,15 @@ class BlockRows:
     def offset(self, strides: tuple[Size, ...], head: PrimExpr, position: PrimExpr) -> PrimExpr:
         """In elements and in 64 bits, in the block's batch."""
         pairs = zip((self.batch, head, position), strides, strict=True)
-        return total([cast(index, "int64") * bind(stride, self.kernel.wide_extents) for index, stride in pairs if stride])
+        return total(
+            [cast(index, "int64") * bind(stride, self.kernel.wide_extents) for index, stride in pairs if stride]
+        )
 
     def address(self, operand: Operand, head: PrimExpr, position: PrimExpr) -> PrimExpr:
         """Of a row of Q, K or V."""
-        return self.kernel.address_of(operand.name) + 2 * (self.offset(operand.strides, head, position) + operand.offset)
+        return self.kernel.address_of(operand.name) + 2 * (
+            self.offset(operand.strides, head, position) + operand.offset
+        )
 
 
 def _clamp(value: PrimExpr, low: PrimExpr, high: PrimExpr) -> PrimExpr:

@@ -62,6 +62,7 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         output_bytes=each(itemsize(workload.out)),
         residual_bytes=each(itemsize(workload.out) * residuals),
         output_instructions=each(sum(step.kind.instructions for step in workload.epilogue)),
+        a_instructions=each(0),
         tile=tile,
         block_k=block_k,
         warps=warps,
