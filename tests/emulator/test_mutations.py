@@ -11,6 +11,7 @@ import pytest
 
 import tcsched
 from tcsched._runtime.emulated import emulate
+from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched.emulator import KernelFault
 from tests.emulator.mutants import mutants, next_uses_of_shared_memory
@@ -20,7 +21,16 @@ WARPGROUPS = {"block_m": 128, "block_n": 64, "warps_m": 8, "stages": 2, "split_k
 # The last tile of each dimension is nearly empty, so that bounds matter, and K takes every stage more than once.
 DENSE = "dense:m=33,n=40,k=200,epilogue=bias"
 CONV = "conv2d:n=1,h=3,w=11,ci=24,co=40,kernel=3,pad=1"
+ATTENTION = "attention:b=1,heads=2,kv_heads=1,seq_q=17,seq_kv=81,head_dim=24"
+FLASH = {"template": "flash", "block_m": 32, "block_n": 16, "warps": 2, "split_k": 1}
 CASES = {
+    "flash": (ATTENTION + ",mask=bool", "a100", {**FLASH, "stages": 3}),
+    "flash with one stage, causal": (
+        "attention:b=1,heads=1,seq_q=33,seq_kv=81,head_dim=24,causal=bottom_right",
+        "a100",
+        {**FLASH, "stages": 1},
+    ),
+    "flash with split keys": (ATTENTION, "a100", {**FLASH, "stages": 2, "split_k": 2}),
     "wmma with cp.async": (DENSE, "a100", {"template": "wmma", **WARPS}),
     "wmma through registers": (CONV, "t4", {"template": "wmma", **WARPS, "stages": 2}),
     "mma": (DENSE, "a100", {"template": "mma", **WARPS}),
@@ -100,5 +110,4 @@ def test_each_mutant_is_caught_or_harmless(case):
 
 
 def test_every_template_has_a_case():
-    offered = {config["template"] for gpu in ("t4", "h100") for config in tcsched.space("dense:m=64,n=64,k=64", gpu)}
-    assert offered == {config["template"] for _, _, config in CASES.values()}
+    assert set(TEMPLATES) == {config["template"] for _, _, config in CASES.values()}

@@ -76,12 +76,15 @@ class _Block:
 
     def _take_tile(self, tile: PrimExpr, at_edge: bool) -> None:
         kernel, plan, has_one_stage = self.kernel, self.plan, self.plan.stages == 1
+        is_last = plan.has_one_key_tile or (at_edge and not plan.workload.causal)
         self._await_copies()
-        self._request(self.filling, k=not has_one_stage, v=True)
+        if has_one_stage or not is_last:
+            self._request(self.filling, k=not has_one_stage, v=True)
         scores = self.matmuls.scores(self.shared + self.reading)
         if has_one_stage:
             self._await_copies()
-            self._request(self.filling, k=True, v=False)
+            if not is_last:
+                self._request(self.filling, k=True, v=False)
         rows = self._by_row(scores)
         self.masks.apply(rows, tile, at_edge=at_edge)
         for down, row in rows.items():

@@ -45,7 +45,7 @@ class _TileCopy:
 def request_queries(rows: BlockRows, q: Operand, tile: PrimExpr) -> None:
     copy = _TileCopy(rows.kernel, rows.plan.block_m, q.width)
     for down in copy.downs:
-        source = rows.address(q, *rows.head_and_query(copy.line + down)) + cast(copy.byte, "int64")
+        source = rows.address(q, *rows.source_of(copy.line + down)) + cast(copy.byte, "int64")
         copy.request(tile, down, rows.kernel.let("q_source", source))
 
 

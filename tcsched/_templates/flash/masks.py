@@ -56,7 +56,7 @@ class Masks:
     def _row_address(self, rows: BlockRows, down: int) -> PrimExpr:
         shape = self.workload.inputs[3].shape
         strides = tuple(0 if shape[axis] == 1 else product(shape[axis + 1 :]) for axis in range(3))
-        offset = rows.offset(strides, *rows.head_and_query(rows.lane_row(down)))
+        offset = rows.offset(strides, *rows.source_of(rows.lane_row(down)))
         return self.kernel.let("mask_row", self.kernel.address_of("mask") + offset * itemsize(self.workload.mask))
 
     def _load(self, row: PrimExpr, first_key: PrimExpr, at_edge: bool) -> Sequence[PrimExpr]:

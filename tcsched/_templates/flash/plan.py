@@ -60,6 +60,10 @@ class Plan:
         return ceil_div(self.workload.seq_kv, self.block_n)
 
     @property
+    def has_one_key_tile(self) -> bool:
+        return self.key_tiles == 1 and "seq_kv" not in self.workload.dynamic
+
+    @property
     def has_ragged_keys(self) -> bool:
         """Whether a row may end within a tile of keys."""
         return bool(self.workload.causal) or known_factor(self.workload.size("seq_kv")) % self.block_n != 0

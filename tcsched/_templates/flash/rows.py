@@ -54,19 +54,20 @@ class BlockRows:
         return self._first + row < self._rows if self._is_ragged else True
 
     def head_and_query(self, row: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-        """Of a row of the tile. Those past the edge repeat the last, so only their stores need a predicate."""
-        row, group = self._first + row, self.plan.workload.group
-        query, in_group = divide(
-            self.kernel.let("row", minimum(row, self._rows - 1) if self._is_ragged else row), group
-        )
+        group = self.plan.workload.group
+        query, in_group = divide(self.kernel.let("row", self._first + row), group)
         return self.kv_head * group + in_group, query
+
+    def source_of(self, row: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        """The head and query that a row reads. Rows past the edge repeat the last, so only stores need a predicate."""
+        return self.head_and_query(minimum(row, self._rows - 1 - self._first) if self._is_ragged else row)
 
     def visible_keys(self, row: PrimExpr) -> PrimExpr:
         workload = self.plan.workload
         queries, keys = (self.kernel.size(workload.size(key)) for key in ("seq_q", "seq_kv"))
         if not workload.causal:
             return keys
-        diagonal = self.head_and_query(row)[1] + (keys - queries if workload.causal == BOTTOM_RIGHT else 0)
+        diagonal = self.source_of(row)[1] + (keys - queries if workload.causal == BOTTOM_RIGHT else 0)
         return self.kernel.let("visible_keys", _clamp(diagonal + 1, 0, keys))
 
     def offset(self, strides: tuple[Size, ...], head: PrimExpr, position: PrimExpr) -> PrimExpr:
