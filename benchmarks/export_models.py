@@ -124,6 +124,15 @@ def _export_onnx(dtype: str, batch: int, path: Path) -> None:
     )
 
 
+def _export_untrained(name: str, path: Path) -> None:
+    import torch
+
+    from benchmarks.untrained import network
+
+    model, side = network(name)
+    torch.export.save(torch.export.export(model.half(), (torch.zeros(1, 3, side, side).half(),)), path)
+
+
 def _quantize(form: str, path: Path) -> None:
     from onnxruntime import quantization
 
@@ -166,6 +175,10 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "resnet50_qoperator.onnx": functools.partial(_quantize, "QOperator"),
     "resnet50_float16_b1.pt2": functools.partial(_export_program, RESNET, "float16", 1),
     "resnet50_float16_b8.pt2": functools.partial(_export_program, RESNET, "float16", 8),
+    **{
+        f"{name}_float16_b1.pt2": functools.partial(_export_untrained, name)
+        for name in ("mobilenetv2", "convnext", "unet")
+    },
     "vit_float16_b1.pt2": functools.partial(_export_program, VIT, "float16", 1),
     "vit_float32_b1.pt2": functools.partial(_export_program, VIT, "float32", 1),
 }

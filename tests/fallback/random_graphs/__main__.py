@@ -1,7 +1,7 @@
 """Checks a range of random graphs, and counts the schedules that they reach.
 
-    python -m tests.fallback.random_graphs 0 2000
-    python -m tests.fallback.random_graphs 137      # one graph, cut down to the part that fails
+python -m tests.fallback.random_graphs 0 2000
+python -m tests.fallback.random_graphs 137      # one graph, cut down to the part that fails
 """
 
 import argparse
@@ -24,7 +24,9 @@ def main():
         total.take_in(outcome)
         for seed, failure in outcome.failures.items():
             print(f"seed {seed}: {failure if args.stop else smallest_failure(seed)}", flush=True)
-        print(f"up to {batch[-1]}: {len(total.failures)} failed, {time.process_time():.0f} s", file=sys.stderr, flush=True)
+        print(
+            f"up to {batch[-1]}: {len(total.failures)} failed, {time.process_time():.0f} s", file=sys.stderr, flush=True
+        )
     for name, count in sorted(total.counts.items()):
         print(f"{count:>12,}  {name}")
     print(f"{len(total.failures)} of {len(seeds)} graphs failed")

@@ -157,7 +157,9 @@ def contracted(function, a, b, terms, ulps=1):
         return function(in_a.double(), in_b.double()) > 0 if in_a.any() and in_b.any() else False
 
     may_be_zero = [(x.value.abs() <= x.error) & (x.error > 0) for x in (a, b)]
-    undecided = (magnitude > np.finfo("float32").max) | meet(a.undecided, b.error >= 0) | meet(a.error >= 0, b.undecided)
+    undecided = (
+        (magnitude > np.finfo("float32").max) | meet(a.undecided, b.error >= 0) | meet(a.error >= 0, b.undecided)
+    )
     undecided |= meet(a.value.isinf(), may_be_zero[1]) | meet(may_be_zero[0], b.value.isinf())
     return _settled(function(a.value, b.value), error, undecided)
 

@@ -25,7 +25,7 @@ class Outcome:
 
 
 def check(seeds, outputs=None):
-    """Several graphs share a library, which saves most of the time. If it cannot be built or run, each is tried alone."""
+    """Several graphs share a library, which saves time. If it cannot be built or run, each is tried alone."""
     mod, graphs = generate(seeds, outputs)
     try:
         with tempfile.TemporaryDirectory() as folder:

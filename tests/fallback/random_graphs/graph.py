@@ -81,7 +81,8 @@ class RandomGraph:
             if len(self.axes) < 2 and self.chance(self.dynamic_share):
                 dims[axis] = tvm.tirx.Var(f"n{self.seed}_{len(self.axes)}", "int64")
                 # The second run changes whether the extent is aligned.
-                self.axes[dims[axis]] = (size, size + self.choice(1, 3) if size % 4 == 0 else size + -size % 8)
+                may_align = size % 4 and (size > 8 or math.prod(sizes) < 1000)
+                self.axes[dims[axis]] = (size, size + (-size % 8 if may_align else 1))
         return dims
 
     def sizes_of(self, dims, run=0):

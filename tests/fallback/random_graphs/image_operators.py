@@ -103,7 +103,9 @@ def group_norm(g, x):
     weights = [g.weight([channels], x.dtype) for _ in range(2)]
     evaluate = functools.partial(references.group_norm, groups=groups)
     if groups == channels:
-        return g.add("instance_norm", lambda *args: nn.instance_norm(*args, 1, axes, references.EPSILON), evaluate, x, *weights)
+        return g.add(
+            "instance_norm", lambda *args: nn.instance_norm(*args, 1, axes, references.EPSILON), evaluate, x, *weights
+        )
 
     def build(layout, *args):
         spatial = [axis for axis, letter in enumerate(layout) if letter not in "NC"]
@@ -117,8 +119,13 @@ def upsample(g, x):
     sizes = [2 * dim for dim in x.dims[2:]]
     if g.chance(0.5):
         # As the importers write it.
-        axes = {2 + axis: Sampling(size, lambda at, old, new: (at + 0.5) * old / new - 0.5) for axis, size in enumerate(sizes)}
-        return g.add("linear_resize", lambda x: resize(g.builder, x, axes, Filter("linear")), references.doubled_bilinearly, x)
+        axes = {
+            2 + axis: Sampling(size, lambda at, old, new: (at + 0.5) * old / new - 0.5)
+            for axis, size in enumerate(sizes)
+        }
+        return g.add(
+            "linear_resize", lambda x: resize(g.builder, x, axes, Filter("linear")), references.doubled_bilinearly, x
+        )
 
     def build(layout, x):
         modes = {"coordinate_transformation_mode": "asymmetric", "rounding_method": "floor"}

@@ -76,7 +76,9 @@ def _mask(g, x):
         return g.add("isnan", op.isnan, lambda x: bounds.decided(monotonic(torch.isnan, x)), x)
     name = g.choice(*_COMPARISONS)
     compare = _exactly(_COMPARISONS[name])
-    return g.add(name, getattr(op, name), lambda *pair: bounds.decided(compare(*pair)), x, g.broadcasting_to(x, x.dtype))
+    return g.add(
+        name, getattr(op, name), lambda *pair: bounds.decided(compare(*pair)), x, g.broadcasting_to(x, x.dtype)
+    )
 
 
 def where(g, x):
