@@ -11,6 +11,7 @@ _FUNCTIONS = {
     "build": "_api",
     "space": "_api",
     "compile": "_model.compile",
+    "load": "_model.serve.model",
     "pipeline": "_model.pipeline",
     "tune": "_tune",
     "dense": "_operators.functions",

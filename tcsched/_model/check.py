@@ -8,7 +8,7 @@ import tvm
 
 from tcsched._graph.exprs import dtype_of, is_float, op_name
 from tcsched._graph.rewrite import Graph, as_dataflow, inspect
-from tcsched._model.manifest import Input, Manifest
+from tcsched._model.manifest import Manifest, TensorInfo
 from tcsched._relax.transform.bfloat16 import WIDENED_FROM
 from tcsched._tvm.aliases import Expr
 
@@ -53,9 +53,9 @@ def sample_inputs(manifest: Manifest) -> dict[str, np.ndarray]:
     return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
 
 
-def _sample(wanted: Input, sizes: dict[Any, int], generator: np.random.Generator) -> np.ndarray:
+def _sample(wanted: TensorInfo, sizes: dict[Any, int], generator: np.random.Generator) -> np.ndarray:
     shape = [axis if isinstance(axis, int) else sizes.get(axis, 1) for axis in wanted.shape or ()]
-    if "float" in wanted.dtype:
+    if "float" in str(wanted.dtype):
         return np.asarray(generator.standard_normal(shape)).astype(wanted.dtype)
     if wanted.dtype in ("int8", "uint8"):
         return np.asarray(generator.integers(0, 256, shape)).astype(wanted.dtype)

@@ -18,11 +18,12 @@ from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._model.check import compare, sample_inputs, tolerance_for
 from tcsched._model.hosts import host_target, linker_for, resolve_host
-from tcsched._model.manifest import read_manifest
+from tcsched._model.manifest import read_manifest, with_checksum
 from tcsched._model.pipeline import lower_model
 from tcsched._model.references import reference_outputs, require_reference
 from tcsched._model.report import summarise
-from tcsched._model.run import checked_inputs, run_model, why_no_gpu
+from tcsched._model.run import checked_inputs, run_model
+from tcsched._model.serve.model import Model, load, why_no_gpu
 from tcsched._tvm.library import export_library
 
 PathLike = str | os.PathLike[str]
@@ -34,10 +35,16 @@ class CompiledModel:
 
     path: Path
     report: dict[str, Any] = dataclasses.field(repr=False)
+    _loaded: dict[str, Model] = dataclasses.field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def __call__(self, inputs: Mapping[str, np.ndarray], *, device: str = "gpu") -> dict[str, np.ndarray]:
-        """Load the library and run it once, on "gpu" or "emulator". Inputs and outputs go by the model's own names."""
-        return run_model(self.path, inputs, device).outputs
+    def __call__(self, inputs: Mapping[str, Any], *, device: str = "gpu") -> dict[str, Any]:
+        """Run it through `tcsched.load`, which the first call on each device does."""
+        if device not in self._loaded:
+            self._loaded.setdefault(device, load(self.path, device))
+        return self._loaded[device](inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModel, (self.path, self.report)
 
 
 class Disagreement(Failed):
@@ -85,7 +92,7 @@ def compile(
         try:
             lowered, compilation = lower_model(mod, gpu, target, log)
             executable = relax.build(lowered, target, relax_pipeline=None)
-            export_library(executable, temporary, target, compilation.device_code.image, linker)
+            export_library(executable, temporary, target, compilation.device_code.image, linker, with_checksum)
         except TcschedError:
             raise
         except CONVERSION_ERRORS as error:

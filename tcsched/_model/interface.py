@@ -1,6 +1,9 @@
 """Writing a model's inputs and outputs into its manifest."""
 
 import platform
+import re
+from collections.abc import Iterator
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -9,7 +12,7 @@ from tcsched._frontend.signature import INPUT_NAMES, OUTPUT_NAMES
 from tcsched._gpus import Gpu
 from tcsched._graph.exprs import dtype_of, shape_of
 from tcsched._model import manifest
-from tcsched._relax.partition.dynamic import AxisRanges
+from tcsched._relax.partition.dynamic import AxisRanges, axis_names
 from tcsched._tvm.aliases import Dim, Target
 from tcsched._version import VERSION
 
@@ -25,13 +28,45 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
         arch=gpu.arch,
         machine=triple.partition("-")[0] or platform.machine(),
         inputs=[
-            manifest.Input(str(name), dtype_of(param), None if shape is None else list(map(_plain, shape)))
+            manifest.TensorInfo(str(name), dtype_of(param), None if shape is None else tuple(map(_plain, shape)))
             for name, param, shape in zip(names, main.params, shapes, strict=False)
         ],
-        outputs=list(map(str, mod.attrs.get(OUTPUT_NAMES, []))),
+        outputs=_outputs(mod, axes),
         axes={_shown(axis): [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)},
         versions={"tcsched": VERSION, "tvm": tvm.__version__},
     )
+
+
+def _outputs(mod: tvm.IRModule, axes: set[str]) -> list[manifest.TensorInfo]:
+    types = list(_leaves(mod["main"].ret_ty))
+    names = list(map(str, mod.attrs.get(OUTPUT_NAMES, [])))
+    if len(names) != len(types):
+        names = [f"output_{index}" for index in range(len(types))]
+    return [_output(name, kind, axes) for name, kind in zip(names, types, strict=True)]
+
+
+def _leaves(kind: Any) -> Iterator[Any]:
+    if isinstance(kind, relax.TupleType):
+        for field in kind.fields:
+            yield from _leaves(field)
+    else:
+        yield kind
+
+
+def _output(name: str, kind: Any, axes: set[str]) -> manifest.TensorInfo:
+    if not isinstance(kind, relax.TensorType):
+        return manifest.TensorInfo(name, None, None)
+    result = relax.Var(name, kind)
+    if (shape := shape_of(result)) is None:
+        return manifest.TensorInfo(name, dtype_of(result), None if kind.ndim < 0 else (None,) * kind.ndim)
+    return manifest.TensorInfo(name, dtype_of(result), tuple(_expression(dim, axes) for dim in shape))
+
+
+def _expression(dim: Dim, axes: set[str]) -> int | str | None:
+    """An output's extent in terms of the inputs' axes. None if it depends on their values."""
+    if isinstance(dim, int) or not axis_names(dim) <= axes:
+        return dim if isinstance(dim, int) else None
+    return re.sub(r"T\.int64\((-?\d+)\)|\bT\.|\baxis_", lambda match: match[1] or "", str(dim))
 
 
 def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModule:

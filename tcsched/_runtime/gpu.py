@@ -67,6 +67,21 @@ class Device:
         with self.current():
             checked(self.cuda.cuMemsetD8Async(address, byte, nbytes, self.stream), "filling GPU memory")
 
+    def capture(self, stream: int, enqueue: Callable[[], object]) -> Any:
+        """What `enqueue` puts on `stream`, as an executable CUDA graph. None of it has run. The caller destroys it."""
+        cuda = self.cuda
+        mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        checked(cuda.cuStreamBeginCapture(stream, mode), "starting a graph")
+        try:
+            enqueue()
+        finally:
+            ended = cuda.cuStreamEndCapture(stream)
+        graph = checked(ended, "capturing a graph")
+        try:
+            return checked(cuda.cuGraphInstantiate(graph, 0), "building a graph")
+        finally:
+            cuda.cuGraphDestroy(graph)
+
     def synchronize(self, stream: int | None = None) -> None:
         """Waits for our stream, or the given one. This is where a kernel's fault shows."""
         with self.current():

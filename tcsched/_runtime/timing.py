@@ -40,20 +40,11 @@ class Timing:
 @contextlib.contextmanager
 def captured(device: Device, calls: Sequence[Call]) -> Iterator[Call]:
     """A call that replays `calls` as one CUDA graph."""
-    cuda, stream = device.cuda, device.stream
-    mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-    with contextlib.ExitStack() as held:
-        checked(cuda.cuStreamBeginCapture(stream, mode), "starting a graph")
-        try:
-            for call in calls:
-                call()
-        finally:
-            ended = cuda.cuStreamEndCapture(stream)
-        graph = checked(ended, "capturing a graph")
-        held.callback(cuda.cuGraphDestroy, graph)
-        runnable = checked(cuda.cuGraphInstantiate(graph, 0), "building a graph")
-        held.callback(cuda.cuGraphExecDestroy, runnable)
-        yield lambda: checked(cuda.cuGraphLaunch(runnable, stream), "replaying a graph")
+    runnable = device.capture(device.stream, lambda: [call() for call in calls])
+    try:
+        yield lambda: checked(device.cuda.cuGraphLaunch(runnable, device.stream), "replaying a graph")
+    finally:
+        device.cuda.cuGraphExecDestroy(runnable)
 
 
 def time_calls(

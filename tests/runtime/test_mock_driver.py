@@ -77,7 +77,6 @@ def child_breaks_rules(cubin, hopper_fatbin):
     stream = device.stream
     cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
     checked(launch(cuda, function, address, shared_bytes=49153, stream=stream), "capturing")
-    assert status_of(cuda.cuMemAlloc(4)) == status_of(cuda.cuStreamSynchronize(stream)) == "STREAM_CAPTURE_UNSUPPORTED"
     graph = checked(cuda.cuStreamEndCapture(stream), "capturing")
     assert not launch_counts()
     cuda.cuGraphLaunch(checked(cuda.cuGraphInstantiate(graph, 0), "building"), stream)

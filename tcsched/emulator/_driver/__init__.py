@@ -3,7 +3,19 @@
 It takes over a process's CUDA, so it only ever runs in a child. It says so on standard error, and gives no times.
 """
 
-from tcsched.emulator._driver.child import call_on_mock_driver
-from tcsched.emulator._driver.environment import launch_counts, mock_driver_environment, run_on_mock_driver
+from tcsched.emulator._driver.child import MockProcess, call_on_mock_driver
+from tcsched.emulator._driver.environment import (
+    driver_counts,
+    launch_counts,
+    mock_driver_environment,
+    run_on_mock_driver,
+)
 
-__all__ = ["call_on_mock_driver", "launch_counts", "mock_driver_environment", "run_on_mock_driver"]
+__all__ = [
+    "MockProcess",
+    "call_on_mock_driver",
+    "driver_counts",
+    "launch_counts",
+    "mock_driver_environment",
+    "run_on_mock_driver",
+]

@@ -17,11 +17,12 @@ FOLDER = Path(__file__).resolve().parent
 
 
 def mock_driver_environment(
-    gpu: Any, *, checks: bool = True, execute: bool = True, driver_version: int = OLDEST_DRIVER
+    gpu: Any, *, checks: bool = True, execute: bool = True, defer: bool = False, driver_version: int = OLDEST_DRIVER
 ) -> dict[str, str]:
     """This process's environment, changed so that a child finds the mock driver, emulating `gpu`.
 
     Without `checks` it does not look for races. Without `execute` it checks and counts launches, but runs none.
+    With `defer`, work waits until something synchronizes with it, so that a missing wait gives a wrong result.
     """
     if not (FOLDER / DRIVER_LIBRARY).exists():
         raise Failed(f"the mock driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
@@ -36,6 +37,7 @@ def mock_driver_environment(
         driver_version,
         int(checks),
         int(execute),
+        int(defer),
         f"{emulated.name.upper()} {MOCK_DRIVER_MARK}",
     )
     return {
@@ -58,7 +60,18 @@ def run_on_mock_driver(command: Sequence[Any], gpu: Any, **options: Any) -> subp
 
 
 def launch_counts() -> Counter[str]:
-    """In a process on the mock driver: how often each kernel has run."""
-    report = ctypes.CDLL(DRIVER_LIBRARY).tcsched_mock_driver_launches
+    """In a process on the mock driver: how often each kernel has run, in graphs too."""
+    return _counts("tcsched_mock_driver_launches")
+
+
+def driver_counts() -> Counter[str]:
+    """In a process on the mock driver: the `kernel_launches`, `graph_launches`, `copies`, `memsets`, `allocations` and
+    `synchronizations` that the host has asked for, and `bytes_to_device`, `bytes_to_host` and `bytes_in_use`.
+    """
+    return _counts("tcsched_mock_driver_counters")
+
+
+def _counts(function: str) -> Counter[str]:
+    report = ctypes.CDLL(DRIVER_LIBRARY)[function]
     report.restype = ctypes.c_char_p
     return Counter({name: int(count) for name, count in map(str.split, report().decode().splitlines())})

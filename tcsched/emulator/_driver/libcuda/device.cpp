@@ -52,10 +52,10 @@ const Settings& settings() {
   static const Settings parsed = [] {
     Settings s{};
     const char* text = std::getenv("TCSCHED_MOCK_DRIVER");
-    int fields = std::sscanf(text ? text : "", "%d %d %d %d %d %d %d %d %d %127[^\n]", &s.capability, &s.sms,
+    int fields = std::sscanf(text ? text : "", "%d %d %d %d %d %d %d %d %d %d %127[^\n]", &s.capability, &s.sms,
                              &s.shared_bytes_per_block, &s.shared_bytes_per_sm, &s.threads_per_sm, &s.l2_bytes,
-                             &s.driver_version, &s.checks, &s.execute, s.name);
-    require(fields == 10, kNoDevice, "the mock driver was loaded, but TCSCHED_MOCK_DRIVER describes no GPU");
+                             &s.driver_version, &s.checks, &s.execute, &s.defer, s.name);
+    require(fields == 11, kNoDevice, "the mock driver was loaded, but TCSCHED_MOCK_DRIVER describes no GPU");
     return s;
   }();
   return parsed;
@@ -66,8 +66,10 @@ void check_device(int device) { require(device == 0, kInvalidDevice, "the mock d
 void check_needs(Needs needs) {
   if (needs >= Needs::kInit) require(initialised, kNotInitialized, "cuInit has not been called");
   if (needs >= Needs::kContext) require(context_depth > 0, kInvalidContext, "this thread has no current context");
-  if (needs >= Needs::kNoFault) require(fault_text.empty(), kLaunchFailed, fault_text.c_str());
+  if (needs >= Needs::kNoFault) require_no_fault();
 }
+
+void require_no_fault() { require(fault_text.empty(), kLaunchFailed, fault_text.c_str()); }
 
 void fault(const std::string& text) {
   fault_text = text;
@@ -167,5 +169,3 @@ EXPORT Status cuCtxPopCurrent_v2(Context** context) {
 EXPORT Status cuCtxGetDevice(int* device) {
   return entry(Needs::kContext, [&] { result(device) = 0; });
 }
-
-EXPORT Status cuCtxSynchronize() { return entry(Needs::kNoFault, forbid_during_capture); }

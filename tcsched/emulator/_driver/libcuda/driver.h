@@ -23,6 +23,11 @@ enum Status : int {
   kLaunchFailed = 719,
   kNotSupported = 801,
   kCaptureUnsupported = 900,
+  kCaptureInvalidated = 901,
+  kCaptureIsolation = 905,
+  kCaptureImplicit = 906,
+  kCapturedEvent = 907,
+  kCaptureWrongThread = 908,
 };
 
 using Address = uint64_t;
@@ -52,6 +57,7 @@ EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int device);
 EXPORT Status cuDevicePrimaryCtxRetain(Context** context, int device);
 EXPORT Status cuCtxGetCurrent(Context** context);
 EXPORT Status cuCtxSetCurrent(Context* context);
+EXPORT Status cuCtxSynchronize();
 EXPORT Status cuMemGetInfo_v2(size_t* free, size_t* total);
 EXPORT Status cuMemAlloc_v2(Address* address, size_t size);
 EXPORT Status cuMemFree_v2(Address address);

@@ -30,6 +30,11 @@ const char* name_of(Status status) {
     case kLaunchFailed: return "CUDA_ERROR_LAUNCH_FAILED";
     case kNotSupported: return "CUDA_ERROR_NOT_SUPPORTED";
     case kCaptureUnsupported: return "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
+    case kCaptureInvalidated: return "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED";
+    case kCaptureIsolation: return "CUDA_ERROR_STREAM_CAPTURE_ISOLATION";
+    case kCaptureImplicit: return "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT";
+    case kCapturedEvent: return "CUDA_ERROR_CAPTURED_EVENT";
+    case kCaptureWrongThread: return "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD";
   }
   return nullptr;
 }

@@ -20,7 +20,6 @@ namespace {
 constexpr int kMaxDynamicSharedAttribute = 8, kCarveoutAttribute = 9;
 auto& modules = lasting<Handles<Module>>();
 auto& functions = lasting<Handles<Function>>();
-auto& launch_counts = lasting<std::map<std::string, uint64_t>>();
 
 template <class T>
 T field(const char* start, size_t offset) {
@@ -102,7 +101,7 @@ std::string gather(const tcemu_program* program, void** params) {
 }
 
 void run(const Function& function, const LaunchConfig& config, const std::string& params) {
-  ++launch_counts[function.name];
+  count_kernel(function.name);
   if (!settings().execute) return;
   std::vector<tcemu_allocation> memory = allocations();
   tcemu_launch_args args{};
@@ -133,6 +132,8 @@ EXPORT Status cuLibraryLoadData(Module** library, const void* image, void*, void
 
 EXPORT Status cuModuleUnload(Module* module) {
   return entry(Needs::kInit, [&] {
+    require_no_fault();
+    finish_all();
     for (auto& named : modules.at(module).functions) functions.remove(named.second);
     modules.remove(module);
   });
@@ -169,7 +170,9 @@ EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Function* handle, voi
     require(config && !(params && extra), kInvalidValue, "a launch needs a config, and not both params and extra");
     require(!extra && !config->attribute_count, kNotSupported, "the mock driver takes no extra or launch attributes");
     check_shape(function, *config);
-    enqueue(config->stream, [function, shape = *config, packed = gather(function.program.get(), params)] {
+    std::string packed = gather(function.program.get(), params);
+    enqueue(config->stream, "kernel_launches", [handle, function, shape = *config, packed] {
+      if (!functions.has(handle)) fault("a graph launched " + function.name + ", whose module has been unloaded");
       run(function, shape, packed);
     });
   });
@@ -180,13 +183,4 @@ EXPORT Status cuLaunchKernel(Function* function, unsigned grid_x, unsigned grid_
                              void** extra) {
   LaunchConfig config{{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes, stream, nullptr, 0};
   return cuLaunchKernelEx(&config, function, params, extra);
-}
-
-// For tests: a line of "name count" for each kernel that has run. It is valid until this thread asks again.
-EXPORT const char* tcsched_mock_driver_launches() {
-  thread_local std::string lines;
-  std::lock_guard<std::mutex> hold(driver_lock);
-  lines.clear();
-  for (auto& [name, count] : launch_counts) lines += name + " " + std::to_string(count) + "\n";
-  return lines.c_str();
 }

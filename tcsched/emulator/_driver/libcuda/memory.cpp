@@ -14,15 +14,27 @@ size_t bytes_in_use = 0;
 
 size_t capacity() { return size_t(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE); }
 
-void* on_device(Address address, size_t size) {
+bool is_allocated(Address address, size_t size) {
   auto next = sizes.upper_bound(address);
-  bool inside = size == 0;
-  if (!inside && next != sizes.begin()) {
-    auto [start, length] = *--next;
-    inside = address - start <= length && size <= length - (address - start);
+  if (size == 0 || next == sizes.begin()) return size == 0;
+  auto [start, length] = *--next;
+  return address - start <= length && size <= length - (address - start);
+}
+
+// Device memory that work will use later, by when it may have been freed.
+struct DeviceBytes {
+  Address address;
+  size_t size;
+
+  void* get() const {
+    if (!is_allocated(address, size)) fault("a copy or a memset uses device memory that has been freed");
+    return reinterpret_cast<void*>(address);
   }
-  require(inside, kInvalidValue, "the bytes do not lie within one device allocation");
-  return reinterpret_cast<void*>(address);
+};
+
+DeviceBytes on_device(Address address, size_t size) {
+  require(is_allocated(address, size), kInvalidValue, "the bytes do not lie within one device allocation");
+  return {address, size};
 }
 
 Address allocate(size_t size) {
@@ -33,12 +45,18 @@ Address allocate(size_t size) {
   std::memset(memory, 0xff, size);
   sizes[reinterpret_cast<Address>(memory)] = size;
   bytes_in_use += size;
+  count("allocations");
+  count("bytes_in_use", size);
   return reinterpret_cast<Address>(memory);
 }
 
-void copy(void* target, const void* source, size_t size, Stream* stream) {
-  require(size == 0 || (target && source), kInvalidValue, "a host pointer is NULL");
-  enqueue(stream, [=] { std::memmove(target, source, size); });
+void release(Address address) {
+  if (!address) return;
+  require(sizes.count(address), kInvalidValue, "the address is not the start of a device allocation");
+  size_t size = sizes.extract(address).mapped();
+  bytes_in_use -= size;
+  count("bytes_in_use", -int64_t(size));
+  std::free(reinterpret_cast<void*>(address));
 }
 
 }  // namespace
@@ -70,28 +88,55 @@ EXPORT Status cuMemAllocAsync(Address* address, size_t size, Stream* stream) {
   });
 }
 
-// Unlike a GPU's, it still works after a fault: TVM aborts if freeing fails, and the fault's text would be lost.
 EXPORT Status cuMemFree_v2(Address address) {
   return entry(Needs::kInit, [&] {
-    if (!address) return;
-    require(sizes.count(address), kInvalidValue, "the address is not the start of a device allocation");
-    bytes_in_use -= sizes.extract(address).mapped();
-    std::free(reinterpret_cast<void*>(address));
+    require_no_fault();
+    forbid_during_capture();
+    finish_all();
+    release(address);
   });
 }
 
-EXPORT Status cuMemFreeAsync(Address address, Stream*) { return cuMemFree_v2(address); }
+EXPORT Status cuMemFreeAsync(Address address, Stream* stream) {
+  return entry(Needs::kNoFault, [&] {
+    require(!is_capturing(stream), kNotSupported, "the mock driver cannot free inside a graph");
+    enqueue(stream, "frees_on_streams", [=] { release(address); });
+  });
+}
 
+// Host memory counts as pageable. So outside a graph the source is read, or the target written, before the call returns.
 EXPORT Status cuMemcpyHtoDAsync_v2(Address target, const void* source, size_t size, Stream* stream) {
-  return entry(Needs::kNoFault, [&] { copy(on_device(target, size), source, size, stream); });
+  return entry(Needs::kNoFault, [&] {
+    require(size == 0 || source, kInvalidValue, "a host pointer is NULL");
+    DeviceBytes to = on_device(target, size);
+    std::shared_ptr<std::string> staged;
+    if (settings().defer && !is_capturing(stream)) {
+      staged = std::make_shared<std::string>(static_cast<const char*>(source), size);
+    }
+    enqueue(stream, "copies", [=] {
+      std::memmove(to.get(), staged ? staged->data() : source, size);
+      count("bytes_to_device", size);
+    });
+  });
 }
 
 EXPORT Status cuMemcpyDtoHAsync_v2(void* target, Address source, size_t size, Stream* stream) {
-  return entry(Needs::kNoFault, [&] { copy(target, on_device(source, size), size, stream); });
+  return entry(Needs::kNoFault, [&] {
+    require(size == 0 || target, kInvalidValue, "a host pointer is NULL");
+    enqueue(stream, "copies", [=, from = on_device(source, size)] {
+      std::memmove(target, from.get(), size);
+      count("bytes_to_host", size);
+    });
+    if (!is_capturing(stream)) finish(stream);
+  });
 }
 
 EXPORT Status cuMemcpyDtoDAsync_v2(Address target, Address source, size_t size, Stream* stream) {
-  return entry(Needs::kNoFault, [&] { copy(on_device(target, size), on_device(source, size), size, stream); });
+  return entry(Needs::kNoFault, [&] {
+    enqueue(stream, "copies", [size, to = on_device(target, size), from = on_device(source, size)] {
+      std::memmove(to.get(), from.get(), size);
+    });
+  });
 }
 
 EXPORT Status cuMemcpyHtoD_v2(Address target, const void* source, size_t size) {
@@ -104,16 +149,15 @@ EXPORT Status cuMemcpyDtoH_v2(void* target, Address source, size_t size) {
 
 EXPORT Status cuMemsetD8Async(Address address, unsigned char byte, size_t count, Stream* stream) {
   return entry(Needs::kNoFault, [&] {
-    void* bytes = on_device(address, count);
-    enqueue(stream, [=] { std::memset(bytes, byte, count); });
+    enqueue(stream, "memsets", [=, bytes = on_device(address, count)] { std::memset(bytes.get(), byte, count); });
   });
 }
 
 EXPORT Status cuMemsetD32Async(Address address, unsigned word, size_t count, Stream* stream) {
   return entry(Needs::kNoFault, [&] {
     require(address % 4 == 0 && count <= SIZE_MAX / 4, kInvalidValue, "the words are misaligned or too many");
-    auto* words = static_cast<unsigned*>(on_device(address, 4 * count));
-    enqueue(stream, [=] { std::fill_n(words, count, word); });
+    DeviceBytes words = on_device(address, 4 * count);
+    enqueue(stream, "memsets", [=] { std::fill_n(static_cast<unsigned*>(words.get()), count, word); });
   });
 }
 

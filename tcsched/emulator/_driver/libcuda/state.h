@@ -1,4 +1,4 @@
-// What the mock driver's parts share. One lock guards it all, and work is done as soon as it is enqueued.
+// What the mock driver's parts share. One lock guards it all.
 #pragma once
 
 #include <algorithm>
@@ -34,6 +34,7 @@ extern std::mutex& driver_lock;
 void check_needs(Needs needs);
 Status remember(const Error& error);
 [[noreturn]] void fault(const std::string& text);  // as on a GPU, all later work fails too
+void require_no_fault();
 
 // Runs the body of an entry point, and turns its Error into a status.
 template <class Body>
@@ -66,6 +67,11 @@ class Handles {
     require(live_.count(handle), kInvalidHandle, "the handle was never made, or has been destroyed");
     return *handle;
   }
+  bool has(T* handle) const { return live_.count(handle); }
+  template <class Visit>
+  void for_each(Visit visit) {
+    for (auto& each : live_) visit(*each.first);
+  }
   void remove(T* handle) { live_.erase(&at(handle)); }
 
  private:
@@ -75,7 +81,7 @@ class Handles {
 // The GPU being emulated, as `environment.py` describes it.
 struct Settings {
   int capability, sms, shared_bytes_per_block, shared_bytes_per_sm, threads_per_sm, l2_bytes;
-  int driver_version, checks, execute;
+  int driver_version, checks, execute, defer;
   char name[128];
 };
 const Settings& settings();
@@ -89,9 +95,14 @@ constexpr unsigned kMaxGrid[3] = {0x7fffffff, 65535, 65535};
 std::vector<tcemu_allocation> allocations();
 
 using Work = std::function<void()>;
-void enqueue(Stream* stream, Work work);
+void enqueue(Stream* stream, const char* counter, Work work);  // `counter` counts it, unless it is only captured
+void finish(Stream* stream);
+void finish_all();
 bool is_capturing(Stream* stream);
-void forbid_during_capture();
+void forbid_during_capture();  // for the calls that CUDA names "potentially unsafe"
+
+void count(const char* counter, int64_t amount = 1);
+void count_kernel(const std::string& name);
 
 // The emulator's form of one kernel, from the Python decoder.
 std::string decode(const std::string& ptx, const std::string& name);

@@ -109,6 +109,7 @@ EXPORT Status cudaDeviceGetAttribute(int* value, int key, int device) {
   return call(cuDeviceGetAttribute, value, key, device);
 }
 EXPORT Status cudaMemGetInfo(size_t* free, size_t* total) { return call(cuMemGetInfo_v2, free, total); }
+EXPORT Status cudaDeviceSynchronize() { return call(cuCtxSynchronize); }
 EXPORT Status cudaFree(Address address) { return call(cuMemFree_v2, address); }
 
 EXPORT Status cudaStreamCreate(Stream** stream) { return call(cuStreamCreate, stream, 0u); }

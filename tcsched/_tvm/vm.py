@@ -1,0 +1,107 @@
+"""Running a library in TVM's virtual machine, on memory that the caller owns.
+
+TVM's own pools are shared by all models and know no streams. They would hand a buffer to a second model while a
+kernel, or a CUDA graph, of the first still uses it.
+"""
+
+import _ctypes
+import ctypes
+import math
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+import tvm
+import tvm_ffi
+
+from tcsched._tvm.aliases import RuntimeModule
+
+_ALLOC_STORAGE = "vm.builtin.alloc_storage"
+# These copy on the default stream, and wait for it alone.
+_READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "read_if_cond", "to_device", "call_py_func")}
+_INT, _POINTER = ctypes.c_int, ctypes.c_void_p
+_AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
+_FreeWorkspace = ctypes.CFUNCTYPE(_INT, _INT, _INT, _POINTER)
+_CUDA, _BYTE = tvm.cuda().dlpack_device_type(), tvm_ffi.dtype("uint8")
+
+_registry_lock = threading.Lock()
+_alloc_storage = tvm.get_global_func(_ALLOC_STORAGE)
+_create_view = tvm.get_global_func("runtime.TVMTensorCreateView")
+
+
+class Memory(Protocol):
+    def is_in_use_here(self) -> bool:
+        """Whether this thread is running the machine that the memory belongs to."""
+
+    def storage(self, nbytes: int, make: Callable[[int], Any]) -> Any:
+        """Storage for the machine's tensors. `make` gives new storage of any size."""
+
+    def push_workspace(self, nbytes: int) -> int | None:
+        """The address of a buffer that one function needs until it returns, or None if there is no room."""
+
+    def pop_workspace(self) -> None: ...
+
+
+def open_library(path: Path, memory: Memory) -> tuple[RuntimeModule, list[Any]]:
+    """The library, and callbacks that must outlive it. Unlike `tvm.runtime.load_module`'s, it can be unloaded."""
+    library = tvm_ffi.load_module(str(path), keep_module_alive=False)
+    handle = ctypes.CDLL(str(path))
+    try:
+        return library, _redirect_workspaces(handle, memory) if hasattr(handle, "__TVMBackendAllocWorkspace") else []
+    finally:
+        _ctypes.dlclose(handle._handle)
+
+
+def _redirect_workspaces(handle: ctypes.CDLL, memory: Memory) -> list[Any]:
+    """A library reaches TVM's workspace pool through two function pointers, which TVM fills in on loading."""
+    pointers = [_POINTER.in_dll(handle, f"__TVMBackend{verb}Workspace") for verb in ("Alloc", "Free")]
+    own_allocate, own_free = _AllocWorkspace(pointers[0].value or 0), _FreeWorkspace(pointers[1].value or 0)
+
+    def allocate(kind: int, ordinal: int, nbytes: int, *dtype: int) -> int | None:
+        return memory.push_workspace(nbytes) if kind == _CUDA else own_allocate(kind, ordinal, nbytes, *dtype)
+
+    def free(kind: int, ordinal: int, address: int) -> int:
+        if kind != _CUDA:
+            return own_free(kind, ordinal, address)
+        memory.pop_workspace()
+        return 0
+
+    callbacks = [_AllocWorkspace(allocate), _FreeWorkspace(free)]
+    for pointer, callback in zip(pointers, callbacks, strict=True):
+        pointer.value = ctypes.cast(callback, _POINTER).value
+    return callbacks
+
+
+def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
+    """A machine looks its builtins up once, when it is made, so the allocator is replaced only for that long."""
+
+    def allocate(machine: Any, shape: Any, device_index: int, dtype: Any, scope: str) -> Any:
+        # Another thread may have made a machine of its own in the meantime.
+        if device_index != 0 or not memory.is_in_use_here():
+            return _alloc_storage(machine, shape, device_index, dtype, scope)
+        nbytes = math.prod(shape) * dtype.itemsize
+        return memory.storage(nbytes, lambda size: _alloc_storage(machine, tvm_ffi.Shape([size]), 0, _BYTE, scope))
+
+    with _registry_lock:
+        tvm.register_global_func(_ALLOC_STORAGE, allocate, override=True)
+        try:
+            return tvm.relax.VirtualMachine(library, device, memory_cfg="naive")
+        finally:
+            tvm.register_global_func(_ALLOC_STORAGE, _alloc_storage, override=True)
+
+
+def reads_tensors_on_host(library: RuntimeModule) -> bool:
+    """Whether the host looks at values as the model runs, as it must for a shape that depends on them."""
+    functions = library["stats"]().rpartition("Globals (#")[2].partition("[")[2].rpartition("]")[0].split(", ")
+    return any(
+        name in _READING_BUILTINS
+        if name.startswith("vm.builtin.")
+        else not library.implements_function(name, True) and tvm.get_global_func(name, allow_missing=True)
+        for name in functions
+    )
+
+
+def view_as(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
+    """The start of a contiguous tensor's memory, as a compact tensor of this shape and dtype."""
+    return _create_view(tensor, tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), 0)
