@@ -6,6 +6,7 @@ A rewrite gives a variable a new value of the same type. Variables keep their id
 any length, and ask how often a value is read. `relax.analysis.udchain` cannot say: it counts `y + y` as one use of `y`.
 """
 
+import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable
@@ -30,6 +31,7 @@ class Graph:
         self.builder = relax.BlockBuilder()
         self.bindings = list(block.bindings)
         self._label = ""  # a new variable belongs to the layer of the binding that is being rewritten
+        self._bound: Callable[[Expr], Expr | None] = self.builder.lookup_binding
         self._given = {binding.var: binding.value for binding in self.bindings if isinstance(binding, relax.VarBinding)}
 
     @functools.cached_property
@@ -52,10 +54,16 @@ class Graph:
         """The value that a variable had before this rewrite. Unlike `value`, it works for later bindings too."""
         return self._given.get(var)
 
+    def as_given(self) -> "Graph":
+        """The block before this rewrite, to be read only. Its `value` and `call` see later bindings too."""
+        graph = copy.copy(self)
+        graph._bound = self._given.get
+        return graph
+
     def value(self, expr: Expr) -> Expr:
         """What an expression stands for, through any variables that merely name it."""
         while isinstance(expr, relax.Var) and expr not in self._cast_variables:
-            bound = self.builder.lookup_binding(expr)
+            bound = self._bound(expr)
             if bound is None:
                 break
             expr = bound

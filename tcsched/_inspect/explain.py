@@ -11,6 +11,7 @@ from tcsched._inspect.facts import facts_of
 from tcsched._inspect.kernels import chosen_kernels
 from tcsched._runtime.kernel import Kernel
 from tcsched._strategy.choice import FALLBACK, Choice, choose
+from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.records import Workload
 
 
@@ -25,7 +26,9 @@ def explain(
     }
     for workload, reason in declined.items():
         entries[workload] = {"implementation": FALLBACK, "origin": None, "reason": reason}
-    macs = {workload: workload.macs * count for workload, count in counted}
+    # A model's attention that is declined is also listed as its two matmuls.
+    uncounted = [workload for workload in declined if isinstance(workload, Attention)]
+    macs = {workload: workload.macs * count for workload, count in counted if workload not in uncounted}
     return {
         "gpu": gpu.name,
         "arch": gpu.arch,

@@ -27,7 +27,9 @@ from tcsched._workloads.epilogue import BIAS, STEP_KINDS, Step, parse_epilogue
 from tcsched._workloads.gemm.workload import GemmWorkload
 
 TENSORS = ("x", "w", "bias", "residual", "scale", "out")  # the order in which a call lists them
-_OPERANDS = {kind.operand.argument: kind.operand for kind in STEP_KINDS.values() if kind.operand}
+_OPERANDS = {
+    kind.operand.argument: kind.operand for kind in STEP_KINDS.values() if kind.operand and kind.operand.argument
+}
 _EMULATED_GPU = GPUS["a100"]
 
 Launcher = Callable[[Sequence[int], Any], None]  # takes the addresses and the stream
@@ -80,7 +82,7 @@ def check_call(options: Options, layouts: Mapping[str, Layout]) -> Call:
     workload = from_text_keys(reading.op, {**reading.keys, **dtypes, "epilogue": "+".join(map(str, steps))})
     assert isinstance(workload, GemmWorkload)
     require_legal(workload)
-    names = ("x", "w", *(step.operand.argument for step in steps if step.operand))
+    names = ("x", "w", *(str(step.operand.argument) for step in steps if step.operand))
     for name, tensor in zip((*names[2:], "out"), (*workload.inputs[2:], workload.output), strict=True):
         if name in layouts:
             _check_tensor(name, layouts[name], tensor.dtype, reading, workload)
@@ -130,6 +132,9 @@ def _epilogue(text: str | None, layouts: Mapping[str, Layout]) -> tuple[Step, ..
     steps = parse_epilogue(text or "")
     if BIAS.argument in layouts and not any(step.operand is BIAS for step in steps):
         steps = (Step("bias"), *steps)
+    for step in steps:
+        if step.operand and step.operand.argument is None:
+            raise Refused(f"a call has no argument for the tensors of {step}. Use tcsched.build for it.")
     taken = [step.operand.argument for step in steps if step.operand]
     for name in _OPERANDS:
         if taken.count(name) > 1:

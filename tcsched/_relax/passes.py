@@ -18,6 +18,7 @@ from tcsched._relax.codegen.link import link
 from tcsched._relax.compilation import Compilation
 from tcsched._relax.partition.choice import choose_configs
 from tcsched._relax.transform.activations import recognise_activations
+from tcsched._relax.transform.attention_scale import scale_scores
 from tcsched._relax.transform.bfloat16 import widen_bfloat16
 from tcsched._relax.transform.cast import narrow_gemms, weight_names
 from tcsched._relax.transform.constants import fold_constants, fold_in_numpy
@@ -29,6 +30,7 @@ from tcsched._relax.transform.int8.signed import has_8_bit_tensors, in_int8
 from tcsched._relax.transform.layer_norm import recognise_layer_norms
 from tcsched._relax.transform.layout import to_channels_last
 from tcsched._relax.transform.layout_reshapes import merge_reshapes
+from tcsched._relax.transform.merge_gemms import merge_gemms
 from tcsched._tvm.aliases import Pass
 
 
@@ -55,7 +57,10 @@ STAGES = (
         ],
         only_if=has_8_bit_tensors,
     ),
-    Stage("simplify", [fold_constants, decompose, fold_constants, recognise_activations, recognise_layer_norms]),
+    Stage(
+        "simplify",
+        [fold_constants, decompose, fold_constants, recognise_activations, recognise_layer_norms, scale_scores],
+    ),
     Stage(
         "layout",
         [
@@ -67,8 +72,10 @@ STAGES = (
             tidy,
         ],
     ),
+    Stage("merge", [merge_gemms]),
     # Up to here the module is plain Relax, which runs on any target.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
+    Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
     Stage("precision", [to_supported_layouts, widen_accumulators]),
     # TVM's passes below are those of its CUDA pipeline, in its order. Only the scheduling is ours.
     Stage(

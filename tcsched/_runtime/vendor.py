@@ -98,7 +98,7 @@ def torch_call(workload: GemmWorkload, arrays: Sequence[np.ndarray], device: str
     gemm = _conv(workload, x, w, bias) if isinstance(workload, Conv) else _matmul(workload, x, w, bias)
     trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
     tensors = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras)
-    rest = [(step, next(tensors) if step.takes_tensor else None) for step in steps[fuses_bias:]]
+    rest = [(step, step.read(tensors)) for step in steps[fuses_bias:]]
     out_dtype = getattr(torch, workload.out)
 
     def call() -> Any:
@@ -140,6 +140,8 @@ def _functional() -> Any:
 # Each takes the running value, which it may overwrite, the step's tensor or None, and the step.
 TORCH_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "bias": lambda value, bias, _: value.add_(bias),
+    "dynamic_bias": lambda value, bias, _: value.add_(bias),
+    "dynamic_scale": lambda value, factor, _: value * factor,
     "residual": lambda value, residual, _: value.add_(residual),
     "relu": lambda value, *_: value.relu_(),
     "gelu": lambda value, *_: _functional().gelu(value),

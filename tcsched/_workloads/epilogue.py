@@ -8,8 +8,9 @@ import enum
 import math
 import re
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -39,9 +40,10 @@ class Domain(enum.IntEnum):
 class Operand:
     """A tensor that steps read."""
 
-    argument: str  # its keyword in the operator functions
+    argument: str | None  # its keyword in the operator functions, if they take it
     per_channel: bool  # or else it has the output's shape
     is_multiplier: bool = False
+    has_factor: bool = False  # a tensor of one element follows it, and multiplies it
 
     def dtype(self, domain: Domain, out: str) -> str:
         """Its dtype where the running value is in `domain`, in a workload whose output is `out`."""
@@ -55,6 +57,9 @@ class Operand:
 BIAS = Operand("bias", per_channel=True)
 RESIDUAL = Operand("residual", per_channel=False)
 SCALE = Operand("scale", per_channel=True, is_multiplier=True)
+# Dynamic quantization finds the input's zero point and scale at run time. They are the factors of these two.
+DYNAMIC_BIAS = Operand(None, per_channel=True, has_factor=True)
+DYNAMIC_SCALE = Operand(None, per_channel=True, is_multiplier=True, has_factor=True)
 
 
 @dataclass(frozen=True)
@@ -121,6 +126,12 @@ STEP_KINDS: dict[str, StepKind] = {
         signatures=((), ("FACTOR",)),
         constant_replaces_operand=True,
     ),
+    "dynamic_bias": StepKind(
+        lambda value, bias, _: value + bias, step_math.add_error, operand=DYNAMIC_BIAS, accepts=(Domain.INT32,)
+    ),
+    "dynamic_scale": StepKind(
+        lambda value, factor, _: value * factor, step_math.multiply_error, operand=DYNAMIC_SCALE, gives=Domain.FLOAT32
+    ),
     "requantize": StepKind(
         step_math.requantize,
         step_math.requantize_error,
@@ -170,6 +181,12 @@ class Step:
     @property
     def takes_tensor(self) -> bool:
         return self.operand is not None
+
+    def read(self, tensors: Iterator[Any]) -> Any:
+        """Its operand, from the next of the epilogue's tensors, or of their elements. None if it has none."""
+        if self.operand is None:
+            return None
+        return next(tensors) * next(tensors) if self.operand.has_factor else next(tensors)
 
     @property
     def zero_point(self) -> int:

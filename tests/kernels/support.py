@@ -30,6 +30,7 @@ INT8_ENDINGS = (
     ",epilogue=bias+relu",
     ",epilogue=residual+clip(-9000:70000)",
     ",epilogue=bias+requantize",
+    ",epilogue=dynamic_bias+dynamic_scale+bias",
     ",epilogue=requantize(-7)+relu",
     ",epilogue=bias+scale+bias+residual+relu+requantize(-128)",
     ",epilogue=scale+bias+gelu",

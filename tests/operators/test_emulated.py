@@ -140,5 +140,5 @@ def test_what_dlpack_cannot_say_of_a_pytorch_tensor_is_refused_on_a_repeat_call_
 
 @pytest.mark.parametrize("function", [tcsched.dense, tcsched.batch_matmul, tcsched.conv2d])
 def test_every_tensor_that_a_step_reads_is_an_argument(function):
-    arguments = {kind.operand.argument for kind in STEP_KINDS.values() if kind.operand}
+    arguments = {kind.operand.argument for kind in STEP_KINDS.values() if kind.operand} - {None}
     assert set(TENSORS) == {"x", "w", "out", *arguments} <= set(inspect.signature(function).parameters)

@@ -9,7 +9,6 @@ from tcsched._graph.rewrite import rewrite
 from tcsched._model.run import execute
 from tcsched._relax.partition.sites import find_sites
 from tcsched._relax.passes import prepare, run_stages
-from tcsched._workloads.gemm.reference import reference
 from tcsched._workloads.spec import as_workload
 
 A100 = GPUS["a100"]
@@ -78,7 +77,7 @@ def _reference_kernel(spec, *args):
     workload = workload.at(**dict(zip(workload.dynamic, args[count:-1], strict=True)))
     inputs = [tensor.numpy().reshape(wanted.shape) for tensor, wanted in zip(args, workload.inputs, strict=False)]
     assert [str(array.dtype) for array in inputs] == [wanted.dtype for wanted in workload.inputs]
-    args[-1].copyfrom(reference(workload, inputs).reshape(args[-1].shape))
+    args[-1].copyfrom(workload.reference(inputs).reshape(args[-1].shape))
 
 
 def fused(mod):

@@ -23,7 +23,7 @@ DENSE = "dense:m=24,n=16,k=8"
 
 
 def workload_with(step):
-    dtype = "int8" if step.kind.gives == Domain.INT8 else "float16"
+    dtype = "int8" if step.kind.gives == Domain.INT8 or Domain.FLOAT32 not in step.kind.accepts else "float16"
     workload = as_workload(f"{DENSE},dtype={dtype},epilogue={step}")
     assert why_illegal(workload) is None
     return workload

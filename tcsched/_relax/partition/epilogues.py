@@ -34,7 +34,7 @@ def with_epilogue(graph: Graph, match: GemmMatch, taken: Container[Expr]) -> tup
             links.pop()
             continue
         # A cast that the kernel reads past must not join another epilogue, which would leave its source uncomputed.
-        operands: list[Operand] = [link.term.tensor for link in links if link.term]
+        operands: list[Operand] = [tensor for link in links if link.term for tensor in link.term.tensors]
         casts = [operand for operand in operands if _cast_source(graph, operand, taken) is not None]
         read_past = [var for var in casts if not any(map(var.same_as, fused.inputs))]
         return fused, [*(link.result for link in links), *read_past]
@@ -54,7 +54,7 @@ def _fused(graph: Graph, match: GemmMatch, links: Sequence[Link], taken: Contain
     workload = replace(match.workload, epilogue=tuple(term.step() for term in terms), out=out)
     if why_illegal(workload):
         raise Unfit
-    operands = [term.tensor for term in terms if term.tensor is not None]
+    operands = [tensor for term in terms for tensor in term.tensors]
     specs = workload.inputs[len(match.inputs) :]
     tensors = [_tensor(graph, operand, spec.dtype, taken) for operand, spec in zip(operands, specs, strict=True)]
     return replace(match, workload=workload, inputs=(*match.inputs, *tensors), result=links[-1].result)

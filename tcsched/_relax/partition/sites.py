@@ -1,5 +1,6 @@
 """Finding every workload of a model, fused as it will be built."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -7,15 +8,18 @@ import tvm
 
 from tcsched._errors import Refused
 from tcsched._gpus import Gpu
+from tcsched._graph.attention import attention_scores
 from tcsched._graph.exprs import GEMMS, op_name
 from tcsched._graph.rewrite import Graph, inspect
 from tcsched._legality import why_illegal
+from tcsched._relax.partition.attention import read_attention
 from tcsched._relax.partition.dynamic import AxisRanges, variants
 from tcsched._relax.partition.epilogues import with_epilogue
 from tcsched._relax.partition.gemms import multiply_accumulates, read_gemm
 from tcsched._relax.partition.match import Match
 from tcsched._relax.transform.einsum import einsum_macs
 from tcsched._strategy.choice import Choice
+from tcsched._strategy.registry import no_implementation, shortlist
 from tcsched._tvm.aliases import Expr
 from tcsched._workloads.records import Workload
 
@@ -50,7 +54,13 @@ def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> list[Site]:
     sites: list[Site] = []
     taken: set[Expr] = set()
 
+    attentions = functools.cache(lambda graph: _attention_sites(graph.as_given(), gpu, ranges, taken))
+
     def look(graph: Graph, var: Expr, value: Expr) -> None:
+        if (attention := attentions(graph).get(var)) is not None:
+            sites.append(attention)
+        if var in taken:
+            return
         if op_name(value) in GEMMS:
             sites.append(_gemm_site(graph, var, value, gpu, ranges, taken))
         elif op_name(value) == "einsum" and (macs := ranges.nominal(einsum_macs(value))):
@@ -58,6 +68,30 @@ def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> list[Site]:
 
     inspect(prepared, look)
     return sites
+
+
+def _attention_sites(graph: Graph, gpu: Gpu, ranges: AxisRanges, taken: set[Expr]) -> dict[Expr, Site]:
+    """By the variable of the first matmul. One that is declined counts no work, since its matmuls are sites too."""
+    sites = {}
+    for second, scores in attention_scores(graph).items():
+        try:
+            match, covered = read_attention(graph, second, scores, ranges)
+            workloads = variants(match.workload, match.extents, ranges)
+        except Refused as error:
+            sites[scores.first] = Site("attention", 0, None, (), str(error))
+            continue
+        if declined := why_illegal(match.workload, gpu) or _why_no_implementation(match.workload, gpu):
+            sites[scores.first] = Site("attention", 0, match, (match.workload,), declined)
+        else:
+            macs = sum(multiply_accumulates(var, graph.value(var), ranges) for var in (scores.first, second))
+            sites[scores.first] = Site("attention", macs, match, workloads, None)
+            taken.update(covered)
+    return sites
+
+
+def _why_no_implementation(workload: Workload, gpu: Gpu) -> str | None:
+    listed = shortlist(workload, gpu)
+    return None if listed.open else str(no_implementation(workload, gpu, listed.closed))
 
 
 def _gemm_site(graph: Graph, var: Expr, call: Expr, gpu: Gpu, ranges: AxisRanges, taken: set[Expr]) -> Site:

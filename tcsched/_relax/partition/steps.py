@@ -1,5 +1,6 @@
 """How Relax spells each epilogue step. `RELAX_STEPS` has one entry for each step that a workload can name."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from tvm import relax
 
 from tcsched._graph.exprs import dtype_of, is_float, is_one, is_static, op_name, same_shape, shape_of
 from tcsched._graph.rewrite import Graph
-from tcsched._relax.partition.terms import Activation, Bias, Clip, Operand, Residual, Round, Scale, Term
+from tcsched._relax.partition.terms import Activation, Bias, Clip, Dynamic, Operand, Residual, Round, Scale, Term
 from tcsched._tvm.aliases import Dim, Expr
 
 # A constant that repeats along the batch is written out in full to be a residual, up to this many elements.
@@ -83,6 +84,18 @@ def _scale(use: Use) -> Term | None:
     return None if values is None else Scale(values)
 
 
+def _dynamic(name: str, dtype: str, use: Use) -> Term | None:
+    other = use.other_operand()
+    product: Expr = use.graph.given(other) if isinstance(other, relax.Var) and dtype_of(other) == dtype else None
+    if op_name(product) != "multiply":
+        return None
+    constant, factor = sorted(product.args, key=lambda arg: use.graph.constant(arg) is None)
+    if use.graph.constant(constant) is None or shape_of(factor) is None or not all(map(is_one, shape_of(factor) or ())):
+        return None
+    values = use.per_channel(constant)
+    return None if values is None else Dynamic(name, values, factor)
+
+
 def _clip(use: Use) -> Term | None:
     if op_name(use.call) == "clip":
         low, high = map(use.graph.scalar, use.call.args[1:])
@@ -98,6 +111,8 @@ def _unary(operator: str, term: Term) -> Spelling:
 
 # Where two steps share an operator, the first that reads a call takes it.
 RELAX_STEPS = {
+    "dynamic_bias": Spelling(("add",), functools.partial(_dynamic, "dynamic_bias", "int32")),
+    "dynamic_scale": Spelling(("multiply",), functools.partial(_dynamic, "dynamic_scale", "float32")),
     "bias": Spelling(("add", "subtract"), _bias),
     "residual": Spelling(("add", "subtract"), _residual),
     "scale": Spelling(("multiply", "divide"), _scale),

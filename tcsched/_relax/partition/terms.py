@@ -30,6 +30,10 @@ class Term:
         """What the kernel reads for this step."""
         return None
 
+    @property
+    def tensors(self) -> list[Operand]:
+        return [] if self.tensor is None else [self.tensor]
+
     def applied_to(self, dtype: str) -> "Term":
         """This term, where the running value has this dtype."""
         return self
@@ -110,11 +114,29 @@ class Scale(Term):
         return None if _known(self.factor) and self.factor.ndim == 0 else self.factor
 
     def merged_with(self, following: Term) -> Term | None:
-        if not isinstance(following, Scale) or not _known(self.factor):
+        if not isinstance(following, Scale | Dynamic) or not _known(self.factor):
             return None
+        if isinstance(following, Dynamic):
+            return following if (self.factor == 1).all() else None
         if _known(following.factor):
             return Scale(np.asarray(self.factor * following.factor))
         return following if (self.factor == 1).all() else None
+
+
+@dataclass(frozen=True, eq=False)
+class Dynamic(Term):
+    """A bias or a scale that is a constant for each channel, times a scalar that is known only at run time."""
+
+    name: str
+    values: np.ndarray
+    factor: Operand
+
+    def step(self) -> Step:
+        return Step(self.name)
+
+    @property
+    def tensors(self) -> list[Operand]:
+        return [self.values, self.factor]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ CAST = "tcsched.cast"
 NARROWED = "tcsched.narrowed"
 
 # Narrowing before one of these gives just what narrowing after it would.
-_SELECTIONS = (*SELECTIONS, "broadcast_to")
+_SELECTIONS = (*SELECTIONS, "broadcast_to", "repeat")
 _EPILOGUE = ("add", "clip", *ACTIVATION_OPERATORS)
 _FLOAT16_MAX = float(np.finfo(np.float16).max)
 

@@ -29,6 +29,8 @@ def decompose(mod: tvm.IRModule) -> tvm.IRModule:
 
 
 def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
+    if isinstance(value, relax.TupleGetItem) and (split := graph.call(value.tuple_value, "split")) is not None:
+        return _as_slice(split, value.index)
     if isinstance(value, relax.TupleGetItem) and value.index == 0:
         if (dropout := graph.call(value.tuple_value, "nn.dropout")) is not None:
             return dropout.args[0]
@@ -37,9 +39,32 @@ def _decompose(graph: Graph, _: Expr, value: Expr) -> Expr | None:
     name = op_name(value)
     if name in ("nn.attention", "nn.attention_bias"):
         return _attention(graph, value)
+    if name == "take" and graph.constant(value.args[0]) is None and shape_of(value.args[1]) == ():
+        return _selection_as_slice(graph, value)
     if name in CONVOLUTIONS and not name.endswith("transpose"):
         return _with_padding_folded(graph, value)
     return einsum_as_matmul(value) if name == "einsum" else None
+
+
+def _as_slice(split: Expr, index: int) -> Expr | None:
+    """Later passes see through a slice, and so need not know a split."""
+    shapes = [shape_of(relax.Var("part", field)) for field in split.ty.fields]
+    axis = int(split.attrs.axis)
+    lengths = [None if shape is None else shape[axis] for shape in (shape_of(split.args[0]), *shapes)]
+    if not is_static(lengths) or lengths[0] != sum(lengths[1:]):
+        return None
+    start = sum(lengths[1 : index + 1])
+    return relax.op.strided_slice(split.args[0], [axis % split.args[0].ty.ndim], [start], [start + lengths[index + 1]])
+
+
+def _selection_as_slice(graph: Graph, take: Expr) -> Expr | None:
+    shape, index = shape_of(take.args[0]), graph.scalar(take.args[1])
+    if shape is None or index is None or take.attrs.axis is None:
+        return None
+    axis, start = int(take.attrs.axis) % len(shape), int(index)
+    if not is_static([shape[axis]]) or not 0 <= start < shape[axis]:
+        return None
+    return relax.op.squeeze(relax.op.strided_slice(take.args[0], [axis], [start], [start + 1]), [axis])
 
 
 def _batch_norm(graph: Graph, call: Expr) -> Expr | None:

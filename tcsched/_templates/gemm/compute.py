@@ -11,7 +11,7 @@ from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.workload import GemmWorkload
-from tcsched._workloads.records import Workload
+from tcsched._workloads.records import TensorSpec, Workload
 from tcsched._workloads.sizes import bind
 
 WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the GEMM's stage, with the workload's spec
@@ -37,8 +37,12 @@ def define(workload: Workload, tensors: Sequence[Any]) -> Any:
     gemm = te.compute(shape, term, name="gemm", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
 
     def finish(*index: Any) -> Any:
-        values = (extra[index[workload.channel_axis]] if len(extra.shape) == 1 else extra(*index) for extra in extras)
-        return _epilogue(workload, gemm(*index), values)
+        def element(extra: Any, spec: TensorSpec) -> Any:
+            if len(spec.shape) > 1:
+                return extra(*index)
+            return extra[0 if spec.shape == (1,) else index[workload.channel_axis]]
+
+        return _epilogue(workload, gemm(*index), map(element, extras, workload.inputs[2:]))
 
     return te.compute(shape, finish, name="out")
 
@@ -89,7 +93,7 @@ def _epilogue(workload: GemmWorkload, accumulator: Any, tensor_values: Iterator[
     for step in workload.epilogue:
         if step.kind.gives is not None:  # a step that changes the domain computes in float32
             value = value.astype("float32")
-        operand = next(tensor_values).astype(value.ty.dtype) if step.takes_tensor else None
+        operand = step.read(tensor_values).astype(value.ty.dtype) if step.takes_tensor else None
         value = TIR_STEPS[step.name](value, operand, step)
     return value.astype(workload.out)
 
@@ -133,5 +137,7 @@ TIR_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "tanh": lambda v, *_: tirx.tanh(v),
     "clip": lambda v, _, step: _clamped(v, *step.args),
     "scale": _scale,
+    "dynamic_bias": lambda v, bias, _: v + bias,
+    "dynamic_scale": _scale,
     "requantize": _requantize,
 }

@@ -53,8 +53,7 @@ def stored_itemsize(view: GemmView, config: Config) -> int:
 def staged_residual(view: GemmView, config: Config) -> str | None:
     """The residual that TMA loads into the staging buffers, where the output then overwrites it."""
     workload = view.workload
-    operands = [step.operand for step in workload.epilogue if step.takes_tensor]
-    for operand, tensor in zip(operands, workload.inputs[2:] if operands else (), strict=True):
+    for tensor, operand in workload.epilogue_tensors():
         if operand is RESIDUAL and tensor.dtype == workload.out and config["split_k"] == 1:
             return tensor.name
     return None

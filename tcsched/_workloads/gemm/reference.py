@@ -59,7 +59,7 @@ def _accumulators(workload: GemmWorkload, x: np.ndarray, w: np.ndarray) -> np.nd
 def _apply_epilogue(workload: GemmWorkload, running: Bounded, extras: Sequence[np.ndarray]) -> Bounded:
     tensors = iter(extras)
     for step in workload.epilogue:
-        running = step.apply(running, next(tensors) if step.takes_tensor else None)
+        running = step.apply(running, step.read(tensors))
     return running
 
 

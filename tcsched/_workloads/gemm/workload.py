@@ -82,12 +82,12 @@ class GemmWorkload(Workload):
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The operands `x` and `w`, then one tensor for each epilogue step that takes one."""
+        """The operands `x` and `w`, then the tensors of the epilogue's steps."""
         x_shape, w_shape = self.operand_shapes
         operands = TensorSpec("x", x_shape, self.dtype), TensorSpec("w", w_shape, self.weight_dtype)
-        return (*operands, *(tensor for tensor, _ in self._epilogue_tensors()))
+        return (*operands, *(tensor for tensor, _ in self.epilogue_tensors()))
 
-    def _epilogue_tensors(self) -> Iterator[tuple[TensorSpec, Operand]]:
+    def epilogue_tensors(self) -> Iterator[tuple[TensorSpec, Operand]]:
         seen: Counter[str] = Counter()
         for step, domain in zip(self.epilogue, self.domains, strict=False):
             if operand := step.operand:
@@ -95,6 +95,8 @@ class GemmWorkload(Workload):
                 name = step.name if seen[step.name] == 1 else f"{step.name}{seen[step.name]}"
                 shape = (self.output_shape[self.channel_axis],) if operand.per_channel else self.output_shape
                 yield TensorSpec(name, shape, operand.dtype(domain, self.out)), operand
+                if operand.has_factor:
+                    yield TensorSpec(f"{name}_factor", (1,), operand.dtype(domain, self.out)), operand
 
     def tiles(self, config: Mapping[str, Any]) -> Tiles:
         return Tiles(self.view, config)
@@ -109,11 +111,11 @@ class GemmWorkload(Workload):
     def sample_values(
         self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
     ) -> np.ndarray:
-        if tensor.dtype == "int8":
-            return generator.integers(-128, 128, shape, dtype=np.int8)
+        if tensor.dtype == "int8" or (tensor.dtype == "int32" and tensor.name.endswith("_factor")):
+            return generator.integers(-128, 128, shape, dtype=np.int8).astype(tensor.dtype)
         if tensor.dtype == "int32":
             return generator.integers(-20_000, 20_000, shape, dtype=np.int32)
-        multipliers = [spec.name for spec, operand in self._epilogue_tensors() if operand.is_multiplier]
+        multipliers = [spec.name for spec, operand in self.epilogue_tensors() if operand.is_multiplier]
         if tensor.name in multipliers:
             # The first brings int32 to about ±40, so that neither saturation nor an activation's flat end hides a bug.
             spread = _INT8_SPREAD**2 * math.sqrt(self.reduction_length)

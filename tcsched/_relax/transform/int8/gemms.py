@@ -17,7 +17,17 @@ from tcsched._graph.layouts import spatial_letters
 from tcsched._graph.rewrite import Graph
 from tcsched._relax.transform.int8.operands import WIDEST_DIFFERENCE, Operand, read_operand
 from tcsched._relax.transform.int8.padding import border_sums, padded_with_zero_point, should_pad
-from tcsched._relax.transform.int8.tensors import Tensor, as_expr, combined, is_scalar, is_zero, reshaped, shape, summed
+from tcsched._relax.transform.int8.tensors import (
+    Tensor,
+    as_expr,
+    combined,
+    is_known,
+    is_scalar,
+    is_zero,
+    reshaped,
+    shape,
+    summed,
+)
 from tcsched._tvm.aliases import Expr
 
 # Half of int32 is for the accumulator, and half for a bias.
@@ -62,8 +72,9 @@ def _int32_gemm(graph: Graph, call: Expr, x: Tensor, w: Tensor, **changes: objec
 
 def _less(graph: Graph, accumulator: Expr, zero_point: Tensor, sums: Tensor) -> Expr:
     """`accumulator − zero_point × sums`, written as a sum, which an epilogue can hold."""
-    negated = combined(graph, "subtract", np.array(0, np.int32), zero_point)
-    return combined(graph, "add", accumulator, combined(graph, "multiply", negated, sums))
+    known, other = (sums, zero_point) if is_known(sums) else (zero_point, sums)
+    negated = combined(graph, "subtract", np.array(0, np.int32), known)
+    return combined(graph, "add", accumulator, combined(graph, "multiply", other, negated))
 
 
 def _centred_sums(graph: Graph, w: Operand, axes: Sequence[int]) -> Tensor:

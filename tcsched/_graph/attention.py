@@ -1,0 +1,156 @@
+"""Recognising matmul, scale, mask, softmax and matmul, in the forms that models and exporters write them."""
+
+import math
+from dataclasses import dataclass, replace
+
+from tvm import relax
+
+from tcsched._graph.exprs import RESHAPES, dims_of, dtype_of, is_float, op_name, same_shape, shape_of
+from tcsched._graph.rewrite import Graph
+from tcsched._tvm.aliases import Dim, Expr
+
+# A score that is replaced by this or less gets a probability of exactly zero beside any ordinary one.
+MASKING_FILL = -1e4
+_LONGEST_CHAIN = 16
+_KNOWN = ("astype", "multiply", "divide", "add", "subtract", "where")
+
+
+@dataclass(frozen=True, eq=False)
+class Mask:
+    """A real tensor that is added to the scores, or a boolean one by which some are replaced with `fill`."""
+
+    tensor: Expr
+    scores_shape: list[Dim]  # to which it broadcasts
+    factor: float = 1.0  # by which the scores are scaled after it
+    fill: float | None = None
+    attends_where: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    first: Expr  # the variable of the matmul of the queries and the transposed keys
+    variables: tuple[Expr, ...]  # all that lead from it to the probabilities
+    scale: float = 1.0
+    masks: tuple[Mask, ...] = ()
+    unknown: str = ""  # an operator on the way that is neither a scale nor a mask
+    zeroes_empty_rows: bool = False
+
+
+def scores_before(graph: Graph, second: Expr) -> Scores | None:
+    """What gives the left operand of this call, if it is the second matmul of an attention."""
+    if op_name(second) != "matmul" or any(len(shape_of(arg) or ()) < 2 for arg in second.args):
+        return None
+    passed, var = _through_casts_and_reshapes(graph, second.args[0])
+    zeroing = graph.call(var, "where")
+    if zeroing is not None:
+        if graph.scalar(zeroing.args[1]) != 0:
+            return None
+        more, softmax_var = _through_casts_and_reshapes(graph, zeroing.args[2])
+        passed, var = [*passed, var, *more], softmax_var
+    softmax = graph.call(var, "nn.softmax")
+    if softmax is None or shape_of(var) is None or softmax.attrs.axis % var.ty.ndim != var.ty.ndim - 1:
+        return None
+    logits, passed = softmax.args[0], [*passed, var]
+    if zeroing is not None:
+        found = _empty_row_test(graph, zeroing.args[0], passed, logits)
+        if found is None:
+            return None
+        logits, test = found
+        passed += test
+    scores = _scores(graph, logits, _LONGEST_CHAIN)
+    if scores is None or not all(_keeps_rows(var, scores.first) for var in (logits, second.args[0])):
+        return None
+    return replace(scores, variables=(*scores.variables, *passed), zeroes_empty_rows=zeroing is not None)
+
+
+def _through_casts_and_reshapes(graph: Graph, var: Expr) -> tuple[list[Expr], Expr]:
+    passed = []
+    while (call := graph.call(var, "astype", *RESHAPES)) is not None and _keeps_rows(call.args[0], var):
+        passed.append(var)
+        var = call.args[0]
+    return passed, var
+
+
+def _keeps_rows(one: Expr, other: Expr) -> bool:
+    shapes = [(shape_of(each) or ())[-2:] for each in (one, other)]
+    return len(shapes[0]) == 2 and same_shape(*shapes) and is_float(dtype_of(one)) and is_float(dtype_of(other))
+
+
+def _empty_row_test(
+    graph: Graph, test: Expr, probabilities: list[Expr], logits: Expr
+) -> tuple[Expr, list[Expr]] | None:
+    """The scores and the test's variables, if `test` picks what a row of nothing but −∞ would have made NaN."""
+    if (is_nan := graph.call(test, "isnan")) is not None:
+        casts, tested = _through_casts_and_reshapes(graph, is_nan.args[0])
+        return (logits, [test, *casts]) if any(map(tested.same_as, probabilities)) else None
+    passed, is_whole_row = [], False
+    negated, rows = graph.call(test, "logical_not"), graph.call(test, "min")
+    if negated is not None and (rows := graph.call(negated.args[0], "max")) is not None:  # not any(not ...)
+        if (inner := graph.call(rows.args[0], "logical_not")) is None:
+            return None
+        passed, test = [test, negated.args[0], rows.args[0]], inner.args[0]
+    elif rows is not None:
+        passed, test = [test], rows.args[0]
+    if rows is not None:
+        is_whole_row = rows.attrs.keepdims and list(rows.attrs.axis or ()) in ([-1], [rows.ty.ndim - 1])
+        if not is_whole_row:
+            return None
+    equal = graph.call(test, "equal")
+    if equal is None or graph.scalar(equal.args[1]) != -math.inf:
+        return None
+    if is_whole_row:
+        return (logits, [*passed, test]) if equal.args[0].same_as(logits) else None
+    # Single probabilities are zeroed, of scores that were raised from −∞ to the lowest finite number.
+    raised = graph.call(logits, "maximum")
+    if raised is None or not raised.args[0].same_as(equal.args[0]) or (graph.scalar(raised.args[1]) or 0) > -1e38:
+        return None
+    return equal.args[0], [test, logits]
+
+
+def _scores(graph: Graph, var: Expr, depth: int) -> Scores | None:
+    call = graph.value(var)
+    name = op_name(call)
+    if not name or not depth or len(shape_of(var) or ()) < 2 or not is_float(dtype_of(var)):
+        return None
+    if name == "matmul":
+        return Scores(var, (var,)) if all(len(shape_of(arg) or ()) >= 2 for arg in call.args) else None
+    for index, arg in enumerate(call.args):
+        is_whole = _keeps_rows(arg, var) if name in RESHAPES else same_shape(shape_of(arg), shape_of(var))
+        # A search through unknown operators only finds the reason for a refusal, so it is kept short.
+        left = depth - 1 if name in (*RESHAPES, *_KNOWN) else min(depth - 1, 3)
+        if isinstance(arg, relax.Var) and is_whole and (before := _scores(graph, arg, left)) is not None:
+            after = _applied(graph, before, call, index) or replace(before, unknown=before.unknown or name)
+            return replace(after, variables=(*after.variables, var))
+    return None
+
+
+def _applied(graph: Graph, scores: Scores, call: Expr, index: int) -> Scores | None:
+    """The scores after `call`, whose argument number `index` they are."""
+    name, shape = op_name(call), dims_of(call)
+    if name == "astype" or name in RESHAPES:
+        return scores
+    if name == "where":
+        fill = graph.scalar(call.args[3 - index])
+        if fill is None or not fill <= MASKING_FILL:
+            return None
+        return replace(scores, masks=(*scores.masks, Mask(call.args[0], shape, fill=fill, attends_where=index == 1)))
+    if name not in _KNOWN or (index and name in ("subtract", "divide")) or shape_of(call.args[1 - index]) is None:
+        return None
+    other = call.args[1 - index]
+    if name in ("add", "subtract"):
+        return replace(scores, masks=(*scores.masks, Mask(other, shape, factor=1.0 if name == "add" else -1.0)))
+    factor = graph.scalar(other)
+    if not factor or not math.isfinite(factor) or (factor < 0 and scores.masks):
+        return None
+    factor = factor if name == "multiply" else 1 / factor
+    masks = [replace(mask, factor=mask.factor * factor) for mask in scores.masks]
+    if any(mask.fill is not None and mask.fill * mask.factor > MASKING_FILL for mask in masks):
+        return None
+    return replace(scores, scale=scores.scale * factor, masks=tuple(masks))
+
+
+def attention_scores(graph: Graph) -> dict[Expr, Scores]:
+    """Every attention of the block, by the variable of its second matmul."""
+    whole = graph.as_given()
+    found = {binding.var: scores_before(whole, binding.value) for binding in graph.bindings}
+    return {var: scores for var, scores in found.items() if scores is not None}

@@ -1,0 +1,179 @@
+"""An attention's masks, however many the model applies, as a causal alignment and at most one tensor."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from tvm import relax
+
+from tcsched._graph.attention import MASKING_FILL, Mask
+from tcsched._graph.exprs import RESHAPES, dims_of, dtype_of, is_one, op_name, same_shape, shape_of, simplified
+from tcsched._graph.rewrite import Graph
+from tcsched._graph.views import Sizes, View, views_into
+from tcsched._tvm.aliases import Dim, Expr
+from tcsched._workloads.attention.workload import BOTTOM_RIGHT, MASK_AXES, TOP_LEFT
+
+_LOWEST = float(np.finfo(np.float32).min)
+_WIDENING = ("float16", "float32")
+
+
+@dataclass(frozen=True, eq=False)
+class MaskTensor:
+    """Four axes, of which those not in `axes` have extent 1. The expression is not bound yet, and so has no type."""
+
+    expr: Expr
+    dtype: str
+    axes: frozenset[str]
+
+    def widened(self) -> Expr:
+        return self.expr if self.dtype == "float32" else relax.op.astype(self.expr, "float32")
+
+
+def causal_alignment_and_rest(graph: Graph, masks: Sequence[Mask]) -> tuple[str, list[Mask]]:
+    parts = [part for mask in masks for part in _parts(graph, mask) if not _changes_nothing(graph, part)]
+    for part in parts:
+        # Under a finite fill, a row that another mask empties attends to its future too.
+        if (alignment := _alignment(graph, part)) and (len(parts) == 1 or _fill(graph, part) == -math.inf):
+            return alignment, [other for other in parts if other is not part]
+    return "", parts
+
+
+def combined(graph: Graph, masks: Sequence[Mask], shape: Sequence[Dim], samples: Sequence[Sizes]) -> MaskTensor | None:
+    """`shape` is that of the scores: batch, heads, queries and keys."""
+    result = None
+    for mask in masks:
+        own = _in_four_axes(graph, mask, shape, samples)
+        axes = own.axes | (result.axes if result else frozenset())
+        if mask.fill is None:
+            if mask.factor != 1:
+                own = replace(own, expr=own.widened() * relax.const(mask.factor, "float32"), dtype="float32")
+            result = own if result is None else MaskTensor(_additive(result) + own.widened(), "float32", axes)
+            continue
+        attends = own.expr if mask.attends_where else relax.op.logical_not(own.expr)
+        if mask.fill == -math.inf and (result is None or result.dtype == "bool"):
+            result = MaskTensor(attends if result is None else relax.op.logical_and(result.expr, attends), "bool", axes)
+        else:
+            # Added to a score, the lowest float32 replaces it, as the fill did.
+            kept = relax.const(0, "float32") if result is None else _additive(result)
+            fill = relax.const(-math.inf if mask.fill == -math.inf else _LOWEST, "float32")
+            result = MaskTensor(relax.op.where(attends, kept, fill), "float32", axes)
+    return result
+
+
+def _additive(mask: MaskTensor) -> Expr:
+    if mask.dtype != "bool":
+        return mask.widened()
+    return relax.op.where(mask.expr, relax.const(0, "float32"), relax.const(-math.inf, "float32"))
+
+
+def _parts(graph: Graph, mask: Mask) -> Iterator[Mask]:
+    """The same mask in simpler tensors: narrower, not broadcast, and with each condition of a conjunction apart."""
+    call = graph.value(mask.tensor)
+    name = op_name(call)
+    if name and any(dtype_of(arg) and shape_of(arg) is None for arg in call.args):
+        name = ""
+    if name == "broadcast_to" or (name == "astype" and (dtype_of(call.args[0]), dtype_of(call)) == _WIDENING):
+        yield from _parts(graph, replace(mask, tensor=call.args[0]))
+    elif name == "logical_not":
+        yield from _parts(graph, replace(mask, tensor=call.args[0], attends_where=not mask.attends_where))
+    elif name in ("logical_and", "bitwise_and") and mask.attends_where and mask.fill == -math.inf:
+        for arg in call.args:
+            yield from _parts(graph, replace(mask, tensor=arg))
+    elif name == "where" and mask.fill is None and mask.factor > 0 and _bars(graph, call.args[1:]):
+        attends_where = graph.scalar(call.args[1]) == 0
+        yield from _parts(graph, replace(mask, tensor=call.args[0], fill=-math.inf, attends_where=attends_where))
+    else:
+        yield mask
+
+
+def _bars(graph: Graph, choices: Sequence[Expr]) -> bool:
+    return set(map(graph.scalar, choices)) == {0, -math.inf}
+
+
+def _changes_nothing(graph: Graph, mask: Mask) -> bool:
+    return graph.scalar(mask.tensor) == (0 if mask.fill is None else mask.attends_where)
+
+
+def _fill(graph: Graph, mask: Mask) -> float:
+    """The greatest value that a mask with an alignment gives to what it hides."""
+    array = graph.constant(mask.tensor)
+    if mask.fill is not None or array is None:
+        return mask.fill or 0
+    return float(array[array != 0].max(initial=-math.inf))
+
+
+def _alignment(graph: Graph, mask: Mask) -> str:
+    queries, keys = mask.scores_shape[-2:]
+    if not same_shape((shape_of(mask.tensor) or ())[-2:], [queries, keys]):
+        return ""
+    array = graph.constant(mask.tensor)
+    diagonal = _compared_diagonal(graph, mask) if array is None else _constant_diagonal(array, mask)
+    if diagonal is None:
+        return ""
+    if same_shape([diagonal], [0]):
+        return TOP_LEFT
+    return BOTTOM_RIGHT if same_shape([diagonal], [keys - queries]) else ""
+
+
+def _constant_diagonal(array: np.ndarray, mask: Mask) -> int | None:
+    """The d for which query q attends to just the keys up to q + d."""
+    attends = array == (0 if mask.fill is None else mask.attends_where)
+    if mask.fill is None and not (attends | (array * np.float64(mask.factor) <= MASKING_FILL)).all():
+        return None
+    diagonal = int(attends.reshape(-1, attends.shape[-1])[0].sum()) - 1
+    return diagonal if diagonal >= 0 and (attends == np.tri(*array.shape[-2:], diagonal, bool)).all() else None
+
+
+def _compared_diagonal(graph: Graph, mask: Mask) -> Dim | None:
+    call = graph.call(mask.tensor, "less_equal", "less", "greater_equal", "greater")
+    if call is None or mask.fill != -math.inf:
+        return None
+    lower, upper = call.args if "less" in op_name(call) else list(call.args)[::-1]
+    is_strict = "equal" not in op_name(call)
+    if not mask.attends_where:
+        lower, upper, is_strict = upper, lower, not is_strict
+    queries, keys = mask.scores_shape[-2:]
+    first_key, first_query = _first_index(graph, lower, [keys]), _first_index(graph, upper, [queries, 1])
+    return None if first_key is None or first_query is None else simplified(first_query - first_key - int(is_strict))
+
+
+def _first_index(graph: Graph, expr: Expr, shape: list[Dim]) -> Dim | None:
+    """The first of the consecutive integers that `expr` holds, if it has this shape but for leading ones."""
+    own = shape_of(expr)
+    if own is None or not same_shape(own, [1] * (len(own) - len(shape)) + shape) or "int" not in dtype_of(expr):
+        return None
+    while (reshape := graph.call(expr, *RESHAPES)) is not None:
+        expr = reshape.args[0]
+    if (array := graph.constant(expr)) is not None:
+        return int(array.flat[0]) if array.size and (np.diff(array.ravel()) == 1).all() else None
+    arange = graph.call(expr, "arange")
+    return simplified(arange.args[0]) if arange is not None and is_one(simplified(arange.args[2])) else None
+
+
+def _in_four_axes(graph: Graph, mask: Mask, shape: Sequence[Dim], samples: Sequence[Sizes]) -> MaskTensor:
+    """The earliest tensor that the mask is a broadcast of, along whole axes of the scores."""
+    by_sample = [_varying_axes(graph, mask, shape, sizes) for sizes in samples]
+    source, axes = relax.op.broadcast_to(mask.tensor, mask.scores_shape), frozenset(MASK_AXES)
+    for (tensor, own), *others in zip(*by_sample, strict=True):
+        if own is not None and all(other == own for _, other in others):
+            source, axes = tensor, own
+            break
+    four = [extent if letter in axes else 1 for letter, extent in zip(MASK_AXES, shape, strict=True)]
+    return MaskTensor(relax.op.reshape(source, four), dtype_of(mask.tensor), axes)
+
+
+def _varying_axes(
+    graph: Graph, mask: Mask, shape: Sequence[Dim], sizes: Sizes
+) -> Iterator[tuple[Expr, frozenset[str] | None]]:
+    extents = [*map(sizes, shape)]
+    for tensor, view in views_into(graph, mask.tensor, sizes):
+        view = view and view.broadcast([*map(sizes, mask.scores_shape)]).reshaped(extents)
+        if view is None:
+            yield tensor, None
+            continue
+        varies = [any(stride for _, stride in axis) for axis in view.axes]
+        own = [extent if kept else 1 for extent, kept in zip(extents, varies, strict=True)]
+        is_whole = math.prod(map(sizes, dims_of(tensor))) == math.prod(own)
+        fits = is_whole and view == View.dense(own).broadcast(extents)
+        yield tensor, frozenset(axis for axis, kept in zip(MASK_AXES, varies, strict=True) if kept) if fits else None
