@@ -1,4 +1,4 @@
-"""Keeping fallback operators as precise as the model asks."""
+"""Making TVM's own definitions of operators as precise as the model asks, for a reference that runs on the CPU."""
 
 import tvm
 from tvm import relax

@@ -106,6 +106,7 @@ def compile(
             "narrowed": int(mod.attrs.get("tcsched.narrowed", 0)),
             "kernels": len(compilation.kernels),
             **summarise(compilation.placements),
+            "fallback": [launch.as_json() for launch in compilation.fallbacks],
             "check": _check(temporary, gpu, mod, model, shapes, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:

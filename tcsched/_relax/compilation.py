@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from tcsched._fallback.kernels import FallbackKernel
+from tcsched._fallback.report import FallbackLaunch
 from tcsched._gpus import Gpu
 from tcsched._log.read import Log
 from tcsched._relax.codegen.device import DeviceCode
@@ -20,6 +22,8 @@ class Compilation:
     log: Log | None
     placements: list[Placement] = field(default_factory=list)
     kernels: dict[Workload, Kernel] = field(default_factory=dict)
+    fallbacks: list[FallbackLaunch] = field(default_factory=list)
+    fallback_kernels: dict[str, FallbackKernel] = field(default_factory=dict)  # by name
     host_functions: dict[str, PrimFunc] = field(default_factory=dict)
     device_code: DeviceCode = field(init=False)
 

@@ -11,9 +11,9 @@ from tvm import relax
 
 from tcsched._fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._fallback.scans import lower_scans
-from tcsched._fallback.schedules import schedule_functions
 from tcsched._graph.rewrite import as_dataflow, each_binding, tidy
 from tcsched._relax.codegen.calls import call_kernels, compile_kernels
+from tcsched._relax.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
 from tcsched._relax.codegen.link import link
 from tcsched._relax.compilation import Compilation
 from tcsched._relax.partition.choice import choose_configs
@@ -40,6 +40,7 @@ class Stage:
     passes: list[Pass]
     only_if: Callable[[tvm.IRModule], bool] = lambda _: True
     takes_compilation: bool = False  # as each pass's second argument
+    is_for_cpu: bool = False  # run only for a reference, which TVM's own definitions compute
 
 
 STAGES = (
@@ -76,24 +77,10 @@ STAGES = (
     # Up to here the module is plain Relax, which runs on any target.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
     Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
-    Stage("precision", [to_supported_layouts, widen_accumulators]),
-    # TVM's passes below are those of its CUDA pipeline, in its order. Only the scheduling is ours.
-    Stage(
-        "fallback",
-        [
-            lower_scans,
-            relax.backend.DispatchSampling(),
-            relax.backend.DispatchSortScan(),
-            relax.transform.LegalizeOps(),
-            relax.transform.AnnotateTIROpPattern(),
-            relax.transform.FoldConstant(),
-            relax.transform.FuseOps(),
-            relax.transform.FuseTIR(),
-            relax.transform.RewriteDataflowReshape(),  # it knows a reshape only by its unscheduled loops
-            relax.transform.DeadCodeElimination(),
-            schedule_functions,
-        ],
-    ),
+    Stage("precision", [to_supported_layouts, widen_accumulators], is_for_cpu=True),
+    Stage("scans", [lower_scans]),
+    Stage("fallback", [legalize_other_operators, fuse_and_schedule, schedule_the_rest], takes_compilation=True),
+    # These are the last passes of TVM's CUDA pipeline, in its order.
     Stage(
         "virtual machine",
         [
@@ -137,7 +124,8 @@ def lower(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """Run every stage."""
     mod = prepare(mod)
     with compilation.target:
-        return run_stages(mod, *_NAMES[_OFFLOAD:], compilation=compilation)
+        names = [stage.name for stage in STAGES[_OFFLOAD:] if not stage.is_for_cpu]
+        return run_stages(mod, *names, compilation=compilation)
 
 
 def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:

@@ -6,7 +6,6 @@ import tvm
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 
-from tcsched._fallback.schedules import schedule_functions
 from tcsched._relax.passes import STAGES
 from tcsched._tvm.onnx_converters import STOCK_OPERATORS, convert_node
 from tcsched._tvm.pipelines import register_pipeline_once
@@ -15,18 +14,12 @@ from tcsched._tvm.relax_nodes import dataflow_block, discard_open_block, replace
 X = relax.Var("x", relax.TensorType((4, 6), "float32"))
 
 
-def test_our_lowering_is_tvms_cuda_pipeline_with_other_schedules():
+def test_our_last_passes_are_those_of_tvms_cuda_pipeline():
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"})
-    groups = (stock.library_dispatch_passes, stock.legalize_passes, stock.dataflow_lower_passes, stock.finalize_passes)
-    theirs = [each.info.name for group in groups for each in group(target)]
-    ours = [
-        "ApplyDefaultSchedule" if each is schedule_functions else each.info.name
-        for stage in STAGES
-        for each in stage.passes
-        if each is schedule_functions or isinstance(each, tvm.transform.Pass)
+    theirs = [
+        each.info.name for group in (stock.dataflow_lower_passes, stock.finalize_passes) for each in group(target)
     ]
-    scheduling = theirs.index("ApplyDefaultSchedule")
-    theirs[scheduling:scheduling] = ["RewriteDataflowReshape", "DeadCodeElimination"]
+    ours = [each.info.name for stage in STAGES for each in stage.passes if isinstance(each, tvm.transform.Pass)]
     assert ours[ours.index(theirs[0]) :] == theirs
 
 

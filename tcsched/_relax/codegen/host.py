@@ -27,7 +27,7 @@ def host_function(name: str, kernels: Sequence[Kernel], tensors: Sequence[Expr])
     """
     workload = kernels[0].workload
     names = [spec.name for spec in (*workload.inputs, workload.output)]
-    buffers = {key: _buffer_like(key, tensor) for key, tensor in zip(names, tensors, strict=True)}
+    buffers = {key: buffer_like(key, tensor) for key, tensor in zip(names, tensors, strict=True)}
     if size := workspace_bytes(kernels):
         buffers[WORKSPACE] = tirx.decl_buffer((size,), "uint8", WORKSPACE, layout=None)
     extents = {key: tirx.Var(key, "int64") for key in workload.dynamic}
@@ -41,7 +41,7 @@ def host_function(name: str, kernels: Sequence[Kernel], tensors: Sequence[Expr])
     if not_empty := [dim > 0 for dim in buffers[workload.output.name].shape if not isinstance(dim, tirx.IntImm)]:
         body = tirx.IfThenElse(tirx.all(*not_empty), body, None)
 
-    checks = [_require_aligned(key, buffers[key]) for key in names]
+    checks = [require_aligned(f"a tensor-core kernel's tensor {key}", buffers[key]) for key in names]
     checks += [
         require(extent <= MAX_EXTENT, f"{workload.op}: the extent {key} is above {MAX_EXTENT:,}.")
         for key, extent in extents.items()
@@ -51,7 +51,7 @@ def host_function(name: str, kernels: Sequence[Kernel], tensors: Sequence[Expr])
     return tirx.PrimFunc(params, tirx.SeqStmt([*checks, body])).with_attr("global_symbol", name)
 
 
-def _buffer_like(name: str, tensor: Expr) -> Buffer:
+def buffer_like(name: str, tensor: Expr) -> Buffer:
     dims = enumerate(shape_of(tensor) or ())
     shape = [
         tirx.IntImm("int64", dim) if isinstance(dim, int) else tirx.Var(f"{name}{at}", "int64") for at, dim in dims
@@ -60,13 +60,11 @@ def _buffer_like(name: str, tensor: Expr) -> Buffer:
     return tirx.decl_buffer(shape, dtype_of(tensor), name, data_alignment=1, layout=None)
 
 
-def _require_aligned(name: str, buffer: Buffer) -> Stmt:
+def require_aligned(what: str, buffer: Buffer, alignment: int = ALIGNMENT) -> Stmt:
     """TVM checks a tensor's strides but not its address, and a view may start anywhere."""
     address = tirx.reinterpret("uint64", buffer.data)
-    message = (
-        f"a tensor-core kernel's tensor {name} must start on a {ALIGNMENT}-byte boundary. Pass a copy of the view."
-    )
-    return require(address % tirx.IntImm("uint64", ALIGNMENT) == tirx.IntImm("uint64", 0), message)
+    message = f"{what} must start on a {alignment}-byte boundary. Pass a copy of the view."
+    return require(address % tirx.IntImm("uint64", alignment) == tirx.IntImm("uint64", 0), message)
 
 
 def _launches(kernel: Kernel, buffers: Mapping[str, Buffer], extents: Mapping[str, PrimExpr]) -> Stmt:

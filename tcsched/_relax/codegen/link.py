@@ -13,10 +13,12 @@ def link(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """No CUDA is left for `tvm.compile`, which would compile it with fast-math."""
     target, device_code = compilation.target, compilation.device_code
     libraries = list(mod.attrs.get("external_mods", []))
-    if compilation.kernels:
+    if compilation.host_functions:
         libraries.append(build_host(compilation.host_functions, target))
         for kernel in compilation.kernels.values():
             libraries[-1].import_module(device_code.module_of(kernel, target))
+        for module in device_code.modules_of(list(compilation.fallback_kernels.values()), target):
+            libraries[-1].import_module(module)
     if functions := {name: body for name, body in mod.functions_items() if isinstance(body, tirx.PrimFunc)}:
         with compiling_with(device_code.image):
             libraries.append(tirx.build(tvm.IRModule(functions), target))

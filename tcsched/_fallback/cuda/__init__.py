@@ -1,0 +1,1 @@
+"""Writing CUDA C from expressions."""

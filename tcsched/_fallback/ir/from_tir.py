@@ -1,0 +1,150 @@
+"""TVM's scalar expressions as ours, and our sizes as TVM's."""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import tvm
+from tvm import tirx
+
+from tcsched._fallback.ir import indices, values
+from tcsched._fallback.ir.indices import Index, as_value, choose, index, less
+from tcsched._fallback.ir.values import Value, all_of, any_of, apply, cast, constant, negated
+from tcsched._tvm.aliases import PrimExpr
+
+Scalar: TypeAlias = Value | Index  # an index, if it is made of loop variables and sizes alone
+Scope: TypeAlias = Mapping[Any, Any]  # the value of each of TVM's variables
+Evaluator: TypeAlias = Callable[[Scope], Scalar]
+LoadReader: TypeAlias = Callable[[PrimExpr, bool], Evaluator]  # of a load, and whether it is under a condition
+
+_INDEX_DTYPES = ("int32", "int64")
+_BINARY = {
+    **{"Add": "add", "Sub": "subtract", "Mul": "multiply", "Div": "divide", "Mod": "mod"},
+    **{"FloorDiv": "floor_divide", "FloorMod": "floor_mod", "Min": "minimum", "Max": "maximum"},
+    **{"EQ": "equal", "NE": "not_equal", "LT": "less", "LE": "less_equal", "GT": "less", "GE": "less_equal"},
+    **{"BitwiseAnd": "bitwise_and", "BitwiseOr": "bitwise_or", "BitwiseXor": "bitwise_xor"},
+    **{"LShift": "left_shift", "RShift": "right_shift"},
+}
+_FUNCTIONS = {
+    **{
+        name: name
+        for name in """acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp exp10 exp2 floor fma hypot
+        log log10 log1p log2 nextafter rsqrt sigmoid sin sinh sqrt tan tanh trunc""".split()  # noqa: SIM905
+    },
+    **{"fabs": "abs", "fmod": "mod", "pow": "power", "nearbyint": "round", "round": "round"},
+}
+_ON_INDICES: dict[str, Callable[[Index, Index], Scalar]] = {
+    **{"add": operator.add, "subtract": operator.sub, "multiply": operator.mul},
+    **{"minimum": indices.minimum, "maximum": indices.maximum, "less": less},
+    "less_equal": lambda a, b: less(a, b + 1),
+    "equal": lambda a, b: all_of(less(a, b + 1), less(b, a + 1)),
+    "not_equal": lambda a, b: any_of(less(a, b), less(b, a)),
+}
+
+
+class Untranslatable(Exception):
+    """Left to the plain schedule."""
+
+
+def dtype_of(expr: PrimExpr) -> str:
+    dtype = str(getattr(expr.ty, "dtype", ""))
+    if dtype not in values.DTYPES:
+        raise Untranslatable(dtype)
+    return dtype
+
+
+def typed(x: Scalar, dtype: str) -> Value:
+    if isinstance(x, Value):
+        return cast(x, dtype)
+    return as_value(x, dtype) if x.static is None else constant(x.constant, dtype)
+
+
+def evaluator(expr: PrimExpr, load: LoadReader | None = None, conditional: bool = False) -> Evaluator:
+    """`expr` as a function of its variables. TVM's nodes are slow to read, and are read only here."""
+    kind, dtype = type(expr).__name__, dtype_of(expr)
+
+    def each(*parts: PrimExpr, conditional: bool = conditional) -> list[Evaluator]:
+        return [evaluator(part, load, conditional) for part in parts]
+
+    def call(function: Callable[..., Scalar], parts: list[Evaluator]) -> Evaluator:
+        return lambda scope: function(*(part(scope) for part in parts))
+
+    if kind in ("IntImm", "FloatImm"):
+        number = index(expr.value) if dtype in _INDEX_DTYPES else constant(expr.value, dtype)
+        return lambda _: number
+    if isinstance(expr, tvm.ir.Var):
+        return functools.partial(_look_up, expr)
+    if kind == "TensorLoad" and load:
+        return load(expr, conditional)
+    if kind in _BINARY:
+        a, b = (expr.b, expr.a) if kind in ("GT", "GE") else (expr.a, expr.b)
+        return call(functools.partial(_binary, _BINARY[kind], dtype_of(a)), each(a, b))
+    if kind in ("And", "Or"):
+        return call(all_of if kind == "And" else any_of, each(expr.a) + each(expr.b, conditional=True))
+    if kind == "Not":
+        return call(negated, each(expr.a))
+    if kind == "BitwiseNot":
+        return call(lambda x: apply("bitwise_not", typed(x, dtype)), each(expr.a))
+    if kind == "Cast":
+        return call(
+            lambda x: x if isinstance(x, Index) and dtype in _INDEX_DTYPES else typed(x, dtype), each(expr.value)
+        )
+    if kind == "Let":
+        var, (bound, body) = expr.var, each(expr.value, expr.body)
+        return lambda scope: body({**scope, var: bound(scope)})
+    name = getattr(expr.op, "name", "").rpartition(".")[2] if kind == "Call" else ""
+    if kind == "Select" or name == "if_then_else":
+        condition, *sides = expr.args if name else (expr.condition, expr.true_value, expr.false_value)
+        return call(functools.partial(_select, dtype), each(condition) + each(*sides, conditional=True))
+    if name in _FUNCTIONS and values.is_float(dtype):
+        return call(functools.partial(apply, _FUNCTIONS[name]), each(*expr.args))
+    if name in ("isnan", "likely"):
+        return call(values.is_nan if name == "isnan" else lambda x: x, each(*expr.args))
+    raise Untranslatable(name or kind)
+
+
+def _look_up(var: PrimExpr, scope: Scope) -> Scalar:
+    if (found := scope.get(var)) is None:
+        raise Untranslatable(var.name)
+    return found
+
+
+def _binary(op: str, dtype: str, a: Scalar, b: Scalar) -> Scalar:
+    if isinstance(a, Index) and isinstance(b, Index):
+        if op in _ON_INDICES:
+            return _ON_INDICES[op](a, b)
+        rounds_down = op in ("floor_divide", "floor_mod") or (op in ("divide", "mod") and a.low >= 0)
+        if rounds_down and b.low >= 0:
+            return a % b if op.endswith("mod") else a // b
+        if rounds_down and b.high < 0 and op == "floor_divide":
+            return (a * -1) // (b * -1)
+    return apply(op, typed(a, dtype), typed(b, dtype))
+
+
+def _select(dtype: str, condition: Value, if_true: Scalar, if_false: Scalar) -> Scalar:
+    if isinstance(if_true, Index) and isinstance(if_false, Index):
+        return choose(condition, if_true, if_false)
+    return values.select(condition, typed(if_true, dtype), typed(if_false, dtype))
+
+
+def size_as_tir(size: Index, variables: Mapping[Value, PrimExpr]) -> PrimExpr:
+    """An int64 expression, given each dynamic extent as one."""
+
+    def of(x: Any) -> PrimExpr:
+        if isinstance(x, Index):
+            terms = (math.prod(map(of, monomial), start=of(factor)) for monomial, factor in x.terms.items())
+            return sum(terms, start=of(x.constant))
+        if isinstance(x, int):
+            return tirx.IntImm("int64", x)
+        return variables[x] if x.op == "size" else _AS_TIR[x.op](*map(of, x.args))
+
+    return of(size)
+
+
+_AS_TIR: dict[str, Callable[..., PrimExpr]] = {
+    "quotient": lambda x, divisor: tirx.floordiv(x, tirx.max(divisor, tirx.IntImm("int64", 1))),
+    "not_negative": lambda x: x >= 0,
+    **{"select": tirx.Select, "logical_and": tirx.And, "logical_or": tirx.Or, "logical_not": tirx.Not},
+}

@@ -1,0 +1,41 @@
+"""A call to an operator, as its definition sees it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tcsched._fallback.ir.tensors import Indices, Tensor, mapped, reshaped
+from tcsched._fallback.ir.values import cast
+
+
+@dataclass(frozen=True)
+class Call:
+    args: list[Any]  # tensors, scalars and lists of them; None for a shape
+    attrs: Any
+    shapes: list[Indices]  # of the results
+    dtypes: list[str]
+
+    @property
+    def shape(self) -> Indices:
+        return self.shapes[0]
+
+    @property
+    def dtype(self) -> str:
+        return self.dtypes[0]
+
+    def axes(self, given: Any) -> list[int]:
+        """An attribute that names axes of the first argument: one, several, or None for all."""
+        rank = len(self.args[0].shape)
+        if given is None or not rank:
+            return list(range(rank))
+        return sorted(int(axis) % rank for axis in (given if isinstance(given, Sequence) else [given]))
+
+    def result(self, x: Tensor, number: int = 0) -> Tensor:
+        """The same elements, with the shape and the dtype of the call's result."""
+        dtype = self.dtypes[number]
+        return reshaped(
+            x if x.dtype == dtype else mapped(dtype, lambda each: cast(each, dtype), x), self.shapes[number]
+        )
+
+
+Definer: TypeAlias = Callable[[Call], Tensor | list[Tensor]]

@@ -1,0 +1,99 @@
+"""Operators that move elements and compute nothing."""
+
+import functools
+from collections.abc import Sequence
+
+from tcsched._fallback.ir.indices import ZERO, Index, as_index, less, maximum, minimum, subscript
+from tcsched._fallback.ir.tensors import Elementwise, Indices, Read, Tensor, mapped, reshaped
+from tcsched._fallback.ir.values import Value, all_of, constant, select
+from tcsched._fallback.operators.call import Call, Definer
+from tcsched._graph.exprs import RESHAPES
+
+_MOST_PARTS = 16  # of a concat. Each element tests every part, and each part is a parameter of the kernel.
+
+
+def replaced(at: Sequence[Index], axis: int, *new: Index) -> Indices:
+    return (*at[:axis], *new, *at[axis + 1 :])
+
+
+def _permute(call: Call) -> Tensor:
+    x, rank = call.args[0], len(call.shape)
+    order = list(reversed(range(rank))) if call.attrs.axes is None else [int(axis) % rank for axis in call.attrs.axes]
+    return Elementwise(call.shape, x.dtype, lambda read, at: read(x, [at[order.index(axis)] for axis in range(rank)]))
+
+
+def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
+    if len(parts) > _MOST_PARTS:
+        groups = [_joined(parts[first : first + _MOST_PARTS], axis) for first in range(0, len(parts), _MOST_PARTS)]
+        for group in groups:
+            group.always_stored = True
+        return _joined(groups, axis)
+    starts = [sum((part.shape[axis] for part in parts[:end]), ZERO) for end in range(len(parts) + 1)]
+
+    def body(read: Read, at: Indices) -> Value:
+        result = None
+        for part, start, end in zip(parts, starts, starts[1:], strict=False):
+            if part.shape[axis] != 0:
+                reached = less(start - 1, at[axis])
+                bounds = [reached] * (start != 0) + [less(at[axis], end)] * (end != starts[-1])
+                element = read(part, replaced(at, axis, at[axis] - start), all_of(*bounds))
+                result = element if result is None else select(reached, element, result)
+        return constant(0, parts[0].dtype) if result is None else result
+
+    return Elementwise(replaced(parts[0].shape, axis, starts[-1]), parts[0].dtype, body)
+
+
+def _concat(call: Call) -> Tensor:
+    if call.attrs.axis is None:
+        return call.result(_joined([reshaped(part, [part.size]) for part in call.args[0]], 0))
+    return call.result(_joined(call.args[0], int(call.attrs.axis) % len(call.shape)))
+
+
+def _stack(call: Call) -> Tensor:
+    axis = int(call.attrs.axis or 0) % len(call.shape)
+    return _joined([reshaped(part, replaced(call.shape, axis, ZERO + 1)) for part in call.args[0]], axis)
+
+
+def _split(call: Call) -> list[Tensor]:
+    x, (axis,) = call.args[0], call.axes(call.attrs.axis)
+
+    def body(start: Index, read: Read, at: Indices) -> Value:
+        return read(x, replaced(at, axis, at[axis] + start))
+
+    starts = [sum((shape[axis] for shape in call.shapes[:end]), ZERO) for end in range(len(call.shapes))]
+    return [
+        Elementwise(shape, x.dtype, functools.partial(body, start))
+        for shape, start in zip(call.shapes, starts, strict=True)
+    ]
+
+
+def _take(call: Call) -> Tensor:
+    x, indices = call.args
+    x, axis = (reshaped(x, [x.size]), 0) if call.attrs.axis is None else (x, call.axes(call.attrs.axis)[0])
+    rank, extent, mode = len(indices.shape) if isinstance(indices, Tensor) else 0, x.shape[axis], call.attrs.mode
+
+    def body(read: Read, at: Indices) -> Value:
+        if isinstance(indices, Index):
+            return read(x, (*at[:axis], minimum(indices, extent - 1) % extent, *at[axis:]), less(0, extent))
+        given = read(indices, at[axis : axis + rank])
+        position = as_index(given) % extent if mode == "wrap" else subscript(given, extent)
+        if mode == "clip":
+            position = maximum(minimum(as_index(given), extent - 1), 0)
+        element = read(x, (*at[:axis], position, *at[axis + rank :]), less(0, extent))
+        if mode != "nan":
+            return element
+        inside = all_of(less(-1, as_index(given)), less(as_index(given), extent))
+        return select(inside, element, constant(float("nan") if "float" in x.dtype else 0, x.dtype))
+
+    return Elementwise(call.shape, x.dtype, body)
+
+
+DEFINITIONS: dict[str, Definer] = {
+    **dict.fromkeys(RESHAPES, lambda call: reshaped(call.args[0], call.shape)),
+    "broadcast_to": lambda call: mapped(call.dtype, lambda x: x, call.args[0], shape=call.shape),
+    "permute_dims": _permute,
+    "concat": _concat,
+    "stack": _stack,
+    "split": _split,
+    "take": _take,
+}
