@@ -21,7 +21,10 @@ shape_option = click.option(
     "--shape", "shapes", multiple=True, metavar="NAME=1x128", help="The shape of a model's input. May be repeated."
 )
 cast_option = click.option(
-    "--cast", type=click.Choice(["float16"]), help="Narrow the operands of a model's float32 matmuls and convs."
+    "--cast",
+    type=click.Choice(["float16", "fp16"], case_sensitive=False),
+    callback=lambda _context, _option, given: given and "float16",
+    help="Narrow the operands of a model's float32 matmuls and convs.",
 )
 
 

@@ -22,10 +22,16 @@ def load_model(
 
     `shapes` maps an input's name to its axes. An axis is a number or, if it is read at run time, a name or a range.
     """
-    if cast not in (None, "float16"):
-        raise Refused(unknown("cast", cast, ["float16"]))
+    cast = cast_named(cast)
     mod = _import(model, shapes)
     return cast_to_float16(mod) if cast else mod
+
+
+def cast_named(cast: Any) -> str | None:
+    """The dtype that `--cast` names."""
+    if cast is not None and str(cast).lower().removeprefix("torch.") not in ("float16", "fp16", "f16", "half"):
+        raise Refused(unknown("cast", cast, ["float16"]))
+    return None if cast is None else "float16"
 
 
 def _import(model: Any, shapes: Any) -> tvm.IRModule:

@@ -13,7 +13,7 @@ from tvm import relax
 
 from tcsched._errors import Failed, Refused, TcschedError
 from tcsched._files import atomic_write
-from tcsched._frontend.load import load_model
+from tcsched._frontend.load import cast_named, load_model
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._model.check import compare, sample_inputs, tolerance_for
@@ -102,7 +102,7 @@ def compile(
             "gpu": gpu.name,
             "arch": gpu.arch,
             "host": machine,
-            "cast": cast,
+            "cast": cast_named(cast),
             "narrowed": int(mod.attrs.get("tcsched.narrowed", 0)),
             "kernels": len(compilation.kernels),
             **summarise(compilation.placements),
