@@ -1,6 +1,7 @@
-"""Reading text files as editors, shells and spreadsheets save them."""
+"""Reading text files as editors, shells and spreadsheets save them, and wording text for a terminal."""
 
 import codecs
+from collections.abc import Mapping
 from pathlib import Path
 
 from tcsched._errors import Refused
@@ -34,3 +35,18 @@ def read_text(path: Path, *, max_bytes: int | None = None) -> str:
     if max_bytes is not None and len(data) > max_bytes:
         raise Refused(f"{path} is too large: the limit is {max_bytes:,} bytes.")
     return decode(data)
+
+
+def printable(text: str) -> str:
+    """Control characters are escaped, so that a name from a model cannot command the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def memory_text(memory: Mapping[str, int | None]) -> str:
+    """Such as `51.1 MB of weights, 4.0 kB of workspace`."""
+
+    def amount(nbytes: int) -> str:
+        scale, unit = (1e9, "GB") if nbytes >= 1e9 else (1e6, "MB") if nbytes >= 1e6 else (1e3, "kB")
+        return f"{nbytes / scale:.1f} {unit}"
+
+    return ", ".join(f"{amount(nbytes)} of {what}" for what, nbytes in memory.items() if nbytes is not None)

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,7 @@ Axis = int | Dynamic
 Shape = tuple[Axis, ...]
 
 _DYNAMIC = re.compile(r"(?:(?P<name>[^\W\d]\w*)|\?)|(?:(?P<ranged>[^\W\d]\w*):)?(?P<low>\d+)\.\.(?P<high>\d+)")
+_MOST_NAMES = 6
 _AXIS_FORMS = "An axis is a number (128) or, to be read at run time, a name (seq) or a range (16..512, seq:16..512)."
 
 
@@ -51,15 +53,20 @@ def resolve_shapes(
     stays dynamic with `keep_dynamic`, and is refused without.
     """
     wanted = _read_all(given, declared)
-    named = {name: _with_names(name, shape, wanted.get(name)) for name, shape in declared.items()}
+    ranked = [name for name, shape in declared.items() if shape is not None or name in wanted]
+    named = {name: _with_names(name, declared[name], wanted.get(name, ())) for name in ranked}
     chosen: dict[str, tuple[Axis, str]] = {}
     for name, shape in wanted.items():
         _choose_axes(name, named[name], shape, chosen)
 
+    def is_open(shape: Shape) -> bool:
+        return not keep_dynamic and any(isinstance(axis, Dynamic) and axis.name not in chosen for axis in shape)
+
+    if missing := {name: named.get(name) for name in declared if name not in named or is_open(named[name])}:
+        raise _needs_shapes({name: declared[name] for name in missing}, _examples(missing, chosen))
+
     resolved: dict[str, Shape] = {}
     for name, shape in named.items():
-        if not keep_dynamic and any(isinstance(axis, Dynamic) and axis.name not in chosen for axis in shape):
-            raise Refused(_needs_shape(name, declared[name]))
         resolved[name] = tuple(
             chosen[axis.name][0] if isinstance(axis, Dynamic) and axis.name in chosen else axis for axis in shape
         )
@@ -117,10 +124,8 @@ def _read_axis(name: str, given: Any) -> Axis:
     return axis
 
 
-def _with_names(name: str, declared: Shape | None, wanted: Shape | None) -> Shape:
+def _with_names(name: str, declared: Shape | None, wanted: Shape) -> Shape:
     if declared is None:
-        if wanted is None:
-            raise Refused(_needs_shape(name, None))
         declared = (Dynamic(),) * len(wanted)
     return tuple(
         replace(axis, name=f"{name}_{index}") if isinstance(axis, Dynamic) and not axis.name else axis
@@ -181,12 +186,33 @@ def _with_shared_bounds(shapes: dict[str, Shape]) -> dict[str, Shape]:
     }
 
 
-def _needs_shape(name: str, declared: Shape | None) -> str:
-    if declared is None:
-        return f"input {name!r} declares no shape. Give it one, as in --shape {name}=1x128."
-    numbers = iter((1, *(128,) * len(declared)))
-    example = shape_text(tuple(axis if isinstance(axis, int) else next(numbers) for axis in declared))
-    return (
-        f"input {name!r} has open axes ({shape_text(declared)}). Give its shape, as in --shape {name}={example}. "
-        + _AXIS_FORMS
-    )
+def _needs_shapes(missing: Mapping[str, Shape | None], examples: Sequence[str]) -> Refused:
+    """Inputs of one shape are named together, since a decoder has dozens."""
+    by_shape: dict[Shape | None, list[str]] = {}
+    for name, shape in missing.items():
+        by_shape.setdefault(shape, []).append(repr(name))
+    clauses = []
+    for shape, names in by_shape.items():
+        listed = ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES))
+        subject, has = (f"inputs {listed}", "have") if len(names) > 1 else (f"input {listed}", "has")
+        lacks = f"declare{'s' * (len(names) == 1)} no shape"
+        clauses.append(f"{subject} {lacks if shape is None else f'{has} open axes ({shape_text(shape)})'}")
+    options = " ".join(f"--shape {shlex.quote(example)}" for example in examples)
+    what = "its shape" if len(missing) == 1 else "their shapes"
+    return Refused(f"{'; '.join(clauses)}. Give {what}, as in {options}. {_AXIS_FORMS}")
+
+
+def _examples(missing: Mapping[str, Shape | None], chosen: Mapping[str, tuple[Axis, str]]) -> list[str]:
+    """Options that together fix every open axis. An input whose axes the others fix needs none."""
+    sizes = {name: axis for name, (axis, _) in chosen.items()}
+    examples = []
+    for name, shape in missing.items():
+        dynamic = [axis for axis in shape or () if isinstance(axis, Dynamic)]
+        if shape is None:
+            examples.append(f"{name}=1x128")
+        elif any(axis.name not in sizes for axis in dynamic):
+            for position, axis in enumerate(dynamic):
+                sizes.setdefault(axis.name, min(max(128 if position else 1, axis.low or 1), axis.high or MAX_EXTENT))
+            texts = [str(sizes[axis.name] if isinstance(axis, Dynamic) else axis) for axis in shape]
+            examples.append(f"{name}={(',' if any('x' in text for text in texts) else 'x').join(texts)}")
+    return examples

@@ -59,7 +59,11 @@ def layers_of(mod: tvm.IRModule) -> list[Layer]:
 
 def label_of(var: Expr) -> int | None:
     """The place of a variable's layer in the table."""
-    return int(match[1]) if (match := _LABEL.match(var.name)) else None
+    return label_named(var.name)
+
+
+def label_named(name: str) -> int | None:
+    return int(match[1]) if (match := _LABEL.match(name)) else None
 
 
 def names_by_launch(layers: list[Layer], results: Iterable[Iterable[int]]) -> list[list[str]]:

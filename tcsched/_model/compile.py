@@ -18,12 +18,13 @@ from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._model.check import compare, sample_inputs, tolerance_for
 from tcsched._model.hosts import host_target, linker_for, resolve_host
-from tcsched._model.manifest import read_manifest, with_checksum
+from tcsched._model.manifest import Manifest, read_manifest, seal
 from tcsched._model.pipeline import lower_model
 from tcsched._model.references import reference_outputs, require_reference
-from tcsched._model.report import summarise
+from tcsched._model.report import summarise, summarise_manifest
 from tcsched._model.run import checked_inputs, run_model
 from tcsched._model.serve.model import Model, load, why_no_gpu
+from tcsched._steps import begin_step
 from tcsched._tvm.library import export_library
 
 PathLike = str | os.PathLike[str]
@@ -87,16 +88,20 @@ def compile(
             raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
         require_reference(model)
     with atomic_write(path, model, log) as temporary:
+        begin_step("importing the model")
         mod = load_model(model, shapes, cast)
         target = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine))
         try:
             lowered, compilation = lower_model(mod, gpu, target, log)
+            begin_step("writing the library")
             executable = relax.build(lowered, target, relax_pipeline=None)
-            export_library(executable, temporary, target, compilation.device_code.image, linker, with_checksum)
+            export_library(executable, temporary, target, compilation.device_code.image, linker)
         except TcschedError:
             raise
         except CONVERSION_ERRORS as error:
             raise Failed(f"TVM could not compile the model: {cause(error)}") from error
+        seal(temporary)
+        manifest = read_manifest(temporary)
         report = {
             "output": str(path),
             "gpu": gpu.name,
@@ -105,21 +110,25 @@ def compile(
             "cast": cast_named(cast),
             "narrowed": int(mod.attrs.get("tcsched.narrowed", 0)),
             "kernels": len(compilation.kernels),
+            **summarise_manifest(manifest),
             **summarise(compilation.placements),
             "fallback": [launch.as_json() for launch in compilation.fallbacks],
-            "check": _check(temporary, gpu, mod, model, shapes, check) if checks else None,
+            "check": _check(temporary, manifest, gpu, mod, model, shapes, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:
             raise Disagreement({**report, "output": None})
     return CompiledModel(path.absolute(), report)
 
 
-def _check(library: Path, gpu: Gpu, mod: tvm.IRModule, model: Any, shapes: Any, given: Any) -> dict[str, Any]:
-    manifest = read_manifest(library)
+def _check(
+    library: Path, manifest: Manifest, gpu: Gpu, mod: tvm.IRModule, model: Any, shapes: Any, given: Any
+) -> dict[str, Any]:
+    begin_step("running the source model")
     arrays = checked_inputs(manifest, sample_inputs(manifest) if given is True else given)
     inputs = {wanted.name: array for wanted, array in zip(manifest.inputs, arrays, strict=True)}
     reference, wanted = reference_outputs(model, shapes, inputs)
     device = "emulator" if why_no_gpu(gpu.arch) else "gpu"
+    begin_step(f"running the library on the {device}")
     found = run_model(library, inputs, device).outputs
     if len(found) != len(wanted):
         raise Failed(f"the compiled model has {len(found)} outputs, and {reference} gives {len(wanted)}.")

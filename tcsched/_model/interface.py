@@ -69,6 +69,12 @@ def _expression(dim: Dim, axes: set[str]) -> int | str | None:
     return re.sub(r"T\.int64\((-?\d+)\)|\bT\.|\baxis_", lambda match: match[1] or "", str(dim))
 
 
+def input_axes(mod: tvm.IRModule) -> dict[str, str]:
+    """The manifest's name for each of the module's dynamic input axes."""
+    dims = (dim for param in mod["main"].params for dim in shape_of(param) or ())
+    return {dim.name: _shown(dim.name) for dim in dims if isinstance(dim, relax.Var)}
+
+
 def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModule:
     builder = relax.BlockBuilder(mod)
     with builder.function(manifest.FUNCTION, []):

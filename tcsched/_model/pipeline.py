@@ -8,7 +8,8 @@ import tvm_ffi
 from tcsched._errors import Refused, TcschedError
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.read import LogPath, open_log
-from tcsched._model.interface import describe_model, with_manifest
+from tcsched._model.interface import describe_model, input_axes, with_manifest
+from tcsched._model.inventory import Inventory
 from tcsched._relax.compilation import Compilation
 from tcsched._relax.passes import lower
 from tcsched._tvm.aliases import Pass, Target
@@ -46,6 +47,8 @@ def lower_model(mod: tvm.IRModule, gpu: Gpu, target: Target, log: "LogPath | Non
     """The module with its manifest, after every pass."""
     target = target if target.host else target.with_host("llvm")
     compilation = Compilation(gpu, target, None if log is None else open_log(log))
-    if any(name.name_hint == "main" for name in mod.get_global_vars()):
-        mod = with_manifest(mod, describe_model(mod, gpu, target))
-    return lower(mod, compilation), compilation
+    if not any(name.name_hint == "main" for name in mod.get_global_vars()):
+        return lower(mod, compilation), compilation
+    inventory = Inventory(describe_model(mod, gpu, target), input_axes(mod), compilation)
+    lowered = lower(mod, compilation, inventory.after_stage)
+    return with_manifest(lowered, inventory.manifest), compilation

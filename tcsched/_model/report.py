@@ -1,13 +1,24 @@
-"""What became of each GEMM of a model."""
+"""What `compile --json` says of a model: its tensors, launches and memory, and what became of each GEMM."""
 
-from collections import Counter
 from typing import Any
 
-from tcsched._configs.complete import describe
+from tcsched._model.manifest import Manifest
+from tcsched._model.usage import launches_of, memory_of, typical_sizes
 from tcsched._relax.partition.sites import Placement
 from tcsched._strategy.choice import FALLBACK, count_hits
 
-TABLE_COLUMNS = ("workload", "count", "implementation", "origin", "config, or why not")
+
+def summarise_manifest(manifest: Manifest) -> dict[str, Any]:
+    sizes = typical_sizes(manifest)
+    launches = [(call, launches_of(manifest, call, sizes)) for call in manifest.calls]
+    return {
+        "inputs": [each.as_json() for each in manifest.inputs],
+        "outputs": [each.as_json() for each in manifest.outputs],
+        "typical_sizes": sizes,
+        "launches": sum(count for _, count in launches),
+        "fallback_launches": sum(count for call, count in launches if call.schedule),
+        "memory": memory_of(manifest, sizes),
+    }
 
 
 def summarise(placements: list[Placement]) -> dict[str, Any]:
@@ -35,17 +46,3 @@ def _entries(placement: Placement) -> list[dict[str, Any]]:
         {"workload": str(workload), **{key: getattr(choice, key) for key in keys}}
         for workload, choice in placement.choices.items()
     ]
-
-
-def table_rows(ops: list[dict[str, Any]]) -> list[tuple[object, ...]]:
-    """One row for each distinct workload."""
-    rows = Counter(
-        (
-            op["workload"],
-            op["implementation"],
-            op["origin"] + (f" ({op['log']} log)" if op["log"] else "") if op["config"] else "",
-            describe(op["config"]) if op["config"] else op["reason"],
-        )
-        for op in ops
-    )
-    return [(workload, count, *rest) for (workload, *rest), count in rows.items()]

@@ -22,6 +22,7 @@ class Compilation:
     log: Log | None
     placements: list[Placement] = field(default_factory=list)
     kernels: dict[Workload, Kernel] = field(default_factory=dict)
+    kernels_by_function: dict[str, list[Kernel]] = field(default_factory=dict)  # by the host function's name
     fallbacks: list[FallbackLaunch] = field(default_factory=list)
     fallback_kernels: dict[str, FallbackKernel] = field(default_factory=dict)  # by name
     host_functions: dict[str, PrimFunc] = field(default_factory=dict)

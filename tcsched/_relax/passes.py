@@ -31,6 +31,7 @@ from tcsched._relax.transform.layer_norm import recognise_layer_norms
 from tcsched._relax.transform.layout import to_channels_last
 from tcsched._relax.transform.layout_reshapes import merge_reshapes
 from tcsched._relax.transform.merge_gemms import merge_gemms
+from tcsched._steps import begin_step
 from tcsched._tvm.aliases import Pass
 
 
@@ -82,13 +83,18 @@ STAGES = (
     Stage("fallback", [legalize_other_operators, fuse_and_schedule, schedule_the_rest], takes_compilation=True),
     # These are the last passes of TVM's CUDA pipeline, in its order.
     Stage(
-        "virtual machine",
+        "memory",
         [
             relax.transform.RewriteDataflowReshape(),
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
             relax.transform.StaticPlanBlockMemory(),
+        ],
+    ),
+    Stage(
+        "virtual machine",
+        [
             relax.transform.RewriteCUDAGraph(),
             relax.transform.LowerAllocTensor(),
             relax.transform.KillAfterLastUse(),
@@ -102,6 +108,12 @@ STAGES = (
 )
 _NAMES = [stage.name for stage in STAGES]
 _OFFLOAD = _NAMES.index("offload")
+_STEPS = {
+    "offload": "choosing configs",
+    "fallback": "fusing the other operators",
+    "memory": "planning memory",
+    "link": "compiling fallback kernels and host code",
+}
 
 
 def run_stages(mod: tvm.IRModule, *names: str, compilation: Compilation | None = None) -> tvm.IRModule:
@@ -120,12 +132,19 @@ def prepare(mod: tvm.IRModule) -> tvm.IRModule:
     return run_stages(mod, *_NAMES[:_OFFLOAD])
 
 
-def lower(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
-    """Run every stage."""
+def lower(
+    mod: tvm.IRModule, compilation: Compilation, after_stage: Callable[[str, tvm.IRModule], None] = lambda *_: None
+) -> tvm.IRModule:
+    """Run every stage. `after_stage` sees the module after each one that depends on the GPU."""
+    begin_step("simplifying the graph")
     mod = prepare(mod)
     with compilation.target:
-        names = [stage.name for stage in STAGES[_OFFLOAD:] if not stage.is_for_cpu]
-        return run_stages(mod, *names, compilation=compilation)
+        for stage in (stage for stage in STAGES[_OFFLOAD:] if not stage.is_for_cpu):
+            if stage.name in _STEPS:
+                begin_step(_STEPS[stage.name])
+            mod = run_stages(mod, stage.name, compilation=compilation)
+            after_stage(stage.name, mod)
+    return mod
 
 
 def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:

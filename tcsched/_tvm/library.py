@@ -21,12 +21,11 @@ def export_library(
     target: Target,
     compiler: Callable[[str], bytes],
     linker: Callable[[str, Sequence[str]], None],
-    finish: Callable[[bytes], bytes] = bytes,
 ) -> None:
-    """Write a library that holds `compiler`'s image of each CUDA source. `finish` sees the packed data last."""
+    """Write a library that holds `compiler`'s image of each CUDA source."""
 
     def pack(root: RuntimeModule, is_system_library: bool, prefix: str, folder: str) -> str:
-        content = finish(serialised_with_images(root, compiler))
+        content = serialised_with_images(root, compiler)
         packed = tvm.get_global_func("codegen.codegen_blob")(content, is_system_library, str(target.host), prefix)
         packed.write_to_file(file := str(Path(folder) / "packed.o"))
         return file

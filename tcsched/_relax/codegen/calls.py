@@ -8,6 +8,7 @@ from tcsched._graph.layouts import without_reshapes
 from tcsched._graph.rewrite import Graph, rewrite
 from tcsched._relax.codegen.host import host_function, workspace_bytes
 from tcsched._relax.compilation import Compilation
+from tcsched._steps import counted
 from tcsched._toolchain.cache import digest
 from tcsched._tvm.aliases import Expr
 
@@ -15,6 +16,7 @@ from tcsched._tvm.aliases import Expr
 def compile_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     wanted = {workload: choice for each in compilation.placements for workload, choice in each.choices.items()}
     requests = ((workload, compilation.gpu, choice.config, choice.origin) for workload, choice in wanted.items())
+    requests = counted("building tensor-core kernels", requests, len(wanted))
     compilation.kernels = dict(zip(wanted, build_kernels(requests), strict=True))
     return mod
 
@@ -35,6 +37,7 @@ def call_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         name = f"launch_{match.workload.op}_{signature[:12]}"
         if name not in compilation.host_functions:
             compilation.host_functions[name] = host_function(name, kernels, [*inputs, var])
+            compilation.kernels_by_function[name] = kernels
         args = [*inputs, *(match.extents[key] for key in match.workload.dynamic)]
         if size := workspace_bytes(kernels):
             return relax.call_dps_packed(name, args, [var.ty, relax.TensorType((size,), "uint8")])[0]

@@ -15,7 +15,7 @@ from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.records import Workload
 
 # An axis counts at this size, or the nearest that its range allows, wherever work is added up.
-_NOMINAL_AXIS = 64
+NOMINAL_AXIS = 64
 _SMALLEST_TILE = 16
 # How far an extent with no upper bound is expected to grow. Kernels stay right beyond it.
 _BATCH_GROWTH, _LONE_EXTENT_GROWTH, _SEQUENCE_GROWTH = 64, 256, 32
@@ -45,7 +45,7 @@ class AxisRanges:
         return evaluate(dim, self.highest) if axis_names(dim) <= set(self.highest) else None
 
     def nominal(self, dim: Dim) -> int:
-        sizes = {name: max(self.lowest.get(name, 1), _NOMINAL_AXIS) for name in axis_names(dim)}
+        sizes = {name: max(self.lowest.get(name, 1), NOMINAL_AXIS) for name in axis_names(dim)}
         return evaluate(dim, {name: min(size, self.highest.get(name, size)) for name, size in sizes.items()})
 
 
