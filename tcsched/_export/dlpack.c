@@ -42,7 +42,7 @@ static int fits_shape(Call* call, const Tensor* tensor, const View* view) {
   if (view->rank != tensor->rank) return 0;
   for (int axis = 0; axis < tensor->rank; ++axis) {
     Size size = tensor->shape[axis];
-    int32_t* extent = *size.extents ? &call->extents[extent_index(*size.extents)] : NULL;
+    int32_t* extent = size.factor_count ? &call->extents[size.factors[0].index] : NULL;
     if (extent && !*extent) *extent = (int32_t)view->shape[axis];
     if ((double)view->shape[axis] != size_at(size, call->extents)) return 0;
   }

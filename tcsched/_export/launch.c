@@ -1,9 +1,15 @@
 /* How a kernel is described, and how its arguments are checked and launched. */
 
-/* `scale` times the run-time extent of each letter in `extents`. A kernel's first extent is `a`. */
+/* (extents[index] * multiplier + offset) / divisor */
+typedef struct {
+  int index;
+  int64_t multiplier, offset, divisor;
+} Factor;
+
 typedef struct {
   int64_t scale;
-  const char* extents;
+  int factor_count;
+  Factor factors[MAX_EXTENTS];
 } Size;
 
 typedef struct {
@@ -44,7 +50,7 @@ typedef struct {
   const void* image;
   int is_arch_specific;
   int extent_count;
-  int32_t largest_extents[MAX_EXTENTS];
+  int32_t least_extents[MAX_EXTENTS], largest_extents[MAX_EXTENTS];
   int input_count;
   const Tensor* tensors; /* the inputs, the output, then the workspace */
   int launch_count;
@@ -52,12 +58,13 @@ typedef struct {
   void* library;
 } Kernel;
 
-static int extent_index(char letter) { return letter - 'a'; }
-
 /* A double cannot overflow, and is exact for every size that is accepted. */
 static double size_at(Size size, const int32_t* extents) {
   double value = (double)size.scale;
-  for (const char* letter = size.extents; *letter; ++letter) value *= extents[extent_index(*letter)];
+  for (int i = 0; i < size.factor_count; ++i) {
+    Factor factor = size.factors[i];
+    value *= (double)((extents[factor.index] * factor.multiplier + factor.offset) / factor.divisor);
+  }
   return value;
 }
 
@@ -83,13 +90,17 @@ static int64_t blocks_at(const Launch* launch, const int32_t* extents) {
 
 static int check_extents(const Kernel* kernel, const int32_t* extents) {
   for (int i = 0; i < kernel->extent_count; ++i) {
-    if (extents[i] < 1 || extents[i] > kernel->largest_extents[i]) return TCSCHED_BAD_EXTENT;
+    if (extents[i] < kernel->least_extents[i] || extents[i] > kernel->largest_extents[i]) return TCSCHED_BAD_EXTENT;
   }
   for (int i = 0; i <= kernel->input_count; ++i) {
     if (elements_at(kernel, i, extents) > MAX_ELEMENTS) return TCSCHED_BAD_EXTENT;
   }
   for (int i = 0; i < kernel->launch_count; ++i) {
-    if (blocks_at(&kernel->launches[i], extents) > INT32_MAX) return TCSCHED_BAD_EXTENT;
+    const Launch* launch = &kernel->launches[i];
+    for (int j = 0; kernel->extent_count && launch->tiling[j].tile; ++j) {
+      if (size_at(launch->tiling[j].size, extents) > MAX_EXTENT) return TCSCHED_BAD_EXTENT;
+    }
+    if (blocks_at(launch, extents) > INT32_MAX) return TCSCHED_BAD_EXTENT;
   }
   return TCSCHED_OK;
 }

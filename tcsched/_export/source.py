@@ -12,7 +12,7 @@ from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import TENSOR_MAP_L2_PROMOTION
 from tcsched._version import VERSION
-from tcsched._workloads.records import MAX_ELEMENTS, Workload
+from tcsched._workloads.records import MAX_ELEMENTS, MAX_EXTENT, Workload
 
 FORMAT = 1
 FIRST_WORDS = "/* Written by tcsched export"
@@ -46,6 +46,7 @@ def source_text(name: str, kernels: Sequence[Kernel]) -> str:
         "ALIGNMENT": ALIGNMENT,
         "L2_PROMOTION": TENSOR_MAP_L2_PROMOTION,
         "MAX_ELEMENTS": MAX_ELEMENTS,
+        "MAX_EXTENT": MAX_EXTENT,
         "MAX_TENSORS": max(len(tensors_of(kernel)) for kernel in kernels),
         "MAX_RANK": max(len(tensor.shape) for kernel in kernels for tensor in tensors_of(kernel)),
         "MAX_EXTENTS": max(1, *(len(kernel.workload.dynamic) for kernel in kernels)),

@@ -13,7 +13,7 @@ from tcsched._runtime.launcher import TENSOR_MAP_DTYPES, TENSOR_MAP_SWIZZLES
 from tcsched._toolchain.nvrtc import fatbin
 from tcsched._workloads.dtypes import BITS
 from tcsched._workloads.records import MAX_EXTENT, TensorSpec, Workload
-from tcsched._workloads.sizes import Size, Symbolic
+from tcsched._workloads.sizes import Derived, Size, Symbolic
 
 _DLPACK_CODES = {"int": 0, "uint": 1, "float": 2, "bool": 6}
 
@@ -45,6 +45,7 @@ def tables(kernel: Kernel, name: str) -> str:
         f"{name}_image",
         int(kernel.arch.endswith("a")),
         len(workload.dynamic),
+        braces(workload.least_extents.values()),
         braces(_largest_extent(workload, key) for key in workload.dynamic),
         len(workload.inputs),
         f"{name}_tensors",
@@ -72,8 +73,9 @@ def _words(image: bytes) -> list[str]:
 
 def _size(workload: Workload, size: Size) -> str:
     scale, names = (size.scale, size.names) if isinstance(size, Symbolic) else (size, ())
-    letters = "".join(string.ascii_lowercase[workload.dynamic.index(key)] for key in names)
-    return braces([scale, f'"{letters}"'])
+    factors = [Derived(name, 1, 0, 1) if isinstance(name, str) else name for name in names]
+    listed = [braces([workload.dynamic.index(one.key), one.multiplier, one.offset, one.divisor]) for one in factors]
+    return braces([scale, len(factors), braces(listed or [braces([0] * 4)])])
 
 
 def _tensor(workload: Workload, tensor: TensorSpec) -> str:
@@ -103,13 +105,14 @@ def _launch(workload: Workload, launch: Launch, arguments: str) -> str:
 
 
 def _largest_extent(workload: Workload, key: str) -> int:
-    """The largest value that the workload accepts while its other run-time extents are 1."""
+    """The largest value that the workload accepts while its other run-time extents are at their least."""
 
     def is_refused(value: int) -> bool:
         try:
-            workload.at(**{**dict.fromkeys(workload.dynamic, 1), key: value})
+            workload.at(**{**workload.least_extents, key: value})
         except Refused:
             return True
         return False
 
-    return bisect.bisect(range(1, MAX_EXTENT + 1), False, key=is_refused)
+    least = workload.least_extents[key]
+    return least - 1 + bisect.bisect(range(least, MAX_EXTENT + 1), False, key=is_refused)

@@ -6,7 +6,7 @@ import numpy as np
 
 from tcsched._errors import Refused
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.sizes import Symbolic
+from tcsched._workloads.sizes import bind
 
 ALIGNMENT = 16  # of every tensor's address, in bytes
 POISON = 0xFF  # what outputs and workspaces start as: NaN in float16 and float32
@@ -38,7 +38,9 @@ def extents_of(workload: Workload, shapes: Sequence[Sequence[int]]) -> dict[str,
         if len(shape) != len(tensor.shape):
             raise _misfit(workload, tensor, shape, found)
         for size, given in zip(tensor.shape, shape, strict=True):
-            if given != (found.setdefault(size.names[0], given) if isinstance(size, Symbolic) else size):
+            if str(size) in workload.dynamic:
+                found.setdefault(str(size), given)
+            if given != bind(size, found):
                 raise _misfit(workload, tensor, shape, found)
     workload.at(**found)  # refuses extents that are out of range
     return {key: found[key] for key in workload.dynamic}

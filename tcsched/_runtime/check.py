@@ -74,11 +74,11 @@ def _repeating(shape: tuple[int, ...], dtype: str, draw: Draw) -> np.ndarray:
 
 
 def _trials(workload: Workload) -> Iterator[tuple[dict[str, int], bool]]:
-    """The run-time extents and the kind of input of each run. Extents are also tried at 1, and past the typical."""
+    """The run-time extents and the kind of input of each run. Extents are tried at their least and past the typical."""
     yield workload.extents, True
     yield workload.extents, False
     if workload.dynamic:
-        yield dict.fromkeys(workload.dynamic, 1), True
+        yield workload.least_extents, True
         yield {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}, True
 
 

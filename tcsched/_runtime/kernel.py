@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from tcsched._gpus import Gpu
 from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.records import Workload
-from tcsched._workloads.sizes import Size, Symbolic, bind, ceil_div
+from tcsched._workloads.sizes import Derived, Size, Symbolic, bind, ceil_div
 from tcsched._workloads.spec import as_workload
 
 if TYPE_CHECKING:
@@ -189,10 +189,14 @@ def _launch_from_json(data: Mapping[str, Any]) -> Launch:
         _ARGUMENT_KINDS[arg["kind"]](**_with_tuples({key: arg[key] for key in arg if key != "kind"}))
         for arg in data["args"]
     )
-    fields["tiling"] = tuple(
-        (size if isinstance(size, int) else Symbolic(**_with_tuples(size)), tile) for size, tile in data["tiling"]
-    )
+    fields["tiling"] = tuple((_size_from_json(size), tile) for size, tile in data["tiling"])
     return Launch(**fields)
+
+
+def _size_from_json(data: Any) -> Size:
+    if isinstance(data, int):
+        return data
+    return Symbolic(data["scale"], tuple(name if isinstance(name, str) else Derived(**name) for name in data["names"]))
 
 
 def _with_tuples(data: Mapping[str, Any]) -> dict[str, Any]:

@@ -121,7 +121,9 @@ def _matmul(matmul: Workload, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
 
 
 def _conv(conv: Conv, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
-    w = w.permute([conv.kernel_layout.index(letter) for letter in ("IO" if conv.transposed else "OI") + conv.spatial])
+    w = conv.window_of(w).permute(
+        [conv.kernel_layout.index(letter) for letter in ("IO" if conv.transposed else "OI") + conv.spatial]
+    )
     w = w.movedim(1, -1).contiguous().movedim(-1, 1) if conv.channels_last else w.contiguous()
     x = x.movedim(conv.channel_axis, 1)
     window = {"stride": conv.stride, "padding": conv.pad[: conv.rank], "dilation": conv.dilation, "groups": conv.groups}

@@ -56,9 +56,9 @@ class Workload(ABC):
             if not getattr(self, field):
                 object.__setattr__(self, field, default)
         for key in self.dynamic:
-            if key not in self.DYNAMIC_KEYS:
-                raise Refused(f"{self.op} cannot read {key!r} at run time, only {', '.join(self.DYNAMIC_KEYS)}.")
-        object.__setattr__(self, "dynamic", tuple(key for key in self.DYNAMIC_KEYS if key in self.dynamic))
+            if key not in self.dynamic_keys:
+                raise Refused(f"{self.op} cannot read {key!r} at run time, only {', '.join(self.dynamic_keys)}.")
+        object.__setattr__(self, "dynamic", tuple(key for key in self.dynamic_keys if key in self.dynamic))
         self._check_shape()
         for tensor in (*self.inputs, self.output):
             elements = math.prod(tensor.shape_at(self.extents))
@@ -110,17 +110,34 @@ class Workload(ABC):
     def output(self) -> TensorSpec:
         return TensorSpec("out", self.output_shape, self.out)
 
+    @property
+    def dynamic_keys(self) -> tuple[str, ...]:
+        """The keys that may be run-time extents."""
+        return self.DYNAMIC_KEYS
+
     def size(self, key: str) -> Size:
-        return Symbolic(1, (key,)) if key in self.dynamic else getattr(self, key)
+        return Symbolic(1, (key,)) if key in self.dynamic else self._typical(key)
+
+    def _typical(self, key: str) -> int:
+        return int(getattr(self, key))
 
     @property
     def extents(self) -> dict[str, int]:
         """The typical value of each run-time extent."""
-        return {key: getattr(self, key) for key in self.dynamic}
+        return {key: self._typical(key) for key in self.dynamic}
+
+    @property
+    def least_extents(self) -> dict[str, int]:
+        """The smallest value of each run-time extent that leaves an output."""
+        return dict.fromkeys(self.dynamic, 1)
+
+    def resized(self: _Self, **extents: Any) -> _Self:
+        """The same workload, with these as its typical extents."""
+        return replace(self, **extents)
 
     def at(self: _Self, **extents: Any) -> _Self:
         """The static workload with these run-time extents, or else the typical ones."""
-        return replace(self, dynamic=(), **extents) if self.dynamic else self
+        return replace(self.resized(**extents), dynamic=()) if self.dynamic else self
 
     # Work
 

@@ -63,6 +63,22 @@ def test_a_residual_network_runs_in_one_launch_for_each_gemm(tmp_path):
     assert sum(run.launches.values()) <= 7
 
 
+@pytest.mark.parametrize("gpu", ["t4", "h100"])
+def test_one_library_serves_every_image_size(tmp_path, gpu):
+    first, second = integers(8, 3, 3, 3, limit=1), integers(8, 8, 3, 3, limit=1)
+
+    def network(x):
+        y = named(nn.relu(nn.conv2d(x, const(first), strides=2, padding=1)))
+        return nn.conv2d(y, const(second), padding=1) + y
+
+    compiled = tcsched.compile(model(network, ((1, 3, "h", "w"), "float16")), gpu, tmp_path / "net.so")
+    assert compiled.report["tensor_core_share"] == 1
+    for height, width in ((1, 1), (9, 14), (300, 211)):
+        x = integers(1, 3, height, width)
+        y = np.maximum(_conv(x, first)[:, :, ::2, ::2], 0)
+        np.testing.assert_array_equal(outputs(compiled, x=x)[0], _conv(y, second) + y)
+
+
 def test_what_is_declined_keeps_its_precision(tmp_path):
     above_one = np.full((80, 80), 1 + 2**-12, "float32")
     image = np.full((1, 8, 4, 4), 1 + 2**-12, "float32")

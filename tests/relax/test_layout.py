@@ -64,8 +64,15 @@ def test_a_transpose_sinks_past_a_reduction(axes, reduced, keepdims):
 def test_a_three_channel_stem_gains_a_channel_and_its_explicit_padding_folds():
     x = integers(1, 3, 9, 9)
     mod = model(lambda x: nn.conv2d(nn.pad(x, [0, 0, 0, 0, 0, 1, 2, 1]), const(integers(8, 3, 3, 3)), strides=2), x)
-    assert workloads(mod) == ["conv2d:n=1,h=9,w=9,ci=4,co=8,kernel=3x3,stride=2,pad=0x2x1x1,kernel_layout=OHWI"]
+    assert workloads(mod) == ["conv2d:n=1,h=10,w=12,ci=4,co=8,kernel=3x3,stride=2,kernel_layout=OHWI,kernel_pitch=4"]
     agrees_with_stock_tvm(mod, x)
+
+
+@settings(max_examples=10)
+@given(st.integers(7, 12), st.integers(1, 7), st.integers(1, 3), st.integers(0, 3))
+def test_a_stem_of_any_window_keeps_its_values(width, kernel, stride, pad):
+    x, w = integers(2, 3, 8, width), integers(8, 3, kernel, kernel)
+    agrees_with_stock_tvm(model(lambda x: nn.conv2d(x, const(w), strides=stride, padding=pad), x), x)
 
 
 def test_float16_weights_are_not_rounded_again_by_batch_norm():

@@ -14,6 +14,7 @@ from tcsched._runtime.launcher import TENSOR_MAP_L2_PROMOTION, TENSOR_MAP_SWIZZL
 from tcsched._tvm.aliases import Buffer, Expr, PrimExpr, PrimFunc, Stmt
 from tcsched._tvm.statements import clear_bits, require
 from tcsched._workloads.records import MAX_EXTENT
+from tcsched._workloads.sizes import Symbolic, bind
 
 
 def workspace_bytes(kernels: Sequence[Kernel]) -> int:
@@ -42,9 +43,10 @@ def host_function(name: str, kernels: Sequence[Kernel], tensors: Sequence[Expr])
         body = tirx.IfThenElse(tirx.all(*not_empty), body, None)
 
     checks = [require_aligned(f"a tensor-core kernel's tensor {key}", buffers[key]) for key in names]
+    tiled = (size for launch in kernels[-1].launches for size, _ in launch.tiling if isinstance(size, Symbolic))
     checks += [
-        require(extent <= MAX_EXTENT, f"{workload.op}: the extent {key} is above {MAX_EXTENT:,}.")
-        for key, extent in extents.items()
+        require(bind(size, extents) <= MAX_EXTENT, f"{workload.op}: the extent {size} is above {MAX_EXTENT:,}.")
+        for size in dict.fromkeys((*map(workload.size, workload.dynamic), *tiled))
     ]
     inputs = len(workload.inputs)
     params = [*list(buffers.values())[:inputs], *extents.values(), *list(buffers.values())[inputs:]]

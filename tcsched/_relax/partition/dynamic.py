@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import tvm
 import tvm_ffi
@@ -19,6 +19,7 @@ NOMINAL_AXIS = 64
 _SMALLEST_TILE = 16
 # How far an extent with no upper bound is expected to grow. Kernels stay right beyond it.
 _BATCH_GROWTH, _LONE_EXTENT_GROWTH, _SEQUENCE_GROWTH = 64, 256, 32
+_SMALL_IMAGE, _LARGE_IMAGE = 64, 1024  # the sides that are expected of an image with no bounds
 _VARIANTS = 3
 
 
@@ -48,6 +49,12 @@ class AxisRanges:
         sizes = {name: max(self.lowest.get(name, 1), NOMINAL_AXIS) for name in axis_names(dim)}
         return evaluate(dim, {name: min(size, self.highest.get(name, size)) for name, size in sizes.items()})
 
+    def image_sides(self, dim: Dim) -> tuple[int, int]:
+        """A feature map's side for a small and for a large input."""
+        highs = {name: self.highest.get(name, max(_LARGE_IMAGE, self.lowest.get(name, 1))) for name in axis_names(dim)}
+        lows = {name: min(high, max(self.lowest.get(name, 1), _SMALL_IMAGE)) for name, high in highs.items()}
+        return evaluate(dim, lows), evaluate(dim, {name: min(highs[name], lows[name] * 32) for name in highs})
+
 
 def axis_names(dim: Dim) -> set[str]:
     return set() if isinstance(dim, int) else {var.name for var in tvm.tirx.analysis.undefined_vars(dim)}
@@ -64,11 +71,13 @@ def evaluate(dim: Dim, sizes: Mapping[str, int]) -> int:
 def variants(workload: Workload, extents: Mapping[str, Dim], ranges: AxisRanges) -> tuple[Workload, ...]:
     """`workload` at a small, a middling and a large size of its run-time extents. Each is right at every size."""
     steps = {key: _typical_sizes(workload, key, extents[key], ranges) for key in workload.dynamic}
-    sized = (replace(workload, **{key: steps[key][step] for key in steps}) for step in range(_VARIANTS))  # type: ignore[arg-type]
+    sized = (workload.resized(**{key: steps[key][step] for key in steps}) for step in range(_VARIANTS))
     return tuple(dict.fromkeys(sized))
 
 
 def _typical_sizes(workload: Workload, key: str, dim: Dim, ranges: AxisRanges) -> list[int]:
+    if isinstance(workload, Conv) and key != "n":
+        return _spread(*(max(side, workload.least_extents[key]) for side in ranges.image_sides(dim)))
     low, high = ranges.least(dim), ranges.greatest(dim)
     if key == "b" or isinstance(workload, Conv):
         growth = _BATCH_GROWTH if len(workload.dynamic) == 1 else math.isqrt(_BATCH_GROWTH)
@@ -78,6 +87,10 @@ def _typical_sizes(workload: Workload, key: str, dim: Dim, ranges: AxisRanges) -
         expected = max(_SMALLEST_TILE * growth, low * _SEQUENCE_GROWTH)
         low = max(low, _SMALLEST_TILE)
     high = max(1, expected if high is None else min(high, expected * _SMALLEST_TILE))
+    return _spread(low, high)
+
+
+def _spread(low: int, high: int) -> list[int]:
     low = min(low, high)
     return [low, min(high, low * 2 ** round(math.log2(high / low) / 2)), high]
 

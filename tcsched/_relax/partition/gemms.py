@@ -1,18 +1,16 @@
 """Reading a Relax matmul or convolution as a workload and the tensors that its kernel is given."""
 
-from dataclasses import replace
 from typing import Any, TypeAlias
 
-import numpy as np
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._graph.exprs import as_constant, dtype_of, is_one, is_static, op_name, same_shape, shape_of, size_of
+from tcsched._graph.exprs import dtype_of, is_one, is_static, op_name, same_shape, shape_of, size_of
 from tcsched._graph.layouts import permuted, spatial_letters, transposed_from
 from tcsched._graph.rewrite import Graph
-from tcsched._legality import why_illegal
 from tcsched._relax.partition.dynamic import AxisRanges
 from tcsched._relax.partition.match import Match
+from tcsched._relax.partition.stems import with_aligned_stem
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.dtypes import canonical_dtype
 from tcsched._workloads.gemm.conv import Conv
@@ -21,8 +19,6 @@ from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.spec import OPERATORS
 
 GemmMatch: TypeAlias = Match[GemmWorkload]
-
-_STEM_CHANNELS, _PADDED_STEM_CHANNELS = 3, 4
 
 
 def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> GemmMatch:
@@ -40,9 +36,12 @@ def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> GemmMa
         sizes, layout, inputs = _convolution(call, x, w, out)
         kind = Conv
     extents = {key: size for key, size in sizes.items() if not isinstance(size, int)}
-    least = {key: ranges.least(size) for key, size in extents.items()}
-    match = Match(kind(**{**sizes, **least}, **layout, **dtypes, dynamic=tuple(extents)), inputs, extents, var)
-    return _with_padded_stem(graph, match)
+    typical = {**sizes, **{key: ranges.least(size) for key, size in extents.items()}}
+    if kind is Conv:
+        sides = [(typical.pop(key), extents.get(key)) for key in "dhw" if key in sizes]
+        typical["image"] = tuple(side if dim is None else ranges.image_sides(dim)[1] for side, dim in sides)
+    match = Match(kind(**typical, **layout, **dtypes, dynamic=tuple(extents)), inputs, extents, var)
+    return with_aligned_stem(graph, match)
 
 
 def multiply_accumulates(var: Expr, call: Expr, ranges: AxisRanges) -> int:
@@ -115,11 +114,10 @@ def _convolution(
     if spatial is None or attrs.data_layout != attrs.out_layout:
         raise Refused(f"tcsched has no kernel from layout {attrs.data_layout} to {attrs.out_layout}.")
     x, out = (dict(zip(attrs.data_layout, shape, strict=True)) for shape in (x_shape, out_shape))
-    if not is_static([*w_shape, *(x[letter] for letter in "C" + spatial)]):
-        raise Refused("only a convolution's batch may be dynamic. Give the image a fixed size.")
+    if not is_static([*w_shape, x["C"]]):
+        raise Refused("only a convolution's batch and image size may be dynamic, not its channels or its window.")
     transposed = op.endswith("transpose")
     window = {
-        "image": tuple(x[letter] for letter in spatial),
         "kernel": tuple(w_shape[attrs.kernel_layout.index(letter)] for letter in spatial),
         "stride": tuple(map(int, attrs.strides)),
         "pad": tuple(map(int, attrs.padding)),
@@ -130,18 +128,5 @@ def _convolution(
         "kernel_layout": str(attrs.kernel_layout),
         "transposed": transposed,
     }
-    return {"n": x["N"], "ci": x["C"], "co": out["C"]}, window, tuple(call.args)
-
-
-def _with_padded_stem(graph: Graph, match: GemmMatch) -> GemmMatch:
-    """Three-channel pixels are too ragged for wide copies. A fourth channel of zeros is free in the layout change."""
-    conv, (x, w) = match.workload, match.inputs
-    if not isinstance(conv, Conv) or (conv.ci, conv.groups) != (_STEM_CHANNELS, 1) or why_illegal(conv):
-        return match
-    weight = graph.constant(w)
-    if weight is None or not transposed_from(graph, x) or conv.stride[-1] % _PADDED_STEM_CHANNELS == 0:
-        return match
-    extra = _PADDED_STEM_CHANNELS - _STEM_CHANNELS
-    x = relax.op.nn.pad(x, [width for letter in conv.layout for width in (0, extra * (letter == "C"))])
-    w = as_constant(np.pad(weight, [(0, extra * (letter == "I")) for letter in conv.kernel_layout]))
-    return replace(match, workload=replace(conv, ci=_PADDED_STEM_CHANNELS), inputs=(x, w))
+    image = {letter.lower(): x[letter] for letter in spatial}
+    return {"n": x["N"], **image, "ci": x["C"], "co": out["C"]}, window, tuple(call.args)

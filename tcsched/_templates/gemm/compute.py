@@ -66,6 +66,7 @@ def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
     taps = [te.reduce_axis((0, size), f"tap_{letter}") for size, letter in zip(conv.kernel, conv.spatial, strict=True)]
     group_ci, group_co = conv.ci // conv.groups, conv.co // conv.groups
     c = te.reduce_axis((0, group_ci), "channel")
+    extents = dict(zip(conv.layout.lower(), x.shape, strict=True))
 
     def term(*index: Any) -> Any:
         out = dict(zip(conv.layout, index, strict=True))
@@ -78,14 +79,14 @@ def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
                 pixel[letter] = (out[letter] - shift) // conv.stride[dim]
             else:
                 pixel[letter] = out[letter] * conv.stride[dim] + shift
-            inside += [pixel[letter] >= 0, pixel[letter] < conv.image[dim]]
+            inside += [pixel[letter] >= 0, pixel[letter] < bind(conv.image_sizes[dim], extents)]
         weight = dict(zip(conv.spatial, taps, strict=True))
         weight.update({"I": pixel["C"], "O": out["C"] % group_co} if conv.transposed else {"I": c, "O": out["C"]})
         left = tirx.if_then_else(tirx.all(*inside), x(*map(pixel.get, conv.layout)), tirx.const(0, conv.dtype))
         right = w(*map(weight.get, conv.kernel_layout))
         return te.sum(left.astype(conv.accumulate) * right.astype(conv.accumulate), axis=[*taps, c])
 
-    return [x.shape[0], *conv.output_shape[1:]], term
+    return [x.shape[0], *(bind(size, extents) for size in conv.output_shape[1:])], term
 
 
 def _epilogue(workload: GemmWorkload, accumulator: Any, tensor_values: Iterator[Any]) -> Any:

@@ -19,6 +19,7 @@ class CopyKind:
     is_async: bool  # cp.async; otherwise the values pass through registers
     # 8-bit tensor-core operands must have K contiguous in shared memory, so other layouts are transposed on the way.
     transposes: bool
+    zero_fills: bool = False  # a mask ends inside some vectors, and cp.async reads only what comes before its end
 
     @property
     def k_major(self) -> bool:
@@ -27,14 +28,16 @@ class CopyKind:
 
 
 @functools.lru_cache(maxsize=4096)
-def copy_kind(access: Access, role: Role) -> CopyKind:
+def copy_kind(access: Access, role: Role, *, can_zero_fill: bool = True) -> CopyKind:
     """`role` is the operand's own index: rows for A, columns for B."""
     sideways = access.is_contiguous_along(role) and not access.is_contiguous_along(Role.REDUCTION)
     along = role if sideways else Role.REDUCTION
-    unmasked = access.vector_length(along)
+    unmasked = access.vector_length(along, can_zero_fill=can_zero_fill)
     transposes = sideways and access.itemsize == 1
     if not transposes and unmasked * access.itemsize >= MIN_ASYNC_BYTES:
-        return CopyKind(along, unmasked, is_async=True, transposes=False)
+        return CopyKind(
+            along, unmasked, is_async=True, transposes=False, zero_fills=unmasked > access.vector_length(along)
+        )
     vector = min(access.vector_length(along, can_mask=True), WORD_BYTES if transposes else VECTOR_BYTES)
     return CopyKind(along, vector, is_async=False, transposes=transposes)
 
@@ -68,8 +71,10 @@ class CopyPlan:
         return self.passes[0] * self.patch[0], self.passes[1] * self.patch[1] // self.kind.vector
 
 
-def plan_copy(access: Access, role: Role, extent: int, block_k: int, threads: int) -> CopyPlan:
-    kind = copy_kind(access, role)
+def plan_copy(
+    access: Access, role: Role, extent: int, block_k: int, threads: int, *, can_zero_fill: bool = True
+) -> CopyPlan:
+    kind = copy_kind(access, role, can_zero_fill=can_zero_fill)
     tile = (extent, block_k) if kind.along == Role.REDUCTION else (block_k, extent)
     if kind.is_async:
         patch = (1, kind.vector)

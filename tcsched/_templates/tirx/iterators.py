@@ -59,7 +59,8 @@ class TensorIterator:
         self._parts: dict[tuple[Role, int, int], Offset] = {}
         offset, *coordinates = access.origin
         origin = Offset.of([kernel.address_of(access.tensor.name), *coordinates])
-        shift = Offset.of([offset * access.itemsize] + [0] * len(coordinates))
+        more = [bind(term * access.itemsize, kernel.wide_extents) for term in access.run_time_origin]
+        shift = Offset.of([total([offset * access.itemsize, *more])] + [0] * len(coordinates))
         self.start = self.named(origin + shift + self.part(Role.BATCH, GemmIndex(batch)))
 
     def part(self, role: Role, index: GemmIndex) -> Offset:
@@ -99,13 +100,14 @@ class TensorIterator:
 
     def inside(self, offset: Offset, *, ignoring_masks: bool = False) -> PrimExpr:
         pairs = zip(offset.coordinates, self.access.bounds, strict=True)
-        return all_of(*(is_within(at, bound.limit) for at, bound in pairs if not (ignoring_masks and bound.is_mask)))
+        checked = [(at, bound.limit) for at, bound in pairs if not (ignoring_masks and bound.is_mask)]
+        return all_of(*(is_within(at, self.kernel.size(limit)) for at, limit in checked))
 
 
-def is_within(coordinate: PrimExpr, limit: int) -> PrimExpr:
+def is_within(coordinate: PrimExpr, limit: PrimExpr) -> PrimExpr:
     """0 <= coordinate < limit. As an unsigned number a negative one is huge, so one comparison does."""
     if isinstance(coordinate, int):
-        return 0 <= coordinate < limit
+        return coordinate >= 0 and coordinate < limit
     return unsigned(coordinate) < unsigned(limit)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tcsched._templates.gemm.copies import WORD_BYTES, CopyPlan
 from tcsched._templates.tirx import ptx
-from tcsched._templates.tirx.builder import KernelBuilder, all_of, intrinsic, select, total, typed
+from tcsched._templates.tirx.builder import KernelBuilder, all_of, intrinsic, minimum, select, total, typed
 from tcsched._templates.tirx.iterators import GemmIndex, Offset, TensorIterator, is_before_edge, is_within
 from tcsched._templates.tirx.tiles import Swizzle, Tile
 from tcsched._tvm.aliases import PrimExpr
@@ -189,18 +189,26 @@ class OperandCopy:
     def _copy_async(self, stage: PrimExpr, across: int, along: int) -> None:
         offset, within_edges = self._source(across, along)
         inside = all_of(within_edges, self._iterator.inside(offset))
+        # The last operand is either the bytes to read or a predicate to read none. The rest is filled with zeros.
+        read = select(inside, self._bytes_before_mask(offset), 0) if self.kind.zero_fills else select(inside, 0, 1) == 1
         cache = "cg" if self._vector_bytes == VECTOR_BYTES else "ca"  # only full vectors can bypass L1
         guard = {} if self._works is True else {"works": self._works}
         ptx.instruction(
             self.kernel,
             "@{works} " * len(guard)
-            + f"cp.async.{cache}.shared.global.L2::128B [{{to}}], [{{source}}], {{size}}, {{skip}};",
+            + f"cp.async.{cache}.shared.global.L2::128B [{{to}}], [{{source}}], {{size}}, {{read}};",
             to=self._shared_address(stage, across, along),
             source=offset.nbytes,
             size=self._vector_bytes,
-            skip=select(inside, 0, 1) == 1,
+            read=read,
             **guard,
         )
+
+    def _bytes_before_mask(self, offset: Offset) -> PrimExpr:
+        along = self.access.sub_axes[self.kind.along][-1]
+        masks = zip(offset.coordinates, self.access.bounds, along.steps[1:], strict=True)
+        room = [self.kernel.size(bound.limit) - at for at, bound, step in masks if bound.is_mask and step]
+        return functools.reduce(minimum, room, self.kind.vector) * self.access.itemsize
 
     def _load(self, across: int, along: int) -> None:
         offset, within_edges = self._source(across, along)

@@ -71,7 +71,8 @@ class Side:
 
     @property
     def copy(self) -> CopyPlan:
-        return plan_copy(self.access, self.role, self.block, self.block_k, self.threads)
+        # TVM's cp.async copies a whole vector or none of it.
+        return plan_copy(self.access, self.role, self.block, self.block_k, self.threads, can_zero_fill=False)
 
     @property
     def k_major(self) -> bool:

@@ -87,6 +87,7 @@ class Tiling:
         dtype = self.offset_dtype(access)
         wide_extents = {key: var.astype(dtype) for key, var in self.extents.items()}
         offset, coordinates = tirx.const(access.origin[0], dtype), list(map(tirx.const, access.origin[1:]))
+        offset = sum((bind(term, wide_extents) for term in access.run_time_origin), start=offset)
         inside = []
         for role, index in indices.items():
             extent = self.view.extent(role)
@@ -99,7 +100,7 @@ class Tiling:
                 ]
         masks: list[PrimExpr] = []
         for coordinate, bound in zip(coordinates, access.bounds, strict=True):
-            (masks if bound.is_mask else inside).extend([coordinate >= 0, coordinate < bound.limit])
+            (masks if bound.is_mask else inside).extend([coordinate >= 0, coordinate < bind(bound.limit, self.extents)])
         return offset, inside, masks
 
 

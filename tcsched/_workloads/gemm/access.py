@@ -40,8 +40,9 @@ class Index:
     start: int = 0
 
     def stays_below(self, limit: Size) -> bool:
-        if isinstance(limit, Symbolic):
-            return True  # a run-time extent is only ever indexed by its own axis
+        moving = [(axis.extent, step) for axis, step in self.terms.items() if axis.extent != 1]
+        if any(isinstance(size, Symbolic) for size in (limit, *(extent for extent, _ in moving))):
+            return self.start == 0 and moving in ([], [(limit, 1)])
         reaches = [step * (known_factor(axis.extent) - 1) for axis, step in self.terms.items()]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
         return self.start + low >= 0 and self.start + high < limit
@@ -58,7 +59,7 @@ class SubAxis:
 class Bound:
     """A coordinate must lie in [0, limit). Elsewhere an operand reads as zero, and the output is not written."""
 
-    limit: int
+    limit: Size
     # A mask guards the value alone. The address is safe without it, so a vector may be loaded and then masked.
     is_mask: bool = False
 
@@ -71,6 +72,7 @@ class Access:
     origin: tuple[int, ...]
     bounds: tuple[Bound, ...]
     sub_axes: tuple[tuple[SubAxis, ...], ...]  # by role, outermost first; neighbours that act as one are merged
+    run_time_origin: tuple[Size, ...] = ()  # more terms of the offset, as padding above an image of run-time width is
 
     @property
     def itemsize(self) -> int:
@@ -89,19 +91,24 @@ class Access:
     def is_contiguous_along(self, role: Role) -> bool:
         return bool(self.sub_axes[role]) and self.sub_axes[role][-1].steps[0] == 1
 
-    def vector_length(self, role: Role, *, can_mask: bool = False) -> int:
-        """How many neighbours along `role` make an aligned vector that is all inside the bounds or all outside."""
+    def vector_length(self, role: Role, *, can_mask: bool = False, can_zero_fill: bool = False) -> int:
+        """How many neighbours along `role` make an aligned vector that is all inside the bounds or all outside.
+
+        A mask may cut through the vector anywhere if the copy `can_mask`, and near its end if it `can_zero_fill`.
+        """
         if not self.is_contiguous_along(role):
             return 1
         inner = self.sub_axes[role][-1]
         others = [sub_axis for sub_axes in self.sub_axes for sub_axis in sub_axes if sub_axis is not inner]
-        multiples = [inner.extent, self.origin[0], *(sub_axis.steps[0] for sub_axis in others)]
+        multiples = [inner.extent, self.origin[0], *self.run_time_origin, *(sub_axis.steps[0] for sub_axis in others)]
         for slot, bound in enumerate(self.bounds, start=1):
             if inner.steps[slot] == 0 or (bound.is_mask and can_mask):
                 continue
             if inner.steps[slot] != 1:
                 return 1
-            multiples += [bound.limit, self.origin[slot], *(sub_axis.steps[slot] for sub_axis in others)]
+            multiples += [self.origin[slot], *(sub_axis.steps[slot] for sub_axis in others)]
+            if not (bound.is_mask and can_zero_fill):
+                multiples.append(bound.limit)
         return math.gcd(VECTOR_BYTES // self.itemsize, *map(known_factor, multiples))
 
     def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
@@ -125,11 +132,8 @@ def make_access(
     """The access `tensor[indices]`, where `axes` lists each role's sub-axes. `shape` may reshape the tensor."""
     shape = tensor.shape if shape is None else shape
     strides = [product(shape[dim + 1 :]) for dim in range(len(shape))]
-    checked = [
-        (index, Bound(known_factor(size)))
-        for index, size in zip(indices, shape, strict=True)
-        if not index.stays_below(size)
-    ] + [(index, Bound(limit, is_mask=True)) for index, limit in masks]
+    checked = [(index, Bound(size)) for index, size in zip(indices, shape, strict=True) if not index.stays_below(size)]
+    checked += [(index, Bound(limit, is_mask=True)) for index, limit in masks]
 
     def sub_axis(axis: Axis) -> SubAxis:
         # An axis indexes at most one dimension of a tensor.
@@ -138,10 +142,11 @@ def make_access(
         ]
         return SubAxis(axis.extent, (steps[0] if steps else 0, *(index.terms.get(axis, 0) for index, _ in checked)))
 
-    offset = sum(index.start * known_factor(stride) for index, stride in zip(indices, strides, strict=True))
+    starts = [stride * index.start for index, stride in zip(indices, strides, strict=True)]
     return Access(
         tensor=tensor,
-        origin=(offset, *(index.start for index, _ in checked)),
+        origin=(sum(start for start in starts if isinstance(start, int)), *(index.start for index, _ in checked)),
+        run_time_origin=tuple(start for start in starts if isinstance(start, Symbolic)),
         bounds=tuple(bound for _, bound in checked),
         sub_axes=tuple(_merged([sub_axis(axis) for axis in group if axis.extent != 1]) for group in axes),
     )

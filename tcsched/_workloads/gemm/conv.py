@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from tcsched._workloads.gemm.tiles import Tiles
 from tcsched._workloads.gemm.views import GemmView, conv_view
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import check_extents
-from tcsched._workloads.sizes import Size, product
+from tcsched._workloads.sizes import Size, bind, ceil_div, derived, product
 
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
 
@@ -36,6 +36,8 @@ class Conv(GemmWorkload):
     kernel_layout: str = ""
     transposed: bool = False
     output_pad: tuple[int, ...] = ()
+    # The weight's W axis may be longer than the window is wide, so that its rows are aligned. 0 if it is not.
+    kernel_pitch: int = 0
 
     DYNAMIC_KEYS = ("n",)
 
@@ -45,6 +47,8 @@ class Conv(GemmWorkload):
                 object.__setattr__(self, field, default)
         if not self.kernel_layout:
             object.__setattr__(self, "kernel_layout", self._default_kernel_layout())
+        if self.kernel_pitch == self.kernel[-1]:
+            object.__setattr__(self, "kernel_pitch", 0)
         super().__post_init__()
 
     def _window_defaults(self) -> dict[str, object]:
@@ -72,19 +76,54 @@ class Conv(GemmWorkload):
     def channels_last(self) -> bool:
         return self.layout.endswith("C")
 
+    @property
+    def dynamic_keys(self) -> tuple[str, ...]:
+        return (*self.DYNAMIC_KEYS, *self.spatial.lower())
+
+    @property
+    def _image_keys(self) -> dict[str, int]:
+        return dict(zip(self.spatial.lower(), self.image, strict=True))
+
+    def _typical(self, key: str) -> int:
+        return self._image_keys[key] if key in self._image_keys else super()._typical(key)
+
+    def resized(self, **extents: Any) -> "Conv":
+        image = tuple(extents.pop(key, size) for key, size in self._image_keys.items())
+        return replace(self, image=image, **extents)
+
+    @property
+    def least_extents(self) -> dict[str, int]:
+        least = {"n": 1}
+        for axis, key in enumerate(self._image_keys):
+            missing = 1 - self.output_offset(axis) if self.transposed else self.stride[axis] - self.output_offset(axis)
+            least[key] = max(1, ceil_div(missing, self.stride[axis]) if self.transposed else missing)
+        return {key: least[key] for key in self.dynamic}
+
+    def output_offset(self, axis: int) -> int:
+        """An output is (input + this) // stride long, or input × stride + this if the convolution is transposed."""
+        span = (self.kernel[axis] - 1) * self.dilation[axis] + 1
+        unpadded = span - self.pad[axis] - self.pad[self.rank + axis] - self.stride[axis]
+        return unpadded + self.output_pad[axis] if self.transposed else -unpadded
+
+    @property
+    def image_sizes(self) -> tuple[Size, ...]:
+        return tuple(map(self.size, self._image_keys))
+
+    @cached_property
+    def output_sizes(self) -> tuple[Size, ...]:
+        return tuple(
+            derived(size, stride, self.output_offset(axis))
+            if self.transposed
+            else derived(size, 1, self.output_offset(axis), stride)
+            for axis, (size, stride) in enumerate(zip(self.image_sizes, self.stride, strict=True))
+        )
+
     @cached_property
     def output_image(self) -> tuple[int, ...]:
-        sizes = []
-        for axis, size in enumerate(self.image):
-            span = (self.kernel[axis] - 1) * self.dilation[axis] + 1
-            padding = self.pad[axis] + self.pad[self.rank + axis]
-            if self.transposed:
-                sizes.append((size - 1) * self.stride[axis] + span - padding + self.output_pad[axis])
-            else:
-                sizes.append((size + padding - span) // self.stride[axis] + 1)
-        return tuple(sizes)
+        """With run-time extents at their typical values, as `image` is."""
+        return tuple(bind(size, self.extents) for size in self.output_sizes)
 
-    def _image_shape(self, image: tuple[int, ...], channels: int) -> tuple[Size, ...]:
+    def _image_shape(self, image: tuple[Size, ...], channels: int) -> tuple[Size, ...]:
         return (self.size("n"), *image, channels) if self.channels_last else (self.size("n"), channels, *image)
 
     @property
@@ -93,16 +132,16 @@ class Conv(GemmWorkload):
 
     @property
     def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
-        sizes = dict(zip(self.spatial, self.kernel, strict=True))
+        sizes = dict(zip(self.spatial, self.kernel, strict=True), W=self.kernel_pitch or self.kernel[-1])
         if self.transposed:
             sizes.update(I=self.ci, O=self.co // self.groups)
         else:
             sizes.update(I=self.ci // self.groups, O=self.co)
-        return self._image_shape(self.image, self.ci), tuple(sizes[letter] for letter in self.kernel_layout)
+        return self._image_shape(self.image_sizes, self.ci), tuple(sizes[letter] for letter in self.kernel_layout)
 
     @property
     def output_shape(self) -> tuple[Size, ...]:
-        return self._image_shape(self.output_image, self.co)
+        return self._image_shape(self.output_sizes, self.co)
 
     @property
     def channel_axis(self) -> int:
@@ -144,6 +183,10 @@ class Conv(GemmWorkload):
             )
         return None
 
+    def window_of(self, w: Any) -> Any:
+        """The weight, an array of any framework, without the end of its pitch."""
+        return w[tuple(slice(self.kernel[-1] if letter == "W" else None) for letter in self.kernel_layout)]
+
     def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         return conv_reference.accumulators(self, x, w)
 
@@ -156,13 +199,13 @@ class Conv(GemmWorkload):
         return conv_reference.gather_operands(self, x, w, rows, channels)
 
     def _shape_keys(self) -> dict[str, object]:
-        keys: dict[str, object] = {"n": self.n, **dict(zip(self.spatial.lower(), self.image, strict=True))}
+        keys: dict[str, object] = {"n": self.n, **self._image_keys}
         keys.update(ci=self.ci, co=self.co, kernel=_joined(self.kernel))
         for field, default in {**self._window_defaults(), "kernel_layout": self._default_kernel_layout()}.items():
             value = getattr(self, field)
             if value != default:
                 keys[field] = self._shortest(value) if isinstance(value, tuple) else value
-        return keys
+        return keys | ({"kernel_pitch": self.kernel_pitch} if self.kernel_pitch else {})
 
     def _shortest(self, values: tuple[int, ...]) -> str:
         if len(set(values)) == 1:
@@ -171,11 +214,13 @@ class Conv(GemmWorkload):
 
     def _check_shape(self) -> None:
         check_extents(n=self.n, ci=self.ci, co=self.co, groups=self.groups)
-        check_extents(**dict(zip(self.spatial.lower(), self.image, strict=True)))
+        check_extents(**self._image_keys)
         for field, least in (("kernel", 1), ("stride", 1), ("dilation", 1), ("pad", 0), ("output_pad", 0)):
             values, count = getattr(self, field), self.rank * (2 if field == "pad" else 1)
             if len(values) != count or not all(least <= value <= 2**14 for value in values):
                 raise Refused(f"{field}={_joined(values)} needs {count} numbers from {least} to {2**14}.")
+        if self.kernel_pitch and not self.kernel[-1] < self.kernel_pitch <= 2**14:
+            raise Refused(f"kernel_pitch={self.kernel_pitch} must be from the kernel's width to {2**14}.")
         if self.ci % self.groups or self.co % self.groups:
             raise Refused(f"groups={self.groups} must divide both ci={self.ci} and co={self.co}.")
         if self.layout not in (f"N{self.spatial}C", f"NC{self.spatial}"):

@@ -23,7 +23,7 @@ def matmul_operator(*, batched: bool) -> Operator:
 def conv_operator(rank: int, *, transposed: bool = False) -> Operator:
     sizes = dict.fromkeys(("n", *SPATIAL_LETTERS[rank].lower(), "ci", "co"), read_integer)
     optional: dict[str, Reader] = {
-        **({"output_pad": read_integers} if transposed else {}),
+        **({"output_pad": read_integers} if transposed else {"kernel_pitch": read_integer}),
         **dict.fromkeys(("stride", "pad", "dilation"), read_integers),
         "groups": read_integer,
         **dict.fromkeys(("layout", "kernel_layout"), lambda _, text: text.upper()),

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, cast
 from tcsched._workloads.dtypes import is_integer, itemsize
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.sizes import Size, bind, ceil_div, product, round_up
+from tcsched._workloads.sizes import Size, bind, ceil_div, derived, known_factor, product, round_up
 
 if TYPE_CHECKING:
     from tcsched._workloads.gemm.conv import Conv
@@ -111,7 +111,7 @@ class _ConvAxes:
 
 def _forward_conv_view(conv: Conv) -> GemmView:
     named = _ConvAxes(conv)
-    pixels, taps = [Axis(size) for size in conv.output_image], [Axis(size) for size in conv.kernel]
+    pixels, taps = [Axis(size) for size in conv.output_sizes], [Axis(size) for size in conv.kernel]
     axes = ((named.group,), (named.image, *pixels), (named.co,), named.reduction(taps))
     window = [
         Index({pixels[dim]: conv.stride[dim], taps[dim]: conv.dilation[dim]}, -conv.pad[dim])
@@ -129,16 +129,17 @@ def _with_whole_window_rows(view: GemmView, conv: Conv, x_indices: Sequence[Inde
     """Where a pixel is too small for a wide load, as a three-channel one is, load along the window's whole row.
 
     A row of the window is contiguous, and it moves by stride × channels. If its start is still too poorly aligned for
-    an asynchronous copy, the row grows to aligned ends, and the elements that it gains are masked.
+    an asynchronous copy, or the weight has a pitch for it, the row grows to aligned ends, and the elements that it
+    gains are masked.
     """
     widest = VECTOR_BYTES // itemsize(conv.dtype)
     step, start, length = conv.stride[-1] * conv.ci, -conv.pad[conv.rank - 1] * conv.ci, conv.kernel[-1] * conv.ci
-    possible = math.gcd(widest, step, conv.image[-1] * conv.ci)
+    possible = math.gcd(widest, step, known_factor(conv.image_sizes[-1]) * conv.ci)
     contiguous = conv.channels_last and conv.groups == conv.dilation[-1] == 1 and "WI" in conv.kernel_layout
     if not contiguous or possible <= math.gcd(widest, conv.ci):
         return view
     natural = math.gcd(possible, start, length)
-    vector = natural if natural * itemsize(conv.dtype) >= MIN_ASYNC_BYTES else possible
+    vector = natural if natural * itemsize(conv.dtype) >= MIN_ASYNC_BYTES and not conv.kernel_pitch else possible
     lead = start % vector
     row = Axis(round_up(lead + length, vector))
     axes = (*view.axes[: Role.REDUCTION], (*view.axes[Role.REDUCTION][:-2], row))
@@ -152,7 +153,7 @@ def _with_whole_window_rows(view: GemmView, conv: Conv, x_indices: Sequence[Inde
         masks=[] if in_window.stays_below(length) else [(in_window, length)],
     )
     dim = conv.kernel_layout.index("WI")
-    w_shape = (*w.shape[:dim], length, *w.shape[dim + 2 :])
+    w_shape = (*w.shape[:dim], product(w.shape[dim : dim + 2]), *w.shape[dim + 2 :])
     b = make_access(w, [*w_indices[:dim], in_window, *w_indices[dim + 2 :]], axes, shape=w_shape)
     return replace(view, axes=axes, a=a, b=b)
 
@@ -166,10 +167,12 @@ def _transposed_conv_view(conv: Conv) -> GemmView:
     """
     named = _ConvAxes(conv)
     phases, pixels, taps, x_spatial, w_spatial, out_spatial = [], [], [], [], [], []
-    for dim, size in enumerate(conv.output_image):
+    for dim, size in enumerate(conv.image_sizes):
         stride, dilation, pad = conv.stride[dim], conv.dilation[dim], conv.pad[dim]
-        first, last = ceil_div(pad - (stride - 1) * dilation, stride), (size - 1 + pad) // stride
-        phase, pixel, tap = Axis(stride), Axis(last - first + 1), Axis(ceil_div(conv.kernel[dim], stride))
+        first = ceil_div(pad - (stride - 1) * dilation, stride)
+        past_input = (conv.output_offset(dim) - 1 + pad) // stride  # the last pixel, less the input's size
+        pixel = Axis(derived(size, offset=past_input - first + 1))
+        phase, tap = Axis(stride), Axis(ceil_div(conv.kernel[dim], stride))
         phases.append(phase)
         pixels.append(pixel)
         taps.append(tap)
