@@ -10,7 +10,6 @@ import tvm
 from tvm import relax
 
 from tcsched._fallback.precision import to_supported_layouts, widen_accumulators
-from tcsched._fallback.scans import lower_scans
 from tcsched._graph.rewrite import as_dataflow, each_binding, tidy
 from tcsched._relax.codegen.calls import call_kernels, compile_kernels
 from tcsched._relax.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
@@ -79,7 +78,6 @@ STAGES = (
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
     Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
     Stage("precision", [to_supported_layouts, widen_accumulators], is_for_cpu=True),
-    Stage("scans", [lower_scans]),
     Stage("fallback", [legalize_other_operators, fuse_and_schedule, schedule_the_rest], takes_compilation=True),
     # These are the last passes of TVM's CUDA pipeline, in its order.
     Stage(

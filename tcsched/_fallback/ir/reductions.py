@@ -26,7 +26,7 @@ from tcsched._fallback.ir.values import TRUE, Value, all_of, apply, constant, it
 
 LONGEST_ROW = 16384  # that one block keeps in registers
 _LONGEST_COLUMN = 1024
-_ROW_CHUNK, _COLUMN_CHUNK = 4096, 128
+_ROW_CHUNK, _SHORTEST_CHUNK, _COLUMN_CHUNK = 4096, 256, 128
 _ROWS_THAT_FILL_A_GPU = 256
 _SECTOR_BYTES = 32
 
@@ -124,11 +124,17 @@ def _chunks_of(x: Tensor, axes: Sequence[int]) -> _Chunks | None:
         return None
     run = size_of([x.shape[axis] for axis in trailing])
     if trailing == reduced or (trailing and (run.high > _COLUMN_CHUNK or (run * itemsize(x.dtype)).is_multiple_of(32))):
-        return _Chunks(x, reduced, _ROW_CHUNK, ()) if length.high > LONGEST_ROW else None
+        return _Chunks(x, reduced, _row_chunk(x.shape[reduced[-1]], length), ()) if length.high > LONGEST_ROW else None
     # A row is a column, or short runs that would waste most of each sector. Whole lines of channels are read instead.
     if length.high <= (_LONGEST_COLUMN if not trailing else _SECTOR_BYTES):
         return None
     return _Chunks(x, reduced[: len(reduced) - len(trailing)], _COLUMN_CHUNK, trailing)
+
+
+def _row_chunk(innermost: Index, length: Index) -> int:
+    """The innermost axis, if it will do: then the first stage can join a kernel that has those rows, such as a norm."""
+    is_worth_a_warp = innermost.static is not None and _SHORTEST_CHUNK <= innermost.constant <= LONGEST_ROW
+    return innermost.constant if is_worth_a_warp and length.low <= innermost.constant * LONGEST_ROW else _ROW_CHUNK
 
 
 def _wide(x: Tensor) -> Tensor:

@@ -166,6 +166,8 @@ class Loop:
     window: Indices
     initial: Callable[[Read, Indices], Sequence[Value]]
     step: Callable[[Read, Indices, Indices, Sequence[Value]], Sequence[Value]]  # of element, tap and accumulators
+    # If given, an element takes only its first so many taps, one thread takes one element, and nothing is unrolled.
+    trips: Callable[[Read, Indices], Index] | None = None
 
 
 @dataclass(eq=False)
@@ -182,7 +184,8 @@ class Window(Tensor):
     def at(self, read: Read, point: Indices) -> Sequence[Value]:
         element, tap = point[: len(self.shape)], point[len(self.shape) :]
         initial = self.loop.initial(read, element)
-        return (*initial, *self.loop.step(read, element, tap, [placeholder(each.dtype) for each in initial]))
+        trips = self.loop.trips(read, element).factors() if self.loop.trips else ()
+        return (*initial, *trips, *self.loop.step(read, element, tap, [placeholder(each.dtype) for each in initial]))
 
 
 @dataclass(eq=False)

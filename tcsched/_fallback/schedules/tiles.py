@@ -114,9 +114,9 @@ def window(work: Work) -> Grid:
     anchor = work.group.anchor
     assert isinstance(anchor, Window)
     *leading, columns = [extent for extent in anchor.shape if extent != 1] or [ONE]
-    width = work.vector_width()
+    width = 1 if anchor.loop.trips else work.vector_width()
     tile_columns = columns.constant if columns.static and columns.constant <= width else widest_divisor(columns, width)
-    tile_rows = widest_divisor(leading[-1], min(4, _MOST_ACCUMULATORS // width)) if leading else 1
+    tile_rows = widest_divisor(leading[-1], min(4, _MOST_ACCUMULATORS // width)) if leading and width > 1 else 1
     while tile_rows > 1 and anchor.size.high < tile_rows * tile_columns * _THREADS_THAT_FILL_A_GPU:
         tile_rows //= 2
     tiling = _Tiling(size_of(leading), columns, tile_rows, tile_columns)
@@ -127,7 +127,7 @@ def _accumulate(writer: Writer, anchor: Window, lanes: Sequence[Lane]) -> None:
     """The innermost taps are unrolled, and a loop runs over the rest."""
     loop, elements = anchor.loop, [lane.indices(anchor.shape) for lane in lanes]
     taps, unrolled = size_of(loop.window), 1
-    for extent in reversed(loop.window):
+    for extent in () if loop.trips else reversed(loop.window):
         room = _MOST_UNROLLED_TERMS // (len(lanes) * unrolled)
         if extent.static is None or extent.constant > min(room, 16):
             unrolled *= widest_divisor(extent, min(8, power_of_two_above(room + 1) // 2 or 1))
@@ -141,6 +141,7 @@ def _accumulate(writer: Writer, anchor: Window, lanes: Sequence[Lane]) -> None:
         return totals
 
     totals = [loop.initial(lane.read, at) for lane, at in zip(lanes, elements, strict=True)]
+    taps = loop.trips(lanes[0].read, elements[0]) if loop.trips else taps
     if taps == unrolled:
         totals = advanced(totals, ZERO)
     elif taps != 0:

@@ -25,7 +25,7 @@ from tcsched._tvm.statements import require
 
 def legalize_other_operators(mod: tvm.IRModule, _: Compilation) -> tvm.IRModule:
     """Those that the fallback has no definition of become TVM's PrimFuncs, which it can read."""
-    dispatched = relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
+    dispatched = relax.backend.DispatchSampling()(mod)
     return relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in DEFINITIONS])(dispatched)
 
 

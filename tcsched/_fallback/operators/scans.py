@@ -1,0 +1,59 @@
+"""cumsum and cumprod. Both of TVM's CUDA scans have races.
+
+Each element combines those before it in its chunk. The chunks' totals are scanned in the same way.
+"""
+
+import functools
+
+from tcsched._fallback.ir.indices import ZERO, ceil_div, index, less
+from tcsched._fallback.ir.reductions import reduce
+from tcsched._fallback.ir.tensors import Elementwise, Indices, Read, Tensor, identity_of, mapped, reshaped
+from tcsched._fallback.ir.values import Value, accumulator_dtype, apply, cast, select
+from tcsched._fallback.operators.call import Call, Definer
+from tcsched._fallback.operators.movement import replaced
+
+_CHUNK = 32
+_MOST_TERMS_IN_ONE_STAGE = 2**22  # in all of the tensor, which a GPU takes as long over as over a launch
+_MOST_LEVELS = 4
+
+
+def _scanned(combiner: str, x: Tensor, axis: int, exclusive: bool, levels: int = _MOST_LEVELS) -> Tensor:
+    length = x.shape[axis]
+    is_last = levels == 1 or length.high <= _CHUNK or x.size.high * length.high <= _MOST_TERMS_IN_ONE_STAGE
+    chunk = length if is_last else index(_CHUNK)
+
+    def element(read: Read, at: Indices, counts: Value) -> Value:
+        return select(counts, read(x, at, counts), identity_of(combiner, x.dtype))
+
+    def earlier(read: Read, point: Indices) -> Value:
+        position = (ZERO if is_last else point[axis] // chunk * chunk) + point[-1]
+        return element(read, replaced(point[:-1], axis, position), less(position, point[axis] + (not exclusive)))
+
+    def in_chunk(read: Read, point: Indices) -> Value:
+        position = point[axis] * chunk + point[-1]
+        return element(read, replaced(point[:-1], axis, position), less(position, length))
+
+    within = reduce(combiner, (*x.shape, chunk), 1, earlier, serial=True)
+    if is_last:
+        return within
+    totals = reduce(combiner, (*replaced(x.shape, axis, ceil_div(length, _CHUNK)), chunk), 1, in_chunk, serial=True)
+    before = _scanned(combiner, totals, axis, True, levels - 1)
+    return Elementwise(
+        x.shape,
+        x.dtype,
+        lambda read, at: apply(combiner, read(before, replaced(at, axis, at[axis] // chunk)), read(within, at)),
+    )
+
+
+def _scan(combiner: str, call: Call) -> Tensor:
+    x, dtype = call.args[0], accumulator_dtype(call.dtype)
+    is_flat = call.attrs.axis is None or not x.shape
+    x, axis = (reshaped(x, [x.size]), 0) if is_flat else (x, call.axes(call.attrs.axis)[0])
+    wide = mapped(dtype, lambda each: cast(each, dtype), x)
+    return call.result(_scanned(combiner, wide, axis, bool(call.attrs.exclusive)))
+
+
+DEFINITIONS: dict[str, Definer] = {
+    "cumsum": functools.partial(_scan, "add"),
+    "cumprod": functools.partial(_scan, "multiply"),
+}

@@ -1,0 +1,108 @@
+"""What shares a launch, and that the results are still right."""
+
+import numpy as np
+import torch
+from torch.nn import functional
+from tvm import relax
+
+from tests.fallback.support import assert_all_close, assert_all_equal, compiled, run, schedules
+from tests.relax.models import const, named, nn, op, reals
+
+GAMMA, BETA = reals(384, dtype="float32", seed=1), reals(384, dtype="float32", seed=2)
+
+
+def exact(array):
+    return torch.from_numpy(array).double()
+
+
+def layer_norm(x):
+    return functional.layer_norm(x, [384], exact(GAMMA), exact(BETA)).numpy()
+
+
+def part(x, start, end):
+    return op.strided_slice(x, [x.ty.ndim - 1], [start], [end])
+
+
+def test_a_residual_its_norm_and_the_casts_are_one_launch_at_any_length(tmp_path):
+    def body(x, y):
+        total = named(x + op.astype(y, "float32"))
+        normalised = named(nn.layer_norm(total, const(GAMMA), const(BETA), -1))
+        halves = [op.astype(each, "float16") for each in (normalised, nn.rms_norm(total, const(GAMMA), -1, 1e-6))]
+        return relax.Tuple([total, normalised, *halves])
+
+    library = compiled(tmp_path, body, (("b", "n", 384), "float32"), (("b", "n", 384), "float16"))
+    assert schedules(library) == ["row reduction"]
+    for shape in ((2, 5, 384), (2, 0, 384)):
+        x, y = reals(*shape, dtype="float32"), reals(*shape, seed=1)
+        total = exact(x + y)
+        rms = functional.rms_norm(total, [384], exact(GAMMA), 1e-6)
+        assert_all_close(run(library, x, y), [total, layer_norm(total), layer_norm(total), rms], 1e-3)
+
+
+def test_embeddings_and_their_norm_are_one_launch(tmp_path):
+    words, places = reals(50, 384, dtype="float32"), reals(9, 384, dtype="float32", seed=1)
+    tokens = np.array([[3, 49, 0, -1, 7, 7, 1]])
+
+    def body(tokens):
+        total = op.take(const(words), tokens, 0) + op.take(const(places), op.arange(7), 0)
+        return op.astype(nn.layer_norm(total, const(GAMMA), const(BETA), -1), "float16")
+
+    library = compiled(tmp_path, body, tokens)
+    assert schedules(library) == ["row reduction"]
+    assert_all_close(run(library, tokens), [layer_norm(exact(words[tokens] + places[:7]))], 1e-3)
+
+
+def test_the_rotary_embedding_of_queries_and_keys_is_one_launch_and_so_is_a_gate(tmp_path):
+    def body(x, cos, sin, y):
+        def rotated(start, heads):
+            shape = (1, x.ty.shape[1], heads, 16)
+            own = named(op.permute_dims(op.reshape(part(x, start, start + 16 * heads), shape), [0, 2, 1, 3]))
+            return own * cos + op.concat([op.negative(part(own, 8, 16)), part(own, 0, 8)], -1) * sin
+
+        return relax.Tuple([rotated(0, 3), rotated(48, 1), nn.silu(part(y, 0, 40)) * part(y, 40, 80)])
+
+    wide, table = ((1, "n", 80), "float32"), (("n", 16), "float32")
+    library = compiled(tmp_path, body, wide, table, table, wide)
+    assert schedules(library) == ["elementwise"] * 2
+    x, y = (reals(1, 37, 80, dtype="float32", seed=seed) for seed in (0, 1))
+    cos, sin = (reals(37, 16, dtype="float32", seed=seed) for seed in (0, 1))
+    heads = x[..., :64].reshape(1, 37, 4, 16).transpose(0, 2, 1, 3)
+    heads = heads * cos + np.concatenate([-heads[..., 8:], heads[..., :8]], -1) * sin
+    gated = functional.silu(exact(y[..., :40])) * exact(y[..., 40:])
+    assert_all_close(run(library, x, cos, sin, y), [heads[:, :3], heads[:, 3:], gated], 1e-6)
+
+
+def test_the_range_of_a_tensor_starts_in_the_kernel_that_makes_it(tmp_path):
+    def body(x):
+        y = named(nn.layer_norm(x, const(GAMMA), const(BETA), -1))
+        low, high = named(op.min(y)), named(op.max(y))
+        scale = named((high - low) / const(255, "float32"))
+        return relax.Tuple([y, low, scale, op.astype(op.round((y - low) / scale), "uint8")])
+
+    x = reals(1, 50, 384, dtype="float32")
+    library = compiled(tmp_path, body, x)
+    assert schedules(library) == ["row reduction", "row reduction", "elementwise"]
+    y, *found = run(library, x)
+    scale = (y.max() - y.min()) / np.float32(255)
+    assert_all_equal(found, [y.min(), scale, np.round((y - y.min()) / scale)])
+
+
+def test_the_report_gives_each_launch_its_operators_and_its_bytes(tmp_path):
+    def body(x, y):
+        return nn.relu(op.matmul(x, y) + const(np.ones(40, np.float32)))
+
+    (launch,) = compiled(tmp_path, body, ((24, 16), "float32"), ((16, 40), "float32")).report["fallback"]
+    assert (launch["schedule"], launch["operators"]) == ("gemm", ["matmul", "add", "nn.relu"])
+    assert launch["least_bytes"] == 4 * (24 * 16 + 16 * 40 + 40 + 24 * 40)
+    assert launch["flops"] == 24 * 40 * (2 * 16 + 2)
+
+
+def test_long_chains_and_many_inputs_are_cut_into_several_kernels(tmp_path):
+    def body(x):
+        y = x
+        for _ in range(150):
+            y = named(op.abs(y - const(1, "int32")))
+        return relax.Tuple([y, op.concat([x + const([number] * 4, "int32") for number in range(70)], 0)])
+
+    x = np.array([[1, 200, 151, -7]], np.int32)
+    assert_all_equal(run(compiled(tmp_path, body, x), x), [[[1, 50, 1, 1]], x + np.arange(70)[:, None]])
