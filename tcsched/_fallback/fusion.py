@@ -27,7 +27,7 @@ from tcsched._fallback.ir.values import TRUE, Value
 
 _MOST_COPIES = 16  # of a view, in all its readers
 _MOST_REPEATED_OPERATIONS = 3  # for each use of a broadcast element
-_DEEPEST_CHAIN = 48
+_DEEPEST_CHAIN = 32  # of inlined tensors. One kernel has at most twice that, since it is written by recursion.
 _MOST_TENSORS, _MOST_REDUCTIONS = 64, 6  # of one kernel
 _NEAREST = 12  # Only so many recent steps are tried as siblings, lest a result be made long before its use.
 
@@ -106,6 +106,7 @@ class Planner:
         self._positions = itertools.count()
         self._barrier = -1
         self._leaves: dict[Tensor, dict[Tensor, None]] = {}
+        self._depths: dict[tuple[Tensor, Step], int] = {}
 
     def add_binding(self, binding: int, reads: Iterable[Tensor], defines: Iterable[Tensor], is_barrier: bool) -> None:
         """No tensor that comes after a barrier is computed before it, since it defines sizes."""
@@ -176,6 +177,14 @@ class Planner:
             self._leaves[tensor] = leaves
         return self._leaves[tensor]
 
+    def _depth(self, tensor: Tensor, step: Step) -> int:
+        """Of the longest chain of elementwise tensors that the step would compute it through."""
+        if (tensor, step) not in self._depths:
+            inside = (each for each in tensor.sources if isinstance(each, Elementwise))
+            chained = [each for each in inside if each not in self._members or self._step_of[each] is step]
+            self._depths[tensor, step] = 1 + max((self._depth(each, step) for each in chained), default=0)
+        return self._depths[tensor, step]
+
     def _can_join(self, step: Step, tensor: Tensor, reads_it: bool) -> bool:
         (group,), leaves = step.groups, self._leaves_of(tensor)
         if isinstance(tensor, Window | Gemm):
@@ -190,7 +199,7 @@ class Planner:
         if not fits or len(group.members) + len(group.inputs) + len(leaves) > _MOST_TENSORS:
             return False
         if reads_it:
-            return _reads_in_place(tensor, group, frame, leaves)
+            return self._depth(tensor, step) <= 2 * _DEEPEST_CHAIN and _reads_in_place(tensor, group, frame, leaves)
         if isinstance(tensor, Reduction) and group.anchor and self._producers(leaves) & step.after:
             return True
         shares_a_stream = any(leaf in group.inputs and leaf.size == frame.size for leaf in leaves)

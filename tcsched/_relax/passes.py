@@ -79,11 +79,10 @@ STAGES = (
     Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
     Stage("precision", [to_supported_layouts, widen_accumulators], is_for_cpu=True),
     Stage("fallback", [legalize_other_operators, fuse_and_schedule, schedule_the_rest], takes_compilation=True),
-    # These are the last passes of TVM's CUDA pipeline, in its order.
+    # The last passes of TVM's CUDA pipeline, but for RewriteDataflowReshape: the fallback has made reshapes views.
     Stage(
         "memory",
         [
-            relax.transform.RewriteDataflowReshape(),
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),

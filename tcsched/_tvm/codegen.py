@@ -31,8 +31,16 @@ def build_cuda(device_functions: tvm.IRModule, target: Target) -> RuntimeModule:
 def build_host(functions: Mapping[str, PrimFunc], target: Target) -> RuntimeModule:
     """For functions with no loops to lower. They may cast a pointer to an integer, which TVM's pipeline rejects."""
     passes = tirx.transform
-    steps = [passes.BindTarget(target), passes.MakePackedAPI(), passes.LowerTVMBuiltin(), passes.LowerIntrin()]
-    return codegen_build(tvm.transform.Sequential(steps)(tvm.IRModule(functions)), target.host)
+    mod = tvm.transform.Sequential([passes.BindTarget(target), passes.MakePackedAPI()])(tvm.IRModule(functions))
+    for name, function in functions.items():
+        if any(str(getattr(param.ty, "dtype", "")) == "bfloat16" for param in function.params):
+            mod[name] = tvm_ffi.structural_map(mod[name], (tvm.ir.PrimType, _storage_type))
+    return codegen_build(tvm.transform.Sequential([passes.LowerTVMBuiltin(), passes.LowerIntrin()])(mod), target.host)
+
+
+def _storage_type(kind: tvm.ir.PrimType) -> tvm.ir.PrimType:
+    """LLVM's generator crashes on a pointer to bfloat16, and BF16StorageLegalize on a cast of any pointer."""
+    return tvm.ir.PrimType("uint16") if str(kind.dtype) == "bfloat16" else kind
 
 
 def cuda_module(source: str, parameter_types: Mapping[str, Sequence[Any]], target: Target) -> RuntimeModule:

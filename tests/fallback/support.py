@@ -7,9 +7,10 @@ from tests.relax.models import model
 
 
 def compiled(folder, body, *inputs, bounds=None, gpu="a100"):
+    """`bounds` gives the least and the greatest size of dynamic axes."""
     mod = model(body, *inputs)
-    if bounds:
-        mod["main"] = mod["main"].with_attr("tir_var_upper_bound", bounds)
+    for end, name in enumerate(("tir_var_lower_bound", "tir_var_upper_bound") if bounds else ()):
+        mod["main"] = mod["main"].with_attr(name, {axis: ends[end] for axis, ends in bounds.items()})
     return tcsched.compile(mod, gpu, folder / "model.so")
 
 

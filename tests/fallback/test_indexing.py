@@ -61,7 +61,7 @@ def test_sorts_are_stable_and_put_nan_last(tmp_path):
         top = named(op.topk(x, 5, -1, "both", True, "int64"))
         return relax.Tuple([op.argsort(x, -1), op.sort(y, 0), op.argsort(y, 0, True), top[0], top[1]])
 
-    library = compiled(tmp_path, body, ((2, "n"), "float32"), ((70, 3), "float16"), bounds={"n": 1500})
+    library = compiled(tmp_path, body, ((2, "n"), "float32"), ((70, 3), "float16"), bounds={"n": (1, 1500)})
     y = whole(-9, 9, 70, 3, dtype="float16")
     for length in (9, 1301):
         x = whole(-99, 99, 2, length)

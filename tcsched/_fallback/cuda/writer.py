@@ -174,16 +174,21 @@ class Writer:
         return f"(({_type_of(x)}){self._names[x.key]} + {x.constant})" if x.constant else self._names[x.key]
 
     def name(self, x: Value) -> str:
-        if x not in self._names:
-            if x.op == "constant":
-                return literal(x)
-            if x.op == "size":
-                return self.sizes.setdefault(x, f"size{len(self.sizes)}")
-            if x.op == "load":
-                self._load(x)
+        pending = [x]  # A stack of our own, since a chain of operations may be longer than Python's.
+        while pending:
+            last = pending[-1]
+            if last in self._names:
+                pending.pop()
+            elif last.op == "load":
+                self._load(last)
+            elif last.op in ("constant", "size"):
+                is_size = last.op == "size"
+                self._names[last] = self.sizes.setdefault(last, f"size{len(self.sizes)}") if is_size else literal(last)
+            elif needed := [arg for arg in last.args if isinstance(arg, Value) and arg not in self._names]:
+                pending += reversed(needed)
             else:
-                c_type = _index_type(x.low, x.high) if x.dtype == "index" else C_TYPES[x.dtype]
-                self._names[x] = self._define(c_type, self._expression(x, list(map(self._argument, x.args))))
+                c_type = _index_type(last.low, last.high) if last.dtype == "index" else C_TYPES[last.dtype]
+                self._names[last] = self._define(c_type, self._expression(last, list(map(self._argument, last.args))))
         return self._names[x]
 
     def _argument(self, arg: Any) -> str:

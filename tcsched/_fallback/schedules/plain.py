@@ -16,10 +16,13 @@ from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
 _THREADS = 128
 
 
-def plain(function: PrimFunc) -> PrimFunc:
+def plain(function: PrimFunc, name: str) -> PrimFunc:
+    """Its kernels are named after `name`, unless it is public."""
     if function.attrs.get("tirx.is_host_func"):
         return function
     function = _with_safe_names(function)
+    if "global_symbol" not in function.attrs:
+        function = function.with_attr("global_symbol", _identifier("plain", name))
     if function.attrs.get("tirx.is_scheduled") or launches_in(function):
         return function
     body = function.body
@@ -49,13 +52,17 @@ def launches_in(function: PrimFunc) -> int:
     return count(function.body)
 
 
+def _identifier(prefix: str, name: str) -> str:
+    """The prefix keeps it clear of CUDA's keywords and macros."""
+    return "_".join([prefix, *re.findall("[A-Za-z0-9]+", name)])[:48]
+
+
 def _with_safe_names(function: PrimFunc) -> PrimFunc:
     """Tensors and axes are named after the model's, and TVM would write those names into CUDA as they are."""
     renamed: dict[tvm.ir.Var, tvm.ir.Var] = {}
 
     def rename(var: tvm.ir.Var) -> tvm.ir.Var:
-        # The prefix keeps a name clear of CUDA's keywords and macros.
-        return renamed.setdefault(var, tvm.ir.Var("v_" + "_".join(re.findall("[A-Za-z0-9]+", var.name))[:40], var.ty))
+        return renamed.setdefault(var, tvm.ir.Var(_identifier("v", var.name), var.ty))
 
     return tvm_ffi.structural_map(function, (tvm.ir.Var, rename))
 
