@@ -151,3 +151,77 @@ def test_any_other_function_takes_the_plain_schedule_and_is_reported(tmp_path):
     assert schedules(library) == ["plain"] * 3
     assert library.report["fallback"][0]["name"] == "running_difference"
     assert_all_equal(run(library, x), [(x * signs).cumsum(1) * signs, x.cumsum(1), x.view(np.int32)])
+
+
+def test_empty_tensors_need_no_launch_and_reduce_to_the_identity(tmp_path):
+    def body(x, y):
+        rest = named(op.strided_slice(x, [0], [1], [x.ty.shape[0]], assume_inbound=True))  # empty when n is 1
+        products = [op.matmul(op.permute_dims(each), each) for each in (rest, y)]
+        joined = op.concat([y, rest, x], 0)
+        return relax.Tuple([nn.relu(rest), nn.softmax(rest), op.sum(rest, 0), op.prod(y, 0), joined, *products])
+
+    library = compiled(tmp_path, body, (("n", 9), "float32"), ((0, 9), "float32"))
+    y = np.zeros((0, 9), np.float32)
+    for x in (singles(1, 9), singles(3, 9)):
+        rest = exact(x[1:])
+        wanted = [rest.relu(), rest.softmax(1), rest.sum(0), np.ones(9), np.concatenate([x[1:], x]), rest.T @ rest]
+        assert_all_close(run(library, x, y), [*wanted, np.zeros((9, 9))], 1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32"])
+def test_integers_wrap_after_each_operator(tmp_path, dtype):
+    x = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, np.iinfo(dtype).max // 2 + 1, 0, 7], dtype)
+    one, two = np.array(1, dtype), np.array(2, dtype)
+
+    def body(x):
+        wide = op.astype(x * x, "int64")
+        return relax.Tuple(
+            [op.floor_divide(x * const(two), const(two)), x + const(one) > x, wide, op.abs(x), op.sum(x)]
+        )
+
+    wanted = [x * two // two, x + one > x, x * x, np.abs(x), x.sum(dtype=dtype)]
+    assert_all_equal(run(compiled(tmp_path, body, x), x), wanted)
+
+
+def test_float16_composites_are_computed_in_float32_and_rounded_once(tmp_path):
+    x, gamma = reals(16, 64) * 3, reals(64)
+    x[0] *= 200  # whose squares overflow float16
+
+    def body(x):
+        activations = [each(x) for each in (nn.gelu, nn.gelu_tanh, nn.silu, nn.softplus, op.sigmoid, nn.log_softmax)]
+        norms = [nn.layer_norm(x, const(gamma), const(gamma), -1), nn.rms_norm(x, const(gamma), -1, 1e-5)]
+        return relax.Tuple([*activations, *norms, op.std(x, 1)])
+
+    y, weight = exact(x), exact(gamma)
+    wanted = [functional.gelu(y), functional.gelu(y, approximate="tanh"), functional.silu(y), functional.softplus(y)]
+    wanted += [y.sigmoid(), y.log_softmax(1), functional.layer_norm(y, [64], weight, weight)]
+    wanted += [functional.rms_norm(y, [64], weight, 1e-5), y.std(1, correction=0)]
+    for number, (found, right) in enumerate(zip(run(compiled(tmp_path, body, x), x), wanted, strict=True)):
+        # Half a unit of float16, and a few of float32 at the size of the terms.
+        np.testing.assert_allclose(found, right, rtol=2**-11, atol=2**-19, err_msg=f"output {number}")
+
+
+def test_a_cache_of_one_more_than_a_dynamic_length_is_transposed(tmp_path):
+    def body(x, y):
+        cache = named(op.concat([x, y], 2))
+        return relax.Tuple([cache, op.permute_dims(cache, [0, 1, 3, 2]), op.permute_dims(cache, [0, 2, 1, 3])])
+
+    library = compiled(tmp_path, body, ((1, 2, "past", 16), "float16"), ((1, 2, 1, 16), "float16"))
+    for past in (1, 22):
+        x, y = reals(1, 2, past, 16), reals(1, 2, 1, 16, seed=1)
+        cache = np.concatenate([x, y], 2)
+        assert_all_equal(run(library, x, y), [cache, cache.swapaxes(2, 3), cache.swapaxes(1, 2)])
+
+
+@pytest.mark.parametrize("filters", [2, 12])
+def test_a_transposed_convolution_with_channels_last(tmp_path, filters):
+    x, weight = singles(1, 5, 6, 8), singles(8, filters, 3, 2)
+    options = {"padding": (1, 0), "output_padding": (1, 0), "groups": 2, "dilation": (1, 2)}
+
+    def body(x):
+        return nn.conv2d_transpose(x, const(weight), (2, 3), data_layout="NHWC", **options)
+
+    library = compiled(tmp_path, body, x)
+    assert len(schedules(library)) == 1
+    wanted = functional.conv_transpose2d(exact(x).permute(0, 3, 1, 2), exact(weight), stride=(2, 3), **options)
+    assert_all_close(run(library, x), [wanted.permute(0, 2, 3, 1)], 1e-5)

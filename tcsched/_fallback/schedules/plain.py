@@ -16,13 +16,10 @@ from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
 _THREADS = 128
 
 
-def plain(function: PrimFunc, name: str) -> PrimFunc:
-    """Its kernels are named after `name`, unless it is public."""
+def plain(function: PrimFunc) -> PrimFunc:
     if function.attrs.get("tirx.is_host_func"):
         return function
     function = _with_safe_names(function)
-    if "global_symbol" not in function.attrs:
-        function = function.with_attr("global_symbol", _identifier("plain", name))
     if function.attrs.get("tirx.is_scheduled") or launches_in(function):
         return function
     body = function.body
@@ -50,6 +47,13 @@ def launches_in(function: PrimFunc) -> int:
         return sum(count(part) for part in (*parts, *getattr(statement, "seq", ())) if part is not None)
 
     return count(function.body)
+
+
+def with_safe_symbol(function: PrimFunc, number: int) -> PrimFunc:
+    """Kernels are named after their function's symbol. `number` keeps two apart that differ only in punctuation."""
+    symbol = str(function.attrs["global_symbol"])
+    is_safe = re.fullmatch("[A-Za-z_][A-Za-z0-9_]*", symbol)
+    return function if is_safe else function.with_attr("global_symbol", _identifier(f"plain{number}", symbol))
 
 
 def _identifier(prefix: str, name: str) -> str:

@@ -42,11 +42,7 @@ def fuse_and_schedule(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModu
 def schedule_the_rest(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """With the plain schedule. A reshape that is left is a view, which the virtual machine makes."""
     mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
-    functions = {
-        name: plain(each, f"{number}_{name.name_hint}")
-        for number, (name, each) in enumerate(mod.functions_items())
-        if isinstance(each, tirx.PrimFunc)
-    }
+    functions = {name: plain(each) for name, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
     for name, function in functions.items():
         mod[name] = function
     ranges = AxisRanges.of(mod)

@@ -3,6 +3,7 @@
 import tvm
 from tvm import relax, tirx
 
+from tcsched._fallback.schedules.plain import with_safe_symbol
 from tcsched._relax.compilation import Compilation
 from tcsched._tvm.codegen import build_host, compiling_with
 
@@ -19,7 +20,12 @@ def link(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
             libraries[-1].import_module(device_code.module_of(kernel, target))
         for module in device_code.modules_of(list(compilation.fallback_kernels.values()), target):
             libraries[-1].import_module(module)
-    if functions := {name: body for name, body in mod.functions_items() if isinstance(body, tirx.PrimFunc)}:
+    functions = {
+        name: with_safe_symbol(body, number)
+        for number, (name, body) in enumerate(mod.functions_items())
+        if isinstance(body, tirx.PrimFunc)
+    }
+    if functions:
         with compiling_with(device_code.image):
             libraries.append(tirx.build(tvm.IRModule(functions), target))
     for name, body in functions.items():
