@@ -17,6 +17,7 @@ _FUNCTIONS = {
     "dense": "_operators.functions",
     "batch_matmul": "_operators.functions",
     "conv2d": "_operators.functions",
+    "attention": "_operators.functions",
     "estimate": "_configs.estimate",
 }
 _MODULES = ("emulator", "relay", "strategy", "topi")

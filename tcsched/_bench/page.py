@@ -51,7 +51,7 @@ def as_html(results: Results, changes: Sequence[Change]) -> str:
         add(body, "p", line)
     add(body, "h2", "Roofline")
     add_plot(add(body, "div", kind="scroll"), results)
-    squares = " Squares are cuBLAS and cuDNN, through PyTorch." if any(row.vendor for row in results.ops) else ""
+    squares = " Squares are cuBLAS, cuDNN and SDPA, through PyTorch." if any(row.vendor for row in results.ops) else ""
     legend = f"The line is the published peak: {results.dram_gb_per_s:,.0f} GB/s, then the tensor cores' rate."
     add(
         body,

@@ -30,7 +30,7 @@ def command(
     cast: str | None,
     as_json: bool,
 ) -> int:
-    """Check and time kernels, beside cuBLAS and cuDNN.
+    """Check and time kernels, beside cuBLAS, cuDNN and PyTorch's SDPA.
 
     TARGET is a spec, a file of workloads, a model, an operator's name, or a suite: resnet50, resnet50-batch32, bert,
     llm-decode, llm-prefill or squares. Without a GPU the times are estimates, and are marked as such.

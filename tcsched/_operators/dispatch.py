@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tcsched._errors import Refused, TcschedError
-from tcsched._operators.plan import TENSORS, Options, Plan, check_call, make_plan
+from tcsched._operators.plan import Family, Options, Plan, check_devices, make_plan
 from tcsched._operators.shapes import NeedsCopy
 from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._strategy.registry import state as registry_state
@@ -12,7 +12,6 @@ from tcsched._tensors import dlpack
 from tcsched._tensors.dlpack import Layout
 from tcsched._tensors.frameworks import FRAMEWORK_OF_TYPE, Framework, framework_of
 
-_OUT = TENSORS.index("out")
 # What frameworks raise for a tensor that they cannot export, such as a sparse, sharded or deleted one.
 _EXPORT_ERRORS = (BufferError, RuntimeError, TypeError, ValueError)
 
@@ -20,19 +19,19 @@ PLANS: dict[tuple[Any, ...], Plan] = {}
 
 
 def dispatch(options: tuple[Any, ...], tensors: Sequence[Any], copy: bool) -> Any:
-    """`options` has the fields of Options, and `tensors` follows TENSORS, with None for those not given."""
+    """`options` has the fields of Options, and `tensors` follows its family's, with None for those not given."""
     try:
         return _run(options, tensors)
     except NeedsCopy as need:
         if not copy:
             raise
-        name = need.name
-    return _run_on_copy(Options(*options), tensors, name)
+        first_need = need
+    return _run_on_copy(Options(*options), tensors, first_need)
 
 
 def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
-    x, out = tensors[0], tensors[_OUT]
-    framework = FRAMEWORK_OF_TYPE.get(kind := type(x)) or framework_of("x", x)
+    family, x, out = options[0], tensors[0], tensors[-1]
+    framework = FRAMEWORK_OF_TYPE.get(kind := type(x)) or framework_of(family.tensors[0], x)
     key: list[Any] = []
     seen = []  # of each tensor that was given
     try:
@@ -42,22 +41,24 @@ def _run(options: tuple[Any, ...], tensors: Sequence[Any]) -> Any:
                 key.append(None)
                 continue
             if type(tensor) is not kind and FRAMEWORK_OF_TYPE.get(type(tensor)) is not framework:
-                _require_one_framework(framework, tensors)
+                _require_one_framework(family, framework, tensors)
             seen.append(inspected := framework.inspect(tensor, stream))
             key.append(inspected[1])
     except _EXPORT_ERRORS as error:
-        raise _not_exported(TENSORS[len(key)], error) from None
+        raise _not_exported(family.tensors[len(key)], error) from None
     try:
         plan = PLANS.get(whole_key := (options, framework, registry_state(), *key))
     except TypeError:
         raise Refused(f"an option is of a wrong type: {options[1:]!r}.") from None
     if plan is None:
-        layouts = _layouts(framework, tensors, stream)
-        call = check_call(Options(*options), layouts)
-        if call.reading.zero_operands and 0 not in call.reading.out_shape:
-            zeros = (framework.zeros(x, shape, layouts["x"].dtype) for shape in call.reading.zero_operands)
-            return _run(options, (*zeros, *tensors[2:]))
-        plan = PLANS[whole_key] = make_plan(call, Options(*options), framework, layouts)
+        layouts, named = _layouts(family, framework, tensors, stream), Options(*options)
+        check_devices(named.device, layouts)
+        call = family.check(named, layouts, framework)
+        if call.zeros and 0 not in call.out_shape:
+            dtype = call.workload.dtype
+            zeros = {name: shape and framework.zeros(x, shape, dtype) for name, shape in call.zeros.items()}
+            return _run(options, list(map(zeros.get, family.tensors, tensors)))
+        plan = PLANS[whole_key] = make_plan(call, named, framework, layouts)
 
     if out is not None:
         result, out_address = out, seen[-1][0]
@@ -99,45 +100,46 @@ def _misaligned(name: str, address: int) -> NeedsCopy:
     return NeedsCopy(name, f"starts {address % ALIGNMENT} bytes past a multiple of {ALIGNMENT}, so it is misaligned")
 
 
-def _run_on_copy(options: Options, tensors: Sequence[Any], name: str) -> Any:
-    """Run again without the tensor `name`, and so on for each that cannot be used in place."""
-    tensors, out = list(tensors), tensors[_OUT]
-    framework = framework_of("x", tensors[0])
-    layouts = _layouts(framework, tensors, framework.stream(tensors[0]))
-    copied: set[str] = set()
-    while name not in copied:
-        copied.add(name)
+def _run_on_copy(options: Options, tensors: Sequence[Any], need: NeedsCopy) -> Any:
+    """Run again with a copy of the tensor that needs one, and so on for each that cannot be used in place."""
+    family, tensors, out, name = options.family, list(tensors), tensors[-1], need.name
+    framework = framework_of(family.tensors[0], tensors[0])
+    layouts = _layouts(family, framework, tensors, framework.stream(tensors[0]))
+    copied: list[tuple[str, Any]] = []
+    while (name, need.shape) not in copied:
+        copied.append((name, need.shape))
         if name == "out":
-            tensors[_OUT] = None
+            tensors[-1] = None
             options = options._replace(out_dtype=options.out_dtype or layouts["out"].dtype)
         else:
-            index = TENSORS.index(name)
-            tensors[index] = framework.packed_copy(tensors[index], layouts[name].shape, layouts[name].dtype)
+            index, shape = family.tensors.index(name), need.shape or layouts[name].shape
+            tensors[index] = framework.packed_copy(tensors[index], shape, layouts[name].dtype)
         try:
             result = _run(options, tensors)
-        except NeedsCopy as need:
+        except NeedsCopy as next_need:
             # A residual must lie as x does, and a copy of either is in plain order.
-            name, why = "x" if need.name == "residual" and "residual" in copied else need.name, need.why
+            need = next_need
+            name = "x" if need.name == "residual" and "residual" in dict(copied) else need.name
             continue
-        if "out" in copied:
+        if "out" in dict(copied):
             framework.assign(out, result)
         return result if out is None else out
-    raise Refused(f"even {framework.name}'s copy of {name} {why}.")
+    raise Refused(f"even {framework.name}'s copy of {name} {need.why}.")
 
 
-def _require_one_framework(framework: Framework, tensors: Sequence[Any]) -> None:
-    for name, tensor in zip(TENSORS, tensors, strict=True):
+def _require_one_framework(family: Family, framework: Framework, tensors: Sequence[Any]) -> None:
+    for name, tensor in zip(family.tensors, tensors, strict=True):
         if tensor is not None and (other := framework_of(name, tensor)) is not framework:
             raise Refused(
-                f"x is a {framework.name} tensor and {name} a {other.name} one, and their streams may differ. "
-                "Convert one with its framework's from_dlpack."
+                f"{family.tensors[0]} is a {framework.name} tensor and {name} a {other.name} one, and their streams may "
+                "differ. Convert one with its framework's from_dlpack."
             )
 
 
-def _layouts(framework: Framework, tensors: Sequence[Any], stream: int | None) -> dict[str, Layout]:
+def _layouts(family: Family, framework: Framework, tensors: Sequence[Any], stream: int | None) -> dict[str, Layout]:
     layouts = {}
-    for name, tensor in zip(TENSORS, tensors, strict=True):
-        if tensor is None and name != "w":
+    for name, tensor in zip(family.tensors, tensors, strict=True):
+        if tensor is None and name in family.tensors[family.required :]:
             continue
         framework_of(name, tensor)
         try:

@@ -4,7 +4,9 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from tcsched._operators.attention import ATTENTION
 from tcsched._operators.dispatch import dispatch
+from tcsched._operators.gemm import GEMM
 from tcsched._operators.shapes import read_batch_matmul, read_conv2d, read_dense
 
 
@@ -38,7 +40,7 @@ def dense(
         copy: Whether a tensor that cannot be used in place is copied. Otherwise it is refused.
         device: "emulator" takes CPU tensors, NumPy's too, and runs the A100's kernel on the CPU.
     """
-    options = (read_dense, (), epilogue, out_dtype, accumulate, log, device)
+    options = (GEMM, (read_dense, (), epilogue, accumulate), out_dtype, log, device)
     return dispatch(options, (x, w, bias, residual, scale, out), copy)
 
 
@@ -58,7 +60,7 @@ def batch_matmul(
     device: str = "gpu",
 ) -> Any:
     """`x[..., m, k]` times the transpose of `w[..., n, k]`, batch by batch. The rest is as in `dense`."""
-    options = (read_batch_matmul, (), epilogue, out_dtype, accumulate, log, device)
+    options = (GEMM, (read_batch_matmul, (), epilogue, accumulate), out_dtype, log, device)
     return dispatch(options, (x, w, bias, residual, scale, out), copy)
 
 
@@ -99,5 +101,34 @@ def conv2d(
         layout,
         kernel_layout,
     )
-    options = (read_conv2d, window, epilogue, out_dtype, accumulate, log, device)
+    options = (GEMM, (read_conv2d, window, epilogue, accumulate), out_dtype, log, device)
     return dispatch(options, (x, w, bias, residual, scale, out), copy)
+
+
+def attention(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    log: str | os.PathLike[str] | None = None,
+    copy: bool = False,
+    device: str = "gpu",
+) -> Any:
+    """`softmax(scale * query @ key.mT + mask) @ value` in one kernel, as PyTorch's `scaled_dot_product_attention`.
+
+    The float16 operands are `[..., heads, length, width]`, and their leading axes broadcast. Keys and values may have
+    fewer heads, each shared by a group of the query's. Views of `[batch, length, heads, width]` tensors and of a merged
+    projection are read in place. A query that may attend to no key gets zeros. From `out` on, see `dense`.
+
+    Args:
+        mask: It broadcasts to `[..., heads, queries, keys]`. A bool one is true where a query attends, and a float16 or
+            float32 one is added to the scores.
+        causal: True or "top_left" lets query i see the keys up to i. "bottom_right" lets the last query see them all.
+        scale: By default 1 / √width.
+    """
+    return dispatch((ATTENTION, (causal, scale), out_dtype, log, device), (query, key, value, mask, out), copy)

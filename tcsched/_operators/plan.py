@@ -5,7 +5,7 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +13,16 @@ import numpy as np
 from tcsched._api import build
 from tcsched._errors import Refused, unknown
 from tcsched._gpus import GPUS, Gpu, describe_device
-from tcsched._legality import require_legal
-from tcsched._operators.shapes import Reading, from_text_keys, stored_order
+from tcsched._operators.shapes import Order
 from tcsched._runtime.call import DEVICES, call_kernel
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.launcher import LoadedKernel
 from tcsched._tensors import dlpack
 from tcsched._tensors.dlpack import Layout
-from tcsched._tensors.frameworks import Framework
-from tcsched._workloads.dtypes import BITS
-from tcsched._workloads.epilogue import BIAS, STEP_KINDS, Step, parse_epilogue
-from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._tensors.frameworks import Framework, Shape
+from tcsched._workloads.records import Workload
 
-TENSORS = ("x", "w", "bias", "residual", "scale", "out")  # the order in which a call lists them
-_OPERANDS = {
-    kind.operand.argument: kind.operand for kind in STEP_KINDS.values() if kind.operand and kind.operand.argument
-}
 _EMULATED_GPU = GPUS["a100"]
 
 Launcher = Callable[[Sequence[int], Any], None]  # takes the addresses and the stream
@@ -38,12 +31,20 @@ _loading = threading.Lock()
 _loaded: dict[tuple[Device, str], LoadedKernel] = {}
 
 
+@dataclass(frozen=True, eq=False)
+class Family:
+    """Operators that take the same tensors."""
+
+    tensors: tuple[str, ...]  # in the order in which a call lists them, with `out` last
+    required: int  # how many of them, from the first
+    # Refuses what no copy could fix, and raises NeedsCopy for a tensor whose strides no kernel reads.
+    check: Callable[["Options", Mapping[str, Layout], Framework], "Call"]
+
+
 class Options(NamedTuple):
-    read: Callable[..., Reading]
-    window: tuple[Any, ...]  # what `read` takes after the two operands
-    epilogue: str | None
+    family: Family
+    arguments: tuple[Any, ...]  # the family's own
     out_dtype: Any
-    accumulate: Any
     log: str | os.PathLike[str] | None
     device: str
 
@@ -52,9 +53,14 @@ class Options(NamedTuple):
 class Call:
     """A legal call, not yet compiled."""
 
-    workload: GemmWorkload
-    reading: Reading
+    workload: Workload
     names: tuple[str, ...]  # the argument that each of the kernel's inputs comes from
+    out_shape: Shape  # as the caller sees it
+    out_order: Order  # of its axes in memory
+    # If a sum has no terms: the shapes of zeros that give the same result, or None for a tensor to leave out.
+    zeros: Mapping[str, Shape | None] = field(default_factory=dict)
+    # The bytes that each input reaches, if not all of the workload's tensor: a view ends before its last pitch does.
+    spans: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,41 +74,25 @@ class Plan:
     device: Device | None  # None in the emulator
 
 
-def check_call(options: Options, layouts: Mapping[str, Layout]) -> Call:
-    """Refuses what no copy could fix, and raises NeedsCopy for a tensor whose strides no kernel reads."""
-    _check_devices(options.device, layouts)
-    for name in ("x", "w"):
-        if layouts[name].dtype not in BITS:
-            raise Refused(f"{name} is {layouts[name].dtype}: tcsched takes float16 × float16 and int8 × int8 only.")
-    reading = options.read(layouts["x"], layouts["w"], *options.window)
-    steps = _epilogue(options.epilogue, layouts)
-    out_dtype = layouts["out"].dtype if options.out_dtype is None and "out" in layouts else options.out_dtype
-    dtypes = {"dtype": layouts["x"].dtype, "weight_dtype": layouts["w"].dtype, "out": out_dtype}
-    dtypes = {key: _dtype_name(dtype) for key, dtype in {**dtypes, "accumulate": options.accumulate}.items() if dtype}
-    workload = from_text_keys(reading.op, {**reading.keys, **dtypes, "epilogue": "+".join(map(str, steps))})
-    assert isinstance(workload, GemmWorkload)
-    require_legal(workload)
-    names = ("x", "w", *(str(step.operand.argument) for step in steps if step.operand))
-    for name, tensor in zip((*names[2:], "out"), (*workload.inputs[2:], workload.output), strict=True):
-        if name in layouts:
-            _check_tensor(name, layouts[name], tensor.dtype, reading, workload)
-    return Call(workload, reading, names)
+def out_dtype_of(options: Options, layouts: Mapping[str, Layout]) -> str | None:
+    dtype = layouts["out"].dtype if options.out_dtype is None and "out" in layouts else options.out_dtype
+    return dtype_name(dtype) if dtype else None
 
 
 def make_plan(call: Call, options: Options, framework: Framework, layouts: Mapping[str, Layout]) -> Plan:
-    workload, reading = call.workload, call.reading
-    device = None if options.device == "emulator" else open_device(layouts["x"].device[1])
+    workload, first = call.workload, next(iter(layouts.values()))
+    sizes = call.spans or tuple(tensor.nbytes_at({}) for tensor in workload.inputs)
+    device = None if options.device == "emulator" else open_device(first.device[1])
     launch, workspace_bytes = None, 0
-    if 0 not in reading.out_shape:
+    if 0 not in call.out_shape:
         kernel = build(str(workload), _gpu_of(device), log=options.log)
-        launch = _load(device, kernel).launch if device else functools.partial(_emulate, kernel)
+        launch = _load(device, kernel).launch if device else functools.partial(_emulate, kernel, sizes)
         workspace_bytes = kernel.workspace_bytes if device else 0
-    axes = tuple(map(reading.out_order.index, range(len(reading.out_order))))
-    sizes = (tensor.nbytes_at({}) for tensor in workload.inputs)
+    axes = tuple(map(call.out_order.index, range(len(call.out_order))))
     return Plan(
         launch=launch,
         inputs=tuple(zip(call.names, map(list(layouts).index, call.names), sizes, strict=True)),
-        allocate=framework.allocator(tuple(reading.out_shape[axis] for axis in reading.out_order), workload.out),
+        allocate=framework.allocator(tuple(call.out_shape[axis] for axis in call.out_order), workload.out),
         out_axes=None if axes == tuple(sorted(axes)) else axes,
         out_bytes=workload.output.nbytes_at({}),
         workspace_bytes=workspace_bytes,
@@ -110,9 +100,10 @@ def make_plan(call: Call, options: Options, framework: Framework, layouts: Mappi
     )
 
 
-def _check_devices(device: str, layouts: Mapping[str, Layout]) -> None:
+def check_devices(device: str, layouts: Mapping[str, Layout]) -> None:
     if device not in DEVICES:
         raise Refused(unknown("device", device, DEVICES))
+    first = next(iter(layouts))
     for name, layout in layouts.items():
         kind, number = layout.device
         on_cpu = kind in (dlpack.CPU, dlpack.CUDA_HOST)
@@ -122,44 +113,13 @@ def _check_devices(device: str, layouts: Mapping[str, Layout]) -> None:
             raise Refused(f'{name} is on the CPU. Move it to the GPU, or pass device="emulator" to run on the CPU.')
         if not on_cpu and device == "emulator":
             raise Refused(f"{name} is on GPU {number}, and the emulator takes tensors on the CPU.")
-        if not on_cpu and number != layouts["x"].device[1]:
-            raise Refused(f"x is on GPU {layouts['x'].device[1]} and {name} on GPU {number}. Move them to one.")
+        if not on_cpu and number != layouts[first].device[1]:
+            raise Refused(f"{first} is on GPU {layouts[first].device[1]} and {name} on GPU {number}. Move them to one.")
 
 
-def _epilogue(text: str | None, layouts: Mapping[str, Layout]) -> tuple[Step, ...]:
-    if not isinstance(text, str | None):
-        raise Refused(f"epilogue is a string, such as 'bias+relu', not {text!r}.")
-    steps = parse_epilogue(text or "")
-    if BIAS.argument in layouts and not any(step.operand is BIAS for step in steps):
-        steps = (Step("bias"), *steps)
-    for step in steps:
-        if step.operand and step.operand.argument is None:
-            raise Refused(f"a call has no argument for the tensors of {step}. Use tcsched.build for it.")
-    taken = [step.operand.argument for step in steps if step.operand]
-    for name in _OPERANDS:
-        if taken.count(name) > 1:
-            raise Refused(f"epilogue={text!r} takes {name} twice, and a call has one. Use tcsched.build for it.")
-        if name in taken and name not in layouts:
-            raise Refused(f"epilogue={text!r} needs the tensor {name}=.")
-        if name in layouts and name not in taken:
-            raise Refused(f"{name}= was given, but no step takes it. Say where it goes, as in epilogue='{name}+relu'.")
-    return steps
-
-
-def _dtype_name(dtype: Any) -> str:
+def dtype_name(dtype: Any) -> str:
     """The name of a dtype of any framework: "float16", np.float16, torch.float16."""
     return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-
-
-def _check_tensor(name: str, layout: Layout, dtype: str, reading: Reading, workload: GemmWorkload) -> None:
-    shape, order = reading.out_shape, reading.out_order
-    if name in _OPERANDS and _OPERANDS[name].per_channel:
-        # The workload counts axes in the order of memory, and may have merged the leading ones.
-        shape, order = (shape[order[workload.channel_axis - len(workload.output_shape)]],), (0,)
-    if (layout.dtype, layout.shape) != (dtype, shape):
-        raise Refused(f"{name} is {layout.dtype}{list(layout.shape)}, and must be {dtype}{list(shape)} for {workload}.")
-    wanted = "contiguous" if order == tuple(sorted(order)) else f"contiguous with its axes in the order {list(order)}"
-    stored_order(name, layout, [order], wanted)
 
 
 def _gpu_of(device: Device | None) -> Gpu:
@@ -175,11 +135,10 @@ def _load(device: Device, kernel: Kernel) -> LoadedKernel:
         return _loaded[key]
 
 
-def _emulate(kernel: Kernel, addresses: Sequence[int], stream: None) -> None:
-    *inputs, out = (
-        np.ctypeslib.as_array((ctypes.c_uint8 * tensor.nbytes_at({})).from_address(address))
-        .view(tensor.dtype)
-        .reshape(tensor.shape_at({}))
-        for tensor, address in zip((*kernel.workload.inputs, kernel.workload.output), addresses, strict=True)
-    )
-    out[...] = call_kernel(kernel, inputs, "emulator")
+def _emulate(kernel: Kernel, sizes: Sequence[int], addresses: Sequence[int], stream: None) -> None:
+    tensors, arrays = (*kernel.workload.inputs, kernel.workload.output), []
+    for tensor, address, size in zip(tensors, addresses, (*sizes, tensors[-1].nbytes_at({})), strict=True):
+        memory = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+        whole = np.pad(memory, (0, missing)) if (missing := tensor.nbytes_at({}) - size) else memory
+        arrays.append(whole.view(tensor.dtype).reshape(tensor.shape_at({})))
+    arrays[-1][...] = call_kernel(kernel, arrays[:-1], "emulator")

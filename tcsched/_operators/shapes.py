@@ -15,11 +15,11 @@ Order = tuple[int, ...]
 
 
 class NeedsCopy(Refused):
-    """A tensor cannot be used where it lies."""
+    """A tensor cannot be used where it lies. With `shape`, its copy is broadcast to that."""
 
-    def __init__(self, name: str, why: str) -> None:
+    def __init__(self, name: str, why: str, shape: tuple[int, ...] | None = None) -> None:
         super().__init__(name, why)
-        self.name, self.why = name, why
+        self.name, self.why, self.shape = name, why, shape
 
     def __str__(self) -> str:
         return f"{self.name} {self.why}. Pass copy=True to let tcsched copy it."

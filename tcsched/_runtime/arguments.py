@@ -21,7 +21,7 @@ def check_arrays(workload: Workload, inputs: Sequence[np.ndarray]) -> dict[str, 
         if not isinstance(array, np.ndarray) or hasattr(array, "mask"):
             raise Refused(
                 f"{tensor.name} must be a plain NumPy array, not {type(array).__name__}. "
-                "For tensors on a GPU, use tcsched.dense, tcsched.batch_matmul or tcsched.conv2d."
+                "For tensors on a GPU, use tcsched.dense, tcsched.batch_matmul, tcsched.conv2d or tcsched.attention."
             )
         if array.dtype != tensor.dtype:
             raise Refused(

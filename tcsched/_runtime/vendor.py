@@ -1,4 +1,4 @@
-"""The same workload on cuBLAS or cuDNN, through PyTorch, timed by the method that times our kernels.
+"""The same workload on cuBLAS, cuDNN or SDPA, through PyTorch, timed by the method that times our kernels.
 
 PyTorch gets the layout that the workload has, accumulates in float32 as we do, and picks its fastest algorithm. What it
 cannot fuse runs as further kernels, so the time of the bare GEMM is given as well.
@@ -17,6 +17,7 @@ from tcsched._errors import Failed
 from tcsched._runtime.check import large_inputs
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.timing import Call, Timing, time_calls
+from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.epilogue import BIAS, Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
@@ -26,7 +27,7 @@ from tcsched._workloads.records import Workload
 
 @dataclass(frozen=True)
 class VendorTiming:
-    library: str  # "cuBLAS" or "cuDNN"
+    library: str  # "cuBLAS", "cuDNN" or "SDPA"
     torch_version: str
     timing: Timing  # with the epilogue
     gemm_timing: Timing  # without it
@@ -34,6 +35,8 @@ class VendorTiming:
 
 def why_no_vendor(workload: Workload) -> str | None:
     """Why PyTorch has nothing that computes the same; None if it has."""
+    if isinstance(workload, Attention):
+        return None if workload.out == workload.dtype else f"PyTorch would round the output to {workload.dtype}"
     if not isinstance(workload, GemmWorkload):
         return f"no PyTorch call is known for {workload.op}"
     if workload.accumulate == "float16":
@@ -65,11 +68,10 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
         return None
     import torch
 
-    assert isinstance(workload, GemmWorkload)
     device = open_device()
     arrays = large_inputs(workload, exact=False)
 
-    def timed(variant: GemmWorkload) -> Timing:
+    def timed(variant: Workload) -> Timing:
         def call_on_copy(_: int) -> Call:
             return torch_call(variant, arrays[: len(variant.inputs)], "cuda")
 
@@ -77,19 +79,24 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
 
     try:
         with _fair_settings(), torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(device.stream)):
-            timing = timed(workload)
-            bare = timed(replace(workload, epilogue=(), out="")) if workload.epilogue else timing
+            timing = bare = timed(workload)
+            if isinstance(workload, GemmWorkload) and workload.epilogue:
+                bare = timed(replace(workload, epilogue=(), out=""))
     except RuntimeError as error:  # the base of PyTorch's errors, out of memory among them
         raise Failed(f"PyTorch could not run {workload}: {str(error).strip().splitlines()[0]}") from error
     finally:
         torch.cuda.empty_cache()
-    return VendorTiming("cuDNN" if isinstance(workload, Conv) else "cuBLAS", str(torch.__version__), timing, bare)
+    library = "SDPA" if isinstance(workload, Attention) else "cuDNN" if isinstance(workload, Conv) else "cuBLAS"
+    return VendorTiming(library, str(torch.__version__), timing, bare)
 
 
-def torch_call(workload: GemmWorkload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
+def torch_call(workload: Workload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
     """A call that computes the workload in PyTorch, on copies of `arrays`. Layouts are converted before, not in it."""
     import torch
 
+    if isinstance(workload, Attention):
+        return _attention(workload, [torch.tensor(array, device=device) for array in arrays])
+    assert isinstance(workload, GemmWorkload)
     x, w, *extras = (torch.tensor(array, device=device) for array in arrays)
     steps = list(workload.epilogue)
     starts_with_bias = bool(steps) and steps[0].operand is BIAS
@@ -131,6 +138,23 @@ def _conv(conv: Conv, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
         window["output_padding"] = conv.output_pad
     function = getattr(_functional(), f"conv{'_transpose' if conv.transposed else ''}{conv.rank}d")
     return lambda: function(x, w, bias, **window).movedim(1, conv.channel_axis)
+
+
+def _attention(attention: Attention, tensors: Sequence[Any]) -> Callable[[], Any]:
+    """SDPA reads the same views in place. What it cannot say by an argument is merged into its mask beforehand."""
+    import torch
+
+    views = (operand.view(tensor) for operand, tensor in zip(attention.operands, tensors, strict=False))
+    q, k, v = (view.expand(attention.b, *view.shape[1:]) for view in views)
+    mask = tensors[3] if attention.mask else None
+    visible = attention.visible_keys(np.arange(attention.seq_q))
+    is_causal = mask is None and visible[0] == 1 < attention.seq_kv  # the diagonal runs through the top left corner
+    if not is_causal and visible[0] < attention.seq_kv:
+        seen = torch.arange(attention.seq_kv, device=q.device) < torch.tensor(visible[:, None], device=q.device)
+        mask = seen if mask is None else mask.where(seen, -torch.inf if attention.adds_mask else False)
+    options = {"is_causal": bool(is_causal), "scale": attention.scale, "enable_gqa": attention.group > 1}
+    sdpa = functools.partial(_functional().scaled_dot_product_attention, q, k, v, mask, **options)
+    return lambda: attention.result.view(sdpa())  # exchanging two axes is its own inverse
 
 
 def _functional() -> Any:

@@ -1,4 +1,4 @@
-"""Named suites: the GEMMs of well-known networks as specs, each with the number of times that one pass runs it."""
+"""Named suites: the kernels of well-known networks as specs, each with the number of times that one pass runs it."""
 
 Suite = list[tuple[str, int]]
 
@@ -50,12 +50,27 @@ def _llama3_8b(tokens: int, sequences: int) -> Suite:
     ]
 
 
+def _attention() -> Suite:
+    """Of BERT-base and ViT-B/16, from a merged projection, and of Llama 3 8B in prefill and in decoding."""
+    encoder = "heads=12,head_dim=64,layout=BSHD,pitch=2304,offset=0x768x1536"
+    llama = "heads=32,kv_heads=8,head_dim=128,layout=BSHD+BHSD+BHSD+BSHD"
+    return [
+        (f"attention:b=8,seq_q=128,seq_kv=128,{encoder},mask=bool,mask_axes=bk", 12),
+        (f"attention:b=8,seq_q=512,seq_kv=512,{encoder},mask=bool,mask_axes=bk", 12),
+        (f"attention:b=32,seq_q=197,seq_kv=197,{encoder}", 12),
+        (f"attention:b=1,seq_q=2048,seq_kv=2048,{llama},causal=top_left", 32),
+        (f"attention:b=1,seq_q=1,seq_kv=4096,{llama}", 32),
+        (f"attention:b=16,seq_q=1,seq_kv=2048,{llama}", 32),
+    ]
+
+
 SUITES: dict[str, Suite] = {
     "resnet50": _resnet50(batch=1),
     "resnet50-batch32": _resnet50(batch=32),
     "bert": _bert_base(batch=8, tokens=128),
     "llm-decode": _llama3_8b(tokens=1, sequences=1) + _llama3_8b(tokens=16, sequences=16),
     "llm-prefill": _llama3_8b(tokens=2048, sequences=1),
+    "attention": _attention(),
     "squares": [
         (f"dense:m={size},n={size},k={size},dtype={dtype}", 1)
         for dtype in ("float16", "int8")

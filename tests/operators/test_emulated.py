@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tcsched
-from tcsched._operators.plan import TENSORS
+from tcsched._operators.gemm import GEMM
 from tcsched._workloads.epilogue import STEP_KINDS
 from tests.operators.support import K, M, N, conv_nchw, integers, matmul
 
@@ -141,4 +141,4 @@ def test_what_dlpack_cannot_say_of_a_pytorch_tensor_is_refused_on_a_repeat_call_
 @pytest.mark.parametrize("function", [tcsched.dense, tcsched.batch_matmul, tcsched.conv2d])
 def test_every_tensor_that_a_step_reads_is_an_argument(function):
     arguments = {kind.operand.argument for kind in STEP_KINDS.values() if kind.operand} - {None}
-    assert set(TENSORS) == {"x", "w", "out", *arguments} <= set(inspect.signature(function).parameters)
+    assert set(GEMM.tensors) == {"x", "w", "out", *arguments} <= set(inspect.signature(function).parameters)

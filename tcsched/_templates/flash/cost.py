@@ -73,7 +73,7 @@ def traits(workload: Attention, gpu: Gpu, plans: Sequence[Plan]) -> Kernels:
 def _instructions_a_score(plan: Plan) -> float:
     workload = plan.workload
     rescaling = (workload.value_dim + 4 * _ROW_INSTRUCTIONS) / plan.block_n
-    loads = _MASK_LOAD_INSTRUCTIONS / plan.mask_vector if "q" in workload.mask_axes else 0
+    loads = _MASK_LOAD_INSTRUCTIONS / plan.mask_vector if plan.has_mask_rows else 0
     return _SCORE_INSTRUCTIONS + rescaling + 2 * plan.scales_scores_first + bool(workload.mask) * (1 + loads)
 
 

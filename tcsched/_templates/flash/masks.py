@@ -26,9 +26,7 @@ class Masks:
         self._lane_key = self.kernel.let("lane_key", vectors.first_column(rows.in_quad))
         self._keys = [self.key_of_line(line + i) for line in range(0, self.plan.block_n, MMA_N) for i in (0, 1)]
         self._visible = {down: rows.visible_keys(rows.lane_row(down)) for down in rows.downs}
-        axes = self.workload.mask_axes
-        rows_differ = "q" in axes or ("h" in axes and self.workload.group > 1)
-        self._mask_row = {down: down if rows_differ else 0 for down in rows.downs}
+        self._mask_row = {down: down if self.plan.has_mask_rows else 0 for down in rows.downs}
         downs = dict.fromkeys(self._mask_row.values()) if self.workload.mask else {}
         self._addresses = {down: self._row_address(rows, down) for down in downs}
 

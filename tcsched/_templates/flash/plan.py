@@ -12,7 +12,7 @@ from tcsched._workloads.dtypes import itemsize
 from tcsched._workloads.sizes import Size, ceil_div, known_factor
 
 CHUNK_BYTES = 16  # of one cp.async, and of one line of an ldmatrix
-_LOOP_REGISTERS, _ROW_TILE_REGISTERS, _MASK_REGISTERS = 40, 8, 12
+_LOOP_REGISTERS, _ROW_TILE_REGISTERS, _CAUSAL_REGISTERS = 52, 8, 12
 
 
 def line_bytes(width: int) -> int:
@@ -69,6 +69,12 @@ class Plan:
         return bool(self.workload.causal) or known_factor(self.workload.size("seq_kv")) % self.block_n != 0
 
     @property
+    def has_mask_rows(self) -> bool:
+        """Whether the rows of a tile differ in their mask."""
+        axes = self.workload.mask_axes
+        return "q" in axes or ("h" in axes and self.workload.group > 1)
+
+    @property
     def mask_vector(self) -> int:
         """How many keys' mask a lane loads at once. Every row of the mask must be aligned to that."""
         workload = self.workload
@@ -119,8 +125,10 @@ class Plan:
     @property
     def least_registers(self) -> int:
         """About how many a thread needs. It only keeps configs that would spill out of the space."""
-        each_tile = _ROW_TILE_REGISTERS + bool(self.workload.mask) * _MASK_REGISTERS
-        return self.accumulator_registers + _LOOP_REGISTERS + self.row_tiles * each_tile
+        workload = self.workload
+        mask_tiles = (self.row_tiles if self.has_mask_rows else 1) if workload.mask else 0
+        indices = _LOOP_REGISTERS + self.row_tiles * _ROW_TILE_REGISTERS + bool(workload.causal) * _CAUSAL_REGISTERS
+        return self.accumulator_registers + indices + mask_tiles * self.block_n // 4
 
     @property
     def q_registers(self) -> int:
