@@ -7,21 +7,25 @@ python -m benchmarks.peer_kernels [--only TEXT] [--json]
 """
 
 import importlib.metadata
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
-from benchmarks.peers.entrants import Entrant, Tile, entrants
+from benchmarks.peers.entrants import Entrant, Tile, attention_entrants, entrants
 from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_json, print_table, tracker
 from tcsched._cuda import NoGpu, local_device
 from tcsched._gpus import GPUS, Gpu, resolve_gpu
 from tcsched._runtime.check import check_kernel, large_inputs
+from tcsched._runtime.emulated import emulate
 from tcsched._runtime.gpu import open_device
+from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.staged import StagedKernel
 from tcsched._runtime.vendor import time_vendor
+from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
@@ -40,7 +44,16 @@ class Case:
     wgmma: bool = False
 
 
+def attention_cases() -> Iterator[Case]:
+    kinds = {"": (2048, ""), " causal": (2048, ",causal=1"), " masked": (2048, ",mask=bool,mask_axes=bk")}
+    for width, warps in ((64, 4), (128, 8)):
+        for kind, (length, keys) in {**kinds, " ragged": (2001, "")}.items():
+            spec = f"attention:b=2,heads=16,seq_q={length},seq_kv={length},head_dim={width}{keys}"
+            yield Case(f"attention {length}²×{width}{kind}", spec, Tile((128, 64, width), (warps, 1), 3))
+
+
 def cases() -> Iterator[Case]:
+    yield from attention_cases()
     for dtype, block_k in (("float16", 32), ("int8", 64)):
         square = Tile((128, 128, block_k), (2, 2), 4)
         yield Case(f"dense 4096³ {dtype}", f"dense:m=4096,n=4096,k=4096,dtype={dtype}", square)
@@ -60,7 +73,11 @@ def cases() -> Iterator[Case]:
 def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
     workload = as_workload(case.spec)
     heading = {"case": case.label, "gpu": gpu.name, "tile": str(case.tile)}
-    for entrant in entrants(workload, gpu, case.tile, wgmma=case.wgmma, timed=timed):
+    if isinstance(workload, Attention):
+        found = attention_entrants(workload, gpu, case.tile)
+    else:
+        found = entrants(workload, gpu, case.tile, wgmma=case.wgmma, timed=timed)
+    for entrant in found:
         counts = count_cubin(entrant.cubin)
         yield {
             **heading,
@@ -71,10 +88,18 @@ def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
             "barriers": counts.barriers,
             "registers": counts.registers,
             "stack bytes": counts.stack_bytes,
+            **({"bank conflicts": _bank_conflicts(entrant.kernel)} if isinstance(workload, Attention) else {}),
             **(_measured(entrant, workload) if timed else {}),
         }
     if timed and (vendor := time_vendor(workload, budget_seconds=_SECONDS_TO_TIME)):
         yield {**heading, "tile": "its own", "kernel": vendor.library, **_speed(workload, vendor.timing.seconds)}
+
+
+def _bank_conflicts(kernel: Kernel) -> int:
+    """Of the first block and the last, by the emulator's count. One of them has the most keys, and one any edge."""
+    inputs = large_inputs(kernel.workload, exact=True)
+    (run,) = emulate(kernel, inputs, blocks=lambda _, grid: [0, math.prod(grid) - 1]).runs
+    return run.counters.bank_conflicts
 
 
 def _measured(entrant: Entrant, workload: Workload) -> dict[str, Any]:

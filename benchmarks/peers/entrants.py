@@ -8,12 +8,14 @@ from benchmarks.peers.cutlass_conv import conv_op, cutlass_conv
 from benchmarks.peers.cutlass_gemm import cutlass_gemm, gemm_op
 from benchmarks.peers.dlight_gemm import dlight_gemm
 from benchmarks.peers.kernel import PeerKernel
+from benchmarks.peers.triton_attention import triton_attention
 from benchmarks.peers.triton_gemm import triton_gemm
 from tcsched._build import build_kernel
 from tcsched._configs.complete import complete_config
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Kernel, Launch, Resources
 from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.records import Workload
@@ -58,6 +60,16 @@ def entrants(workload: Workload, gpu: Gpu, tile: Tile, *, wgmma: bool, timed: bo
             yield _of_peer(name, peer, workload, gpu)
     if workload.dtype == "float16" and not wgmma:
         yield _dlight(workload, gpu)
+
+
+def attention_entrants(workload: Attention, gpu: Gpu, tile: Tile) -> Iterator[Entrant]:
+    """The tile is queries × keys × head size."""
+    options = {"warps": tile.warps[0], "stages": tile.stages}
+    config = {"template": "flash", "block_m": tile.block[0], "block_n": tile.block[1], "split_k": 1, **options}
+    kernel = build_kernel(workload, gpu, config)
+    yield Entrant("tcsched flash", kernel.cubin, kernel)
+    peer = triton_attention(workload, capability=gpu.capability, tile=tile.block[:2], **options)
+    yield _of_peer("Triton", peer, workload, gpu)
 
 
 def _cutlass(workload: Workload, gpu: Gpu, options: dict[str, Any], *, timed: bool) -> Iterator[Entrant]:

@@ -105,7 +105,7 @@ def test_a_causal_kernel_skips_masked_tiles():
         "attention:b=1,heads=1,seq_q=256,seq_kv=256,head_dim=16,causal=1", "a100", config(32, 32, 2, 2, 1)
     )
     (run,) = emulate(kernel, sample_inputs(kernel.workload, exact=True)).runs
-    assert run.counters.tensor_core_macs == (8 * 9 // 2) * 32 * 32 * 2 * 16
+    assert run.counters.macs == (8 * 9 // 2) * 32 * 32 * 2 * 16
 
 
 @pytest.mark.parametrize(
