@@ -148,7 +148,8 @@ def _attention(attention: Attention, tensors: Sequence[Any]) -> Callable[[], Any
     q, k, v = (view.expand(attention.b, *view.shape[1:]) for view in views)
     mask = tensors[3] if attention.mask else None
     visible = attention.visible_keys(np.arange(attention.seq_q))
-    is_causal = mask is None and visible[0] == 1 < attention.seq_kv  # the diagonal runs through the top left corner
+    # SDPA's own diagonal runs through the top left corner, and gives NaN unless the scale is positive.
+    is_causal = mask is None and visible[0] == 1 < attention.seq_kv and attention.score_scale > 0
     if not is_causal and visible[0] < attention.seq_kv:
         seen = torch.arange(attention.seq_kv, device=q.device) < torch.tensor(visible[:, None], device=q.device)
         mask = seen if mask is None else mask.where(seen, -torch.inf if attention.adds_mask else False)

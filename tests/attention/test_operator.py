@@ -124,7 +124,7 @@ def child_decodes_from_a_merged_projection():
     k, v = (merged.viewed(lambda view, index=index: view[:, :, index].swapaxes(1, 2)) for index in (0, 1))
     with tcsched.strategy.register("attention", "split", {"block_n": 16, "split_k": 3}):
         output = tcsched.attention(q, k, v)
-    assert launches[-1][1][:4] == [tensor._address for tensor in (q, k, v, output)]
+    assert launches[-1][1][:4] == [tensor._address + tensor._offset for tensor in (q, k, v, output)]
     assert len(launches[-1][0].kernel.launches) == 2
     assert_close(output.host(), *attend(q.host(), k.host(), v.host()))
 

@@ -107,7 +107,7 @@ def test_the_reference_agrees_with_another_and_with_its_own_samples():
 def test_pytorch_is_given_the_same_work():
     pytest.importorskip("torch")
     for workload in (workload.at() for workload in workloads(25)):
-        if why_no_vendor(workload) is None and workload.empty_rows == "zero" and workload.scale != 0:
+        if why_no_vendor(workload) is None and workload.empty_rows == "zero":
             inputs = sample_inputs(workload, exact=False)
             output = torch_call(workload, inputs, "cpu")().numpy()
             np.testing.assert_allclose(output, workload.reference(inputs), atol=1e-2)
