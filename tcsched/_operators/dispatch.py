@@ -131,8 +131,8 @@ def _require_one_framework(family: Family, framework: Framework, tensors: Sequen
     for name, tensor in zip(family.tensors, tensors, strict=True):
         if tensor is not None and (other := framework_of(name, tensor)) is not framework:
             raise Refused(
-                f"{family.tensors[0]} is a {framework.name} tensor and {name} a {other.name} one, and their streams may "
-                "differ. Convert one with its framework's from_dlpack."
+                f"{family.tensors[0]} is a {framework.name} tensor and {name} a {other.name} one, and their streams "
+                "may differ. Convert one with its framework's from_dlpack."
             )
 
 

@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
 
 
 def attend(q, k, v, mask=None, causal="", scale=None, empty=0.0):
-    """The operands are [..., heads, length, width]. Gives the output, and Σ probability × |v|, which errors scale by."""
+    """Of [..., heads, length, width] operands: the output, and Σ probability × |v|, which errors scale by."""
     q, k, v = (x.astype(np.float64) for x in (q, k, v))
     if q.ndim > 2:
         k, v = (np.repeat(x, max(q.shape[-3] // x.shape[-3], 1), -3) if x.ndim > 2 else x for x in (k, v))
