@@ -1,7 +1,5 @@
 """What tcsched assumes of Relax beyond its public interface. A failure here names what a new TVM has changed."""
 
-import numpy as np
-import pytest
 import tvm
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
@@ -64,34 +62,3 @@ def test_onnx_get_convert_map_converters_take_inputs_attributes_and_tvm_custom()
         parts = builder.normalize(convert_node(builder, "Split", 13, [X], {"axis": 1}, 3))
         builder.emit_func_output(parts)
     assert [list(map(int, field.shape)) for field in parts.ty.fields] == [[4, 2]] * 3
-
-
-@pytest.fixture
-def importer():
-    pytest.importorskip("torch")
-    from tcsched._tvm.torch_importer import StockImporter
-
-    return StockImporter()
-
-
-def test_torch_convert_map_and_retrieve_args_read_env(importer):
-    import torch
-
-    graph = torch.fx.Graph()
-    x = graph.placeholder("x")
-    importer.env[x] = X
-    assert importer.retrieve_kwargs(graph.call_function(torch.add, (x,), {"other": x}))["other"].same_as(X)
-    importer.block_builder = builder = relax.BlockBuilder()
-    with builder.function("main", [X]):
-        sliced = importer.convert_map["slice.Tensor"](graph.call_function(torch.ops.aten.slice.Tensor, (x, 1, 1, 3)))
-        builder.emit_func_output(sliced)
-    np.testing.assert_array_equal(list(map(int, sliced.ty.shape)), [4, 2])
-
-
-def test_torch_process_derived_symbol_shares_its_variables(importer):
-    import sympy
-
-    n, variables = sympy.Symbol("n"), {}
-    derived, plain = (importer.symbolic_extent(each, variables) for each in (2 * n + 1, n))
-    assert list(variables) == ["n"]
-    assert tvm.sym.Analyzer().can_prove_equal(derived, 2 * plain + 1)

@@ -1,1 +1,1 @@
-"""torch.export programs. Most operators go to TVM's converters, each result checked against PyTorch's own type."""
+"""torch.export programs. PyTorch decomposes what has no converter here, and each result is checked against its type."""

@@ -5,68 +5,67 @@ import logging
 import pickle
 import warnings
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
-import numpy as np
 import torch
 import tvm
 from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from tvm import relax
 
-from tcsched._errors import Refused
+from tcsched._errors import Refused, TcschedWarning
 from tcsched._frontend.main_function import build_main
-from tcsched._frontend.relax_module import import_module
-from tcsched._frontend.signature import CONVERSION_ERRORS, LOWER_BOUNDS, UPPER_BOUNDS, cause, unsupported
-from tcsched._frontend.torch.translator import KEPT_WHOLE, Translator, dtype_name, needed_nodes
-from tcsched._graph.exprs import named_constant
-from tcsched._tvm.aliases import Dim, Expr, PrimExpr
-from tcsched._workloads.records import MAX_EXTENT
-
-# torch.export marks an axis as starting from 2 so as not to specialise on it, and lets it be 1 at run time.
-_LEAST_SYMBOLIC_EXTENT = 2
+from tcsched._frontend.ops.tensors import with_shape
+from tcsched._frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._frontend.torch.constants import require_dtype
+from tcsched._frontend.torch.decompositions import decomposition_table
+from tcsched._frontend.torch.failures import refusal
+from tcsched._frontend.torch.inputs import declare_inputs
+from tcsched._frontend.torch.translator import Translator
+from tcsched._tvm.aliases import Expr
 
 
 def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) -> tvm.IRModule:
     with _quiet_torch():
-        program = _decomposed(read_program(program) if isinstance(program, Path) else program)
-    translator = Translator()
-    _require_supported(program, translator)
-
-    symbols: dict[str, PrimExpr] = {}
-    inputs, weights, placeholders = [], {}, {}
-    for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
-        example = node.meta.get("val")
-        if not isinstance(spec.arg, TensorArgument):
-            if not hasattr(spec.arg, "value"):
-                raise Refused(f"input {node.name!r} is not a tensor, and only those can be compiled.")
-            placeholders[node.name] = spec.arg.value
-            continue
-        shape = [_extent(translator, size, symbols) for size in example.shape]
-        var = placeholders[node.name] = relax.Var(node.name, relax.TensorType(shape, dtype_name(example.dtype)))
-        if spec.kind == InputKind.USER_INPUT:
-            inputs.append(var)
-        else:
-            weights[var] = named_constant(_array(program, spec.target), spec.target)
+        exported = _decomposed(read_program(program) if isinstance(program, Path) else program)
+    _check_mutations(exported)
+    specs = exported.graph_signature
+    placeholders = list(zip(specs.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
+    examples = {
+        node.name: _example(node)
+        for spec, node in placeholders
+        if spec.kind == InputKind.USER_INPUT and not hasattr(spec.arg, "value")
+    }
+    signature, extents = declare_inputs(examples, exported.range_constraints, shapes)
+    returned = [
+        index
+        for index, spec in enumerate(specs.output_specs)
+        if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
+    ]
+    if not returned:
+        raise Refused("the program returns no tensor.")
 
     def emit_body(builder: relax.BlockBuilder) -> list[Expr]:
-        translator.block_builder = builder
-        results = translator.translate(program.graph_module, placeholders)
-        outputs = [
-            result
-            for result, spec in zip(results, program.graph_signature.output_specs, strict=True)
-            if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
-        ]
-        if not outputs:
-            raise Refused("the program returns no tensor.")
-        return outputs
+        translator, values = Translator(builder, extents), []
+        for spec, node in placeholders:
+            if node.name in examples:
+                values.append(with_shape(builder, signature.inputs[node.name], extents.shape(examples[node.name])))
+            elif isinstance(spec.arg, TensorArgument):
+                values.append(_weight(exported, spec.target))
+                translator.add_weight(values[-1], spec.target)
+            else:
+                values.append(getattr(spec.arg, "value", None))
+        results = translator.translate(exported.graph_module, values)
+        if translator.failures:
+            raise refusal(translator.failures)
+        try:
+            return [translator.as_relax(results[index]) for index in returned]
+        except ValueError as error:
+            raise Refused(f"cannot import the program's outputs: {cause(error)}.") from error
 
-    mod = build_main([*inputs, *weights], emit_body)
-    mod["main"] = mod["main"].bind_params(weights).with_attrs(_bounds(program, symbols))
-    return import_module(mod, shapes)
+    mod = build_main(list(signature.inputs.values()), emit_body)
+    return signature.record(mod, ["output"] if len(returned) == 1 else [f"output_{n}" for n in range(len(returned))])
 
 
 def read_program(path: Path) -> torch.export.ExportedProgram:
@@ -97,52 +96,43 @@ def _quiet_torch() -> Iterator[None]:
 
 
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    """The program in core operators, with nothing done in place."""
-    table = torch.export.default_decompositions()
-    for op in KEPT_WHOLE:
-        table.pop(op, None)
     try:
-        program = program.run_decompositions(table)
+        return program.run_decompositions(decomposition_table())
     except CONVERSION_ERRORS as error:
         raise Refused(f"PyTorch cannot reduce the program to its core operators: {cause(error)}") from error
-    for spec in program.graph_signature.output_specs:
-        if spec.kind == OutputKind.BUFFER_MUTATION:
+
+
+def _check_mutations(program: torch.export.ExportedProgram) -> None:
+    specs = program.graph_signature.output_specs
+    returned = {spec.arg.name for spec in specs if spec.kind == OutputKind.USER_OUTPUT}
+    for spec in specs:
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
             raise Refused(
                 f"the program changes its buffer {spec.target!r}, and a compiled model keeps no state. "
-                "If it is in training mode, export model.eval()."
+                "If it is in training mode, export model.eval(). If that is a cache, make it an input and an output."
             )
-    return program
+        if spec.kind == OutputKind.USER_INPUT_MUTATION and spec.arg.name not in returned:
+            warnings.warn(
+                f"the program writes into its input {spec.target!r}. The compiled model gives the same outputs, but "
+                "leaves that input as it is. If you need the new value, return it.",
+                TcschedWarning,
+                stacklevel=2,
+            )
 
 
-def _require_supported(program: torch.export.ExportedProgram, translator: Translator) -> None:
-    strangers = defaultdict(list)
-    for module in program.graph_module.modules():
-        for node in needed_nodes(module) if isinstance(module, torch.fx.GraphModule) else ():
-            if node.op == "call_function" and not translator.supports(node):
-                strangers[str(node.target)].append(node.name)
-    if strangers:
-        raise unsupported(strangers)
+def _example(placeholder: torch.fx.Node) -> torch.Tensor:
+    example = placeholder.meta.get("val")
+    if not isinstance(example, torch.Tensor):
+        raise Refused(f"input {placeholder.name!r} is not a tensor, and only those can be compiled.")
+    try:
+        require_dtype(example.dtype)
+    except ValueError as error:
+        raise Refused(f"cannot import the input {placeholder.name!r}: {error}.") from None
+    return example
 
 
-def _extent(translator: Translator, size: int | torch.SymInt, symbols: dict[str, PrimExpr]) -> Dim:
-    if isinstance(size, int) or size.node.expr.is_Integer:
-        return int(size)
-    return translator.symbolic_extent(size.node.expr, symbols)
-
-
-def _bounds(program: torch.export.ExportedProgram, symbols: dict[str, PrimExpr]) -> dict[str, dict[str, int]]:
-    ranges = {str(symbol): ends for symbol, ends in program.range_constraints.items() if str(symbol) in symbols}
-    return {
-        LOWER_BOUNDS: {name: int(ends.lower) for name, ends in ranges.items() if ends.lower > _LEAST_SYMBOLIC_EXTENT},
-        UPPER_BOUNDS: {name: int(ends.upper) for name, ends in ranges.items() if ends.upper <= MAX_EXTENT},
-    }
-
-
-def _array(program: torch.export.ExportedProgram, name: str) -> np.ndarray:
+def _weight(program: torch.export.ExportedProgram, name: str) -> torch.Tensor:
     tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
     if tensor.is_meta:
         raise Refused(f"weight {name!r} is on the meta device, so it has no values. Export the model with its weights.")
-    tensor = tensor.detach().cpu().to_dense()
-    return (
-        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
-    )
+    return tensor.detach().cpu().to_dense()

@@ -1,194 +1,203 @@
-"""TVM's converters for PyTorch, with those replaced that lose a dtype or an argument.
+"""Walking a decomposed program, node by node."""
 
-TVM asks every GEMM for float32 and never casts back, so a `.half()` model fails at the next operator.
-"""
-
-import functools
 import operator
-from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils import _pytree as pytree
 from tvm import relax
 
-from tcsched._errors import Refused
+import tcsched._frontend.torch.converters  # noqa: F401 (fills CONVERTERS)
+from tcsched._frontend.ops import arithmetic
+from tcsched._frontend.ops.compute import as_index
+from tcsched._frontend.ops.tensors import aligned, as_dtype, reshaped, with_shape
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
-from tcsched._frontend.values import extent_tensor, has_shape
-from tcsched._graph.exprs import cast, dims_of, dtype_of
-from tcsched._relax.transform.attention import attention
+from tcsched._frontend.torch import constants
+from tcsched._frontend.torch.call import CONVERTERS, Call, dtype_name, is_value
+from tcsched._frontend.torch.extents import SYMBOLIC, DataDependent, Extents
+from tcsched._frontend.torch.failures import module_of
+from tcsched._graph.exprs import dims_of, is_static
+from tcsched._graph.layers import begin_layer
 from tcsched._tvm.aliases import Expr
-from tcsched._tvm.torch_importer import StockImporter
 
-aten = torch.ops.aten
-
-# Decomposed, attention would widen its operands to float32, and the others would hide their shape from the patterns.
-KEPT_WHOLE = (
-    aten.linear.default,
-    aten.matmul.default,
-    aten.max_pool2d.default,
-    aten.scaled_dot_product_attention.default,
-    aten.silu.default,
-)
-
-_ARITHMETIC = {"add": relax.op.add, "sub": relax.op.subtract, "mul": relax.op.multiply, "div": relax.op.divide}
-_COMPARISONS = {
-    "eq": relax.op.equal,
-    "ne": relax.op.not_equal,
-    "lt": relax.op.less,
-    "le": relax.op.less_equal,
-    "gt": relax.op.greater,
-    "ge": relax.op.greater_equal,
+# These say where a result lies, and in which dtype. The dtype is read from the result itself.
+_OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format")
+# Python's operators, on numbers that `item()` took out of tensors.
+_ON_NUMBERS = {
+    operator.add: relax.op.add,
+    operator.sub: relax.op.subtract,
+    operator.mul: relax.op.multiply,
+    operator.truediv: relax.op.divide,
+    operator.neg: relax.op.negative,
+    operator.eq: relax.op.equal,
+    operator.ne: relax.op.not_equal,
+    operator.lt: relax.op.less,
+    operator.le: relax.op.less_equal,
+    operator.gt: relax.op.greater,
+    operator.ge: relax.op.greater_equal,
 }
-_ON_EXTENTS = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, operator.neg)
-_HALVES = ("float16", "bfloat16")
+_BUILT_ON_NUMBERS = {operator.floordiv: arithmetic.floor_divide, operator.mod: arithmetic.remainder}
+# The value of a node that could not be imported, where not even its shape is known.
+_UNKNOWN = object()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+class Translator:
+    """A node's value is a Relax tensor, a PyTorch tensor if it depends on no input, a number, an extent or a list."""
 
+    def __init__(self, builder: relax.BlockBuilder, extents: Extents) -> None:
+        self.failures: list[tuple[fx.Node, str]] = []
+        self._builder, self._extents = builder, extents
+        # By a tensor's id: the tensor, which keeps the id its own, and its name in the model or its Relax constant.
+        self._names: dict[int, tuple[torch.Tensor, str]] = {}
+        self._constants: dict[int, tuple[torch.Tensor, Expr]] = {}
 
-class Translator(StockImporter):
-    def __init__(self) -> None:
-        super().__init__()
-        self._own: dict[Any, Callable[..., Any]] = {
-            aten.addmm.default: self._addmm,
-            aten.baddbmm.default: self._addmm,
-            aten.convolution.default: self._any_convolution,
-            aten.embedding.default: lambda table, indices, *_: relax.op.take(table, indices, 0, mode="wrap"),
-            aten.linear.default: relax.op.linear,
-            aten.sym_size.int: lambda tensor, axis: dims_of(tensor)[axis],
-            torch.ops.higher_order.cond: self._either_branch,
-            **dict.fromkeys((aten.bmm.default, aten.matmul.default, aten.mm.default), relax.op.matmul),
-            **{function: function for function in _ON_EXTENTS},
-        }
-        self.convert_map["scaled_dot_product_attention.default"] = self._attention
-        self._stock_slice = self.convert_map["slice.Tensor"]
-        self.convert_map["slice.Tensor"] = self._slice_within_bounds
-        for name, op in (*_ARITHMETIC.items(), *_COMPARISONS.items()):
-            for overload in ("Tensor", "Scalar"):
-                self.convert_map[f"{name}.{overload}"] = functools.partial(self._promoted, op)
+    def add_weight(self, tensor: torch.Tensor, name: str) -> None:
+        self._names[id(tensor)] = (tensor, name)
 
-    def supports(self, node: fx.Node) -> bool:
-        if node.target in self._own:
-            return True
-        is_pytorchs = getattr(node.target, "namespace", "aten") == "aten"
-        return is_pytorchs and node.target.__name__ in self.convert_map
-
-    def translate(self, module: fx.GraphModule, placeholders: dict[str, Any]) -> list[Any]:
-        """Emit the graph into the current block, and give its outputs."""
-        for node in needed_nodes(module):
-            if node.op == "placeholder":
-                self.env[node] = placeholders[node.name]
-            elif node.op == "get_attr":
-                self.env[node] = getattr(module, node.target)
+    def translate(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+        """Emit the graph into the current block, and give its outputs. Look at `failures` before using them."""
+        values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in _needed_nodes(module):
+            if node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
+                begin_layer(self._builder, "/".join(filter(None, (module_of(node), node.name))))
                 try:
-                    self.env[node] = self._as_pytorch_types_it(self._convert(node), node.meta.get("val"))
-                except Refused:
-                    raise
+                    args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
+                    values[node] = self._value(node, args, kwargs)
                 except CONVERSION_ERRORS as error:
-                    raise Refused(f"cannot import node {node.name!r} ({node.target}): {cause(error)}") from error
-        return list(self.retrieve_args(module.graph.output_node())[0])
+                    self.failures.append((node, cause(error).rstrip(".")))
+                    values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
+        return list(fx.map_arg(module.graph.output_node().args[0], values.__getitem__))
 
-    def _convert(self, node: fx.Node) -> Any:
-        if node.target in self._own:
-            return self._own[node.target](*self.retrieve_args(node), **self.retrieve_kwargs(node))
-        if node.target is operator.getitem and node.args[1] != 0:
-            # TVM would hand out the first result again.
-            source = self.env[node.args[0]]
-            if isinstance(source, relax.Expr) and dtype_of(source):
-                raise ValueError(f"only the first result of {node.args[0].target} can be computed")
-        return self.convert_map[node.target.__name__](node)
-
-    def _as_pytorch_types_it(self, value: Any, example: Any) -> Any:
-        if not isinstance(example, torch.Tensor):
+    def as_relax(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self.as_relax(each) for each in value]
+        if not isinstance(value, torch.Tensor):
             return value
-        value = self.block_builder.normalize(value)
-        if has_shape(value):
-            shape = dims_of(value)
-            static = (
-                pair for pair in zip(shape, example.shape, strict=False) if all(isinstance(one, int) for one in pair)
-            )
-            if len(shape) != example.ndim or any(ours != theirs for ours, theirs in static):
-                raise ValueError(f"TVM's converter gives the shape {shape}, and PyTorch {list(example.shape)}")
-        value = cast(value, dtype_name(example.dtype))
-        return value if isinstance(value, relax.Var) else self.block_builder.emit(value)
+        if id(value) not in self._constants:
+            _, name = self._names.get(id(value), (None, None))
+            self._constants[id(value)] = (value, constants.as_relax(self._builder, value, name))
+        return self._constants[id(value)][1]
 
-    def _promoted(self, op: Callable[[Expr, Expr], Expr], node: fx.Node) -> Expr:
-        """Arithmetic or a comparison by PyTorch's rules of promotion, with `alpha`."""
-        examples = [_example(arg) for arg in node.args[:2]]
-        is_arithmetic = op in _ARITHMETIC.values()
-        dtype = dtype_name(node.meta["val"].dtype if is_arithmetic else torch.result_type(*examples))
-        alpha = node.args[2] if len(node.args) > 2 else node.kwargs.get("alpha", 1)
-        # PyTorch does half arithmetic in float32, so a number that a half cannot hold is not rounded first.
-        if is_arithmetic and dtype in _HALVES and (alpha != 1 or not all(_fits(one, dtype) for one in examples)):
-            dtype = "float32"
-        left, right = (self._tensor(arg, dtype) for arg in self.retrieve_args(node)[:2])
-        if dtype == "bool" and is_arithmetic:
-            return relax.op.logical_or(left, right) if op is relax.op.add else relax.op.logical_and(left, right)
-        return op(left, right if alpha == 1 else relax.op.multiply(right, relax.const(alpha, dtype)))
+    def _value(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        op, example = node.target, node.meta.get("val")
+        if isinstance(example, int | float) or (isinstance(example, SYMBOLIC) and self._extents.knows(example)):
+            return self._extents.value(example)
+        if op is operator.getitem:
+            if args[0][args[1]] is None:
+                raise ValueError(f"result {args[1]} of {node.args[0].target} cannot be computed")
+            return args[0][args[1]]
+        if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
+            if isinstance(example, torch.Tensor | list | tuple) and op not in CONVERTERS:
+                raise ValueError(self._why_unsupported(node))
+            return pytree.tree_map(self._stand_in, example)
+        if op in _ON_NUMBERS or op in _BUILT_ON_NUMBERS:
+            return self._on_numbers(node, args)
+        if op is torch.ops.higher_order.cond:
+            result = self._either_branch(node, *args)
+        elif all(map(self._is_empty, pytree.tree_leaves(example))):
+            return pytree.tree_map(lambda each: torch.empty(self._extents.shape(each), dtype=each.dtype), example)
+        elif constants.can_evaluate(op, (args, kwargs)):
+            result = self._evaluated(node, args, kwargs)
+        elif op in CONVERTERS:
+            for tensor in pytree.tree_leaves(example):
+                constants.require_dtype(getattr(tensor, "dtype", torch.int64))
+            args, kwargs = _by_schema(op, args, kwargs)
+            kwargs = {name: self.as_relax(value) for name, value in kwargs.items()}
+            result = CONVERTERS[op](Call(self._builder, self._extents, node), *self.as_relax(args), **kwargs)
+        else:
+            raise ValueError(self._why_unsupported(node))
+        if isinstance(example, list | tuple):
+            return [self._checked(*pair) for pair in zip(result, example, strict=True)]
+        return self._checked(result, example)
 
-    def _tensor(self, value: Any, dtype: str) -> Expr:
+    def _is_empty(self, example: Any) -> bool:
+        if not isinstance(example, torch.Tensor) or not all(map(self._extents.knows, example.shape)):
+            return False
+        shape = self._extents.shape(example)
+        return is_static(shape) and 0 in shape
+
+    def _evaluated(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        result = constants.evaluate(node, args, kwargs)
+        weights = [self._names[id(leaf)] for leaf in pytree.tree_leaves(args) if id(leaf) in self._names]
+        for tensor in pytree.tree_leaves(result) if weights else ():
+            if isinstance(tensor, torch.Tensor):
+                self.add_weight(tensor, max(weights, key=lambda weight: weight[0].numel())[1])
+        return result
+
+    def _checked(self, value: Any, example: Any) -> Any:
+        """A result in PyTorch's dtype, which must have PyTorch's shape."""
         if isinstance(value, int | float):
-            with np.errstate(over="ignore"):
-                return relax.const(value, dtype)
-        return cast(value, dtype) if dtype_of(value) else relax.op.reshape(extent_tensor(value, dtype), [])
+            self._extents.learn(example, value)
+        if value is None or not isinstance(example, torch.Tensor):
+            return value
+        if isinstance(value, torch.Tensor):
+            shape, value = list(value.shape), value.to(example.dtype)
+        else:
+            value = as_dtype(self._builder, value, dtype_name(example.dtype))
+            shape = dims_of(value)
+        for size, extent in zip(example.shape, shape, strict=False):
+            self._extents.learn(size, extent)
+        wanted = self._extents.shape(example)
+        if len(shape) != len(wanted) or any(map(self._extents.differ, shape, wanted)):
+            raise ValueError(f"its result has the shape {shape}, where PyTorch has {wanted}")
+        return value
 
-    def _addmm(self, addend: Expr, left: Expr, right: Expr, *, beta: float = 1, alpha: float = 1) -> Expr:
-        def times(value: Expr, factor: float) -> Expr:
-            return value if factor == 1 else relax.op.multiply(value, relax.const(factor, dtype_of(left)))
+    def _stand_in(self, example: Any) -> Any:
+        """In place of what could not be imported, so that the nodes after it are tried too."""
+        if not isinstance(example, torch.Tensor):
+            return _UNKNOWN
+        try:
+            constants.require_dtype(example.dtype)
+            shape = [*map(as_index, self._extents.shape(example))]
+        except ValueError:
+            return _UNKNOWN
+        return relax.Var("missing", relax.TensorType(shape, dtype_name(example.dtype)))
 
-        result = times(relax.op.matmul(left, right), alpha)
-        return result if beta == 0 else relax.op.add(result, times(addend, beta))
+    def _why_unsupported(self, node: fx.Node) -> str:
+        if constants.is_random(node.target):
+            return "its result is random; if that is dropout, export model.eval()"
+        tensors = [each for each in pytree.tree_leaves(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+        if torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ()) and not all(
+            self._extents.knows(size) for tensor in tensors for size in tensor.shape
+        ):
+            return str(DataDependent())
+        return "it is not supported, so export the model without it"
 
-    def _any_convolution(self, x: Expr, weight: Expr, bias: Expr | None, *window: Any) -> Expr:
-        strides, padding, dilation, transposed, output_padding, groups = window
-        rank = x.ty.ndim - 2
-        options = {"strides": strides, "padding": padding, "dilation": dilation}
-        if transposed:
-            options["output_padding"] = output_padding
-        options = {key: list(values) * (rank // len(values)) for key, values in options.items()}
-        convolve = getattr(relax.op.nn, f"conv{rank}d" + ("_transpose" if transposed else ""))
-        result = convolve(x, weight, groups=groups, **options)
-        return result if bias is None else relax.op.add(result, relax.op.reshape(bias, [1, -1, *[1] * rank]))
+    def _on_numbers(self, node: fx.Node, args: list[Any]) -> Any:
+        if all(isinstance(arg, int | float) for arg in args):
+            return node.target(*args)
+        examples = fx.map_arg((node, *node.args), lambda each: each.meta["val"])
+        dtype = "float64" if any(isinstance(each, float | torch.SymFloat) for each in examples) else "int64"
+        call = Call(self._builder, self._extents, node)
+        operands = call.promoted(*args, dtype=dtype)
+        if node.target in _BUILT_ON_NUMBERS:
+            return _BUILT_ON_NUMBERS[node.target](self._builder, *operands)
+        return call.emit(_ON_NUMBERS[node.target](*operands))
 
-    def _slice_within_bounds(self, node: fx.Node) -> Expr:
-        """Where PyTorch has proved that `x[:n]` is n long, TVM's min(n, length) would match no other tensor's shape."""
-        x, axis, start, end, step = list(node.args) + [None, 0, None, None, 1][len(node.args) :]
-        if isinstance(end, fx.Node) and not isinstance(start, fx.Node) and (start or 0) >= 0 and step == 1:
-            length = end.meta["val"] - (start or 0)
-            if statically_known_true(node.meta["val"].shape[axis] == length):
-                return relax.op.strided_slice(self.env[x], [axis], [start or 0], [self.env[end]], assume_inbound=True)
-        return self._stock_slice(node)
-
-    def _attention(self, node: fx.Node) -> Expr:
-        names = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-        given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-        if given.get("dropout_p"):
-            raise ValueError("it drops weights at random; export model.eval()")
-        mask = given.get("attn_mask")
-        return attention(
-            self.block_builder,
-            *(self.env[given[name]] for name in names[:3]),
-            mask=None if mask is None or _is_all_true(mask) else self.env[mask],
-            causal=given.get("is_causal", False),
-            scale=given.get("scale"),
-        )
-
-    def _either_branch(self, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: Any) -> Any:
-        """Both branches run, and `where` picks."""
+    def _either_branch(
+        self, node: fx.Node, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: list[Any]
+    ) -> list[Any]:
+        """Unless the condition is known now, both branches run and `where` picks."""
+        if not isinstance(condition, relax.Expr):
+            return self.translate(then if condition else otherwise, operands)
+        failures = len(self.failures)
+        pairs = list(zip(*(self.translate(branch, operands) for branch in (then, otherwise)), strict=True))
+        if len(self.failures) > failures:
+            return [None] * len(pairs)
+        builder = self._builder
+        condition = reshaped(builder, Call(builder, self._extents, node).tensor(condition, "bool"), [])
         results = []
-        for branch in (then, otherwise):
-            names = (node.name for node in branch.graph.find_nodes(op="placeholder"))
-            results.append(self.translate(branch, dict(zip(names, operands, strict=True))))
-        condition = relax.op.reshape(self._tensor(condition, "bool"), [])
-        return [relax.op.where(condition, *pair) for pair in zip(*results, strict=True)]
+        for one, other in (self.as_relax(list(pair)) for pair in pairs):
+            if not is_value(one):
+                raise ValueError("a branch returns something other than tensors")
+            results.append(relax.op.where(condition, *aligned(builder, one, with_shape(builder, other, dims_of(one)))))
+        return results
 
 
-def needed_nodes(module: fx.GraphModule) -> list[fx.Node]:
+def _needed_nodes(module: fx.GraphModule) -> list[fx.Node]:
     """The nodes that the outputs depend on, in order. That leaves out assertions."""
     needed = {module.graph.output_node()}
     for node in reversed(module.graph.nodes):
@@ -197,27 +206,20 @@ def needed_nodes(module: fx.GraphModule) -> list[fx.Node]:
     return [node for node in module.graph.nodes if node in needed]
 
 
-def _example(arg: Any) -> Any:
-    value = arg.meta["val"] if isinstance(arg, fx.Node) else arg
-    return 1 if isinstance(value, torch.SymInt) else value
+def _plain(value: Any) -> Any:
+    """With lists in place of tuples and of the graph's immutable lists."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
 
 
-def _fits(example: Any, dtype: str) -> bool:
-    half = getattr(torch, dtype)
-    if isinstance(example, torch.Tensor):
-        return example.dtype == half
-    return torch.tensor(float(example), dtype=torch.float64).to(half).item() == example
-
-
-def _is_all_true(mask: fx.Node) -> bool:
-    """Hugging Face models build a mask even where nothing is masked."""
-
-    @functools.cache
-    def evaluate(node: fx.Node) -> Any:
-        if node.op != "call_function" or any(evaluate(source) is None for source in node.all_input_nodes):
-            return None
-        options = {key: value for key, value in node.kwargs.items() if key != "device"}
-        return node.target(*fx.map_arg(node.args, evaluate), **fx.map_arg(options, evaluate))
-
-    value = evaluate(mask)
-    return value is not None and value.dtype == torch.bool and bool(value.all())
+def _by_schema(op: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Every argument, with defaults filled in; by position, unless the schema has it by keyword only."""
+    args, named = list(args), {}
+    for argument in op._schema.arguments[len(args) :]:
+        value = kwargs.get(argument.name, argument.default_value)
+        if not argument.kwarg_only:
+            args.append(value)
+        elif argument.name not in _OF_THE_RESULT:
+            named[argument.name] = value
+    return args, named

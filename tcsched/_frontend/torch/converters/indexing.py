@@ -1,0 +1,133 @@
+"""Gathers, advanced indexing, index assignment and scatters."""
+
+from typing import Any
+
+import numpy as np
+from tvm import relax
+
+from tcsched._frontend.ops import indexing
+from tcsched._frontend.ops.compute import neutral
+from tcsched._frontend.ops.reductions import scan
+from tcsched._frontend.ops.tensors import expanded, like, reshaped, wide_dtype
+from tcsched._frontend.torch.call import Call, array_of, converts, is_value
+from tcsched._frontend.torch.extents import DataDependent
+from tcsched._frontend.values import same_extent
+from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_float, is_one, size_of
+from tcsched._tvm.aliases import Expr
+
+_MASKS = ("bool", "uint8")
+_REDUCTIONS = {
+    "none": "none",
+    "add": "add",
+    "multiply": "mul",
+    "sum": "add",
+    "prod": "mul",
+    "amax": "max",
+    "amin": "min",
+}
+
+
+@converts("embedding")
+def _embedding(call: Call, table: Expr, indices: Expr, *_only_for_gradients: Any) -> Expr:
+    return indexing.index(call.builder, table, [indices])
+
+
+@converts("index_select")
+def _index_select(call: Call, x: Expr, axis: int, indices: Expr) -> Expr:
+    x = call.with_an_axis(x)
+    return call.without_added_axis(
+        indexing.index(call.builder, x, [*[None] * (axis % x.ty.ndim), call.with_an_axis(indices)])
+    )
+
+
+@converts("gather")
+def _gather(call: Call, x: Expr, axis: int, indices: Expr, sparse_grad: bool) -> Expr:
+    result = indexing.gather_elements(call.builder, call.with_an_axis(x), call.with_an_axis(indices), axis)
+    return call.without_added_axis(result)
+
+
+@converts("index.Tensor")
+def _index(call: Call, x: Expr, indices: list[Expr | None]) -> Expr:
+    return indexing.index(call.builder, x, _as_integers(indices))
+
+
+def _as_integers(indices: list[Expr | None]) -> list[Expr | None]:
+    """A mask stands for the indices of its true elements, along each of its axes."""
+    result = []
+    for each in indices:
+        if each is None or dtype_of(each) not in _MASKS:
+            result.append(each)
+        elif (mask := array_of(each)) is None:
+            raise DataDependent
+        else:
+            result += map(as_constant, np.nonzero(mask))
+    return result
+
+
+@converts("index_put")
+def _index_put(call: Call, x: Expr, indices: list[Expr | None], values: Expr, accumulate: bool) -> Expr:
+    values = call.tensor(values)
+    given = [axis for axis, each in enumerate(indices) if each is not None]
+    first = indices[given[0]]
+    if len(given) == 1 and dtype_of(first) in _MASKS and (not is_constant(first) or not values.ty.ndim):
+        return _put_where(call, x, given[0], call.tensor(first, "bool"), values, accumulate)
+    return indexing.index_put(call.builder, x, _as_integers(indices), values, "add" if accumulate else "none")
+
+
+def _put_where(call: Call, x: Expr, axis: int, mask: Expr, values: Expr, accumulate: bool) -> Expr:
+    """`x[:, mask] = values`, which needs no count of the mask's true elements."""
+    builder, shape, end = call.builder, dims_of(x), axis + mask.ty.ndim
+    own = [1] * (len(shape) - mask.ty.ndim + 1 - values.ty.ndim) + dims_of(values)
+    if same_extent(size_of(own), 0):
+        return x
+    values, mask = reshaped(builder, values, own), expanded(builder, mask, shape[axis:end])
+    if is_one(own[axis]):
+        values = reshaped(builder, values, [*own[:axis], *[1] * mask.ty.ndim, *own[axis + 1 :]])
+    else:
+        counts = scan(builder, "cumsum", call.tensor(reshaped(builder, mask, [size_of(shape[axis:end])]), "int64"), 0)
+        rows = reshaped(builder, counts - like(counts, 1), shape[axis:end])
+        values = indexing.index(builder, values, [*[None] * axis, rows])
+    values = expanded(builder, values, shape)
+    if accumulate:
+        values = relax.op.logical_or(x, values) if call.dtype == "bool" else x + values
+    return relax.op.where(reshaped(builder, mask, [*shape[axis:end], *[1] * (len(shape) - end)]), values, x)
+
+
+@converts("scatter.src scatter.value scatter.reduce scatter.value_reduce")
+def _scatter(call: Call, x: Expr, axis: int, indices: Expr, values: Any, reduce: str = "none") -> Expr:
+    x, indices = call.with_an_axis(x), call.with_an_axis(indices)
+    if is_value(values) and values.ty.ndim:
+        values = call.tensor(values)
+    else:
+        values = expanded(call.builder, call.tensor(values), dims_of(indices))
+    result = indexing.scatter_elements(call.builder, x, indices, values, axis, _REDUCTIONS[reduce])
+    return call.without_added_axis(result)
+
+
+@converts("scatter_add")
+def _scatter_add(call: Call, x: Expr, axis: int, indices: Expr, values: Expr) -> Expr:
+    return _scatter(call, x, axis, indices, values, "add")
+
+
+@converts("scatter_reduce.two")
+def _scatter_reduce(
+    call: Call, x: Expr, axis: int, indices: Expr, values: Expr, reduce: str, include_self: bool
+) -> Expr:
+    builder, kind = call.builder, "add" if reduce == "mean" else _REDUCTIONS[reduce]
+    dtype = "int32" if call.dtype == "bool" else wide_dtype(call.dtype)
+    x, values = (call.tensor(call.with_an_axis(each), dtype) for each in (x, values))
+    indices = call.with_an_axis(indices)
+
+    def scattered(start: Expr, values: Expr, kind: str) -> Expr:
+        return indexing.scatter_elements(builder, start, indices, values, axis, kind)
+
+    def filled(value: float, tensor: Expr) -> Expr:
+        return expanded(builder, like(x, value), dims_of(tensor))
+
+    start = x if include_self else scattered(x, filled(neutral(kind, dtype), indices), "none")
+    result = scattered(start, values, kind)
+    if reduce == "mean":
+        counts = scattered(filled(int(include_self), x), filled(1, indices), "add")
+        divide = relax.op.divide if is_float(dtype) else relax.op.floor_divide
+        result = divide(result, relax.op.maximum(counts, like(x, 1)))
+    return call.without_added_axis(result)

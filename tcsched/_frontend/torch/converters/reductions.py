@@ -1,0 +1,108 @@
+"""Reductions, scans and sorting."""
+
+from typing import Any
+
+from tvm import relax, tirx
+
+from tcsched._frontend.ops import reductions
+from tcsched._frontend.ops.compute import as_index, compute, neutral
+from tcsched._frontend.ops.norms import moments
+from tcsched._frontend.ops.tensors import like, reshaped, widened
+from tcsched._frontend.torch.call import Call, converts, is_value
+from tcsched._frontend.torch.extents import DataDependent
+from tcsched._graph.exprs import dims_of, dtype_of, is_float, size_of
+from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
+
+
+def _axes(x: Expr, given: int | list[int] | None) -> list[int]:
+    """None and an empty list both mean every axis."""
+    axes = [given] if isinstance(given, int) else given or range(x.ty.ndim)
+    return [axis % x.ty.ndim for axis in axes] if x.ty.ndim else []
+
+
+@converts("sum.dim_IntList", "sum")
+@converts("mean mean.dim", "mean")
+@converts("prod prod.dim_int", "prod")
+@converts("max amax", "max")
+@converts("min amin", "min")
+def _reduce(kind: str, call: Call, x: Expr, axes: Any = None, keep: bool = False) -> Expr:
+    return reductions.reduce(call.builder, kind, call.tensor(x), _axes(x, axes), keep)
+
+
+@converts("any any.dim any.dims")
+def _any(call: Call, x: Expr, axes: Any = None, keep: bool = False) -> Expr:
+    return reductions.reduce(call.builder, "any", x, [] if axes == [] else _axes(x, axes), keep)
+
+
+@converts("argmax", "max")
+@converts("argmin", "min")
+def _arg_extreme(kind: str, call: Call, x: Expr, axis: int | None, keep: bool) -> Expr:
+    if axis is None or not x.ty.ndim:
+        flat = reshaped(call.builder, x, [size_of(dims_of(x))])
+        return reshaped(call.builder, reductions.arg_extreme(call.builder, kind, flat, 0), call.shape)
+    return reductions.arg_extreme(call.builder, kind, x, axis, keep)
+
+
+@converts("max.dim", "max")
+@converts("min.dim", "min")
+def _extreme(kind: str, call: Call, x: Expr, axis: int, keep: bool) -> list[Expr]:
+    return [_reduce(kind, call, x, axis, keep), _arg_extreme(kind, call, x, axis, keep)]
+
+
+@converts("var_mean.correction")
+def _variance_and_mean(call: Call, x: Expr, given: Any, correction: float | None, keepdim: bool) -> list[Expr]:
+    x = call.with_an_axis(x)
+    axes = _axes(x, given)
+    mean, variance = moments(call.builder, x, axes)
+    if correction != 0:
+        count = call.tensor(size_of([dims_of(x)[axis] for axis in axes]), dtype_of(mean))
+        freedom = relax.op.maximum(count - like(mean, 1 if correction is None else correction), like(mean, 0))
+        variance = variance * (count / freedom)
+    return [reshaped(call.builder, each, call.shape) for each in (variance, mean)]
+
+
+@converts("var.correction")
+def _variance(call: Call, x: Expr, axes: Any, correction: float | None, keepdim: bool) -> Expr:
+    return _variance_and_mean(call, x, axes, correction, keepdim)[0]
+
+
+@converts("cumsum", "cumsum")
+@converts("cumprod", "cumprod")
+def _scan(kind: str, call: Call, x: Expr, axis: int) -> Expr:
+    return reductions.scan(call.builder, kind, call.tensor(x), axis) if x.ty.ndim else x
+
+
+@converts("cummax", "max")
+@converts("cummin", "min")
+def _running_extreme(kind: str, call: Call, x: Expr, axis: int) -> list[Expr]:
+    """Of equal values, the index is the last one's."""
+    x = call.with_an_axis(call.tensor(x, "int32") if call.dtype == "bool" else widened(call.builder, x))
+    shape, dtype, axis = dims_of(x), dtype_of(x), axis % x.ty.ndim
+
+    def earlier(at: list[PrimExpr], x: Tensor) -> PrimExpr:
+        value = x(*at[:axis], at[-1], *at[axis + 1 : -1])
+        return tirx.Select(at[-1] <= at[axis], value, tirx.const(neutral(kind, dtype), dtype))
+
+    def place(at: list[PrimExpr], x: Tensor, extremes: Tensor) -> PrimExpr:
+        value = earlier(at, x)
+        is_found = tirx.any(tirx.EQ(value, extremes(*at[:-1])), *([tirx.isnan(value)] if is_float(dtype) else []))
+        return tirx.Select(tirx.all(at[-1] <= at[axis], is_found), at[-1], as_index(0))
+
+    extremes = compute(call.builder, f"cum{kind}", shape, earlier, x, over=[shape[axis]], reduction=kind)
+    places = compute(call.builder, f"cum{kind}_indices", shape, place, x, extremes, over=[shape[axis]], reduction="max")
+    return [call.without_added_axis(each) for each in (extremes, places)]
+
+
+@converts("sort sort.stable")
+def _sort(call: Call, x: Expr, dim: int, descending: bool, stable: bool | None = None) -> list[Expr]:
+    return [
+        call.without_added_axis(each) for each in reductions.sort(call.builder, call.with_an_axis(x), dim, descending)
+    ]
+
+
+@converts("topk")
+def _top_k(call: Call, x: Expr, count: Any, axis: int, largest: bool, _sorted: bool) -> list[Expr]:
+    if is_value(count):
+        raise DataDependent
+    results = reductions.sort(call.builder, call.with_an_axis(x), axis, largest, count)
+    return [call.without_added_axis(each) for each in results]

@@ -1,0 +1,158 @@
+"""Reducing a program to the operators that have converters, with nothing done in place."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import get_decompositions
+
+from tcsched._frontend.torch.call import CONVERTERS, operators
+
+aten = torch.ops.aten
+
+# PyTorch has decompositions of these, though it counts them as core operators or leaves them out of its export.
+_ALSO_PYTORCHS = """elu grid_sampler_2d native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats
+    _native_batch_norm_legit_functional _batch_norm_no_update _addmm_activation dist"""
+
+_OWN: dict[Any, Callable[..., Any]] = {}
+
+
+def decomposition_table() -> Any:
+    table = torch.export.default_decompositions()
+    table.update({**get_decompositions(operators(_ALSO_PYTORCHS)), **_OWN})
+    for op in CONVERTERS:
+        table.pop(op, None)
+    return table
+
+
+def _decomposes(names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def enter(function: Callable[..., Any]) -> Callable[..., Any]:
+        _OWN.update(dict.fromkeys(operators(names), function))
+        return function
+
+    return enter
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
+@_decomposes("instance_norm")
+def _instance_norm(x: torch.Tensor, weight: Any, bias: Any, *rest: Any) -> torch.Tensor:
+    running_mean, _, use_input_stats, _, epsilon, _ = rest
+    if use_input_stats and running_mean is None:
+        return torch.group_norm(x, x.shape[1], weight, bias, epsilon)
+    return aten.instance_norm.default.decompose(x, weight, bias, *rest)
+
+
+@_decomposes("native_dropout")
+def _dropout(x: torch.Tensor, probability: float, train: bool | None) -> Any:
+    if train is not False and probability:
+        return NotImplemented
+    return x.clone(), torch.ones_like(x, dtype=torch.bool)
+
+
+@_decomposes("linalg_vector_norm")
+def _vector_norm(
+    x: torch.Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
+) -> torch.Tensor:
+    sizes, dim = _widened(x.to(dtype or x.dtype)).abs(), [] if dim is None else dim
+    if math.isinf(order):
+        norm = (sizes.amax if order > 0 else sizes.amin)(dim, keepdim)
+    else:
+        norm = (sizes != 0).sum(dim, keepdim) if order == 0 else (sizes**order).sum(dim, keepdim) ** (1 / order)
+    return norm.to(dtype or x.dtype)
+
+
+@_decomposes("_cdist_forward")
+def _distances(x: torch.Tensor, y: torch.Tensor, order: float, _mode: Any) -> torch.Tensor:
+    return _vector_norm(_widened(x).unsqueeze(-2) - _widened(y).unsqueeze(-3), order, -1).to(x.dtype)
+
+
+@_decomposes("round.decimals")
+def _round(x: torch.Tensor, *, decimals: int) -> torch.Tensor:
+    wide, scale = _widened(x), 10.0 ** abs(decimals)
+    return ((wide * scale).round() / scale if decimals >= 0 else (wide / scale).round() * scale).to(x.dtype)
+
+
+@_decomposes("fmax")
+def _fmax(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.where((x > y) | y.isnan(), x, y)
+
+
+@_decomposes("fmin")
+def _fmin(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return torch.where((x < y) | y.isnan(), x, y)
+
+
+@_decomposes("signbit")
+def _sign_bit(x: torch.Tensor) -> torch.Tensor:
+    return (torch.ones_like(x).copysign(x) if x.is_floating_point() else x) < 0
+
+
+@_decomposes("kthvalue")
+def _kth_value(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
+    if not x.ndim:
+        return x.clone(), torch.zeros_like(x, dtype=torch.int64)
+    kth = (each.narrow(dim, k - 1, 1) for each in x.sort(dim=dim, stable=True))
+    return tuple((each if keepdim else each.squeeze(dim)).clone() for each in kth)
+
+
+@_decomposes("median.dim")
+def _median_along(x: torch.Tensor, dim: int, keepdim: bool = False) -> tuple[torch.Tensor, ...]:
+    """The lower of the two in the middle; or a NaN, if there is one."""
+    value, index = _kth_value(x, (x.shape[dim] + 1) // 2 if x.ndim else 1, dim, keepdim)
+    greatest, where = x.max(dim, keepdim)
+    return torch.where(greatest.isnan(), greatest, value), torch.where(greatest.isnan(), where, index)
+
+
+@_decomposes("median")
+def _median(x: torch.Tensor) -> torch.Tensor:
+    return _median_along(x.flatten(), 0)[0]
+
+
+@_decomposes("searchsorted.Tensor")
+def _search_sorted(
+    ordered: torch.Tensor, x: torch.Tensor, *, out_int32: bool = False, right: bool = False, **options: Any
+) -> torch.Tensor:
+    """Counting does not depend on the order, so a `sorter` changes nothing."""
+    bounds, values = ordered if ordered.ndim == 1 else ordered.unsqueeze(-2), x.unsqueeze(-1)
+    is_after = bounds > values if right or options.get("side") == "right" else bounds >= values
+    return (~is_after).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
+
+
+@_decomposes("bucketize.Tensor")
+def _bucketize(x: torch.Tensor, boundaries: torch.Tensor, **options: Any) -> torch.Tensor:
+    return _search_sorted(boundaries, x, **options)
+
+
+@_decomposes("masked_scatter")
+def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    x, mask = torch.broadcast_tensors(x, mask)
+    if not source.numel():
+        return x.clone()
+    return torch.where(mask, source.flatten()[mask.flatten().cumsum(0) - 1].view(x.shape), x)
+
+
+@_decomposes("put")
+def _put(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
+    return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)
+
+
+@_decomposes("index_reduce")
+def _index_reduce(x: torch.Tensor, dim: int, index: torch.Tensor, source: torch.Tensor, *how: Any, **more: Any) -> Any:
+    along = [-1 if axis == dim % source.ndim else 1 for axis in range(source.ndim)]
+    return x.scatter_reduce(dim, index.long().view(along).expand(source.shape), source, *how, **more)
+
+
+@_decomposes("diagonal_scatter")
+def _diagonal_scatter(x: torch.Tensor, source: torch.Tensor, offset: int = 0, rows: int = 0, columns: int = 1) -> Any:
+    steps = torch.arange(source.shape[-1], device=x.device)
+    indices = [*[None] * (x.ndim - 2), steps + max(-offset, 0), steps + max(offset, 0)]
+    return aten.index_put(x.movedim((rows, columns), (-2, -1)), indices, source).movedim((-2, -1), (rows, columns))
+
+
+@_decomposes("addbmm")
+def _addbmm(addend: torch.Tensor, left: torch.Tensor, right: torch.Tensor, **factors: Any) -> torch.Tensor:
+    return torch.addmm(addend, left.transpose(0, 1).flatten(1), right.flatten(0, 1), **factors)
