@@ -17,7 +17,7 @@ from tcsched._tvm.preamble import LIGHT_PREAMBLE, with_light_preamble
 # No fast-math. `--no-cache` keeps NVRTC from loading the driver to look for a cache of its own.
 _OPTIONS = ("--std=c++17", "--ptxas-options=-v", "--no-cache")
 _HEADERS = {"nvidia-cuda-runtime": "cuda_fp16.h", "nvidia-cuda-cccl": "cccl/cuda/std/cstdint"}
-_PERFORMANCE_WARNING = re.compile(r"Potential Performance Loss: (.*)|(.*setmaxnreg.*ignored.*)")
+_PERFORMANCE_WARNING = re.compile(r"Potential Performance Loss: (.*)|^(.*setmaxnreg.*ignored.*)", re.MULTILINE)
 
 
 class CompileError(Failed):

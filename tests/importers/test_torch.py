@@ -1,9 +1,12 @@
 """Imported torch.export programs against PyTorch."""
 
+import warnings
+
 import pytest
+from tvm import relax
 
 import tcsched
-from tcsched._errors import Refused
+from tcsched._errors import Refused, TcschedWarning
 from tcsched._frontend.load import load_model
 from tests.importers.support import assert_all_close, gemm_dtypes, normal, on_cpu
 
@@ -124,15 +127,60 @@ def test_a_weight_that_would_overflow_is_named():
         load_model(export(model, normal(1, 4)), cast="float16")
 
 
-def test_an_unknown_operator_is_named_with_its_node():
-    with pytest.raises(Refused, match=r"'aten\.lgamma\.default' \(node 'lgamma'\)"):
-        load_model(export(Function(torch.lgamma), normal(3)))
+class Special(nn.Module):
+    def forward(self, x):
+        gamma = torch.lgamma(x)
+        return torch.digamma(gamma)
 
 
-def test_a_second_result_is_never_mistaken_for_the_first():
-    model = Function(lambda x: torch.native_layer_norm(x, [1], None, None, 1e-5)[1])
-    with pytest.raises(Refused, match="only the first result"):
-        load_model(export(model, normal(3, 1)))
+def test_every_unsupported_operator_is_named_with_its_node_module_and_line():
+    model = nn.Sequential(nn.ReLU(), Special(), nn.Dropout(), Function(lambda x: x[x > 0].i0()))
+    with pytest.raises(Refused) as refusal:
+        load_model(export(model, normal(3)))
+    first, lgamma, digamma, dropout, masked, bessel = str(refusal.value).splitlines()
+    line = Special.forward.__code__.co_firstlineno + 1
+    assert first == "cannot import 5 operators:"
+    assert f"'aten.lgamma.default' (node 'lgamma') in module '1' at {__file__}:{line}, `gamma = torch" in lgamma
+    assert f"'aten.digamma.default' (node 'digamma') in module '1' at {__file__}:{line + 1}" in digamma
+    assert "in module '2'" in dropout
+    assert "model.eval()" in dropout
+    assert "its shape depends on the model's data" in masked
+    assert "'aten.i0.default'" in bessel
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (torch.nonzero, "depends on the model's data"),
+        (lambda x: x[: x.argmax().item()], "depends on the model's data"),
+        (lambda x: x + torch.randn(4), "random"),
+        (lambda x: torch.fft.fft(x).abs(), "not supported"),
+        (lambda x: functional.interpolate(x.byte().view(1, 1, 2, 2), 3, mode="bilinear"), "fixed point"),
+        (lambda x: x[::2].as_strided((2,), (1,)), "gaps"),
+    ],
+)
+def test_what_would_not_be_right_is_refused_on_import(function, reason):
+    with pytest.raises(Refused, match=reason):
+        load_model(export(Function(function), normal(4)))
+
+
+def test_a_converter_that_gives_another_shape_is_caught(monkeypatch):
+    from tcsched._frontend.torch.call import CONVERTERS
+
+    monkeypatch.setitem(CONVERTERS, torch.ops.aten.cumsum.default, lambda call, x, axis: relax.op.concat([x, x]))
+    for dynamic in (None, ({0: torch.export.Dim.DYNAMIC},)):
+        with pytest.raises(Refused, match="where PyTorch has"):
+            load_model(export(Function(lambda x: x.cumsum(0)), normal(4), dynamic_shapes=dynamic))
+
+
+def test_a_write_into_an_input_is_reported_unless_it_is_returned():
+    x = normal(3)
+    with pytest.warns(TcschedWarning, match="writes into its input 'x'"):
+        run = on_cpu(load_model(export(Function(lambda x: x.add_(1) * 2), x.copy())))
+    assert_all_close(run(x), [(x + 1) * 2])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", TcschedWarning)
+        assert_all_close(on_cpu(load_model(export(Function(lambda x: x.add_(1)), x.copy())))(x), [x + 1])
 
 
 def test_training_mode_is_refused():

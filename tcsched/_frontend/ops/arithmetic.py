@@ -21,6 +21,8 @@ def math_function(builder: relax.BlockBuilder, name: str, *operands: Expr) -> Ex
 
     def element(index: list[PrimExpr], *tensors: Tensor) -> PrimExpr:
         values = [tensor(*index[: tensor.ndim]) for tensor in tensors]
+        if hasattr(tirx, name):
+            return getattr(tirx, name)(*values)
         return tirx.call_pure_extern(dtype_of(wide[0]), name if dtype == "float64" else f"{name}f", *values)
 
     # The prefix keeps the kernel's name apart from the function's.
@@ -63,7 +65,7 @@ def power(builder: relax.BlockBuilder, x: Expr, y: Expr) -> Expr:
     """An integer's power is exact, and one that would be a fraction is 0."""
     dtype = dtype_of(x)
     if is_float(dtype):
-        return math_function(builder, "pow", x, y)
+        return as_dtype(builder, op.power(widened(builder, x), widened(builder, y)), dtype)
     x, y = as_dtype(builder, x, "int64"), as_dtype(builder, y, "int64")
     zero, one = like(x, 0), like(x, 1)
     size = builder.emit(op.abs(y))
@@ -77,21 +79,13 @@ def power(builder: relax.BlockBuilder, x: Expr, y: Expr) -> Expr:
 
 
 def expm1(builder: relax.BlockBuilder, x: Expr) -> Expr:
-    """Accurate near 0, and made of Relax's operators so that the layout pass sees through it."""
+    """Accurate near 0, where exp(x) − 1 is not."""
     wide = widened(builder, x)
     return as_dtype(builder, op.tanh(wide * like(wide, 0.5)) * (op.exp(wide) + like(wide, 1)), dtype_of(x))
 
 
 def log1p(builder: relax.BlockBuilder, x: Expr) -> Expr:
-    """Accurate near 0, and made of Relax's operators so that the layout pass sees through it."""
-    wide = widened(builder, x)
-    # log(1 + x) = 2 atanh(z) = 2 (z + z³/3 + z⁵/5 + ...), where z = x / (2 + x).
-    z = builder.emit(wide / (wide + like(wide, 2)))
-    square, series = builder.emit(z * z), like(wide, 0)
-    for odd in reversed(range(1, 19 if dtype_of(x) == "float64" else 9, 2)):
-        series = series * square + like(wide, 2 / odd)
-    is_small = op.less(op.abs(wide), like(wide, 0.25))
-    return as_dtype(builder, op.where(is_small, z * series, op.log(wide + like(wide, 1))), dtype_of(x))
+    return math_function(builder, "log1p", x)
 
 
 def _has_other_sign(rest: Expr, divisor: Expr) -> Expr:

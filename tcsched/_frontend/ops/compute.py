@@ -76,13 +76,7 @@ def neutral(reduction: str, dtype: str) -> float:
 
 
 def combined(reduction: str, first: PrimExpr, second: PrimExpr) -> PrimExpr:
-    """One step of a reduction. NaN wins a "max" or a "min"."""
-    if reduction in ("add", "mul"):
-        return getattr(operator, reduction)(first, second)
-    if not is_float(str(first.ty.dtype)):
-        return getattr(tirx, reduction)(first, second)
-    wins = first > second if reduction == "max" else first < second
-    return tirx.Select(tirx.any(wins, tirx.isnan(first)), first, second)
+    return getattr(operator if reduction in ("add", "mul") else tirx, reduction)(first, second)
 
 
 def _reducer(reduction: str) -> Callable[..., PrimExpr]:

@@ -51,7 +51,9 @@ def slice_at(builder: relax.BlockBuilder, x: Expr, axis: int, first: Dim, length
     extent, shape[axis] = shape[axis], length
     if step == 1 and same_extent(length, extent):
         return x
-    if is_static([extent, first]) and step > 0 and (step == 1 or isinstance(length, int)):
+    # TVM's own slice loses track of a symbolic extent in the other cases.
+    is_plain = (is_static([extent]) and step > 0) if isinstance(length, int) else step == 1
+    if is_plain and isinstance(first, int):
         stop = simplified(first + (length - 1) * step + 1)
         sliced = builder.normalize(relax.op.strided_slice(x, [axis], [first], [stop], [step], assume_inbound=True))
         if same_shape(shape_of(sliced), shape):

@@ -54,7 +54,7 @@ def positions(builder: relax.BlockBuilder, shape: Sequence[Dim], axis: int) -> E
     own = [extent if index == axis else 1 for index, extent in enumerate(shape)]
     if isinstance(shape[axis], int):
         return relax.const(np.arange(shape[axis]).reshape(own), "int64")
-    return compute(builder, "arange", own, lambda index: index[axis])
+    return reshaped(builder, relax.op.arange(0, shape[axis], 1, "int64"), own)
 
 
 def reshaped(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:

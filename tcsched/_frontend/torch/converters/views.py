@@ -56,10 +56,11 @@ def _item(call: Call, x: Expr) -> Expr:
 
 @converts("arange.start_step")
 def _arange(call: Call, start: Any, _end: Any, step: Any) -> Expr:
+    if not is_float(call.dtype) and isinstance(step, int) and step == 1 and not is_value(start):
+        return relax.op.arange(start, simplified(start + call.shape[0]), 1, "int64")  # as a causal mask is recognised
     dtype = "float64" if is_float(call.dtype) else "int64"
-    result = call.tensor(positions(call.builder, call.shape, 0), dtype)
-    result = result if isinstance(step, int) and step == 1 else result * call.tensor(step, dtype)
-    return result if isinstance(start, int) and start == 0 else result + call.tensor(start, dtype)
+    steps = call.tensor(positions(call.builder, call.shape, 0), dtype)
+    return steps * call.tensor(step, dtype) + call.tensor(start, dtype)
 
 
 @converts("view view_copy")

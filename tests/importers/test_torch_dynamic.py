@@ -1,0 +1,101 @@
+"""Dynamic axes from torch.export: one library, run at several sizes in the emulator."""
+
+import numpy as np
+import pytest
+
+from tcsched._errors import Refused, TcschedError
+from tcsched._frontend.load import load_model
+from tests.importers.support import assert_all_close, normal
+
+torch = pytest.importorskip("torch")
+functional, Dim = torch.nn.functional, torch.export.Dim
+
+from tests.importers.torch_support import check, compiled, exported, in_pytorch  # noqa: E402
+
+
+def decode(mask, cache, key):
+    keys = torch.cat([cache, key], 1)
+    return keys + mask[:, None], mask[torch.arange(cache.shape[1] + 1)], keys.transpose(1, 2)
+
+
+def decode_inputs(past, total=None):
+    return normal(total or past + 1), normal(2, past, 3), normal(2, 1, 3)
+
+
+@pytest.mark.parametrize("derived", [True, False])
+def test_a_cache_grows_by_one(tmp_path, derived):
+    past = Dim("past", max=64)
+    dynamic = [{0: past + 1}, {1: past}, None] if derived else [{0: Dim.DYNAMIC}, {1: Dim.DYNAMIC}, None]
+    run = compiled(exported(decode, *decode_inputs(4), dynamic=dynamic), tmp_path)
+    for length in (1, 2, 37):
+        assert_all_close(run(*decode_inputs(length)), in_pytorch(decode, *decode_inputs(length)))
+    with pytest.raises(Refused, match=r"\+ 1"):
+        run(*decode_inputs(4, total=7))
+
+
+def test_a_size_given_for_one_axis_settles_those_that_follow_from_it():
+    past = Dim("past", max=64)
+    program = exported(decode, *decode_inputs(4), dynamic=[{0: past + 1}, {1: past}, None])
+    assert int(load_model(program, {"tensors_0": (10,)})["main"].params[1].ty.shape[1]) == 9
+    with pytest.raises(Refused, match="is 10, not 12"):
+        load_model(program, {"tensors_0": (12,), "tensors_1": (2, 9, 3)})
+
+
+def test_an_axis_that_is_a_multiple(tmp_path):
+    def function(x):
+        return x.view(-1, 2).sum(1)
+
+    run = compiled(exported(function, normal(6), dynamic=[{0: 2 * Dim("half")}]), tmp_path)
+    assert_all_close(run(normal(10)), in_pytorch(function, normal(10)))
+    with pytest.raises(TcschedError):
+        run(normal(7))
+
+
+def test_slices_of_a_short_axis_are_empty_or_cut_short(tmp_path):
+    def function(x):
+        return x[1:-1], x[1:] - x[:-1], x[-1], x[::2], x[-2:], x.flip(0), torch.cat([x[1:-1], x]), x[1:-1].sum(0)
+
+    others = [(normal(length, 3),) for length in (1, 2, 9)]
+    program = exported(function, normal(5, 3), dynamic=[{0: Dim.DYNAMIC}])
+    run = compiled(program, tmp_path)
+    for inputs in others:
+        assert_all_close(run(*inputs), in_pytorch(function, *inputs))
+    assert run(normal(1, 3))[0].shape == (0, 3)
+
+
+def test_images_of_any_size(tmp_path):
+    weight = torch.from_numpy(normal(2, 2, 3, 3))
+
+    def function(x):
+        height, width = x.shape[2:]
+        small = functional.conv2d(x, weight, stride=2, padding=1)
+        return (
+            functional.interpolate(x, (4, 5), mode="bilinear"),
+            functional.interpolate(x[:, :, 0], 7, mode="linear"),
+            functional.interpolate(x, scale_factor=2.0),
+            functional.interpolate(x, scale_factor=1.7, mode="bilinear", align_corners=True),
+            functional.interpolate(x, (3, 3), mode="bilinear", antialias=True),
+            functional.interpolate(small, (height, width)) + x,
+            functional.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+            functional.avg_pool2d(x, 3, 2, 1, count_include_pad=False),
+            functional.adaptive_avg_pool2d(x, (2, 3)),
+            functional.pad(x, (1, 2, 2, 1), "reflect"),
+            functional.group_norm(x, 2) / (height * width) ** 0.5,
+            x.flatten(2).var(2) + x.new_ones(width).sum(),
+        )
+
+    dynamic = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
+    check(tmp_path, function, normal(2, 2, 8, 10), dynamic=dynamic, others=[(normal(1, 2, 13, 7),)], tolerance=2e-5)
+
+
+def test_indexing_sorting_and_masks_at_any_length(tmp_path):
+    def function(x, at):
+        length = x.shape[0]
+        written = x.clone()
+        written[at] = 0.0
+        written[:, 1:] = x[:, :1]
+        causal = torch.full((length, length), -1.0).triu(1)
+        return written, x[at, at], causal, x.sort(0)[0], x.argmax(0), x.cumsum(0), x.repeat(2, 1), x.roll(1, 0)
+
+    dynamic, others = [{0: Dim.DYNAMIC}, {0: Dim.DYNAMIC}], [(normal(9, 3), np.array([-1]))]
+    check(tmp_path, function, normal(4, 3), np.array([2, 0, 2]), dynamic=dynamic, others=others)
