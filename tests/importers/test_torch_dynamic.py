@@ -29,7 +29,7 @@ def test_a_cache_grows_by_one(tmp_path, derived):
     run = compiled(exported(decode, *decode_inputs(4), dynamic=dynamic), tmp_path)
     for length in (1, 2, 37):
         assert_all_close(run(*decode_inputs(length)), in_pytorch(decode, *decode_inputs(length)))
-    with pytest.raises(Refused, match=r"\+ 1"):
+    with pytest.raises(TcschedError, match=r"\+ 1"):
         run(*decode_inputs(4, total=7))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import tvm
 from torch import fx
 from tvm import relax
 
@@ -91,7 +92,7 @@ class Call:
         if isinstance(value, int | float | complex):
             with np.errstate(all="ignore"):
                 return as_constant(np.array(value).astype(dtype))
-        if isinstance(value, relax.Call) and not isinstance(value.ty, relax.PrimType):
+        if isinstance(value, relax.Call) and not isinstance(value.ty, tvm.ir.PrimType):
             value = self.emit(value)
         return as_dtype(self.builder, value, dtype) if is_value(value) else scalar(self.builder, value, dtype)
 

@@ -56,11 +56,11 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
                 translator.add_weight(values[-1], spec.target)
             else:
                 values.append(getattr(spec.arg, "value", None))
-        results = translator.translate(exported.graph_module, values)
+        results = translator.translate(exported.graph_module, values, returned)
         if translator.failures:
             raise refusal(translator.failures)
         try:
-            return [translator.as_relax(results[index]) for index in returned]
+            return translator.as_relax(results)
         except ValueError as error:
             raise Refused(f"cannot import the program's outputs: {cause(error)}.") from error
 

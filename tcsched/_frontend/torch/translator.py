@@ -1,6 +1,7 @@
 """Walking a decomposed program, node by node."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -55,10 +56,12 @@ class Translator:
     def add_weight(self, tensor: torch.Tensor, name: str) -> None:
         self._names[id(tensor)] = (tensor, name)
 
-    def translate(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
-        """Emit the graph into the current block, and give its outputs. Look at `failures` before using them."""
+    def translate(self, module: fx.GraphModule, inputs: list[Any], wanted: Sequence[int] = ()) -> list[Any]:
+        """Emit the graph into the current block, and give its outputs, or those wanted. Look at `failures` first."""
+        outputs = module.graph.output_node().args[0]
+        outputs = [outputs[index] for index in wanted] or outputs
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
-        for node in _needed_nodes(module):
+        for node in _needed_nodes(module, outputs):
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
@@ -69,7 +72,7 @@ class Translator:
                 except CONVERSION_ERRORS as error:
                     self.failures.append((node, cause(error).rstrip(".")))
                     values[node] = pytree.tree_map(self._stand_in, node.meta.get("val"))
-        return list(fx.map_arg(module.graph.output_node().args[0], values.__getitem__))
+        return list(fx.map_arg(outputs, values.__getitem__))
 
     def as_relax(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -197,9 +200,9 @@ class Translator:
         return results
 
 
-def _needed_nodes(module: fx.GraphModule) -> list[fx.Node]:
+def _needed_nodes(module: fx.GraphModule, outputs: Sequence[Any]) -> list[fx.Node]:
     """The nodes that the outputs depend on, in order. That leaves out assertions."""
-    needed = {module.graph.output_node()}
+    needed = {output for output in outputs if isinstance(output, fx.Node)}
     for node in reversed(module.graph.nodes):
         if node in needed:
             needed.update(node.all_input_nodes)
