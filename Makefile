@@ -25,10 +25,10 @@ demo: install
 	$(BIN)/python tutorials/demo.py
 
 test: .venv/.tests
-	$(PYTEST) -m 'not (full or install or peers or relay)'
+	$(PYTEST) -m 'not (conformance or full or install or peers or relay)'
 
 test-full: .venv/.models
-	$(PYTEST) -m 'not (install or peers or relay)'
+	$(PYTEST) -m 'not (conformance or install or peers or relay)'
 
 test-peers: .venv/.peers
 	$(PYTEST) -m peers

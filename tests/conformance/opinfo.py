@@ -59,7 +59,9 @@ class Sample:
 
     def __str__(self):
         shown = [f"{str(x.dtype)[6:]}{list(x.shape)}" if isinstance(x, torch.Tensor) else x for x in self.leaves]
-        return f"{self.outcome}: {self.name} #{self.number} {pytree.tree_unflatten(shown, self.structure)} {self.detail}"
+        return (
+            f"{self.outcome}: {self.name} #{self.number} {pytree.tree_unflatten(shown, self.structure)} {self.detail}"
+        )
 
 
 class _Model(torch.nn.Module):
@@ -88,7 +90,7 @@ def samples_of(name, dtype, count):
 
 
 def _is_training(sample):
-    _, args, kwargs = pytree.tree_unflatten(sample.leaves, sample.structure)
+    *_, kwargs = pytree.tree_unflatten(sample.leaves, sample.structure)
     updates_statistics = kwargs.get("training") or (
         sample.name.endswith("instance_norm") and kwargs.get("running_mean") is not None
     )
