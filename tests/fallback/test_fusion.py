@@ -30,9 +30,11 @@ def test_a_residual_its_norm_and_the_casts_are_one_launch_at_any_length(tmp_path
         halves = [op.astype(each, "float16") for each in (normalised, nn.rms_norm(total, const(GAMMA), -1, 1e-6))]
         return relax.Tuple([total, normalised, *halves])
 
-    library = compiled(tmp_path, body, (("b", "n", 384), "float32"), (("b", "n", 384), "float16"))
+    library = compiled(
+        tmp_path, body, (("b", "n", 384), "float32"), (("b", "n", 384), "float16"), bounds={"n": (0, 512)}
+    )
     assert schedules(library) == ["row reduction"]
-    for shape in ((2, 5, 384), (1, 1, 384)):
+    for shape in ((2, 5, 384), (2, 0, 384)):
         x, y = reals(*shape, dtype="float32"), reals(*shape, seed=1)
         total = exact(x + y)
         rms = functional.rms_norm(total, [384], exact(GAMMA), 1e-6)
