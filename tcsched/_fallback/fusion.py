@@ -67,6 +67,7 @@ def choose_members(tensors: Sequence[Tensor], stored: Collection[Tensor]) -> set
     for tensor in reversed(tensors):
         use, cost = uses[tensor], tensor.probe.operations
         is_cheap = use.always_broadcast and use.operations_after + cost <= _MOST_REPEATED_OPERATIONS
+        is_cheap &= not tensor.probe.is_slow
         is_worth_inlining = (
             not cost or (not use.in_inner_loop and (is_cheap or (len(use.copies) == 1 and not use.broadcast)))
         ) and (len(use.copies) <= _MOST_COPIES and use.depth < _DEEPEST_CHAIN)

@@ -10,6 +10,9 @@ from tcsched._fallback.ir.indices import ONE, ZERO, Index, variable
 from tcsched._fallback.ir.values import TRUE, Value, apply, constant, is_float, limits, value
 
 Indices: TypeAlias = tuple[Index, ...]
+_SLOW_OPERATIONS = frozenset(
+    "acos acosh asin asinh atan atan2 atanh cos cosh erf log log1p power sin sinh tan tanh".split()  # noqa: SIM905
+)
 
 
 class Read(Protocol):
@@ -62,6 +65,7 @@ class Probe:
     reads: list[tuple["Tensor", Indices]]
     point: Indices
     operations: int  # of arithmetic, which moving and widening are not
+    is_slow: bool  # One of them takes dozens of instructions.
 
 
 @dataclass(eq=False)
@@ -95,8 +99,8 @@ class Tensor:
             return placeholder(tensor.dtype)
 
         point = tuple(map(variable, self.domain))
-        operations = sum(map(_is_arithmetic, walk(self.at(record, point))))
-        return Probe(list(reads), point, operations)
+        operations = [each.op for each in walk(self.at(record, point)) if _is_arithmetic(each)]
+        return Probe(list(reads), point, len(operations), not _SLOW_OPERATIONS.isdisjoint(operations))
 
     @functools.cached_property
     def sources(self) -> list["Tensor"]:
