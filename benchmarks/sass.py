@@ -18,7 +18,7 @@ import click
 
 import tcsched
 
-MMA_FAMILIES = ("HMMA", "IMMA", "HGMMA", "IGMMA")
+MMA_FAMILIES = ("HMMA", "IMMA", "HGMMA", "IGMMA", "UTCHMMA", "UTCIMMA")
 
 _LINE = re.compile(r"\s+/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);")
 _USAGE = re.compile(r"Function (?P<name>\S+):\s+REG:(?P<registers>\d+) STACK:(?P<stack>\d+)")

@@ -4,6 +4,7 @@ from tcsched._errors import IllegalConfig, unknown
 from tcsched._templates.base import Template
 from tcsched._templates.flash.rules import FlashTemplate
 from tcsched._templates.mma.rules import MmaTemplate
+from tcsched._templates.tcgen05.rules import Tcgen05Template
 from tcsched._templates.wgmma.rules import WgmmaTemplate
 from tcsched._templates.wmma.rules import WmmaTemplate
 from tcsched._workloads.records import Workload
@@ -12,7 +13,9 @@ _WGMMA, _MMA, _WMMA = WgmmaTemplate(), MmaTemplate(), WmmaTemplate()
 
 TEMPLATES: dict[str, Template] = {
     template.name: template
-    for template in sorted([_WGMMA, _MMA, FlashTemplate(), _WMMA], key=lambda template: -template.priority)
+    for template in sorted(
+        [Tcgen05Template(), _WGMMA, _MMA, FlashTemplate(), _WMMA], key=lambda template: -template.priority
+    )
 }
 # The one that is an `s_tir.Schedule`, which plain `tvm.compile` can build.
 TOPI_TEMPLATE = _WMMA

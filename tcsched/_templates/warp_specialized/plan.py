@@ -19,13 +19,13 @@ FEWEST_STAGING_BUFFERS = 2  # of a warp: one is filled while TMA stores the othe
 _NARROWEST_LINE_BYTES = 32
 
 
-def check_view(view: GemmView, template: str) -> str | None:
+def check_view(view: GemmView, template: str, *, int8_needs_k_major: bool = True) -> str | None:
     """Why the producer cannot load this GEMM's operands, or TMA cannot store its output."""
     if view.workload.dynamic:
         return f"{template}'s tensor maps are fixed when it is built, so it cannot read extents at run time."
     for access, role in view.operands:
         kind = copy_kind(access, role)
-        if kind.transposes:
+        if kind.transposes and int8_needs_k_major:
             return f"int8 {template} needs K contiguous, and in {access.tensor.name} it is not."
         if role == Role.ROW and gathers(view):
             if kind.along != Role.REDUCTION or not kind.is_async or kind.vector * access.itemsize < VECTOR_BYTES:
