@@ -28,6 +28,7 @@ def gemm_by_pointers(
     TILE: tl.constexpr,
     TRANSPOSE_A: tl.constexpr,
     TRANSPOSE_B: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
 ):
     M: tl.constexpr = SIZES[0]
     N: tl.constexpr = SIZES[1]
@@ -37,7 +38,7 @@ def gemm_by_pointers(
     depth = tl.arange(0, TILE[2])
     a += rows + depth[None, :] * M if TRANSPOSE_A else rows * K + depth[None, :]
     b += columns * K + depth[:, None] if TRANSPOSE_B else columns + depth[:, None] * N
-    total = tl.zeros((TILE[0], TILE[1]), tl.int32 if c.dtype.element_ty == tl.int32 else tl.float32)
+    total = tl.zeros((TILE[0], TILE[1]), ACCUMULATOR)
     for start in range(0, K, TILE[2]):
         if M % TILE[0] == 0 and N % TILE[1] == 0 and K % TILE[2] == 0:
             left, right = tl.load(a), tl.load(b)
@@ -59,9 +60,10 @@ def gemm_by_tma(
     TILE: tl.constexpr,
     TRANSPOSE_A: tl.constexpr,
     TRANSPOSE_B: tl.constexpr,
+    ACCUMULATOR: tl.constexpr,
 ):
     row, column = tl.program_id(0) * TILE[0], tl.program_id(1) * TILE[1]
-    total = tl.zeros((TILE[0], TILE[1]), tl.int32 if c.dtype == tl.int32 else tl.float32)
+    total = tl.zeros((TILE[0], TILE[1]), ACCUMULATOR)
     for start in range(0, SIZES[2], TILE[2]):
         left = a.load([start, row]).T if TRANSPOSE_A else a.load([row, start])
         right = b.load([column, start]).T if TRANSPOSE_B else b.load([start, column])
@@ -99,6 +101,7 @@ def triton_gemm(
     transpose_b: bool = True,
     tma: bool = False,
     half_output: bool = False,
+    half_accumulator: bool = False,
 ) -> PeerKernel:
     """`sizes` and `tile` are (m, n, k). With `transpose_a`, a is [k, m]; with `transpose_b`, b is [n, k]."""
     operand, result = _TYPES[dtype]
@@ -107,6 +110,7 @@ def triton_gemm(
     types = {"a": operand, "b": operand, "c": operand if half_output else result}
     signature = {name: f"tensordesc<{type}{list(blocks[name])}>" if tma else f"*{type}" for name, type in types.items()}
     constants = {"SIZES": sizes, "TILE": tile, "TRANSPOSE_A": transpose_a, "TRANSPOSE_B": transpose_b}
+    constants["ACCUMULATOR"] = tl.dtype(operand if half_accumulator else result.replace("i", "int"))
     source = triton.compiler.ASTSource(
         gemm_by_tma if tma else gemm_by_pointers,
         signature | dict.fromkeys(constants, "constexpr"),

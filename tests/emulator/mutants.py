@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 _GUARD = r"(?:@!?%?\w+\s+)?"
 _SYNCHRONIZATION = re.compile(
-    rf"{_GUARD}\b(bar\.[\w.]+|barrier\.[\w.]+|fence\.[\w.:]+|wgmma\.fence[\w.]*|[\w.]+\.(?:wait|commit)_(?:group|all)[\w.]*"
+    rf"{_GUARD}(?<![\w.])(bar\.[\w.]+|barrier\.[\w.]+|fence\.[\w.:]+|wgmma\.fence[\w.]*|[\w.]+\.(?:wait|commit)_(?:group|all)[\w.]*"
+    r"|tcgen05\.(?:commit|wait|fence|dealloc)[\w.:]*"
     r"|mbarrier\.(?:arrive|expect_tx)[\w.:]*|cp\.async\.mbarrier\.arrive[\w.:]*)[^;]*;"
 )
 _MBARRIER_WAIT = re.compile(r"(mbarrier\.(?:try|test)_wait)[\w.:]*\s+(%?\w+),[^;]*;")

@@ -18,6 +18,7 @@ from tests.emulator.mutants import mutants, next_uses_of_shared_memory
 
 WARPS = {"block_m": 32, "block_n": 32, "block_k": 32, "warps_m": 2, "warps_n": 1, "stages": 3, "split_k": 1}
 WARPGROUPS = {"block_m": 128, "block_n": 64, "warps_m": 8, "stages": 2, "split_k": 1}
+TENSOR_MEMORY = {"template": "tcgen05", "block_m": 128, "block_n": 96, "warps_n": 1, "stages": 2, "split_k": 1}
 # The last tile of each dimension is nearly empty, so that bounds matter, and K takes every stage more than once.
 DENSE = "dense:m=33,n=40,k=200,epilogue=bias"
 CONV = "conv2d:n=1,h=3,w=11,ci=24,co=40,kernel=3,pad=1"
@@ -46,12 +47,18 @@ CASES = {
         "h100",
         {"template": "wgmma", **WARPGROUPS, "stages": 3},
     ),
+    "tcgen05 with TMA": ("dense:m=129,n=200,k=200,epilogue=bias,out=float32", "b200", TENSOR_MEMORY),
+    "tcgen05 with cp.async": (
+        "conv2d:n=1,h=3,w=43,ci=24,co=200,kernel=3,pad=1,kernel_layout=OHWI,epilogue=residual",
+        "b200",
+        {**TENSOR_MEMORY, "block_n": 128, "warps_n": 2},
+    ),
 }
 
 
 def build(case):
     kernel = tcsched.build(*CASES[case])
-    if kernel.config["template"] != "wgmma":
+    if not kernel.launches[0].persistent_tiles:
         return kernel
     # One persistent block takes all the tiles, so that it has to reuse its buffers.
     return replace(kernel, launches=(replace(kernel.launches[0], grid=(1, 1, 1)), *kernel.launches[1:]))

@@ -25,10 +25,10 @@ ENGINES = {
 }
 
 
-def check_matmul(kernel, dtype, transpose_a, transpose_b, opcodes):
+def check_matmul(kernel, dtype, transpose_a, transpose_b, opcodes, limit=8):
     m, n, k = SIZES
     generator = np.random.default_rng(0)
-    limit = 128 if dtype == "int8" else 8
+    limit = 128 if dtype == "int8" else limit
     left, right = generator.integers(-limit, limit, (m, k)), generator.integers(-limit, limit, (k, n))
     a, b = (
         np.ascontiguousarray(values.T if transposed else values, dtype)
@@ -58,6 +58,27 @@ def test_triton_matches_numpy(engine, dtype, tile, transpose_a, transpose_b):
     options, opcodes = ENGINES[engine]
     kernel = triton_gemm(SIZES, dtype=dtype, transpose_a=transpose_a, transpose_b=transpose_b, **tile, **options)
     check_matmul(kernel, dtype, transpose_a, transpose_b, opcodes)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("width", [16, 256])
+@pytest.mark.parametrize(("transpose_a", "transpose_b"), LAYOUTS)
+def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, width, transpose_a, transpose_b):
+    """128 rows an MMA, and the 128-byte swizzle in either major, with more than one box along M and N."""
+    from benchmarks.peers.triton_gemm import triton_gemm
+
+    tile = (256 if width == 16 else 128, width, 128 // np.dtype(dtype).itemsize)
+    layout = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+    kernel = triton_gemm(SIZES, dtype=dtype, tile=tile, capability=100, tma=True, **layout)
+    check_matmul(kernel, dtype, transpose_a, transpose_b, ["tcgen05.mma"])
+
+
+@pytest.mark.parametrize("rows", [64, 128])
+def test_triton_on_blackwell_accumulating_in_float16(rows):
+    from benchmarks.peers.triton_gemm import triton_gemm
+
+    kernel = triton_gemm(SIZES, tile=(rows, 64, 64), capability=100, half_accumulator=True)
+    check_matmul(kernel, "float16", False, True, ["tcgen05.mma"], limit=2)
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,18 @@ from tcsched._errors import Refused
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
 
-GPUS = {"wmma": ("t4", "a100"), "mma": ("a100", "rtx4090", "h100", "rtx5090"), "wgmma": ("h100",)}
-INSTRUCTIONS = {"wmma": "wmma.mma", "mma": "mma.sync.aligned.m16n8", "wgmma": "wgmma.mma_async"}
+GPUS = {
+    "wmma": ("t4", "a100"),
+    "mma": ("a100", "rtx4090", "h100", "rtx5090"),
+    "wgmma": ("h100",),
+    "tcgen05": ("b200", "b200", "sm_103", "sm_110"),
+}
+INSTRUCTIONS = {
+    "wmma": "wmma.mma",
+    "mma": "mma.sync.aligned.m16n8",
+    "wgmma": "wgmma.mma_async",
+    "tcgen05": "tcgen05.mma",
+}
 
 FLOAT16_ENDINGS = (
     "",
@@ -56,7 +66,7 @@ def random_pair(template, seed):
     """A spec, a GPU, and one of the configs that the space offers for them."""
     rng = random.Random(f"{template} {seed}")
     while True:
-        spec, gpu = _random_spec(rng, aligned=template == "wgmma"), rng.choice(GPUS[template])
+        spec, gpu = _random_spec(rng, aligned=template in ("wgmma", "tcgen05")), rng.choice(GPUS[template])
         try:
             configs = [config for config in tcsched.space(spec, gpu) if config["template"] == template]
         except Refused:  # no output is left, or the rule declines it

@@ -8,7 +8,7 @@ import tcsched
 from tests.kernels.support import GPUS, assert_right, random_pair
 
 # How many pairs `make test` runs, and how many `make test-full` does.
-PAIRS = {"wmma": (16, 150), "mma": (40, 500), "wgmma": (20, 200)}
+PAIRS = {"wmma": (16, 150), "mma": (40, 500), "wgmma": (20, 200), "tcgen05": (12, 240)}
 SMALL = "dense:m=40,n=48,k=136"
 
 

@@ -54,6 +54,8 @@ DEFINITIONS = {
     ),
     "wmma": (dense, lambda x, w: relax_dense(x, w, "float32"), ()),
     "tensor_maps": (dense, relax_dense, ()),
+    "tensor_memory": (dense, relax_dense, ()),
+    "beside_tensor_memory": (dense, relax_dense, ()),
     "tensor_maps_split": (dense, lambda x, w: relax_dense(x, w, "int32"), ()),
 }
 

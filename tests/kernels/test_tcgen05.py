@@ -1,0 +1,123 @@
+"""What is particular to Blackwell's template. Functions named `child_...` run in a process on the mock driver."""
+
+import dataclasses
+
+import pytest
+
+import tcsched
+from benchmarks.sass import count_cubin
+from tcsched._errors import IllegalConfig, Refused
+from tcsched._export.write import write_kernels
+from tcsched._gpus import resolve_gpu
+from tcsched._runtime.gpu import open_device
+from tcsched._runtime.kernel import TensorMap
+from tcsched._strategy.choice import choose
+from tcsched._workloads.spec import as_workload
+from tcsched.emulator._driver import call_on_mock_driver
+from tests.export.test_functions import PlainCall, compile_library
+from tests.kernels.support import assert_right, build
+from tests.runtime.kernels import inputs_of, kernel_of
+
+WRONG_GPU = -5
+# At batch 32, with 128 tokens.
+BERT_BASE = ["n=2304,k=768,epilogue=bias", "n=768,k=768,epilogue=bias+residual", "n=3072,k=768,epilogue=bias+gelu"]
+BERT_BASE += ["n=768,k=3072,epilogue=bias+residual"]
+
+
+def chosen(spec, gpu):
+    return choose(as_workload(spec), resolve_gpu(gpu))
+
+
+@pytest.mark.parametrize(("dtype", "opcode"), [("float16", "UTCHMMA"), ("int8", "UTCIMMA")])
+@pytest.mark.parametrize("size", [4096, 8192])
+def test_large_squares_get_it_and_are_clean(size, dtype, opcode):
+    kernel = tcsched.build(f"dense:m={size},n={size},k={size},dtype={dtype}", "b200")
+    counts = count_cubin(kernel.cubin)
+    assert {opcode, "UTMALDG", "UTMASTG", "LDTM"} <= {instruction.family for instruction in counts.instructions}
+    assert (kernel.arch, kernel.resources.defect, counts.local_accesses) == ("sm_100a", None, 0)
+    assert counts.barriers == 0 < counts.mmas
+
+
+@pytest.mark.parametrize("keys", BERT_BASE)
+@pytest.mark.parametrize("transpose_b", [0, 1])
+def test_it_is_the_default_for_bert_base(keys, transpose_b):
+    assert chosen(f"dense:m=4096,transpose_b={transpose_b},{keys}", "b200").config["template"] == "tcgen05"
+
+
+@pytest.mark.parametrize("gpu", ["b200", "sm_100", "sm_100a", "sm_103", "sm_110"])
+def test_every_part_with_the_instruction_gets_it(gpu):
+    assert chosen("dense:m=4096,n=4096,k=4096", gpu).config["template"] == "tcgen05"
+
+
+@pytest.mark.parametrize(
+    ("spec", "gpu", "why"),
+    [
+        ("dense:m=512,n=512,k=512", "rtx5090", "rtx5090 is sm_120"),
+        ("dense:m=512,n=512,k=512,dtype=int8", "sm_103", "int8 on sm_100 and sm_110"),
+        ("dense:m=512,n=512,k=516", "b200", "pitch of x"),
+        ("dense:m=512,n=512,k=512,dynamic=m", "b200", "at run time"),
+        ("conv2d:n=1,h=56,w=56,ci=64,co=64,kernel=3,layout=NCHW", "b200", "plain matrices"),
+    ],
+)
+def test_where_it_is_ruled_out_mma_serves_and_says_why(spec, gpu, why):
+    choice = chosen(spec, gpu)
+    assert choice.config["template"] == "mma"
+    assert why in dict(choice.passed_over)["tcgen05"]
+
+
+@pytest.mark.parametrize(
+    ("config", "why"),
+    [
+        ({"block_m": 256, "block_n": 256, "stages": 2}, "1024 columns of tensor memory"),
+        ({"block_m": 64}, "128 or 256"),
+        ({"block_n": 24}, "multiple of 16"),
+        ({"warps_m": 8}, "warps_m must be 4"),
+    ],
+)
+def test_a_config_that_the_hardware_lacks_is_refused(config, why):
+    with pytest.raises(IllegalConfig, match=why):
+        build("dense:m=512,n=512,k=512", "tcgen05", **config)
+
+
+@pytest.mark.parametrize(
+    ("spec", "config"),
+    [
+        ("dense:m=400,n=400,k=136,epilogue=bias+residual,out=float32", {"block_m": 128, "block_n": 160}),
+        ("dense:m=528,n=272,k=272,dtype=int8,transpose_a=1,transpose_b=0", {"block_m": 256, "block_n": 128}),
+        ("conv2d:n=2,h=18,w=18,ci=16,co=80,kernel=3,pad=1,accumulate=float16", {"block_n": 64, "warps_n": 2}),
+        ("batch_matmul:b=2,m=16,n=32,k=200", {"split_k": 7}),  # some parts have nothing to sum
+    ],
+)
+def test_a_grid_of_any_size_is_right(spec, config):
+    """Blocks take an odd or an even number of tiles, or none, so the two accumulators end in every state."""
+    kernel = build(spec, "tcgen05", stages=2, **config)
+    first, *rest = kernel.launches
+    for blocks in (1, 4, first.persistent_tiles + 1):
+        assert_right(dataclasses.replace(kernel, launches=(dataclasses.replace(first, grid=(blocks, 1, 1)), *rest)))
+
+
+@pytest.mark.parametrize(("rows", "gpu", "bits"), [(1023, "b200", 1 << 21), (1024, "b200", 0), (1023, "h100", 0)])
+def test_only_blackwells_maps_of_tensors_under_128_kib_are_mended(rows, gpu, bits):
+    assert TensorMap("x", "float16", (64, rows), (128,), (64, 8), 128).bits_to_clear(resolve_gpu(gpu)) == bits
+
+
+def child_tries_both(library, jobs):
+    def from_python(kernel, inputs):
+        try:
+            kernel(*inputs)
+        except Refused as error:
+            return str(error)
+        return "ran"
+
+    calls = [PlainCall(library, kernel, inputs, {}) for kernel, inputs in jobs]
+    with open_device().current():
+        statuses = [call() for call in calls]
+    return statuses, [from_python(*job) for job in jobs]
+
+
+def test_a_later_gpu_refuses_it_and_still_runs_mma(tmp_path):
+    jobs = [(kernel_of(name), inputs_of(name)) for name in ("tensor_memory", "beside_tensor_memory")]
+    write_kernels([kernel for kernel, _ in jobs], tmp_path, "net")
+    statuses, outcomes = call_on_mock_driver("sm_103", child_tries_both, compile_library(tmp_path), jobs)
+    assert statuses == [WRONG_GPU, 0]
+    assert "is for sm_100a" in outcomes[0] and outcomes[1] == "ran"
