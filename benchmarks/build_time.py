@@ -29,7 +29,7 @@ SQUARE = "dense:m=4096,n=4096,k=4096"
 
 
 def build_seconds(template: str, count: int) -> tuple[str, list[float]]:
-    gpu = GPUS["h100" if template == "wgmma" else "a100"]
+    gpu = GPUS[{"wgmma": "h100", "tcgen05": "b200"}.get(template, "a100")]
     specs = dict.fromkeys(spec for suite in SUITES.values() for spec, _ in suite)
     accepted = [spec for spec in specs if TEMPLATES[template].why_not(as_workload(spec), gpu) is None]
     count = min(count, len(accepted))

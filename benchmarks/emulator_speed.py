@@ -11,7 +11,7 @@ from tcsched._runtime.emulated import emulate
 TARGET_GMACS = 2.0  # for float16 mma.sync, with checks on
 M, N, K = 512, 512, 4096
 REPEATS = 5
-GPUS = {"wmma": "a100", "mma": "a100", "wgmma": "h100"}
+GPUS = {"wmma": "a100", "mma": "a100", "wgmma": "h100", "tcgen05": "b200"}
 
 
 def gmacs_per_core(template: str, dtype: str) -> float:
@@ -31,7 +31,7 @@ def gmacs_per_core(template: str, dtype: str) -> float:
 def main() -> int:
     speeds = {(template, dtype): gmacs_per_core(template, dtype) for template in GPUS for dtype in ("float16", "int8")}
     for (template, dtype), speed in speeds.items():
-        print(f"{template:6} {dtype:8} {speed:5.1f} GMAC/s a core")
+        print(f"{template:7} {dtype:8} {speed:5.1f} GMAC/s a core")
     met = speeds["mma", "float16"] >= TARGET_GMACS
     print(f"target: {TARGET_GMACS} GMAC/s for mma in float16, {'met' if met else 'MISSED'}")
     return 0 if met else 1

@@ -1,7 +1,7 @@
 """Our main loops beside CUTLASS's, Triton's and dlight's, at the same tile. Needs the `peers` extra.
 
-With no GPU this prints instruction counts for an A100 and an H100; they are not speed. With a GPU it compiles for that
-one, and also checks and times each kernel, beside cuBLAS or cuDNN.
+With no GPU this prints instruction counts for an A100, an H100 and a B200; they are not speed. With a GPU it compiles
+for that one, and also checks and times each kernel, beside cuBLAS or cuDNN.
 
 python -m benchmarks.peer_kernels [--only TEXT] [--json]
 """
@@ -14,7 +14,7 @@ from typing import Any
 
 import click
 
-from benchmarks.peers.entrants import Entrant, Tile, attention_entrants, entrants
+from benchmarks.peers.entrants import WARP_SPECIALIZED, Entrant, Tile, attention_entrants, entrants
 from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_json, print_table, tracker
 from tcsched._cuda import NoGpu, local_device
@@ -41,7 +41,11 @@ class Case:
     label: str
     spec: str
     tile: Tile
-    wgmma: bool = False
+    gpu: str = "a100"  # whose instructions it uses
+
+    @property
+    def is_warp_specialized(self) -> bool:
+        return GPUS[self.gpu].capability in WARP_SPECIALIZED
 
 
 def attention_cases() -> Iterator[Case]:
@@ -66,8 +70,9 @@ def cases() -> Iterator[Case]:
             yield Case(f"conv {side}²×{channels} stride {stride} {dtype}", spec, tile)
     for dtype, block_k in (("float16", 64), ("int8", 128)):
         for size in (4096, 8192):
-            tile = Tile((128, 256, block_k), (8, 1), 3)
-            yield Case(f"Hopper dense {size}³ {dtype}", f"dense:m={size},n={size},k={size},dtype={dtype}", tile, True)
+            spec, block = f"dense:m={size},n={size},k={size},dtype={dtype}", (128, 256, block_k)
+            yield Case(f"Hopper dense {size}³ {dtype}", spec, Tile(block, (8, 1), 3), "h100")
+            yield Case(f"Blackwell dense {size}³ {dtype}", spec, Tile(block, (4, 1), 4), "b200")
 
 
 def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
@@ -76,7 +81,7 @@ def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
     if isinstance(workload, Attention):
         found = attention_entrants(workload, gpu, case.tile)
     else:
-        found = entrants(workload, gpu, case.tile, wgmma=case.wgmma, timed=timed)
+        found = entrants(workload, gpu, case.tile, warp_specialized=case.is_warp_specialized, timed=timed)
     for entrant in found:
         counts = count_cubin(entrant.cubin)
         yield {
@@ -133,8 +138,8 @@ def main(only: str, as_json: bool) -> None:
         local = None
     rows: list[dict[str, Any]] = []
     for case in tracker("Compiling")([case for case in cases() if only in case.label]):
-        timed = local is not None and (local.capability == 90 or not case.wgmma)
-        gpu = local if local and timed else GPUS["h100" if case.wgmma else "a100"]
+        timed = local is not None and (local.capability == GPUS[case.gpu].capability or not case.is_warp_specialized)
+        gpu = local if local and timed else GPUS[case.gpu]
         rows += rows_of(case, gpu, timed=timed)
     versions = {package: importlib.metadata.version(package) for package in _PACKAGES}
     if as_json:

@@ -19,7 +19,7 @@ from tcsched._tuning.loop import Budget
 from tcsched._tuning.runners import emulator_runner
 from tcsched._tuning.session import Group, TuningFailed, run_session
 
-GPUS = ("t4", "a100", "rtx4090", "h100")
+GPUS = ("t4", "a100", "rtx4090", "h100", "b200")
 TRIALS = 2
 
 

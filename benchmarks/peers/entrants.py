@@ -20,6 +20,8 @@ from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.records import Workload
 
+WARP_SPECIALIZED = {90: "wgmma", 100: "tcgen05"}  # our template, by compute capability
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -38,27 +40,27 @@ class Entrant:
     kernel: Kernel | None  # None if it can only be read, not launched
 
 
-def entrants(workload: Workload, gpu: Gpu, tile: Tile, *, wgmma: bool, timed: bool) -> Iterator[Entrant]:
-    """With `wgmma`, those that use Hopper's instructions. Otherwise, those that use mma.sync or wmma."""
-    for template in ("wgmma",) if wgmma else ("mma", "wmma"):
+def entrants(workload: Workload, gpu: Gpu, tile: Tile, *, warp_specialized: bool, timed: bool) -> Iterator[Entrant]:
+    """Those that use wgmma or tcgen05, as our `warp_specialized` templates do, or else mma.sync or wmma."""
+    for template in (WARP_SPECIALIZED[gpu.capability],) if warp_specialized else ("mma", "wmma"):
         keys = ("block_m", "block_n", "block_k", "warps_m", "warps_n", "stages", "split_k")
         config = {"template": template, **dict(zip(keys, (*tile.block, *tile.warps, tile.stages, 1), strict=True))}
         kernel = build_kernel(workload, gpu, complete_config(workload, gpu, config))
         yield Entrant(f"tcsched {template}", kernel.cubin, kernel)
     options = {"dtype": workload.dtype, "tile": tile.block, "stages": tile.stages}
     options["half_output"] = workload.out == "float16"
-    if not wgmma:
+    if not warp_specialized:
         warp_tile = (tile.block[0] // tile.warps[0], tile.block[1] // tile.warps[1])
         yield from _cutlass(workload, gpu, {**options, "warp_tile": warp_tile, "arch": gpu.arch}, timed=timed)
     if not isinstance(workload, Matmul):
         return
     options.update(capability=gpu.capability, warps=tile.warps[0] * tile.warps[1])
-    # On Hopper Triton always takes wgmma, so it has no entry among the others there.
-    if wgmma == (gpu.capability == 90):
-        for name in ("Triton", "Triton, TMA") if wgmma else ("Triton",):
+    # Triton always takes wgmma or tcgen05 where it can, so it has no entry among the others there.
+    if warp_specialized == (gpu.capability in WARP_SPECIALIZED):
+        for name in ("Triton", "Triton, TMA") if warp_specialized else ("Triton",):
             peer = triton_gemm((workload.m, workload.n, workload.k), tma="TMA" in name, **options)
             yield _of_peer(name, peer, workload, gpu)
-    if workload.dtype == "float16" and not wgmma:
+    if workload.dtype == "float16" and not warp_specialized:
         yield _dlight(workload, gpu)
 
 

@@ -22,14 +22,15 @@ def faults(kernels):
         ("dense:m=256,n=384,k=192", "a100", {"CUTLASS, fixed shape", "Triton", "dlight, own tile"}),
         (CONV, "a100", {"CUTLASS, fixed shape"}),
         ("dense:m=256,n=384,k=192", "h100", {"Triton", "Triton, TMA"}),
+        ("dense:m=256,n=384,k=192", "b200", {"Triton", "Triton, TMA"}),
     ],
 )
 def test_every_entrant_matches_numpy(spec, gpu, peers):
     from benchmarks.peers.entrants import Tile, entrants
 
-    on_hopper = gpu == "h100"
-    tile = Tile((128, 128, 64), (8, 1), 3) if on_hopper else Tile((128, 128, 32), (2, 2), 4)
-    found = entrants(as_workload(spec), GPUS[gpu], tile, wgmma=on_hopper, timed=True)
+    warps = {"h100": (8, 1), "b200": (4, 1)}.get(gpu)
+    tile = Tile((128, 128, 64), warps, 3) if warps else Tile((128, 128, 32), (2, 2), 4)
+    found = entrants(as_workload(spec), GPUS[gpu], tile, warp_specialized=gpu != "a100", timed=True)
     kernels = {entrant.name: entrant.kernel for entrant in found if entrant.kernel}
     assert peers < set(kernels)
     assert call_on_mock_driver(gpu, faults, kernels) == dict.fromkeys(kernels)

@@ -1,8 +1,14 @@
 """Outside witnesses. These kernels are known to be right on GPUs, so they test our reading of the PTX ISA."""
 
+import re
+
 import numpy as np
 import pytest
 
+from tcsched._templates.tcgen05.mma import DESCRIPTOR_HIGH_WORD, instruction_descriptor
+from tcsched._templates.warp_specialized.block import descriptor_low_word
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import view_of
 from tcsched.emulator._arrays import lazy_zeros
 from tcsched.emulator._run import run
 
@@ -71,6 +77,14 @@ def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, width, 
     layout = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     kernel = triton_gemm(SIZES, dtype=dtype, tile=tile, capability=100, tma=True, **layout)
     check_matmul(kernel, dtype, transpose_a, transpose_b, ["tcgen05.mma"])
+
+    view = view_of(Matmul(m=SIZES[0], n=SIZES[1], k=SIZES[2], dtype=dtype, **layout))
+    ours = {instruction_descriptor(view, {"block_n": width}), DESCRIPTOR_HIGH_WORD}
+    # The leading offset counts only where K is not contiguous, and the operand has more than one box.
+    if not transpose_b and width == 256:
+        ours |= {int(descriptor_low_word(0, 0, step, k_major=False, itemsize=view.a.itemsize)) for step in range(4)}
+    constants = {int(digits) for digits in re.findall(r"\b\d+\b", kernel.ptx)}
+    assert ours <= {word for constant in constants for word in divmod(constant, 1 << 32)}
 
 
 @pytest.mark.parametrize("rows", [64, 128])

@@ -66,7 +66,8 @@ def test_explain_reports_the_kernel_that_build_gives(capsys):
     (op,) = report["ops"]
     assert (status, report["tensor_core_share"]) == (0, 1)
     assert (op["config"], op["origin"], op["source"]) == (kernel.config, kernel.origin, kernel.source)
-    assert {loser["name"] for loser in op["passed_over"]} == {"wmma", "mma", "wgmma"} - {op["implementation"]}
+    templates = {"wmma", "mma", "wgmma", "tcgen05"}
+    assert {loser["name"] for loser in op["passed_over"]} == templates - {op["implementation"]}
     assert main(["explain", SPEC, "--gpu", "a100"]) == 0
     text = capsys.readouterr().out
     assert f"{kernel.resources.registers} a thread" in text

@@ -14,7 +14,7 @@ from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.views import GemmView
 
 # A matrix descriptor's high word: the stride between groups of eight lines, Blackwell's format, the 128-byte swizzle.
-_HIGH_WORD = SWIZZLE_ALIGNMENT // DESCRIPTOR_UNIT | 1 << 14 | 2 << 29
+DESCRIPTOR_HIGH_WORD = SWIZZLE_ALIGNMENT // DESCRIPTOR_UNIT | 1 << 14 | 2 << 29
 # The instruction descriptor's codes.
 _ACCUMULATOR_TYPES = {"float16": 0, "float32": 1, "int32": 2}
 _KINDS_AND_OPERAND_TYPES = {"float16": ("f16", 0), "int8": ("i8", 1)}
@@ -79,7 +79,7 @@ class MmaIssuer:
     def _descriptor(self, operand: int, start: PrimExpr, offset: int, step: int) -> PrimExpr:
         k_major = is_k_major(*self.view.operands[operand])
         low = descriptor_low_word(start, offset, step, k_major=k_major, itemsize=self.view.a.itemsize)
-        return low.astype("uint64") | typed(_HIGH_WORD << 32, "uint64")
+        return low.astype("uint64") | typed(DESCRIPTOR_HIGH_WORD << 32, "uint64")
 
     def _arrive_when_done(self, barrier: PrimExpr) -> None:
         text = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [{barrier}];"

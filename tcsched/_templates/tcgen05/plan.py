@@ -29,7 +29,7 @@ TENSOR_MEMORY_COLUMNS = 512
 ACCUMULATORS = 2  # the epilogue reads one while the MMAs fill the other
 BUFFER_BYTES = WARP * LINE_BYTES
 _FEWEST_COLUMNS = 32
-_SHARED_BYTES = GPUS["b200"].shared_bytes_per_block
+_B200 = GPUS["b200"]
 
 
 def epilogue_warps(config: Config) -> int:
@@ -89,8 +89,10 @@ def shared_layout(view: GemmView, config: Config) -> SharedLayout:
     others = SWIZZLE_ALIGNMENT + staging + allocation + BARRIER_BYTES
     buffers = FEWEST_STAGING_BUFFERS
     if staged_residual(view, config):
-        room = (_SHARED_BYTES - others) // (warps * BUFFER_BYTES)
+        room = (_B200.shared_bytes_per_block - others) // (warps * BUFFER_BYTES)
         if room > buffers:
             buffers = max(buffers, min(room, len(output_boxes(view, config))))
     at = staging + warps * buffers * BUFFER_BYTES
-    return SharedLayout(buffers, staging, at, at + accumulators, at + residuals, at + allocation, others + at - staging)
+    # A second block on an SM might wait for the first one's tensor memory, so a small block asks for too much for that.
+    nbytes = max(others + at - staging, _B200.shared_bytes_per_sm // 2)
+    return SharedLayout(buffers, staging, at, at + accumulators, at + residuals, at + allocation, nbytes)
