@@ -16,7 +16,7 @@ _GUARDED_ACCESS = re.compile(rf"@!?%?\w+\s+({_GLOBAL_ACCESS}[^;]*;)")
 _LIMITED_COPY = re.compile(r"(cp\.async\.c[ag][\w.:]*\s+\[[^;\]]*\],\s*\[[^;\]]*\],\s*\d+),\s*[^;]+;")
 _BRANCH = re.compile(r"@!?%\w+\s+bra(?:\.uni)?\s+([$\w]+);")
 _END_OF_STRAIGHT_CODE = re.compile(r"\bbra\b|\bret;")
-_STEP = re.compile(r"(@!?%?\w+\s+)?\b(?:bra(?:\.uni)?\s+([$\w]+);|ret;|([a-z][\w.]*\.shared[\w.:]*|wgmma\.mma_async))")
+_SHARED_MEMORY_USE = r"[a-z][\w.]*\.shared[\w.:]*|wgmma\.mma_async"
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,18 @@ def mutants(ptx):
 
 
 def next_uses_of_shared_memory(mutant):
-    """The opcodes with which the mutant's thread can next touch shared memory, on any path."""
+    """The opcodes with which the mutant's thread can next touch shared memory."""
+    return next_opcodes(mutant, _SHARED_MEMORY_USE)
+
+
+def next_opcodes(mutant, pattern):
+    """Those that match and that the mutant's thread can reach first, on any path."""
+    steps = re.compile(rf"(@!?%?\w+\s+)?\b(?:bra(?:\.uni)?\s+([$\w]+);|ret;|({pattern}))")
     ptx, found, starts, seen = mutant.original, set(), [mutant.end], set()
     while starts:
         start = starts.pop()
         seen.add(start)
-        for step in _STEP.finditer(ptx, start):
+        for step in steps.finditer(ptx, start):
             guard, label, use = step.groups()
             if label and (target := ptx.find(f"{label}:")) not in seen:
                 starts.append(target)

@@ -119,6 +119,13 @@ CASES = {
         "race",
         "bulk store may still",
     ),
+    "other lanes reuse the source": (
+        BULK_STORE,
+        "bar.sync 1; st.shared",
+        "setp.lt.u32 %p1, %t, 32; @%p1 st.shared",
+        "race",
+        "bulk store may still",
+    ),
     "exit during a bulk store": (BULK_STORE, "cp.async.bulk.commit_group;", "ret;", "race", "block ends"),
     "no fence before wgmma reads": (WGMMA, "fence.proxy.async;", "", "missing fence", "fence.proxy.async"),
     "no first wgmma.fence": (WGMMA, "0; wgmma.fence.sync.aligned;", "0;", "missing fence", "first wgmma"),

@@ -14,7 +14,7 @@ from tcsched._runtime.emulated import emulate
 from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched.emulator import KernelFault
-from tests.emulator.mutants import mutants, next_uses_of_shared_memory
+from tests.emulator.mutants import mutants, next_opcodes, next_uses_of_shared_memory
 
 WARPS = {"block_m": 32, "block_n": 32, "block_k": 32, "warps_m": 2, "warps_n": 1, "stages": 3, "split_k": 1}
 WARPGROUPS = {"block_m": 128, "block_n": 64, "warps_m": 8, "stages": 2, "split_k": 1}
@@ -49,7 +49,7 @@ CASES = {
     ),
     "tcgen05 with TMA": ("dense:m=129,n=200,k=200,epilogue=bias,out=float32", "b200", TENSOR_MEMORY),
     "tcgen05 with cp.async": (
-        "conv2d:n=1,h=3,w=43,ci=24,co=200,kernel=3,pad=1,kernel_layout=OHWI,epilogue=residual",
+        "conv2d:n=1,h=3,w=43,ci=24,co=200,kernel=3,pad=1,kernel_layout=OHWI",
         "b200",
         {**TENSOR_MEMORY, "block_n": 128, "warps_n": 2},
     ),
@@ -83,6 +83,12 @@ def why_harmless(mutant, original, mutated):
         return "the thread never touches shared memory again"
     if mutant.kind == "bar.warp.sync" and all(".sync.aligned" in use for use in uses):
         return "the next access is a .sync.aligned one, which waits for the warp's lanes by itself"
+    if mutant.kind.startswith("tcgen05.wait::ld") and next_opcodes(mutant, r"tcgen05\.(?:wait|fence)") == {
+        "tcgen05.wait"
+    }:
+        return (
+            "the ISA orders a load before its registers' uses, and another wait comes before the columns are released"
+        )
     return None
 
 

@@ -149,13 +149,16 @@ Mask commit_group(Warp& warp, const Op&, Mask active) {
 
 // Options: how many of the latest groups may stay in flight.
 Mask wait_group(Warp& warp, const Op& op, Mask active) {
+  Mask waiting = warp.clock.awaited.lanes;
   for (u32 lane : each(active)) {
     std::vector<u32>& groups = warp.bulk_groups[lane];
     if (groups.size() <= op.options[0]) continue;
-    warp.bulk_stores_waited = std::max(warp.bulk_stores_waited, groups[groups.size() - 1 - op.options[0]]);
+    const u32 last_store = groups[groups.size() - 1 - op.options[0]];
+    warp.bulk_stores_waited = std::max(warp.bulk_stores_waited, last_store);
+    waiting |= Mask{last_store != 0} << lane;
     groups.erase(groups.begin(), groups.end() - op.options[0]);
   }
-  if (warp.bulk_stores) warp.clock.seen[store_agent(warp)] = warp.bulk_stores_waited;
+  if (warp.bulk_stores) warp.clock.awaited = {store_agent(warp), warp.bulk_stores_waited, waiting};
   return 0;
 }
 

@@ -14,9 +14,18 @@ namespace tcemu {
 constexpr u32 kMaxAgents = 256;
 constexpr u32 kMaxMmaThreads = 4;  // that issue tcgen05.mma
 
+// The bulk stores that some lanes of a warp have waited for. The other lanes learn of it when the warp next meets.
+struct AwaitedStores {
+  u32 agent, epoch;
+  Mask lanes;
+};
+
 struct Clock {
   u32 seen[kMaxAgents];
   u32 fenced[kMaxAgents];  // the part of `seen` that a fence.proxy.async has made visible to the async proxy
+  AwaitedStores awaited;
+
+  void take_in(const AwaitedStores& stores) { seen[stores.agent] = std::max(seen[stores.agent], stores.epoch); }
 
   void join(const Clock& other, u32 agents) {
     for (u32 agent = 0; agent < agents; ++agent) {

@@ -89,7 +89,10 @@ struct Warp : WarpState {
 
   Accessor accessor(const Op& op, u32 lane) const { return {&clock, index, index, epoch, lane, op.line, false}; }
   u32 thread(u32 lane) const { return index * kLanes + lane; }
-  void order_lanes() { clock.seen[index] = epoch++; }
+  void order_lanes() {
+    clock.take_in(clock.awaited);
+    clock.seen[index] = epoch++;
+  }
   void release_into(Clock& target);
 
   // For .aligned instructions. False while some lanes are still on their way here.
@@ -166,6 +169,7 @@ struct Block {
 
 inline void Warp::release_into(Clock& target) {
   target.join(clock, block->agents.count);
+  target.take_in(clock.awaited);
   target.seen[index] = epoch++;
 }
 

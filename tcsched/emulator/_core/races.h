@@ -26,6 +26,8 @@ struct Accessor {
   // A thread's own accesses keep their order, and an async access is on behalf of the thread that issued it.
   bool comes_after(u32 other_agent, u32 other) const {
     if (__builtin_expect(epoch_of(other) <= clock->seen[other_agent], 1)) return true;
+    if (const AwaitedStores& stores = clock->awaited; other_agent == stores.agent && epoch_of(other) <= stores.epoch)
+      return lane == kSeveralLanes || has_lane(stores.lanes, lane);
     return other_agent == warp && lane_of(other) == lane && lane != kSeveralLanes && epoch_of(other) != kInFlight;
   }
 
