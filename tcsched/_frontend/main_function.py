@@ -7,6 +7,7 @@ import tvm
 from tvm import relax
 
 from tcsched._errors import Refused
+from tcsched._frontend.relations import Learned
 from tcsched._graph.exprs import op_name, rebuilt, shape_of
 from tcsched._graph.layers import label_layers
 from tcsched._graph.rewrite import Graph, rewrite
@@ -22,7 +23,7 @@ def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder],
             with builder.dataflow():
                 outputs = emit_body(builder)
                 result = builder.emit_output(outputs[0] if len(outputs) == 1 else relax.Tuple(outputs))
-        except Refused:
+        except (Refused, Learned):
             discard_open_block(builder)
             raise
         builder.emit_func_output(result)

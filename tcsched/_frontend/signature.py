@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 
 import tvm
 from tvm import relax, tirx
 
 from tcsched._errors import Refused
-from tcsched._frontend.shapes import Axis, Dynamic
+from tcsched._frontend.relations import Relations
+from tcsched._frontend.shapes import Axis
+from tcsched._graph.exprs import linear_terms
 from tcsched._tvm.aliases import Dim, PrimExpr
 
 INPUT_NAMES = "tcsched.inputs"
 OUTPUT_NAMES = "tcsched.outputs"
+# Relations between dynamic axes, each as its `linear_terms`.
+DERIVED_AXES = "tcsched.derived_axes"
+NOT_NEGATIVE = "tcsched.not_negative"
 LOWER_BOUNDS = "tir_var_lower_bound"
 UPPER_BOUNDS = "tir_var_upper_bound"
 
@@ -28,35 +32,37 @@ class Signature:
 
     def __init__(self) -> None:
         self.inputs: dict[str, relax.Var] = {}
-        self._extents: dict[str, tuple[tirx.Var, Dynamic]] = {}
+        self.relations = Relations()
+        self._extents: dict[str, tirx.Var] = {}
         self._taken: set[str] = set()
 
     def add_input(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
-        self.inputs[name] = relax.Var(self._identifier("in", name), relax.TensorType(list(shape), dtype))
+        """Adding an input again gives it a new shape."""
+        identifier = self.inputs[name].name if name in self.inputs else self._identifier("in", name)
+        self.inputs[name] = relax.Var(identifier, relax.TensorType(list(shape), dtype))
         return self.inputs[name]
 
     def extent(self, axis: Axis) -> PrimExpr:
         if isinstance(axis, int):
             return tirx.IntImm("int64", axis)
         if axis.name not in self._extents:
-            self._extents[axis.name] = (tirx.Var(self._identifier("axis", axis.name), "int64"), axis)
-        return self._extents[axis.name][0]
-
-    def limit(self, extent: PrimExpr, high: int) -> None:
-        """Note that the model holds data only for a run-time extent of up to `high`, as a position table does."""
-        for name, (variable, axis) in self._extents.items():
-            if variable.same_as(extent):
-                if (axis.high or axis.low or 1) > high:
-                    raise Refused(f"the model holds data for {name} up to {high}, not {axis}.")
-                self._extents[name] = (variable, replace(axis, high=axis.high or high))
+            variable = self._extents[axis.name] = tirx.Var(self._identifier("axis", axis.name), "int64")
+            self.relations.axes[variable.name] = (variable, axis)
+        return self.relations.resolved(self._extents[axis.name])
 
     def record(self, mod: tvm.IRModule, outputs: Sequence[str]) -> tvm.IRModule:
-        main = mod["main"].with_attr("num_input", len(self.inputs))
+        main, relations = mod["main"].with_attr("num_input", len(self.inputs)), self.relations
+        axes = {name: axis for name, (_, axis) in relations.axes.items() if name not in relations.derived}
         for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
-            bounds = {var.name: getattr(axis, end) for var, axis in self._extents.values() if getattr(axis, end)}
+            bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end)}
             main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
         mod["main"] = main
-        return mod.with_attrs({INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)})
+        attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
+        if relations.derived:
+            attrs[DERIVED_AXES] = {name: linear_terms(value) for name, value in relations.derived.items()}
+        if relations.not_negative:
+            attrs[NOT_NEGATIVE] = list(map(linear_terms, relations.not_negative))
+        return mod.with_attrs(attrs)
 
     def _identifier(self, prefix: str, name: str) -> str:
         """These names reach CUDA source. The prefix keeps them clear of its keywords and macros."""

@@ -66,6 +66,19 @@ def simplified(dim: Dim) -> Dim:
     return dim.value if isinstance(dim, tvm.tirx.IntImm) else dim
 
 
+def variables_of(dim: Dim) -> list[Dim]:
+    return [] if isinstance(dim, int) else list(tvm.tirx.analysis.undefined_vars(dim))
+
+
+def linear_terms(dim: Dim) -> dict[str, int] | None:
+    """The factor of each variable by name, and the constant under "". None if `dim` is not of that form."""
+    variables = variables_of(dim := simplified(dim))
+    factors = list(map(simplified, tvm.sym.detect_linear_equation(dim, variables))) if variables else [dim]
+    if not factors or not is_static(factors):
+        return None
+    return dict(zip([*(variable.name for variable in variables), ""], factors, strict=True))
+
+
 def size_of(dims: Sequence[Dim]) -> Dim:
     return simplified(math.prod(dims))
 

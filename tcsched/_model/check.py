@@ -9,6 +9,7 @@ import tvm
 from tcsched._graph.exprs import dtype_of, is_float, op_name
 from tcsched._graph.rewrite import Graph, as_dataflow, inspect
 from tcsched._model.manifest import Manifest, TensorInfo
+from tcsched._model.relations import related_sizes
 from tcsched._relax.transform.bfloat16 import WIDENED_FROM
 from tcsched._tvm.aliases import Expr
 
@@ -50,6 +51,7 @@ def sample_inputs(manifest: Manifest) -> dict[str, np.ndarray]:
         axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
         for index, (axis, (low, high)) in enumerate(manifest.axes.items())
     }
+    sizes = related_sizes(manifest, sizes)
     return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
 
 

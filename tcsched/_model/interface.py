@@ -2,16 +2,17 @@
 
 import platform
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
 from tvm import relax
 
-from tcsched._frontend.signature import INPUT_NAMES, OUTPUT_NAMES
+from tcsched._frontend.signature import DERIVED_AXES, INPUT_NAMES, NOT_NEGATIVE, OUTPUT_NAMES
 from tcsched._gpus import Gpu
-from tcsched._graph.exprs import dtype_of, shape_of
+from tcsched._graph.exprs import dtype_of, linear_terms, shape_of
 from tcsched._model import manifest
+from tcsched._model.relations import terms_text
 from tcsched._relax.partition.dynamic import AxisRanges, axis_names
 from tcsched._tvm.aliases import Dim, Target
 from tcsched._version import VERSION
@@ -23,16 +24,32 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
     shapes = [shape_of(param) for param in main.params]
     axes = {dim.name for shape in shapes for dim in shape or () if isinstance(dim, relax.Var)}
     triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
+    labels = {terms_text(_shown_terms(terms)): _shown(name) for name, terms in mod.attrs.get(DERIVED_AXES, {}).items()}
+    derived: dict[str, dict[str, int]] = {}
+
+    def plain(dim: Dim) -> int | str | None:
+        if isinstance(dim, int | relax.Var):
+            return dim if isinstance(dim, int) else _shown(dim.name)
+        if (terms := linear_terms(dim)) is None or not axis_names(dim) <= axes:
+            return None
+        text = terms_text(_shown_terms(terms))
+        derived[labels.get(text, text)] = _shown_terms(terms)
+        return labels.get(text, text)
+
+    inputs = [
+        manifest.TensorInfo(str(name), dtype_of(param), None if shape is None else tuple(map(plain, shape)))
+        for name, param, shape in zip(names, main.params, shapes, strict=False)
+    ]
+    bounds = {_shown(axis): [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
     return manifest.Manifest(
         gpu=gpu.name,
         arch=gpu.arch,
         machine=triple.partition("-")[0] or platform.machine(),
-        inputs=[
-            manifest.TensorInfo(str(name), dtype_of(param), None if shape is None else tuple(map(_plain, shape)))
-            for name, param, shape in zip(names, main.params, shapes, strict=False)
-        ],
+        inputs=inputs,
         outputs=_outputs(mod, axes),
-        axes={_shown(axis): [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)},
+        axes=bounds | {axis: [None, None] for axis in derived},
+        derived_axes=derived,
+        not_negative=list(map(_shown_terms, mod.attrs.get(NOT_NEGATIVE, []))),
         versions={"tcsched": VERSION, "tvm": tvm.__version__},
     )
 
@@ -82,8 +99,8 @@ def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModu
     return builder.get()
 
 
-def _plain(dim: Dim) -> int | str | None:
-    return _shown(dim.name) if isinstance(dim, relax.Var) else dim if isinstance(dim, int) else None
+def _shown_terms(terms: Mapping[str, int]) -> dict[str, int]:
+    return {_shown(str(name)): int(factor) for name, factor in sorted(terms.items())}
 
 
 def _shown(axis: str) -> str:

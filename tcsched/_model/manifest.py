@@ -1,6 +1,6 @@
 """What a compiled model says about itself. It is read from the file's bytes, with no driver and no code run.
 
-Format 2 added `output_types`, `calls`, `variants`, `storages`, `weight_bytes` and `checksum`.
+Format 2 added `output_types`, and the fields from `calls` on.
 """
 
 import dataclasses
@@ -73,6 +73,9 @@ class Manifest:
     variants: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
     storages: list[Formula] = field(default_factory=list)  # the bytes of each buffer that a run needs
     weight_bytes: int | None = None
+    # Sums of axes, each with its factors by name and its constant under "": what an axis equals, and what is 0 or more.
+    derived_axes: dict[str, dict[str, int]] = field(default_factory=dict)
+    not_negative: list[dict[str, int]] = field(default_factory=list)
     checksum: str = UNSET
 
     @property
@@ -118,7 +121,7 @@ def read_manifest(path: Path) -> Manifest:
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     unknown_types = [{"dtype": None, "shape": None}] * len(fields["outputs"])
     added = {"calls": [], "variants": {}, "storages": [], "weight_bytes": None, "checksum": UNSET}
-    return {**fields, **added, "output_types": unknown_types}
+    return {**fields, **added, "derived_axes": {}, "not_negative": [], "output_types": unknown_types}
 
 
 def _decoded(fields: dict[str, Any]) -> Manifest:

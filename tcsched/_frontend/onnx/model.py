@@ -1,7 +1,6 @@
 """Reading an ONNX file, and checking what can be checked before any operator is converted."""
 
-from collections import defaultdict
-from collections.abc import Iterator
+import contextlib
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +8,17 @@ import onnx
 import onnx.inliner
 import tvm
 from google.protobuf.message import DecodeError
+from tvm import relax
 
 from tcsched._errors import Refused
 from tcsched._frontend.main_function import build_main
-from tcsched._frontend.onnx.walk import Walker, is_supported, node_name, operator_name
+from tcsched._frontend.onnx.definitions import OLDEST_OPSET, opset_of, upgraded
+from tcsched._frontend.onnx.table import require_supported
+from tcsched._frontend.onnx.walk import Walker, weights_of
+from tcsched._frontend.relations import Learned
 from tcsched._frontend.shapes import Dynamic, Shape, resolve_shapes
-from tcsched._frontend.signature import Signature, cause, unsupported
+from tcsched._frontend.signature import Signature, cause
+from tcsched._tvm.aliases import Expr
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
@@ -27,21 +31,27 @@ def import_onnx(model: Path | onnx.ModelProto, shapes: Any) -> tvm.IRModule:
         raise Refused(f"{source} is not an ONNX model, or is cut short: it holds no graph with an output.")
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
-    graph = model.graph
-    _require_supported(graph)
+    model = upgraded(model)
+    graph, opset = model.graph, opset_of(model, OLDEST_OPSET)
+    require_supported(graph.node, opset)
 
-    weights = {tensor.name for tensor in graph.initializer}
+    weights = weights_of(graph)
     inputs = [info for info in graph.input if info.name not in weights]
     dtypes = {info.name: _dtype(info) for info in inputs}
-    declared = {info.name: _declared_shape(info) for info in inputs}
+    declared = {info.name: _declared_shape(info, is_given=bool(shapes)) for info in inputs}
+    resolved = resolve_shapes(declared, shapes, keep_dynamic=False)
     signature = Signature()
-    for name, shape in resolve_shapes(declared, shapes, keep_dynamic=False).items():
-        signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
 
-    versions = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
-    opset, params = max(versions, default=1), list(signature.inputs.values())
-    mod = build_main(params, lambda builder: Walker(builder, signature, opset).outputs_of(graph))
-    return signature.record(mod, [info.name for info in graph.output])
+    def emit_body(builder: relax.BlockBuilder) -> list[Expr]:
+        return Walker(builder, signature.relations, opset, weights | signature.inputs).outputs_of(graph)
+
+    while True:
+        for name, shape in resolved.items():
+            signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
+        # Each attempt that ends this way has settled an axis or a slice, and those are finite.
+        with contextlib.suppress(Learned):
+            mod = build_main(list(signature.inputs.values()), emit_body)
+            return signature.record(mod, [info.name for info in graph.output])
 
 
 def _read(path: Path) -> onnx.ModelProto:
@@ -59,23 +69,6 @@ def _read(path: Path) -> onnx.ModelProto:
     return model
 
 
-def _require_supported(graph: onnx.GraphProto) -> None:
-    strangers = defaultdict(list)
-    for node in _nodes(graph):
-        if not is_supported(node):
-            strangers[operator_name(node)].append(node_name(node))
-    if strangers:
-        raise unsupported(strangers)
-
-
-def _nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _nodes(attribute.g)
-
-
 def _dtype(info: onnx.ValueInfoProto) -> str:
     code = info.type.tensor_type.elem_type
     if code == onnx.TensorProto.STRING or code not in onnx.helper.get_all_tensor_dtypes():
@@ -83,10 +76,13 @@ def _dtype(info: onnx.ValueInfoProto) -> str:
     return str(onnx.helper.tensor_dtype_to_np_dtype(code))
 
 
-def _declared_shape(info: onnx.ValueInfoProto) -> Shape | None:
+def _declared_shape(info: onnx.ValueInfoProto, *, is_given: bool) -> Shape | None:
+    """Some exporters write 0 for an open axis, so it means an empty one only in a model that is given no shapes."""
     if not info.type.tensor_type.HasField("shape"):
         return None
     return tuple(
-        dim.dim_value if dim.dim_value > 0 else Dynamic("" if dim.dim_param in ("?", "None") else dim.dim_param)
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= is_given
+        else Dynamic("" if dim.dim_param in ("?", "None") else dim.dim_param)
         for dim in info.type.tensor_type.shape.dim
     )

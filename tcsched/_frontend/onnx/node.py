@@ -1,53 +1,165 @@
-"""What a converter is given."""
+"""What a converter is given, and how one is declared."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from tvm import relax
+import onnx
+from tvm import relax, tirx
 
-from tcsched._frontend.onnx.extents import Value, as_array, as_tensor
-from tcsched._frontend.signature import Signature
+from tcsched._frontend.onnx.definitions import default_attributes
+from tcsched._frontend.onnx.extents import Extents, Value, as_tensor, dtype_of_value, is_small, moved
+from tcsched._frontend.ops.tensors import HALVES, as_dtype, broadcast_shape
+from tcsched._frontend.relations import Relations
+from tcsched._frontend.values import same_extent
+from tcsched._graph.exprs import dims_of, dtype_of, is_constant, is_float, is_one
 from tcsched._tvm.aliases import Dim, Expr
-from tcsched._tvm.onnx_converters import convert_node
 
 
 @dataclass(frozen=True)
 class Node:
-    """One ONNX node with its inputs converted. An input is a Relax value, an array of run-time extents, or None."""
+    """One ONNX node with its inputs converted, and with the standard's default for each attribute that it lacks."""
 
     op: str
     inputs: list[Value]
     attributes: dict[str, Any]
-    output_count: int
+    used: tuple[bool, ...]  # whether anything reads each output
     opset: int
     builder: relax.BlockBuilder
-    signature: Signature
+    relations: Relations
+    walk: Callable[[onnx.GraphProto, list[Value]], list[Value]]  # emits a subgraph on these inputs
+
+    def value(self, index: int) -> Value:
+        return self.inputs[index] if index < len(self.inputs) else None
 
     def tensor(self, index: int) -> Expr:
         """An input as a tensor, or None if it is left out."""
-        value = self.inputs[index] if index < len(self.inputs) else None
-        return as_tensor(self.builder, value) if isinstance(value, np.ndarray) else value
+        return self.as_tensor(self.value(index))
+
+    def tensors(self) -> list[Expr]:
+        return list(map(self.as_tensor, self.inputs))
+
+    def as_tensor(self, value: Value) -> Expr:
+        return as_tensor(self.builder, value) if isinstance(value, Extents) else value
+
+    def array(self, index: int) -> np.ndarray | None:
+        """An input's numbers, if it is a constant."""
+        return self.inputs[index].value.numpy() if is_constant(self.value(index)) else None
 
     def integers(self, index: int) -> list[Dim] | None:
         """An input's numbers and run-time extents, or None if it is left out or depends on the model's data."""
-        array = as_array(self.inputs[index]) if index < len(self.inputs) else None
-        return None if array is None else array.ravel().tolist()
+        value = self.value(index)
+        if isinstance(value, Extents):
+            return value.values.ravel().tolist() if value.divisor == 1 else None
+        array = self.array(index)
+        return None if array is None else array.astype(np.int64).ravel().tolist()
 
-    def emit(self, value: Expr) -> Expr:
-        return self.builder.normalize(value)
+    def argument(self, name: str, index: int) -> list[Dim] | None:
+        """Integers that must not depend on data: an attribute in old opsets, and an input in later ones."""
+        if name in self.attributes:
+            return np.ravel(self.attributes[name]).tolist()
+        found = self.integers(index)
+        if found is None and self.value(index) is not None:
+            raise ValueError(f"its input {name!r} depends on the model's data, and must be a constant")
+        return found
+
+    def uses(self, output: int) -> bool:
+        return output < len(self.used) and self.used[output]
+
+    def emit(self, value: Value) -> Value:
+        """An expression as a variable, which has a type."""
+        if not isinstance(value, relax.Expr) or isinstance(value, relax.Var) or is_constant(value):
+            return value
+        value = self.builder.normalize(value)
+        return value if isinstance(value, relax.Var | relax.Tuple) else self.builder.emit(value)
+
+    def cast(self, tensor: Expr, dtype: str) -> Expr:
+        return as_dtype(self.builder, self.emit(tensor), dtype)
 
     def as_op(self, op: str, inputs: list[Value], **attributes: Any) -> "Node":
         """This node as another operator, with its attributes and these others."""
-        return replace(self, op=op, inputs=inputs, attributes={**self.attributes, **attributes})
+        merged = {**default_attributes(op, self.opset), **self.attributes, **attributes}
+        return replace(self, op=op, inputs=list(map(self.emit, inputs)), attributes=merged)
+
+    def fitted(self, tensor: Expr, shape: Sequence[Dim]) -> Expr:
+        """A tensor that must have this shape. What cannot be shown while importing is checked when the model runs."""
+        pairs = zip(dims_of(tensor), shape, strict=True)
+        unequal = [(own, wanted) for own, wanted in pairs if not same_extent(own, wanted)]
+        for own, wanted in unequal:
+            self.relations.equate(own, wanted)
+        return self.builder.match_cast(tensor, relax.TensorType(list(shape), dtype_of(tensor))) if unequal else tensor
+
+    def broadcastable(self, *tensors: Expr) -> list[Expr]:
+        """The tensors, in a form in which TVM can tell that their shapes broadcast. A dynamic axis is not stretched."""
+        emitted = list(map(self.emit, tensors))
+        common = broadcast_shape(list(map(dims_of, emitted)))
+
+        def aligned(shape: list[Dim]) -> list[Dim]:
+            return [own if is_one(own) else common[axis] for axis, own in enumerate(shape, len(common) - len(shape))]
+
+        return [self.fitted(tensor, aligned(dims_of(tensor))) for tensor in emitted]
+
+    def read_back(self, tensor: Expr) -> list[Dim]:
+        """A vector of integers from 0 up as new run-time extents. The host waits for the GPU to compute them."""
+        vector = self.cast(relax.op.reshape(self.emit(tensor), [-1]), "int64")
+        (count,) = dims_of(vector)
+        if not isinstance(count, int):
+            raise ValueError("the rank of its result depends on a dynamic axis")
+        shape = self.builder.emit(relax.op.tensor_to_shape(vector))
+        extents = [tirx.Var(self.builder.get_unique_name("extent"), "int64") for _ in range(count)]
+        self.builder.match_cast(shape, relax.ShapeType(extents))
+        return extents
+
+    def extents(self, index: int) -> list[Dim]:
+        """An input that holds extents, which are read back if they depend on the model's data."""
+        found = self.integers(index)
+        return self.read_back(self.tensor(index)) if found is None else found
 
 
-Converter = Callable[[Node], Value | list[Value]]
+Convert = Callable[[Node], Value | list[Value]]
 
 
-def stock(node: Node) -> Expr:
-    """The node's result by TVM's own converter."""
-    inputs = map(node.tensor, range(len(node.inputs)))
-    result = convert_node(node.builder, node.op, node.opset, inputs, node.attributes, node.output_count)
-    return node.emit(result) if isinstance(result, relax.Expr) else result
+@dataclass(frozen=True)
+class Converter:
+    """A converter, with what it is vouched for. A node that has anything else is refused."""
+
+    convert: Convert
+    attributes: str = ""  # those that it heeds, or that cannot affect the result; others must have their defaults
+    inputs: Sequence[int] | None = None  # those that it reads, if the standard does not list them
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # of attributes, if the standard does not give them
+
+
+def axis_of(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"there is no axis {axis} in a tensor of rank {rank}")
+    return axis % rank
+
+
+def in_float32(convert: Convert) -> Convert:
+    """A converter of several steps, which for half-precision inputs computes in float32 and rounds once."""
+
+    @functools.wraps(convert)
+    def widened(node: Node) -> Value | list[Value]:
+        dtype = dtype_of_value(node.inputs[0])
+        if dtype not in HALVES:
+            return convert(node)
+        result = convert(with_halves_widened(node))
+        results = [node.emit(each) for each in (result if isinstance(result, list) else [result])]
+        return [node.cast(each, dtype) if each is not None and is_float(dtype_of(each)) else each for each in results]
+
+    return widened
+
+
+def with_halves_widened(node: Node) -> Node:
+    """The node with float32 for its half-precision inputs; the node itself if it has none."""
+
+    def is_half(value: Value) -> bool:
+        return isinstance(value, relax.Expr) and dtype_of(value) in HALVES
+
+    def widened(value: Value) -> Value:
+        return moved(value, lambda array: array.astype(np.float32)) if is_small(value) else node.cast(value, "float32")
+
+    inputs = [widened(value) if is_half(value) else value for value in node.inputs]
+    return replace(node, inputs=inputs) if any(map(is_half, node.inputs)) else node

@@ -1,119 +1,129 @@
 """Converting a graph, node by node."""
 
+import math
 from collections import ChainMap
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import onnx
 from tvm import relax
 
 from tcsched._errors import Refused
-from tcsched._frontend.onnx import operators, quantized
-from tcsched._frontend.onnx.extents import Value, as_array, as_tensor, fold
-from tcsched._frontend.onnx.node import Converter, Node, stock
-from tcsched._frontend.signature import CONVERSION_ERRORS, Signature, cause
+from tcsched._frontend.onnx.arithmetic import evaluated, fold
+from tcsched._frontend.onnx.definitions import (
+    attribute_value,
+    function_body,
+    node_name,
+    operator_name,
+    output_dtypes,
+    schema_of,
+)
+from tcsched._frontend.onnx.extents import Extents, Value, as_tensor, dtype_of_value, shape_of_value
+from tcsched._frontend.onnx.node import Node, with_halves_widened
+from tcsched._frontend.onnx.table import CONVERTERS, all_nodes, defaults_of, is_converted, require_supported
+from tcsched._frontend.relations import Relations
+from tcsched._frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._frontend.values import has_shape
-from tcsched._graph.exprs import dims_of, dtype_of, is_constant, named_constant
+from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_static, named_constant
+from tcsched._graph.layers import begin_layer
 from tcsched._tvm.aliases import Expr
-from tcsched._tvm.onnx_converters import STOCK_OPERATORS
-
-# TVM's table knows no domains. These of its operators are onnxruntime's, and its Attention is not the standard one.
-_STOCK_CONTRIB = ("Attention", "BiasGelu", "EmbedLayerNormalization", "FastGelu", "Gelu", "SkipLayerNormalization")
-
-_CONVERTERS: dict[str, Converter] = {
-    **dict.fromkeys(STOCK_OPERATORS, stock),
-    **{f"com.microsoft.{op}": stock for op in _STOCK_CONTRIB},
-    **operators.CONVERTERS,
-    **quantized.CONVERTERS,
-}
-
-
-def operator_name(node: onnx.NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
-
-
-def node_name(node: onnx.NodeProto) -> str:
-    """A node need not have a name; then its first output tells it from the others."""
-    return node.name or next(iter(node.output), "")
-
-
-def is_supported(node: onnx.NodeProto) -> bool:
-    return operator_name(node) in _CONVERTERS or operator_name(node) == "If"
 
 
 class Walker:
     """Emits a graph's nodes into the builder's current block."""
 
-    def __init__(self, builder: relax.BlockBuilder, signature: Signature, opset: int) -> None:
-        self._builder, self._signature, self._opset = builder, signature, opset
-        self._values: ChainMap[str, Value] = ChainMap(dict(signature.inputs))
+    def __init__(self, builder: relax.BlockBuilder, relations: Relations, opset: int, values: dict[str, Value]) -> None:
+        self._builder, self._relations, self._opset = builder, relations, opset
+        self._values: ChainMap[str, Value] = ChainMap(values)
+        self._names_layers = False  # a function body's nodes belong to the layer that it defines
 
-    def outputs_of(self, graph: onnx.GraphProto) -> list[Value]:
-        return [self._tensor(value) for value in self._walk(graph)]
+    def outputs_of(self, graph: onnx.GraphProto) -> list[Expr]:
+        """Of the model's own graph, whose inputs and weights are among the values."""
+        self._names_layers = True
+        values = self._walk(graph.node, [info.name for info in graph.output], {})
+        return [self._output(value) for value in values]
 
-    def _walk(self, graph: onnx.GraphProto) -> list[Value]:
-        self._values = self._values.new_child({tensor.name: _weight(tensor) for tensor in graph.initializer})
-        for node in graph.node:
-            self._add(node)
-        outputs = [self._value(info.name, "the graph's output") for info in graph.output]
+    def _output(self, value: Value) -> Expr:
+        if isinstance(value, tuple):
+            return relax.Tuple(list(map(self._output, value)))
+        if not isinstance(value, relax.Expr | Extents):
+            raise Refused("one of the model's outputs is an empty optional, which cannot be compiled.")
+        return as_tensor(self._builder, value) if isinstance(value, Extents) else value
+
+    def _subgraph(self, graph: onnx.GraphProto, inputs: list[Value]) -> list[Value]:
+        given = weights_of(graph) | dict(zip((info.name for info in graph.input), inputs, strict=False))
+        return self._walk(graph.node, [info.name for info in graph.output], given)
+
+    def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: list[str], given: dict[str, Value]) -> list[Value]:
+        self._values = self._values.new_child(given)
+        used = {*outputs, *_names_read(nodes)} - {""}
+        for node in nodes:
+            if self._names_layers:
+                begin_layer(self._builder, node_name(node))
+            self._add(node, tuple(name in used for name in node.output))
+        results = [self._value(name, "the graph's output") if name else None for name in outputs]
         self._values = self._values.parents
-        return outputs
+        return results
 
-    def _add(self, node: onnx.NodeProto) -> None:
-        where = f"node {node_name(node)!r} ({operator_name(node)})"
-        inputs = [self._value(name, where) if name else None for name in node.input]
+    def _add(self, proto: onnx.NodeProto, used: tuple[bool, ...]) -> None:
+        op = operator_name(proto)
+        where = f"node {node_name(proto)!r} ({op})"
+        inputs = [self._value(name, where) if name else None for name in proto.input]
         try:
-            results = self._convert(node, inputs)
+            attributes = defaults_of(op, self._opset) | {one.name: attribute_value(one) for one in proto.attribute}
+            node = Node(op, inputs, attributes, used, self._opset, self._builder, self._relations, self._subgraph)
+            results = evaluated(proto, node, [_settled(node.emit(result)) for result in self._convert(proto, node)])
         except Refused:
             raise
         except CONVERSION_ERRORS as error:
-            described = ", ".join(_describe(value) for value in inputs if value is not None)
-            raise Refused(f"cannot import {where} with inputs {described or 'none'}: {cause(error)}") from error
-        if any(node.output[len(results) :]):
-            raise Refused(f"cannot import {where}: only {len(results)} of its outputs can be computed.")
-        self._values.update(zip(node.output, results, strict=False))
+            described = ", ".join(self._describe(value) for value in inputs if value is not None)
+            raise Refused(f"cannot import {where} with inputs {described or 'none'}: {_reason(error)}") from error
+        results += [None] * (len(used) - len(results))
+        for name, is_used, result in zip(proto.output, used, results, strict=False):
+            if is_used and result is None:
+                raise Refused(f"cannot import {where}: its output {name!r} cannot be computed.")
+            self._values[name] = result
 
-    def _convert(self, node: onnx.NodeProto, inputs: list[Value]) -> list[Value]:
-        attributes = {attribute.name: _attribute_value(attribute) for attribute in node.attribute}
-        if operator_name(node) == "If":
-            return self._branch(inputs[0], attributes["then_branch"], attributes["else_branch"])
-        result = fold(operator_name(node), inputs, attributes)
-        if result is None:
-            ready = Node(
-                node.op_type, inputs, attributes, len(node.output), self._opset, self._builder, self._signature
-            )
-            result = _CONVERTERS[operator_name(node)](ready)
-        if isinstance(result, list):
-            return list(map(self._bound, result))
-        result = self._bound(result)
-        gives_sequence = node.op_type.startswith(("Sequence", "Optional")) or node.op_type.endswith("ToSequence")
-        if gives_sequence or not isinstance(getattr(result, "ty", None), relax.TupleType):
-            return [result]
-        if isinstance(result, relax.Tuple):
-            return list(result.fields)
-        return [self._bound(relax.TupleGetItem(result, index)) for index in range(len(result.ty.fields))]
+    def _convert(self, proto: onnx.NodeProto, node: Node) -> list[Value]:
+        if not is_converted(proto, self._opset):
+            return self._by_definition(proto, node)
+        result = fold(node)
+        result = CONVERTERS[node.op].convert(node) if result is None else result
+        return result if isinstance(result, list) else [result]
 
-    def _bound(self, value: Value) -> Value:
-        if not isinstance(value, relax.Expr) or is_constant(value):
-            return value
-        value = self._builder.normalize(value)
-        return value if isinstance(value, relax.Var | relax.Tuple) else self._builder.emit(value)
-
-    def _branch(self, condition: Value, then_graph: onnx.GraphProto, else_graph: onnx.GraphProto) -> list[Value]:
-        """A condition on shapes is settled now. For one on data, both branches run and `where` picks."""
-        if (known := as_array(condition)) is not None:
-            return self._walk(then_graph if known.item() else else_graph)
-        pairs = list(zip(self.outputs_of(then_graph), self.outputs_of(else_graph), strict=True))
-        if any(_describe(one) != _describe(other) for one, other in pairs):
-            raise ValueError("its branches give tensors of different shapes")
-        return [self._bound(relax.op.where(relax.op.reshape(condition, []), *pair)) for pair in pairs]
+    def _by_definition(self, proto: onnx.NodeProto, node: Node) -> list[Value]:
+        """The operator's function body. It is several steps, so half precision is computed in float32."""
+        schema, wide = schema_of(node.op, node.opset), with_halves_widened(node)
+        body, opset = function_body(proto, schema, list(map(_type_proto, wide.inputs)))
+        given = dict.fromkeys(body.input) | dict(zip(body.input, wide.inputs, strict=False))
+        outputs = [name if node.uses(index) else "" for index, name in enumerate(body.output)]
+        try:
+            require_supported(body.node, opset)
+            results = Walker(self._builder, self._relations, opset, {})._walk(body.node, outputs, given)
+        except Refused as error:
+            raise ValueError(f"in its definition, {error}") from error
+        if wide is node:
+            return results
+        types = {name: _type_proto(value) for name, value in zip(proto.input, node.inputs, strict=True) if name}
+        declared = output_dtypes(proto, schema, types)
+        pairs = zip(proto.output, results, strict=False)
+        return [None if result is None else node.cast(node.as_tensor(result), declared[name]) for name, result in pairs]
 
     def _value(self, name: str, reader: str) -> Value:
         if name not in self._values:
             raise Refused(f"the model is malformed: {reader} reads {name!r}, which nothing before it defines.")
         return self._values[name]
 
-    def _tensor(self, value: Value) -> Value:
-        return as_tensor(self._builder, value) if isinstance(value, np.ndarray) else value
+    def _describe(self, value: Value) -> str:
+        if isinstance(value, Extents) or (isinstance(value, relax.Expr) and has_shape(value)):
+            return f"{dtype_of_value(value)}[{', '.join(map(self._relations.text, shape_of_value(value)))}]"
+        return "a sequence" if isinstance(value, tuple) else "?"
+
+
+def weights_of(graph: onnx.GraphProto) -> dict[str, Expr]:
+    if graph.sparse_initializer:
+        raise Refused(f"the weight {graph.sparse_initializer[0].values.name!r} is sparse. Save it as a dense tensor.")
+    return {tensor.name: _weight(tensor) for tensor in graph.initializer}
 
 
 def _weight(tensor: onnx.TensorProto) -> Expr:
@@ -125,12 +135,37 @@ def _weight(tensor: onnx.TensorProto) -> Expr:
         raise Refused(f"cannot read the weight {tensor.name!r}: {cause(error)}") from error
 
 
-def _attribute_value(attribute: onnx.AttributeProto) -> object:
-    value = onnx.helper.get_attribute_value(attribute)
-    return tuple(value) if isinstance(value, list) else value
+def _names_read(nodes: Sequence[onnx.NodeProto]) -> Iterable[str]:
+    for node in all_nodes(nodes):
+        yield from node.input
+        yield from (info.name for attribute in node.attribute for info in attribute.g.output)
 
 
-def _describe(value: Value) -> str:
-    if isinstance(value, np.ndarray):
-        return f"int64{list(value.shape)}"
-    return f"{dtype_of(value)}{dims_of(value)}" if isinstance(value, relax.Expr) and has_shape(value) else "?"
+def _settled(value: Value) -> Value:
+    """A tensor with no elements is a constant, so that no kernel is built for it."""
+    if not isinstance(value, relax.Expr) or is_constant(value):
+        return value
+    if not has_shape(value):
+        raise ValueError("the shape of its result cannot be found before the model runs")
+    shape = dims_of(value)
+    return as_constant(np.zeros(shape, dtype_of(value))) if is_static(shape) and not math.prod(shape) else value
+
+
+def _type_proto(value: Value) -> onnx.TypeProto:
+    if value is None:
+        return onnx.TypeProto()
+    if isinstance(value, tuple):
+        return onnx.helper.make_sequence_type_proto(_type_proto(value[0] if value else None))
+    code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype_of_value(value)))
+    return onnx.helper.make_tensor_type_proto(
+        code, [one if isinstance(one, int) else None for one in shape_of_value(value)]
+    )
+
+
+def _reason(error: Exception) -> str:
+    """An assertion's or a lookup's own text means nothing to one who has not read the code."""
+    if isinstance(error, KeyError):
+        return f"it lacks the attribute, or cannot take the value, {error}"
+    if isinstance(error, AssertionError | AttributeError | IndexError) or "Check failed" in str(error):
+        return "its inputs and attributes are not of a form that is supported"
+    return cause(error)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tcsched._errors import Refused, unknown
 from tcsched._model.manifest import Manifest, TensorInfo
+from tcsched._model.relations import check_relations
 from tcsched._model.serve.views import View, read_input, read_target
 
 
@@ -29,6 +30,8 @@ def read_inputs(manifest: Manifest, inputs: Mapping[str, Any]) -> list[View]:
         if not low <= size <= (high or size):
             limits = f"{low} to {high}" if high else f"{low} or more"
             raise Refused(f"the axis {axis} has size {size}, and the model is compiled for {limits}.")
+    if sizes:
+        check_relations(manifest, sizes)
     return views
 
 

@@ -1,5 +1,7 @@
 """Scaled dot-product attention, written out so that its two matmuls can reach tensor cores."""
 
+from typing import NamedTuple
+
 from tvm import relax
 
 from tcsched._graph.exprs import cast, dims_of, dtype_of, same_shape
@@ -8,9 +10,33 @@ from tcsched._tvm.aliases import Expr
 _LOWEST_FLOAT32 = -3.4028234663852886e38
 
 
+class AttentionSteps(NamedTuple):
+    """The scores after each step, for a model that gives one of them out, and the result."""
+
+    scaled: Expr
+    capped: Expr
+    masked: Expr
+    weights: Expr
+    result: Expr
+
+
 def attention(
     builder: relax.BlockBuilder, query: Expr, key: Expr, value: Expr, *, mask: Expr, causal: bool, scale: float | None
 ) -> Expr:
+    return attention_steps(builder, query, key, value, mask=mask, causal=causal, scale=scale).result
+
+
+def attention_steps(
+    builder: relax.BlockBuilder,
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    *,
+    mask: Expr,
+    causal: bool,
+    scale: float | None,
+    softcap: float = 0,
+) -> AttentionSteps:
     """The operands are [..., heads, length, width]. A mask is boolean (true attends), or is added to the scores.
 
     As in PyTorch's GPU kernels, the scores and the softmax are at least float32, and the weights that the softmax
@@ -22,7 +48,10 @@ def attention(
     *outer, rows, columns = range(key.ty.ndim)
     scores = relax.op.matmul(query, relax.op.permute_dims(key, [*outer, columns, rows]), out_dtype=wide)
     factor = dims_of(query)[-1] ** -0.5 if scale is None else scale
-    scores = emit(relax.op.multiply(scores, relax.const(factor, wide)))
+    scaled = scores = emit(relax.op.multiply(scores, relax.const(factor, wide)))
+    if softcap > 0:
+        scores = emit(relax.op.tanh(scores / relax.const(softcap, wide)) * relax.const(softcap, wide))
+    capped = scores
     barred = relax.const(float("-inf"), wide)
     if causal:
         queries, keys = (relax.op.arange(0, length, 1, "int64") for length in dims_of(scores)[-2:])
@@ -35,7 +64,7 @@ def attention(
         # A softmax of nothing but −∞ is NaN, so those scores are raised for it and their weights zeroed after.
         raised = relax.op.nn.softmax(relax.op.maximum(scores, relax.const(_LOWEST_FLOAT32, wide)), -1)
         weights = emit(relax.op.where(relax.op.equal(scores, barred), relax.const(0, wide), raised))
-    return emit(relax.op.matmul(cast(weights, dtype), value))
+    return AttentionSteps(scaled, capped, scores, weights, emit(relax.op.matmul(cast(weights, dtype), value)))
 
 
 def _with_heads_of(query: Expr, tensor: Expr) -> Expr:

@@ -5,16 +5,69 @@ arithmetic between `dequantize` and `quantize`, or an int32 GEMM of widened oper
 """
 
 import functools
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from tvm import relax
 
-from tcsched._frontend.onnx import operators
-from tcsched._frontend.onnx.node import Converter, Node, stock
+from tcsched._frontend.onnx.converters import elementwise, pooling, reductions, shapes, stock
+from tcsched._frontend.onnx.converters.convolution import WINDOW, convolve
+from tcsched._frontend.onnx.converters.matmul import gemm
+from tcsched._frontend.onnx.converters.slicing import part
+from tcsched._frontend.onnx.definitions import dtype_named
+from tcsched._frontend.onnx.node import Converter, Node, axis_of
+from tcsched._frontend.ops.tensors import like
 from tcsched._graph.exprs import as_constant, cast, dims_of, dtype_of, is_constant
 from tcsched._tvm.aliases import Expr
+
+_REAL = {
+    **elementwise.CONVERTERS,
+    **pooling.CONVERTERS,
+    **reductions.CONVERTERS,
+    **shapes.CONVERTERS,
+    **stock.CONVERTERS,
+}
+
+
+def _quantize_linear(node: Node) -> Expr:
+    x, scale, zero_point = map(node.tensor, range(3))
+    code = node.attributes.get("output_dtype")
+    dtype = dtype_of(zero_point) if zero_point is not None else dtype_named(code) if code else "uint8"
+    zero_point = relax.const(0, dtype) if zero_point is None else zero_point
+    if not node.attributes.get("block_size"):
+        return relax.op.quantize(x, scale, zero_point, _quantized_axis(node), dtype)
+    steps = node.cast(x, "float32") / _by_element(node, scale)
+    limits, shifted = np.iinfo(dtype), node.emit(relax.op.round(steps) + _by_element(node, zero_point))
+    return node.cast(
+        relax.op.minimum(relax.op.maximum(shifted, like(shifted, limits.min)), like(shifted, limits.max)), dtype
+    )
+
+
+def _dequantize_linear(node: Node) -> Expr:
+    x, scale, zero_point = map(node.tensor, range(3))
+    code = node.attributes.get("output_dtype")
+    dtype = dtype_named(code) if code else dtype_of(scale)
+    zero_point = relax.const(0, dtype_of(x)) if zero_point is None else zero_point
+    if not node.attributes.get("block_size"):
+        return relax.op.dequantize(x, scale, zero_point, _quantized_axis(node), dtype)
+    return node.cast((node.cast(x, "float32") - _by_element(node, zero_point)) * _by_element(node, scale), dtype)
+
+
+def _quantized_axis(node: Node) -> int:
+    """One scale for the whole tensor goes with any axis, even one that the tensor lacks."""
+    rank, axis = node.tensor(0).ty.ndim, node.attributes.get("axis", 1)
+    return 0 if rank <= 1 else axis_of(axis, rank)
+
+
+def _by_element(node: Node, by_block: Expr) -> Expr:
+    """A scale or a zero point for each block, in float32 and repeated along the block."""
+    by_block, axis = node.cast(by_block, "float32"), _quantized_axis(node)
+    if not by_block.ty.ndim:
+        return by_block
+    repeated = node.emit(relax.op.repeat(by_block, node.attributes["block_size"], axis))
+    return part(node, repeated, axis, 0, dims_of(node.tensor(0))[axis])
 
 
 def _dequantized(node: Node, first: int, axis: int = 0) -> Expr:
@@ -49,7 +102,7 @@ def _real_bias(node: Node, index: int) -> Expr:
 
 def _linear_conv(node: Node) -> Expr:
     operands = [_dequantized(node, 0, 1), _dequantized(node, 3, 0), _real_bias(node, 8)]
-    return _quantized(node, operators.windowed(node.as_op("Conv", operands)), 6)
+    return _quantized(node, convolve(node.as_op("Conv", operands)), 6)
 
 
 def _linear_matmul(node: Node) -> Expr:
@@ -60,7 +113,7 @@ def _gemm(node: Node) -> Expr:
     """onnxruntime's QGemm: `alpha` scales the bias too, and without an output scale the result is real."""
     weights = _dequantized(node, 3, 0 if node.attributes.get("transB") else 1)
     operands = [_dequantized(node, 0), weights, _real_bias(node, 6)]
-    real = operators.CONVERTERS["Gemm"](node.as_op("Gemm", operands, beta=node.attributes.get("alpha", 1.0)))
+    real = gemm(node.as_op("Gemm", operands, beta=node.attributes.get("alpha", 1.0)))
     return real if node.tensor(7) is None else _quantized(node, real, 7)
 
 
@@ -77,7 +130,7 @@ def _centred(node: Node, data: Expr, zero_point: Expr, axis: int) -> Expr:
 
 def _conv_integer(node: Node) -> Expr:
     x, w, x_zero, w_zero = map(node.tensor, range(4))
-    return operators.windowed(node.as_op("Conv", [_centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0)]))
+    return convolve(node.as_op("Conv", [_centred(node, x, x_zero, 1), _centred(node, w, w_zero, 0)]))
 
 
 def _int32_matmul(node: Node, a: Expr, b: Expr, a_zero: Expr, b_zero: Expr) -> Expr:
@@ -89,7 +142,7 @@ def _matmul_integer(node: Node) -> Expr:
 
 
 def _dynamic_quantize(node: Node) -> list[Expr]:
-    """TVM's converter divides by zero when every value is zero. onnxruntime then takes a scale of 1."""
+    """When every value is zero the scale is 1, as in onnxruntime."""
     data = node.tensor(0)
     zero, one, levels = (relax.const(number, "float32") for number in (0, 1, 255))
     reach = node.emit(_reach(data))
@@ -139,7 +192,7 @@ def _between_scales(op: str, operands: Sequence[int], scale_index: int, node: No
     if channels_last:
         last = inputs[0].ty.ndim - 1
         inputs = [node.emit(relax.op.permute_dims(inputs[0], [0, last, *range(1, last)]))]
-    real = node.emit(operators.CONVERTERS.get(op, stock)(node.as_op(op, inputs)))
+    real = node.emit(_REAL[op].convert(node.as_op(op, inputs)))
     if channels_last:
         real = relax.op.permute_dims(real, [0, *range(2, last + 1), 1])
     return _quantized(node, real, scale_index, operands[0])
@@ -161,27 +214,32 @@ def _where(node: Node) -> Expr:
     return _quantized(node, relax.op.where(node.tensor(0), _dequantized(node, 1), _dequantized(node, 4)), 7, like=1)
 
 
-_CONTRIB: dict[str, Converter] = {
-    "DequantizeLinear": stock,
-    "DynamicQuantizeMatMul": _dynamic_quantize_matmul,
-    "MatMulIntegerToFloat": _matmul_integer_to_float,
-    "QGemm": _gemm,
-    "QLinearConcat": _concat,
-    "QLinearSoftmax": _softmax,
-    "QLinearWhere": _where,
-    "QuantizeLinear": stock,
-    **{f"QLinear{op}": functools.partial(_between_scales, op, (0, 3), 6) for op in ("Add", "Mul")},
-    **{
-        f"QLinear{op}": functools.partial(_between_scales, op, (0,), 3)
-        for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid")
-    },
+def _around(op: str, operands: Sequence[int], scale_index: int, attributes: str = "") -> Converter:
+    convert = functools.partial(_between_scales, op, operands, scale_index)
+    return Converter(convert, f"{_REAL[op].attributes} {attributes}", range(scale_index + 2))
+
+
+_CONTRIB = {
+    "DequantizeLinear": Converter(_dequantize_linear, "axis", range(3)),
+    "DynamicQuantizeMatMul": Converter(_dynamic_quantize_matmul, inputs=range(5)),
+    "MatMulIntegerToFloat": Converter(_matmul_integer_to_float, inputs=range(7)),
+    "QGemm": Converter(_gemm, "alpha transA transB", range(9)),
+    "QLinearConcat": Converter(_concat, "axis", range(sys.maxsize)),
+    "QLinearSoftmax": Converter(_softmax, "axis opset", range(5)),
+    "QLinearWhere": Converter(_where, inputs=range(9)),
+    "QuantizeLinear": Converter(_quantize_linear, "axis", range(3)),
+    **{f"QLinear{op}": _around(op, (0, 3), 6) for op in ("Add", "Mul")},
+    **{f"QLinear{op}": _around(op, (0,), 3, "channels_last") for op in ("AveragePool", "GlobalAveragePool")},
+    **{f"QLinear{op}": _around(op, (0,), 3) for op in ("LeakyRelu", "Sigmoid")},
 }
 
-CONVERTERS: dict[str, Converter] = {
-    "ConvInteger": _conv_integer,
-    "DynamicQuantizeLinear": _dynamic_quantize,
-    "MatMulInteger": _matmul_integer,
-    "QLinearConv": _linear_conv,
-    "QLinearMatMul": _linear_matmul,
+CONVERTERS = {
+    "ConvInteger": Converter(_conv_integer, f"{WINDOW} group"),
+    "DequantizeLinear": Converter(_dequantize_linear, "axis block_size output_dtype"),
+    "DynamicQuantizeLinear": Converter(_dynamic_quantize),
+    "MatMulInteger": Converter(_matmul_integer),
+    "QLinearConv": Converter(_linear_conv, f"{WINDOW} group"),
+    "QLinearMatMul": Converter(_linear_matmul),
+    "QuantizeLinear": Converter(_quantize_linear, "axis block_size output_dtype"),
     **{f"com.microsoft.{op}": converter for op, converter in _CONTRIB.items()},
 }

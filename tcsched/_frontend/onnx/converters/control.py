@@ -1,0 +1,86 @@
+"""Branches and loops. A compiled model is one straight run of kernels, so loops are unrolled."""
+
+import numpy as np
+from tvm.relax import op
+
+from tcsched._frontend.onnx.converters.sequences import stack, unstack
+from tcsched._frontend.onnx.converters.shapes import reshape
+from tcsched._frontend.onnx.extents import Value, from_extents
+from tcsched._frontend.onnx.node import Converter, Node
+from tcsched._graph.exprs import as_constant, dims_of, is_constant, same_shape
+from tcsched._tvm.aliases import Dim
+
+_MOST_STEPS = 1024
+
+
+def require_few_steps(count: Dim) -> None:
+    if not isinstance(count, int):
+        raise ValueError("it is unrolled, so its number of steps must be fixed")
+    if count > _MOST_STEPS:
+        raise ValueError(f"it is unrolled, and has more than {_MOST_STEPS} steps")
+
+
+def _branch(node: Node) -> list[Value]:
+    """A condition on shapes is settled now. For one on data, both branches run and `where` picks."""
+    branches = [node.attributes[key] for key in ("then_branch", "else_branch")]
+    if (known := node.array(0)) is not None:
+        return node.walk(branches[not known.item()], [])
+    with node.relations.unchanged():
+        pairs = list(zip(*(map(node.as_tensor, node.walk(branch, [])) for branch in branches), strict=True))
+    if not all(same_shape(dims_of(one), dims_of(other)) for one, other in pairs):
+        raise ValueError("its condition is not known while importing, and its branches give different shapes")
+    return [op.where(reshape(node, node.tensor(0), []), *pair) for pair in pairs]
+
+
+def _loop(node: Node) -> list[Value]:
+    (limit,), carried = node.argument("M", 0) or [None], node.inputs[2:]
+    if limit is not None and node.value(1) is None:
+        require_few_steps(limit)
+    condition, steps = as_constant(np.array(True)) if node.value(1) is None else node.inputs[1], []
+    while not (isinstance(limit, int) and len(steps) >= limit):
+        if node.value(1) is not None and not is_constant(condition):
+            raise ValueError("it is unrolled, so its condition must not depend on the model's data")
+        if node.value(1) is not None and not condition.value.numpy().item():
+            break
+        require_few_steps(len(steps) + 1 if limit is None or isinstance(limit, int) else limit)
+        condition, *results = node.walk(node.attributes["body"], [from_extents(len(steps)), condition, *carried])
+        carried = results[: len(carried)]
+        steps.append(results[len(carried) :])
+    return [*carried, *(stack(node, list(values), 0) for values in zip(*steps, strict=True))]
+
+
+def _scan(node: Node) -> list[Value]:
+    if node.opset < 9:
+        raise ValueError("it has a batch axis before opset 9, which is not supported")
+    states = node.inputs[: -node.attributes["num_scan_inputs"]]
+
+    def setting(key: str, index: int) -> int:
+        return node.attributes[key][index] if key in node.attributes else 0
+
+    def ordered(values: list[Value], key: str, index: int) -> list[Value]:
+        return values[::-1] if setting(key, index) else values
+
+    rows = []
+    for index, value in enumerate(node.inputs[len(states) :]):
+        axis = setting("scan_input_axes", index)
+        require_few_steps(dims_of(node.as_tensor(value))[axis])
+        rows.append(ordered(unstack(node, value, axis), "scan_input_directions", index))
+    steps = []
+    for elements in zip(*rows, strict=True):
+        results = node.walk(node.attributes["body"], [*states, *elements])
+        states = results[: len(states)]
+        steps.append(results[len(states) :])
+    stacked = [
+        stack(node, ordered(list(values), "scan_output_directions", index), setting("scan_output_axes", index))
+        for index, values in enumerate(zip(*steps, strict=True))
+    ]
+    return [*states, *stacked]
+
+
+CONVERTERS = {
+    "If": Converter(_branch, "then_branch else_branch"),
+    "Loop": Converter(_loop, "body"),
+    "Scan": Converter(
+        _scan, "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions"
+    ),
+}

@@ -1,0 +1,227 @@
+"""Arithmetic, comparisons, casts and activations."""
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+from tvm import tirx
+from tvm.relax import op
+
+from tcsched._frontend.onnx.arithmetic import truncated
+from tcsched._frontend.onnx.converters.shapes import reshape
+from tcsched._frontend.onnx.definitions import dtype_named
+from tcsched._frontend.onnx.extents import Extents, Value, dtype_of_value, each, from_extents, moved
+from tcsched._frontend.onnx.node import Convert, Converter, Node, in_float32
+from tcsched._frontend.ops import arithmetic
+from tcsched._frontend.ops.compute import compute
+from tcsched._frontend.ops.tensors import expanded, like, wide_dtype, widened
+from tcsched._graph.exprs import dims_of, dtype_of, is_constant, is_float
+from tcsched._tvm.aliases import Expr
+
+
+def _pairwise(function: Callable[[Expr, Expr], Expr]) -> Convert:
+    return lambda node: functools.reduce(function, node.broadcastable(*node.tensors()))
+
+
+def _sum(node: Node) -> Value:
+    add = _pairwise(op.add)
+    return (in_float32(add) if len(node.inputs) > 2 else add)(node)
+
+
+@in_float32
+def _mean(node: Node) -> Expr:
+    total = node.emit(_pairwise(op.add)(node))
+    return total / like(total, len(node.inputs))
+
+
+def _divide(node: Node) -> Expr:
+    a, b = node.broadcastable(*node.tensors())
+    if not is_float(dtype_of(b)) and (divisor := node.array(1)) is not None and not divisor.all():
+        raise ValueError("it divides an integer by zero")
+    return op.divide(a, b)
+
+
+def _modulo(node: Node) -> Expr:
+    function = arithmetic.fmod if node.attributes["fmod"] else arithmetic.remainder
+    return function(node.builder, *node.broadcastable(*node.tensors()))
+
+
+def _power(node: Node) -> Expr:
+    """The exponent may have another dtype than the base. Squares and cubes keep a form that later passes know."""
+    (base, exponent), number = node.broadcastable(*node.tensors()), node.array(1)
+    dtype = dtype_of(base)
+    if is_float(dtype) and number is not None and number.size == 1 and number.ndim <= base.ty.ndim:
+        if number.item() in (2, 3):
+            return op.power(base, like(base, number.item()))
+        if number.item() == 1:
+            return base
+    if is_float(dtype) or not is_float(dtype_of(exponent)):
+        wide = wide_dtype(dtype) if is_float(dtype) else "int64"
+        return node.cast(arithmetic.power(node.builder, node.cast(base, wide), node.cast(exponent, wide)), dtype)
+    real = arithmetic.power(node.builder, node.cast(base, "float64"), node.cast(exponent, "float64"))
+    # CUDA's pow may fall one ulp short of a whole number, and the cast truncates.
+    return op.astype(real * like(real, 1 + 2**-51), dtype)
+
+
+def _shift(node: Node) -> Expr:
+    """A shift by the dtype's width or more, or by less than nothing, moves every bit out."""
+    x, count = node.broadcastable(*node.tensors())
+    zero, last = like(x, 0), like(x, np.iinfo(dtype_of(x)).bits - 1)
+    within = node.emit(op.bitwise_and(count, last))
+    if {"LEFT": True, "RIGHT": False}[node.attributes["direction"]]:
+        return op.where(op.equal(within, count), op.left_shift(x, within), zero)
+    sign = zero if dtype_of(x).startswith("u") else op.right_shift(x, last)
+    return op.where(op.equal(within, count), op.right_shift(x, within), sign)
+
+
+def cast_to(node: Node, value: Value, dtype: str) -> Value:
+    source = dtype_of_value(value)
+    if source == dtype:
+        return value
+    if isinstance(value, Extents) and dtype in ("float32", "float64"):
+        return Extents(value.values, dtype, value.divisor)
+    if isinstance(value, Extents) and dtype in ("int32", "int64"):
+        whole = each(lambda number: truncated(node, tirx.IntImm("int64", 0) + number, value.divisor), value.values)
+        return from_extents(whole, dtype)
+    if is_constant(value) and not dtype.startswith("float8"):
+        with np.errstate(all="ignore"):
+            return moved(value, lambda array: array.astype(dtype))
+    x = node.as_tensor(value)
+    if is_float(source) and "int" in dtype and dtype != "uint64":
+        # The standard leaves a float that does not fit undefined. onnxruntime's wraps round, and CUDA's saturates.
+        x = node.cast(widened(node.builder, x), "int64" if dtype.endswith(("32", "64")) else "int32")
+    return node.cast(x, dtype)
+
+
+def _bit_cast(node: Node) -> Expr:
+    x, dtype = node.tensor(0), dtype_named(node.attributes["to"])
+    if np.dtype(dtype).itemsize != np.dtype(dtype_of(x)).itemsize:
+        raise ValueError(f"{dtype} has another width")
+    if "bool" in (dtype, dtype_of(x)):
+        return node.cast(x, dtype)
+    return compute(node.builder, "bit_cast", dims_of(x), lambda index, x: tirx.reinterpret(dtype, x(*index)), x)
+
+
+def _absolute(node: Node) -> Expr:
+    x = node.tensor(0)
+    return x if dtype_of(x).startswith("u") else op.abs(x)
+
+
+@in_float32
+def _sign(node: Node) -> Expr:
+    x = node.tensor(0)
+    positive = op.where(op.greater(x, like(x, 0)), like(x, 1), x)  # which leaves 0 and NaN
+    return positive if dtype_of(x).startswith("u") else op.where(op.less(x, like(x, 0)), like(x, -1), positive)
+
+
+@in_float32
+def _is_infinite(node: Node) -> Expr:
+    x, ends = node.tensor(0), {"detect_negative": -math.inf, "detect_positive": math.inf}
+    tests = [op.equal(x, like(x, end)) for key, end in ends.items() if node.attributes[key]]
+    never = op.astype(like(x, 0), "bool")
+    return functools.reduce(op.logical_or, tests) if tests else expanded(node.builder, never, dims_of(x))
+
+
+def _clip(node: Node) -> Expr:
+    """Where the bounds cross, the upper one wins. A constant bound of NaN is none."""
+    x = node.tensor(0)
+    for index, (key, function) in enumerate((("min", op.maximum), ("max", op.minimum)), 1):
+        bound = like(x, node.attributes[key]) if key in node.attributes else node.tensor(index)
+        if bound is not None and not (is_constant(bound) and np.isnan(bound.value.numpy()).all()):
+            x = node.emit(function(x, reshape(node, bound, [])))
+    return x
+
+
+def _exponential_unit(node: Node, x: Expr) -> Expr:
+    below = like(x, node.attributes["alpha"]) * arithmetic.expm1(node.builder, x)
+    return op.where(op.less(x, like(x, 0)), below, x)
+
+
+def _hard_sigmoid(x: Expr, alpha: float, beta: float) -> Expr:
+    return op.minimum(op.maximum(x * like(x, alpha) + like(x, beta), like(x, 0)), like(x, 1))
+
+
+def _activation(function: Callable[[Node, Expr], Expr], attributes: str = "") -> Converter:
+    return Converter(in_float32(lambda node: function(node, node.tensor(0))), attributes)
+
+
+def _parametric_relu(node: Node) -> Expr:
+    x, slope = node.broadcastable(*node.tensors())
+    return op.where(op.less(x, like(x, 0)), x * slope, x)
+
+
+def _gelu(function: Callable[[Expr], Expr]) -> Converter:
+    """onnxruntime's, which may add a bias first. The sum stays in the model's dtype, so that it joins a GEMM."""
+
+    def convert(node: Node) -> Expr:
+        x, bias = node.tensor(0), node.tensor(1)
+        return function(x if bias is None else x + bias)
+
+    return Converter(convert, inputs=(0, 1))
+
+
+@in_float32
+def _quick_gelu(node: Node) -> Expr:
+    x, alpha = node.tensor(0), node.attributes["alpha"]
+    return op.nn.silu(x) if alpha == 1 else x * op.sigmoid(x * like(x, alpha))
+
+
+@in_float32
+def _bias_split_gelu(node: Node) -> Expr:
+    halves = node.builder.emit(op.split(node.tensor(0) + node.tensor(1), 2, -1))
+    return halves[0] * op.nn.gelu(halves[1])
+
+
+_PAIRWISE = {
+    "Add": op.add,
+    "And": op.logical_and,
+    "BitwiseAnd": op.bitwise_and,
+    "BitwiseOr": op.bitwise_or,
+    "BitwiseXor": op.bitwise_xor,
+    "Equal": op.equal,
+    "Greater": op.greater,
+    "GreaterOrEqual": op.greater_equal,
+    "Less": op.less,
+    "LessOrEqual": op.less_equal,
+    "Max": op.maximum,
+    "Min": op.minimum,
+    "Mul": op.multiply,
+    "Or": op.logical_or,
+    "Sub": op.subtract,
+    "Xor": op.logical_xor,
+}
+
+CONVERTERS = {
+    **{name: Converter(_pairwise(function)) for name, function in _PAIRWISE.items()},
+    "Abs": Converter(_absolute),
+    "BitCast": Converter(_bit_cast, "to"),
+    "BitShift": Converter(_shift, "direction"),
+    "Cast": Converter(lambda node: cast_to(node, node.inputs[0], dtype_named(node.attributes["to"])), "to"),
+    "CastLike": Converter(lambda node: cast_to(node, node.inputs[0], dtype_of_value(node.inputs[1]))),
+    "Clip": Converter(_clip, "min max"),
+    "Div": Converter(_divide),
+    "Elu": _activation(_exponential_unit, "alpha"),
+    "Expm1": _activation(lambda node, x: arithmetic.expm1(node.builder, x)),
+    "HardSigmoid": _activation(lambda node, x: _hard_sigmoid(x, **node.attributes), "alpha beta"),
+    "HardSwish": _activation(lambda _, x: x * _hard_sigmoid(x, 1 / 6, 0.5)),
+    "IsInf": Converter(_is_infinite, "detect_negative detect_positive"),
+    "Log1p": _activation(lambda node, x: arithmetic.log1p(node.builder, x)),
+    "Mean": Converter(_mean),
+    "Mod": Converter(_modulo, "fmod"),
+    "PRelu": Converter(_parametric_relu),
+    "Pow": Converter(_power),
+    "Selu": _activation(lambda node, x: _exponential_unit(node, x) * like(x, node.attributes["gamma"]), "alpha gamma"),
+    "Sign": Converter(_sign),
+    "Softplus": _activation(
+        lambda node, x: op.nn.relu(x) + arithmetic.log1p(node.builder, node.emit(op.exp(-op.abs(x))))
+    ),
+    "Sum": Converter(_sum),
+    "Where": Converter(lambda node: op.where(*node.broadcastable(*node.tensors()))),
+    "com.microsoft.BiasAdd": Converter(_sum, inputs=range(3)),
+    "com.microsoft.BiasGelu": _gelu(op.nn.gelu),
+    "com.microsoft.BiasSplitGelu": Converter(_bias_split_gelu, inputs=(0, 1)),
+    "com.microsoft.FastGelu": _gelu(op.nn.gelu_tanh),
+    "com.microsoft.Gelu": _gelu(op.nn.gelu),
+    "com.microsoft.QuickGelu": Converter(_quick_gelu, "alpha", inputs=(0,), defaults={"alpha": 1.702}),
+}

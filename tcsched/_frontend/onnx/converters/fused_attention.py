@@ -1,0 +1,170 @@
+"""The attention operators that onnxruntime's optimizer and model builder write."""
+
+from tvm import relax, te, tirx
+from tvm.relax import op
+
+from tcsched._frontend.onnx.converters.attention import (
+    after_past,
+    attend,
+    by_sequence,
+    join_heads,
+    key_positions,
+    rotated,
+    rows_at,
+    split_heads,
+)
+from tcsched._frontend.onnx.converters.matmul import matmul
+from tcsched._frontend.onnx.converters.sequences import stack, unstack
+from tcsched._frontend.onnx.converters.shapes import reshape
+from tcsched._frontend.onnx.converters.slicing import split
+from tcsched._frontend.onnx.extents import from_extents
+from tcsched._frontend.onnx.node import Converter, Node
+from tcsched._frontend.ops.compute import as_index, clamped, compute
+from tcsched._frontend.ops.norms import rms_norm
+from tcsched._frontend.ops.tensors import like, positions
+from tcsched._frontend.values import same_extent
+from tcsched._graph.exprs import dims_of, is_one, size_of
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
+
+
+def _padding_bias(node: Node, mask: Expr | None, key: Expr) -> Expr | None:
+    """onnxruntime adds a large negative number to the scores of padding, rather than hiding it."""
+    if mask is None:
+        return None
+    shape, batch = dims_of(mask), dims_of(key)[0]
+    if len(shape) == 1 and same_extent(shape[0], 2 * batch):
+        ends, starts = (by_sequence(node, each) for each in split(node, mask, 0, [batch, batch]))
+        places = key_positions(node, key)
+        is_token = op.logical_and(op.less(places, ends), op.greater_equal(places, starts))
+    elif len(shape) == 1:
+        is_token = op.less(key_positions(node, key), by_sequence(node, node.fitted(mask, [batch])))
+    elif len(shape) == 2 and is_one(shape[1]):
+        return None  # it is the same for every key
+    elif len(shape) <= 3:
+        mask = reshape(node, mask, [shape[0], *[1] * (4 - len(shape)), *shape[1:]])
+        is_token = op.greater(mask, like(mask, 0))
+    else:
+        raise ValueError("its mask has four axes")
+    return op.where(is_token, relax.const(0, "float32"), relax.const(node.attributes["mask_filter_value"], "float32"))
+
+
+def _masked_attention(node: Node, query: Expr, key: Expr, value: Expr, mask: Expr, bias: Expr, past: Expr) -> Expr:
+    first, ahead = 0 if past is None else dims_of(past)[2], 0 if node.attributes["unidirectional"] else -1
+    if not ahead:
+        key = node.fitted(key, [*dims_of(key)[:2], first + dims_of(query)[2], dims_of(key)[3]])
+    steps = attend(node, query, key, value, [_padding_bias(node, mask, key), bias], first=first, ahead=ahead)
+    return join_heads(node, node.emit(steps.result))
+
+
+def _projected_attention(node: Node) -> list[Expr | None]:
+    x, weights, bias, mask, past, score_bias = map(node.tensor, range(6))
+    projected = matmul(node, x, weights)
+    projected = projected if bias is None else node.emit(projected + bias)
+    widths = node.attributes.get("qkv_hidden_sizes") or [dims_of(weights)[1] // 3] * 3
+    query, key, value = (
+        split_heads(node, each, node.attributes["num_heads"]) for each in split(node, projected, 2, widths)
+    )
+    past_key, past_value = (None, None) if past is None else unstack(node, past, 0)
+    key, value = after_past(node, past_key, key), after_past(node, past_value, value)
+    result = _masked_attention(node, query, key, value, mask, score_bias, past_key)
+    return [result, stack(node, [key, value], 0) if node.uses(1) else None]
+
+
+def _multi_head_attention(node: Node) -> list[Expr]:
+    *given, bias, mask, score_bias, past_key, past_value = map(node.tensor, range(8))
+    heads, operands = node.attributes["num_heads"], []
+    for x in given:
+        if x is not None and x.ty.ndim == 5:  # several operands, packed as [batch, length, heads, operand, width]
+            operands += [reshape(node, each, [*dims_of(x)[:2], heads * dims_of(x)[4]]) for each in unstack(node, x, 3)]
+        elif x is not None:
+            operands.append(x)
+    widths = [dims_of(x)[-1] * (heads if x.ty.ndim == 4 else 1) for x in operands]
+    biases = [None] * 3 if bias is None else split(node, bias, 0, widths)
+    # Keys and values that are split into heads already have been projected before, with their biases.
+    query, key, value = (
+        x if x.ty.ndim == 4 else split_heads(node, x if own is None else node.emit(x + own), heads)
+        for x, own in zip(operands, biases, strict=True)
+    )
+    key, value = after_past(node, past_key, key), after_past(node, past_value, value)
+    return [_masked_attention(node, query, key, value, mask, score_bias, past_key), key, value]
+
+
+def _group_query_attention(node: Node) -> list[Expr]:
+    """Each sequence has a length of its own, and the cache may have room to spare, so both come from `seqlens_k`."""
+    query, key, value, past_key, past_value, last, _, cosines, sines, places, bias = map(node.tensor, range(11))
+    attributes = node.attributes
+    heads = [attributes[name] for name in ("num_heads", "kv_num_heads", "kv_num_heads")]
+    operands = [query, key, value]
+    if key is None:
+        operands = split(node, query, 2, [dims_of(query)[2] // sum(heads) * count for count in heads])
+    query, key, value = (split_heads(node, *pair) for pair in zip(operands, heads, strict=True))
+    if node.value(14) is not None:
+        query, key = (
+            rms_norm(node.builder, x, -1, node.tensor(index), attributes.get(name, attributes["qk_norm_epsilon"]))
+            for x, index, name in ((query, 14, "q_norm_epsilon"), (key, 15, "k_norm_epsilon"))
+        )
+    (batch, _, length, _), (total,) = dims_of(query), node.extents(6)
+    ends = by_sequence(node, node.fitted(reshape(node, last, [size_of(dims_of(last))]), [batch]))
+    ends = node.emit(ends + like(ends, 1))
+    # A first prompt is padded at its end, so it begins at 0 however short it is.
+    first = node.emit(op.maximum(ends - node.as_tensor(from_extents(length)), like(ends, 0)))
+    if attributes["do_rotary"]:
+        counted = positions(node.builder, [1, length], 1) + reshape(node, first, [batch, 1])
+        tables = rows_at(node, [cosines, sines], counted if places is None else places)
+        query, key = (
+            rotated(node, x, *tables, interleaved=bool(attributes["rotary_interleaved"])) for x in (query, key)
+        )
+    if past_key is not None:
+        total = node.relations.simplified(te.max(as_index(total), as_index(dims_of(past_key)[2])))
+    key, value = _present(node, past_key, key, first, total), _present(node, past_value, value, first, total)
+    window, masks = attributes["local_window_size"], [op.less(key_positions(node, key), ends), bias]
+    behind, ahead = window - 1 if window > 0 else -1, 0 if attributes["causal"] else -1
+    steps = attend(node, query, key, value, masks, first=first, behind=behind, ahead=ahead)
+    return [join_heads(node, node.emit(steps.result)), key, value]
+
+
+def _present(node: Node, past: Expr | None, new: Expr, first: Expr, total: Dim) -> Expr:
+    """The cache up to each sequence's `first`, then the new keys or values, then zeros."""
+    batch, heads, length, width = dims_of(new)
+    kept = 0 if past is None else dims_of(past)[2]
+    caches = [] if same_extent(kept, 0) else [node.fitted(past, [batch, heads, kept, width])]
+
+    def element(index: list[PrimExpr], new: Tensor, first: Tensor, *caches: Tensor) -> PrimExpr:
+        offset, zero = index[2] - first(index[0], 0, 0, 0), tirx.const(0, new.dtype)
+        fresh = tirx.Select(
+            tirx.all(offset >= 0, offset < length), new(*index[:2], clamped(offset, length), index[3]), zero
+        )
+        return (
+            tirx.if_then_else(offset < 0, caches[0](*index[:2], clamped(index[2], kept), index[3]), fresh)
+            if caches
+            else fresh
+        )
+
+    return compute(node.builder, "kv_cache", [batch, heads, total, width], element, new, first, *caches)
+
+
+_MASKED = "mask_filter_value num_heads scale unidirectional"
+_MASKED_DEFAULTS = {"mask_filter_value": -10000.0, "unidirectional": 0}
+
+CONVERTERS = {
+    "com.microsoft.Attention": Converter(
+        _projected_attention,
+        f"{_MASKED} qkv_hidden_sizes rotary_embedding_dim",
+        range(6),
+        {**_MASKED_DEFAULTS, "do_rotary": 0, "past_present_share_buffer": 0},
+    ),
+    "com.microsoft.GroupQueryAttention": Converter(
+        _group_query_attention,
+        "causal do_rotary k_norm_epsilon kv_num_heads local_window_size num_heads q_norm_epsilon qk_norm_epsilon "
+        "rotary_interleaved scale softcap",
+        (*range(11), 14, 15),
+        {
+            **dict.fromkeys(
+                ("do_rotary", "qk_output", "rotary_interleaved", "sliding_window_cache", "smooth_softmax"), 0
+            ),
+            **dict.fromkeys(("k_quant_type", "v_quant_type"), "NONE"),
+            **{"causal": 1, "local_window_size": -1, "qk_norm_epsilon": 1e-6},
+        },
+    ),
+    "com.microsoft.MultiHeadAttention": Converter(_multi_head_attention, _MASKED, range(8), _MASKED_DEFAULTS),
+}

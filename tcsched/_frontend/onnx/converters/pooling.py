@@ -1,0 +1,98 @@
+"""Pooling."""
+
+import functools
+from collections.abc import Callable
+
+from tvm.relax import op
+
+from tcsched._frontend.onnx.converters.convolution import WINDOW, padding, per_axis, spans
+from tcsched._frontend.onnx.converters.shapes import reshape
+from tcsched._frontend.onnx.node import Converter, Node, in_float32
+from tcsched._frontend.ops import arithmetic, pooling
+from tcsched._frontend.ops.compute import compute
+from tcsched._frontend.ops.indexing import scatter_elements
+from tcsched._frontend.ops.reductions import reduce
+from tcsched._frontend.ops.tensors import expanded, like
+from tcsched._graph.exprs import dims_of, simplified, size_of
+from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
+
+
+def _windows(node: Node) -> list[pooling.Window]:
+    image, kernel = dims_of(node.tensor(0))[2:], node.attributes["kernel_shape"]
+    strides, dilations = (per_axis(node, key, len(image)) for key in ("strides", "dilations"))
+    windows = []
+    for extent, taps, span, stride, (before, after), dilation in zip(
+        image, kernel, spans(node, kernel), strides, padding(node, image, kernel), dilations, strict=True
+    ):
+        last = (extent + before + after - span) // stride
+        if node.attributes.get("ceil_mode"):
+            # A window that would start in the padding at the end is left out.
+            last = (
+                extent + before + min(after - span + stride - 1, -1) if isinstance(after, int) else extent - 1
+            ) // stride
+        if isinstance(last, int) and last < 0:
+            raise ValueError("its kernel is larger than its padded input")
+        windows.append(pooling.Window(simplified(last + 1), taps, stride, before, after, dilation))
+    return windows
+
+
+def _max_pool(node: Node) -> list[Expr]:
+    x, windows = node.tensor(0), _windows(node)
+    result = pooling.max_pool(node.builder, x, windows)
+    if not node.uses(1):
+        return [result]
+    _, channels, *image = dims_of(x)
+
+    def in_whole_tensor(index: list[PrimExpr], offsets: Tensor) -> PrimExpr:
+        offset = offsets(*index)
+        if node.attributes.get("storage_order"):
+            along = [offset // size_of(image[axis + 1 :]) % extent for axis, extent in enumerate(image)]
+            offset = sum(at * size_of(image[:axis]) for axis, at in enumerate(along))
+        return (index[0] * channels + index[1]) * size_of(image) + offset
+
+    offsets = pooling.max_pool_indices(node.builder, x, result, windows)
+    return [result, compute(node.builder, "pool_offsets", dims_of(result), in_whole_tensor, offsets)]
+
+
+def average_pool(node: Node) -> Expr:
+    return pooling.average_pool(
+        node.builder, node.tensor(0), _windows(node), bool(node.attributes["count_include_pad"])
+    )
+
+
+def global_pool(kind: str, node: Node, x: Expr | None = None) -> Expr:
+    x = node.tensor(0) if x is None else x
+    return reduce(node.builder, kind, x, range(2, x.ty.ndim), keep=True)
+
+
+def _lp(add_up: Callable[[Node, Expr], Expr], attributes: str) -> Converter:
+    @in_float32
+    def convert(node: Node) -> Expr:
+        x, p = node.tensor(0), node.attributes["p"]
+        total = add_up(node, arithmetic.power(node.builder, node.emit(op.abs(x)), like(x, p)))
+        return arithmetic.power(node.builder, total, like(x, 1 / p))
+
+    return Converter(convert, attributes)
+
+
+def _max_unpool(node: Node) -> Expr:
+    x, indices, kernel = node.tensor(0), node.tensor(1), node.attributes["kernel_shape"]
+    shape, rank = dims_of(x), len(kernel)
+    pads = per_axis(node, "pads", 2 * rank, 0)
+    for axis, (taps, stride) in enumerate(zip(kernel, per_axis(node, "strides", rank), strict=True)):
+        shape[axis + 2] = simplified((shape[axis + 2] - 1) * stride + taps - pads[axis] - pads[axis + rank])
+    shape = shape if node.value(2) is None else node.extents(2)
+    zeros = expanded(node.builder, like(x, 0), [size_of(shape)])
+    indices, x = (reshape(node, each, [size_of(dims_of(x))]) for each in (indices, x))
+    return reshape(node, scatter_elements(node.builder, zeros, indices, x, 0), shape)
+
+
+CONVERTERS = {
+    "AveragePool": Converter(average_pool, f"{WINDOW} ceil_mode count_include_pad"),
+    "GlobalAveragePool": Converter(functools.partial(global_pool, "mean")),
+    "GlobalLpPool": _lp(functools.partial(global_pool, "sum"), "p"),
+    "GlobalMaxPool": Converter(functools.partial(global_pool, "max")),
+    "LpPool": _lp(lambda node, x: pooling.sum_pool(node.builder, x, _windows(node)), f"{WINDOW} ceil_mode p"),
+    "MaxPool": Converter(_max_pool, f"{WINDOW} ceil_mode storage_order"),
+    "MaxUnpool": Converter(_max_unpool, "kernel_shape pads strides"),
+}

@@ -1,0 +1,115 @@
+"""Operators that make a tensor, or a pattern in one."""
+
+import math
+
+import numpy as np
+import onnx
+from tvm.relax import op
+
+from tcsched._frontend.onnx.converters.elementwise import cast_to
+from tcsched._frontend.onnx.converters.shapes import reshape
+from tcsched._frontend.onnx.definitions import dtype_named
+from tcsched._frontend.onnx.extents import MOST_ELEMENTS, Value, dtype_of_value, from_extents
+from tcsched._frontend.onnx.node import Converter, Node, axis_of, in_float32
+from tcsched._frontend.ops.tensors import expanded, like, positions
+from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_float, is_static, simplified
+from tcsched._tvm.aliases import Dim, Expr
+
+_CONSTANT_DTYPES = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+
+
+def _constant(node: Node) -> Expr:
+    ((key, value),) = node.attributes.items()
+    return as_constant(onnx.numpy_helper.to_array(value) if key == "value" else np.array(value, _CONSTANT_DTYPES[key]))
+
+
+def _constant_of_shape(node: Node) -> Expr:
+    shape, given = node.extents(0), node.attributes.get("value")
+    value = np.zeros((), np.float32) if given is None else onnx.numpy_helper.to_array(given).reshape(())
+    if is_static(shape) and math.prod(shape) <= MOST_ELEMENTS:
+        return as_constant(np.full(shape, value))
+    return expanded(node.builder, as_constant(value), shape)
+
+
+@in_float32
+def _range(node: Node) -> Expr:
+    dtype = dtype_of_value(node.inputs[0])
+    if all(map(is_constant, node.inputs)):
+        first, end, delta = (value.value.numpy().reshape(()) for value in node.inputs)
+        if not delta:
+            raise ValueError("its step is 0")
+        count = (
+            math.ceil(float(end - first) / float(delta))
+            if is_float(dtype)
+            else -((int(first) - int(end)) // int(delta))
+        )
+        return as_constant(np.arange(max(count, 0)).astype(dtype) * delta + first)
+    bounds = [_whole_number(node, index) for index in range(3)]
+    start, limit, step = bounds
+    if any(bound is None for bound in bounds) or not isinstance(step, int) or not step:
+        return _range_of_data(node, dtype)
+    count = simplified(
+        (node.relations.at_least_zero(limit - start if step > 0 else start - limit) + abs(step) - 1) // abs(step)
+    )
+    if step == 1:
+        return node.cast(op.arange(start, simplified(start + count), 1, "int64"), dtype)
+    offsets = node.emit(op.arange(0, count, 1, "int64"))
+    return node.cast(offsets * like(offsets, step), dtype) + reshape(node, node.tensor(0), [])
+
+
+def _whole_number(node: Node, index: int) -> Dim | None:
+    array, found = node.array(index), node.integers(index)
+    return None if found is None or (array is not None and array.item() != found[0]) else found[0]
+
+
+def _range_of_data(node: Node, dtype: str) -> Expr:
+    start, limit, step = (reshape(node, x, []) for x in node.tensors())
+    if is_float(dtype):
+        count = op.ceil(node.cast(limit - start, "float64") / node.cast(step, "float64"))
+    else:
+        count = -op.floor_divide(node.cast(start, "int64") - node.cast(limit, "int64"), node.cast(step, "int64"))
+    count = node.cast(count, "int64")
+    (length,) = node.read_back(op.maximum(count, like(count, 0)))
+    return node.cast(op.arange(0, length, 1, "int64"), dtype) * step + start
+
+
+def _diagonals(node: Node, shape: list[Dim]) -> Expr:
+    """For each element of a matrix, how far it is above the main diagonal."""
+    return node.emit(positions(node.builder, shape[-2:], 1) - positions(node.builder, shape[-2:], 0))
+
+
+def _eye(node: Node) -> Expr:
+    x, code = node.tensor(0), node.attributes.get("dtype")
+    diagonals = _diagonals(node, dims_of(x))
+    return node.cast(
+        op.equal(diagonals, like(diagonals, node.attributes["k"])), dtype_named(code) if code else dtype_of(x)
+    )
+
+
+def _triangle(node: Node) -> Expr:
+    x = node.tensor(0)
+    diagonals = _diagonals(node, dims_of(x))
+    k = like(diagonals, 0) if node.value(1) is None else reshape(node, node.tensor(1), [])
+    return op.where((op.greater_equal if node.attributes["upper"] else op.less_equal)(diagonals, k), x, like(x, 0))
+
+
+def _one_hot(node: Node) -> Value:
+    indices, values = node.as_tensor(cast_to(node, node.inputs[0], "int64")), node.tensor(2)
+    (depth,) = node.extents(1)
+    shape = dims_of(indices)
+    axis = axis_of(node.attributes["axis"], len(shape) + 1)
+    indices = reshape(node, indices, [*shape[:axis], 1, *shape[axis:]])
+    classes = positions(node.builder, [*shape[:axis], depth, *shape[axis:]], axis)
+    from_end = classes - node.as_tensor(from_extents(depth))
+    off, on = (op.take(values, like(classes, index), 0, mode="wrap") for index in (0, 1))
+    return op.where(op.logical_or(op.equal(indices, classes), op.equal(indices, from_end)), on, off)
+
+
+CONVERTERS = {
+    "Constant": Converter(_constant, " ".join(["value", *_CONSTANT_DTYPES])),
+    "ConstantOfShape": Converter(_constant_of_shape, "value"),
+    "EyeLike": Converter(_eye, "dtype k"),
+    "OneHot": Converter(_one_hot, "axis"),
+    "Range": Converter(_range, "stash_type"),
+    "Trilu": Converter(_triangle, "upper"),
+}

@@ -1,0 +1,159 @@
+"""What a model's operators need of its dynamic axes, such as that a mask be one longer than the KV cache.
+
+ONNX files name their axes but do not relate them, so the relations are learned while importing.
+"""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from tcsched._errors import Refused
+from tcsched._frontend.shapes import Dynamic
+from tcsched._graph.exprs import linear_terms, simplified, variables_of
+from tcsched._tvm.aliases import Dim, PrimExpr
+from tcsched._workloads.records import MAX_EXTENT
+
+
+class Learned(Exception):
+    """A new relation changes shapes that are converted already, so the import must start again."""
+
+
+class Relations:
+    """Each dynamic axis by its variable's name, with its range and its relations to the others."""
+
+    def __init__(self) -> None:
+        self.axes: dict[str, tuple[tirx.Var, Dynamic]] = {}
+        self.derived: dict[str, PrimExpr] = {}  # in terms of axes that are not derived
+        self.not_negative: list[PrimExpr] = []
+        self._clamped: list[PrimExpr] = []  # each is negative where a slice is cut short
+        self._is_open = True
+
+    @contextlib.contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """What a branch needs of the axes is not asked of every input, since the branch may not be taken."""
+        before, self._is_open = self._is_open, False
+        try:
+            yield
+        finally:
+            self._is_open = before
+
+    def resolved(self, dim: Dim) -> Dim:
+        """`dim` without derived axes."""
+        return _substituted(dim, self.derived)
+
+    def simplified(self, dim: Dim) -> Dim:
+        return dim if isinstance(dim, int) else simplified(self._analyzer(dim).simplify(dim))
+
+    def proves_not_negative(self, dim: Dim) -> bool:
+        for spare in (simplified(dim - known) for known in (0, *self.not_negative)):
+            if spare >= 0 if isinstance(spare, int) else self._analyzer(spare).can_prove(spare >= 0):
+                return True
+        return False
+
+    def at_most(self, bound: Dim, extent: Dim) -> Dim:
+        """The lesser of a slice's bound and its axis's extent."""
+        if self.proves_not_negative(extent - bound):
+            return bound
+        if self.proves_not_negative(bound - extent):
+            return extent
+        self._clamped.append(simplified(extent - bound))
+        return simplified(tvm.te.min(bound, extent))
+
+    def at_least_zero(self, length: Dim) -> Dim:
+        """A slice's or a range's length, which is 0 if its bounds cross."""
+        if self.proves_not_negative(length):
+            return simplified(length)
+        if self.proves_not_negative(-length):
+            return 0
+        self._clamped.append(simplified(length))
+        return simplified(tvm.te.max(length, 0))
+
+    def limit(self, extent: PrimExpr, high: int) -> None:
+        """Note that the model holds data only for an axis of up to `high`, as a position table does."""
+        if extent.name in self.axes:
+            axis = self.axes[extent.name][1]
+            if (axis.high or 0) > high:
+                raise Refused(f"the model holds data for {axis.name} up to {high}, not {axis}.")
+            self.require_not_negative(high - extent)
+
+    def require_not_negative(self, dim: Dim) -> bool:
+        """Have the inputs checked for this when the model runs. False if it holds already, or cannot be stated."""
+        terms = self._terms(dim)
+        if terms is None or not self._is_open or self.proves_not_negative(dim):
+            return False
+        constant = terms.pop("")
+        if len(terms) != 1:
+            if not terms:
+                raise ValueError("an index is beyond the end of its axis")
+            self.not_negative.append(simplified(dim))
+            return True
+        ((name, factor),) = terms.items()
+        variable, axis = self.axes[name]
+        narrowed = replace(axis, low=-(constant // factor)) if factor > 0 else replace(axis, high=constant // -factor)
+        if (narrowed.low or 1) > (MAX_EXTENT if narrowed.high is None else narrowed.high):
+            end = f"from {narrowed.low}" if factor > 0 else f"up to {narrowed.high}"
+            raise Refused(f"the model holds data for {axis.name} {end}, not {axis}.")
+        self.axes[name] = (variable, narrowed)
+        return True
+
+    def equate(self, one: Dim, other: Dim) -> None:
+        """Two extents must be equal. Raises `Learned` if a relation makes them so, and returns if none can."""
+        difference = simplified(one - other)
+        terms = self._terms(difference)
+        if terms is None:
+            self._unclamp({variable.name for variable in variables_of(difference)})
+            return
+        constant = terms.pop("")
+        if len(terms) < 2:
+            if terms or constant:
+                raise ValueError(f"it needs the extents {self.text(one)} and {self.text(other)} to be equal")
+            return
+
+        def is_a_sum(name: str) -> bool:
+            others = [constant, *(factor for key, factor in terms.items() if key != name)]
+            return all(factor * terms[name] <= 0 for factor in others)
+
+        if solvable := [name for name in self.axes if abs(terms.get(name, 0)) == 1]:
+            name = max(reversed(solvable), key=is_a_sum)
+            self.derive(name, simplified(self.axes[name][0] - terms[name] * difference))
+            raise Learned
+
+    def derive(self, name: str, value: PrimExpr) -> None:
+        """From now on the axis is this expression of others, and its range is a condition on those."""
+        self.derived = {key: _substituted(each, {name: value}) for key, each in self.derived.items()} | {name: value}
+        axis, earlier = self.axes[name][1], self.not_negative
+        self.not_negative, self._clamped = [], []
+        for dim in (*earlier, value - (axis.low or 1), *([axis.high - value] if axis.high else [])):
+            self.require_not_negative(self.resolved(dim))
+
+    def text(self, dim: Dim) -> str:
+        return str(dim).replace("axis_", "").replace("T.int64", "")
+
+    def _unclamp(self, names: set[str]) -> None:
+        """A slice that is cut short by its axis's end no longer fits what it meets, so the model cannot mean that."""
+        spares = [spare for spare in self._clamped if {variable.name for variable in variables_of(spare)} <= names]
+        if sum(map(self.require_not_negative, spares)):
+            self._clamped = []
+            raise Learned
+
+    def _terms(self, dim: Dim) -> dict[str, int] | None:
+        terms = linear_terms(dim)
+        return terms if terms is not None and set(terms) <= {"", *self.axes} else None
+
+    def _analyzer(self, dim: PrimExpr) -> tvm.sym.Analyzer:
+        analyzer = tvm.sym.Analyzer()
+        for variable in variables_of(dim):
+            axis = self.axes[variable.name][1] if variable.name in self.axes else None
+            low, high = (axis.low or 1, axis.high or MAX_EXTENT) if axis else (0, MAX_EXTENT)
+            analyzer.update(variable, tvm.sym.ConstIntBound(low, high))
+        return analyzer
+
+
+def _substituted(dim: Dim, values: Mapping[str, PrimExpr]) -> Dim:
+    if isinstance(dim, int):
+        return dim
+    return simplified(tvm_ffi.structural_map(dim, (tirx.Var, lambda variable: values.get(variable.name, variable))))

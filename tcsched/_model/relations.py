@@ -1,0 +1,62 @@
+"""Relations between a compiled model's dynamic axes, such as `total = past + 1`."""
+
+import itertools
+from collections.abc import Mapping
+
+from tcsched._errors import Refused
+from tcsched._model.manifest import Manifest
+
+# A sum of axes: the factor of each by name, and the constant under "".
+Terms = Mapping[str, int]
+
+_MOST_STEPS = 100
+
+
+def terms_text(terms: Terms) -> str:
+    parts = [
+        f"{'-' if factor < 0 else '+'} {name if name and abs(factor) == 1 else f'{abs(factor)} {name}'.strip()}"
+        for name, factor in sorted(terms.items(), key=lambda term: (not term[0], term[1] < 0))
+        if factor
+    ]
+    return " ".join(parts).removeprefix("+ ") or "0"
+
+
+def check_relations(manifest: Manifest, sizes: Mapping[str, int]) -> None:
+    for axis, terms in manifest.derived_axes.items():
+        if sizes[axis] != (needed := _value(terms, sizes)):
+            formula = terms_text(terms)
+            raise Refused(
+                f"the axis {axis} of the input {_input_with(manifest, axis)!r} has size {sizes[axis]}, and the model "
+                f"needs {'' if formula == axis else f'{axis} = {formula} = '}{needed}, with {_given(terms, sizes)}."
+            )
+    for terms in manifest.not_negative:
+        if _value(terms, sizes) < 0:
+            sides = ({name: factor * sign for name, factor in terms.items() if factor * sign > 0} for sign in (1, -1))
+            raise Refused(
+                f"the model needs {' to be at least '.join(map(terms_text, sides))}, and the inputs have "
+                f"{_given(terms, sizes)}."
+            )
+
+
+def related_sizes(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:
+    """These sizes, changed until the relations hold, if a few steps do that. A bound is met exactly if it can be."""
+    sizes = dict(sizes)
+    for step, terms in enumerate(itertools.islice(itertools.cycle(manifest.not_negative), _MOST_STEPS)):
+        if step < len(manifest.not_negative) or _value(terms, sizes) < 0:
+            axis = max(filter(None, terms), key=terms.__getitem__)
+            low, high = manifest.range_of(axis)
+            size = max(sizes[axis] - _value(terms, sizes) // terms[axis], low)
+            sizes[axis] = min(size, high or size)
+    return sizes | {axis: _value(terms, sizes) for axis, terms in manifest.derived_axes.items()}
+
+
+def _value(terms: Terms, sizes: Mapping[str, int]) -> int:
+    return sum(factor * (sizes[name] if name else 1) for name, factor in terms.items())
+
+
+def _given(terms: Terms, sizes: Mapping[str, int]) -> str:
+    return " and ".join(f"{name} = {sizes[name]}" for name in terms if name)
+
+
+def _input_with(manifest: Manifest, axis: str) -> str:
+    return next(each.name for each in manifest.inputs if axis in (each.shape or ()))
