@@ -1,17 +1,28 @@
-"""ONNX's own node tests, as models whose first input is data and whose other inputs are weights."""
+"""ONNX's own node tests, compiled for an A100 and run in the emulator.
 
+    python -m tests.conformance.onnx_cases [--batch N] [PATTERN ...]
+
+A case's first input is the model's input, and its others are weights.
+"""
+
+import argparse
+import fnmatch
 import functools
+import itertools
 import tempfile
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx.compose
 
 import tcsched
 from tcsched._errors import Refused, TcschedError
 from tcsched._frontend.load import load_model
+from tcsched._frontend.onnx.definitions import opset_of
 
 DTYPES = {"float32", "float16", "bool", "int8", "uint8", "int32", "int64"}
 RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
@@ -19,6 +30,7 @@ RIGHT, WRONG, REFUSED, FAILED = "right", "wrong", "refused", "failed after impor
 # A case's own absolute tolerance is 1e-7, which no sum that cancels can meet, and its expected values were themselves
 # rounded at every step. So an error may also be this many roundings of the output's largest value.
 ROUNDINGS = {"float16": 2, "float32": 8}
+BATCH = 24  # cases to a model: a library of its own for each takes several times as long
 
 
 @dataclass(frozen=True)
@@ -31,8 +43,8 @@ class Case:
     atol: float
 
     @property
-    def operator(self):
-        return self.model.graph.node[-1].op_type
+    def opset(self):
+        return opset_of(self.model, 0)
 
 
 @functools.cache
@@ -72,26 +84,46 @@ def _array(value):
     return np.asarray(value) if isinstance(value, np.generic) else value
 
 
-def emulated(case):
-    with tempfile.TemporaryDirectory() as folder:
-        compiled = tcsched.compile(case.model, "a100", Path(folder, "model.so"))
-        return list(compiled(case.feeds, device="emulator").values())
+def outcomes(cases, batch=BATCH):
+    """Yields each case with one of the four outcomes, and why."""
+    imported = []
+    for case in cases:
+        try:
+            load_model(case.model)
+            imported.append(case)
+        except Refused as error:
+            yield case, REFUSED, str(error)
+    for _, group in itertools.groupby(sorted(imported, key=lambda case: case.opset), lambda case: case.opset):
+        while together := list(itertools.islice(group, batch)):
+            yield from _judged(together)
 
 
-def outcome(case, run=emulated):
-    """One of the four outcomes, and why."""
+def _judged(cases):
+    """They are one model if that works, and are halved until it does."""
+    feeds = {f"{case.name}/{name}": array for case in cases for name, array in case.feeds.items()}
     try:
-        load_model(case.model)
-    except Refused as error:
-        return REFUSED, str(error)
-    try:
-        outputs = run(case)
+        with tempfile.TemporaryDirectory() as folder:
+            compiled = tcsched.compile(_side_by_side(cases), "a100", Path(folder, "model.so"))
+            with tcsched.load(compiled.path, device="emulator") as model:
+                found = model(feeds)
     except TcschedError as error:
-        return FAILED, str(error)
-    if len(outputs) != len(case.expected):
-        return WRONG, f"{len(outputs)} outputs for {len(case.expected)}"
-    faults = filter(None, (_difference(case, *pair) for pair in zip(outputs, case.expected, strict=True)))
-    return next(((WRONG, fault) for fault in faults), (RIGHT, ""))
+        if len(cases) == 1:
+            yield cases[0], FAILED, str(error)
+        else:
+            yield from _judged(cases[: len(cases) // 2])
+            yield from _judged(cases[len(cases) // 2 :])
+        return
+    for case in cases:
+        outputs = [found[f"{case.name}/{info.name}"] for info in case.model.graph.output]
+        faults = filter(None, (_difference(case, *pair) for pair in zip(outputs, case.expected, strict=True)))
+        yield next(((case, WRONG, fault) for fault in faults), (case, RIGHT, ""))
+
+
+def _side_by_side(cases):
+    whole = onnx.helper.make_model(onnx.GraphProto(), opset_imports=cases[0].model.opset_import)
+    for case in cases:
+        whole.graph.MergeFrom(onnx.compose.add_prefix_graph(case.model.graph, f"{case.name}/"))
+    return whole
 
 
 def _difference(case, found, wanted):
@@ -104,3 +136,20 @@ def _difference(case, found, wanted):
     else:
         agrees = found == wanted
     return None if agrees.all() else f"{found[~agrees][:4]} for {wanted[~agrees][:4]}"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"])
+    parser.add_argument("--batch", type=int, default=BATCH, help="cases to a model")
+    options, counts = parser.parse_args(), Counter()
+    cases = [case for case in all_cases() if any(fnmatch.fnmatch(case.name, each) for each in options.patterns)]
+    for case, outcome, why in outcomes(cases, options.batch):
+        counts[outcome] += 1
+        if outcome != RIGHT:
+            print(f"{outcome}: {case.name}: {why}", flush=True)
+    print(dict(counts))
+
+
+if __name__ == "__main__":
+    main()
