@@ -56,6 +56,7 @@ def test_every_matmul_integer_of_an_encoder_is_on_tensor_cores(tmp_path):
     feeds = encoder_feeds(2, 7)
     compiled = tcsched.compile(tmp_path / "int8.onnx", "a100", tmp_path / "model.so", shapes={"ids": "1..2x1..8"})
     placed = [op["workload"] for op in compiled.report["ops"] if op["config"]]
-    assert len(placed) == 6 and all("dtype=int8" in workload and "dynamic=m" in workload for workload in placed)
+    # The query, key and value projections are merged into one.
+    assert len(placed) == 4 and all("dtype=int8" in workload and "dynamic=m" in workload for workload in placed)
     (expected,) = run_onnxruntime(onnx.load(tmp_path / "int8.onnx"), feeds)
     np.testing.assert_allclose(*compiled(feeds, device="emulator").values(), expected, atol=1e-2)

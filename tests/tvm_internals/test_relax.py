@@ -5,7 +5,7 @@ from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 
 from tcsched._relax.passes import STAGES
-from tcsched._tvm.onnx_converters import STOCK_OPERATORS, convert_node
+from tcsched._tvm.onnx_converters import convert_node
 from tcsched._tvm.pipelines import register_pipeline_once
 from tcsched._tvm.relax_nodes import dataflow_block, discard_open_block, replace_attrs
 
@@ -54,11 +54,9 @@ def test_type_info_lists_every_field_of_an_operators_attributes():
     tvm.ir.assert_structural_equal(replace_attrs(attrs(0), {"padding": [1, 2, 3, 4]}), attrs([1, 2, 3, 4]))
 
 
-def test_onnx_get_convert_map_converters_take_inputs_attributes_and_tvm_custom():
-    assert {"Conv", "MatMul", "Split"} <= STOCK_OPERATORS
+def test_onnx_get_convert_map_converters_take_inputs_and_attributes():
     builder = relax.BlockBuilder()
     with builder.function("main", [X]):
-        # Split reads the number of its outputs from `tvm_custom`, and an optional input that is left out.
-        parts = builder.normalize(convert_node(builder, "Split", 13, [X], {"axis": 1}, 3))
-        builder.emit_func_output(parts)
-    assert [list(map(int, field.shape)) for field in parts.ty.fields] == [[4, 2]] * 3
+        result = builder.normalize(convert_node(builder, "Gelu", 20, [X], {"approximate": b"tanh"}))
+        builder.emit_func_output(result)
+    assert result.op.name == "relax.nn.gelu_tanh"

@@ -47,7 +47,7 @@ def fold(node: Node) -> Value | None:
 
 
 def evaluated(proto: onnx.NodeProto, node: Node, results: list[Value]) -> list[Value]:
-    """Small integer results of small integer constants as constants, by ONNX's reference, since a shape may need them."""
+    """A few integers computed from constants, as constants, since a shape may need them. ONNX's reference does it."""
 
     def is_few_integers(value: Value) -> bool:
         is_integer = isinstance(value, relax.Expr) and dtype_of(value) in ("bool", "int32", "int64")

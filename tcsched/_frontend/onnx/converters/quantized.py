@@ -145,25 +145,12 @@ def _dynamic_quantize(node: Node) -> list[Expr]:
     """When every value is zero the scale is 1, as in onnxruntime."""
     data = node.tensor(0)
     zero, one, levels = (relax.const(number, "float32") for number in (0, 1, 255))
-    reach = node.emit(_reach(data))
-
-    def side(index: int) -> Expr:
-        return relax.op.maximum(relax.op.take(reach, relax.const(index, "int64"), 0), zero)
-
-    span = node.emit(relax.op.add(side(0), side(1)))
+    low = node.emit(relax.op.minimum(relax.op.min(data), zero))
+    span = node.emit(relax.op.maximum(relax.op.max(data), zero) - low)
     scale = node.emit(relax.op.where(relax.op.equal(span, zero), one, relax.op.divide(span, levels)))
-    unrounded = relax.op.clip(relax.op.divide(side(1), scale), 0, 255)
+    unrounded = relax.op.clip(relax.op.divide(-low, scale), 0, 255)
     zero_point = node.emit(relax.op.astype(relax.op.round(unrounded), "uint8"))
     return [relax.op.quantize(data, scale, zero_point, 0, "uint8"), scale, zero_point]
-
-
-def _reach(data: Expr) -> Expr:
-    """The greatest of `data` and of its negation. Rows go first: a reduction to one number runs in one thread block."""
-    signs = as_constant(np.reshape([1, -1], (2, *[1] * data.ty.ndim)), "float32")
-    both = relax.op.multiply(signs, data)
-    if data.ty.ndim < 2:
-        return relax.op.max(both, -1) if data.ty.ndim else both
-    return relax.op.max(relax.op.max(both, -1), list(range(1, data.ty.ndim)))
 
 
 def _scaled(accumulator: Expr, a_scale: Expr, b_scale: Expr, bias: Expr) -> Expr:
