@@ -1,17 +1,24 @@
-"""Making TVM's own definitions of operators as precise as the model asks, for a reference that runs on the CPU."""
+"""Making TVM's own definitions of operators as precise as the model asks.
+
+The fallback borrows a few of them. A reference that runs on the CPU uses them all.
+"""
 
 import tvm
 from tvm import relax
 
 from tcsched._graph.exprs import CONVOLUTIONS, GEMMS, cast, dtype_of, is_float, op_name, rebuilt
 from tcsched._graph.layouts import in_layout, spatial_letters
-from tcsched._graph.rewrite import Graph, rewrite
+from tcsched._graph.rewrite import Graph, dtypes_in, rewrite
 from tcsched._tvm.aliases import Expr
 
 _NARROW_FLOATS = ("float16", "bfloat16")
 _POOLS = tuple(f"nn.{kind}_pool{rank}d" for kind in ("avg", "adaptive_avg") for rank in (1, 2, 3))
 _ACCUMULATING = ("sum", "mean", "variance", "std", "nn.softmax", "nn.log_softmax", "nn.rms_norm", *_POOLS)
-# CUDA lacks several of these in float16, and the rest are rough there. The casts around them fuse away.
+# Those that the fallback borrows, and that TVM would round after every step.
+_COMPOSITES = frozenset(
+    """einsum image.affine_grid image.grid_sample nn.cross_entropy_with_logits nn.nll_loss vision.roi_align
+    vision.roi_pool""".split()  # noqa: SIM905
+)
 _FUNCTIONS = frozenset(
     """acos acosh asin asinh atan atan2 atanh cos cosh erf exp floor_divide floor_mod log log_add_exp mod nn.gelu
     nn.gelu_tanh nn.selu nn.silu nn.softplus power round rsqrt sigmoid sin sinh tan tanh trunc""".split()  # noqa: SIM905
@@ -26,6 +33,23 @@ def to_supported_layouts(mod: tvm.IRModule) -> tvm.IRModule:
 def widen_accumulators(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM accumulates in the output's dtype, and casts a GEMM's operands to it. Use at least float32 instead."""
     return rewrite(mod, _widened)
+
+
+def widen_composites(mod: tvm.IRModule) -> tvm.IRModule:
+    """Half precision is computed in float32 and rounded once. The casts fuse away."""
+    return mod if dtypes_in(mod).isdisjoint(_NARROW_FLOATS) else rewrite(mod, _composite_in_float32)
+
+
+def _composite_in_float32(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    if op_name(call) not in _COMPOSITES or dtype_of(var) not in _NARROW_FLOATS:
+        return None
+
+    def wide(arg: Expr) -> Expr:
+        if isinstance(operands := graph.value(arg), relax.Tuple):
+            return relax.Tuple(list(map(wide, operands.fields)))
+        return cast(arg, "float32") if dtype_of(arg) in _NARROW_FLOATS else arg
+
+    return relax.op.astype(rebuilt(call, list(map(wide, call.args))), dtype_of(var))
 
 
 def _in_a_layout_that_tvm_has(graph: Graph, _: Expr, call: Expr) -> Expr | None:
@@ -49,10 +73,6 @@ def _widened(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         return None
     if isinstance(call, relax.TupleGetItem) and (norm := graph.call(call.tuple_value, "nn.batch_norm")) is not None:
         return relax.op.astype(rebuilt(norm, [cast(arg, "float32") for arg in norm.args])[call.index], dtype)
-    if name == "einsum" and isinstance(operands := graph.value(call.args[0]), relax.Tuple):
-        args = [relax.Tuple([cast(operand, "float32") for operand in operands.fields])]
-    elif name in _ACCUMULATING or name in _FUNCTIONS:
-        args = [cast(arg, "float32") for arg in call.args]
-    else:
-        return None
-    return relax.op.astype(rebuilt(call, args), dtype)
+    if name in _ACCUMULATING or name in _FUNCTIONS:
+        return relax.op.astype(rebuilt(call, [cast(arg, "float32") for arg in call.args]), dtype)
+    return _composite_in_float32(graph, var, call)

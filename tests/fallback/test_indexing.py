@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from tvm import relax
 
 from tests.fallback.support import assert_all_equal, compiled, run, schedules
@@ -81,3 +82,24 @@ def test_long_scans_and_searches(tmp_path):
     scans = [x.cumsum(1), x.cumsum() - x.ravel(), x.cumprod(0)]
     searches = [np.searchsorted(steps, x, side) for side in ("left", "right")]
     assert_all_equal(run(compiled(tmp_path, body, x, steps), x, steps), scans + searches)
+
+
+def test_medians_and_a_pixel_shuffle(tmp_path):
+    x = reals(8, 3, 6, dtype="float32")
+    x[1, 1, 4] = np.nan
+
+    def body(x):
+        along, clean = named(op.median(x, 2)), op.strided_slice(x, [0], [2], [8])
+        return relax.Tuple([along[0], along[1], op.median(clean), op.nn.pixel_shuffle(x, 2)])
+
+    given = torch.from_numpy(x)
+    wanted = [*given.median(2), given[2:].median(), torch.pixel_shuffle(given, 2)]
+    assert_all_equal(run(compiled(tmp_path, body, x), x), wanted)
+
+
+def test_a_sample_is_where_the_running_total_passes_the_uniform_number(tmp_path):
+    chances = np.array([[0, 0.25, 0, 0.5, 0.125], [1, 0, 0, 0, 0]], np.float32)
+    uniform, rows = np.array([[0, 0.25, 0.8, 0.9, 0.9]], np.float32).T, np.array([[0, 0, 0, 0, 1]]).T
+    arrays = [np.ascontiguousarray(each) for each in (chances, uniform, rows)]
+    (found,) = run(compiled(tmp_path, op.multinomial_from_uniform, *arrays), *arrays)
+    assert found.ravel().tolist() == [1, 3, 4, 4, 0]

@@ -22,6 +22,16 @@ def _permute(call: Call) -> Tensor:
     return Elementwise(call.shape, x.dtype, lambda read, at: read(x, [at[order.index(axis)] for axis in range(rank)]))
 
 
+def _pixel_shuffle(call: Call) -> Tensor:
+    x, factor = call.args[0], int(call.attrs.upscale_factor)
+
+    def body(read: Read, at: Indices) -> Value:
+        (row, down), (column, across) = divmod(at[-2], factor), divmod(at[-1], factor)
+        return read(x, (*at[:-3], (at[-3] * factor + down) * factor + across, row, column))
+
+    return Elementwise(call.shape, x.dtype, body)
+
+
 def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
     if len(parts) > _MOST_PARTS:
         groups = [_joined(parts[first : first + _MOST_PARTS], axis) for first in range(0, len(parts), _MOST_PARTS)]
@@ -92,6 +102,7 @@ DEFINITIONS: dict[str, Definer] = {
     **dict.fromkeys(RESHAPES, lambda call: reshaped(call.args[0], call.shape)),
     "broadcast_to": lambda call: mapped(call.dtype, lambda x: x, call.args[0], shape=call.shape),
     "permute_dims": _permute,
+    "nn.pixel_shuffle": _pixel_shuffle,
     "concat": _concat,
     "stack": _stack,
     "split": _split,

@@ -1,16 +1,17 @@
-"""cumsum and cumprod. Both of TVM's CUDA scans have races.
+"""cumsum, cumprod and sampling. TVM's CUDA kernels for all three have races.
 
 Each element combines those before it in its chunk. The chunks' totals are scanned in the same way.
 """
 
 import functools
 
-from tcsched._fallback.ir.indices import ZERO, ceil_div, index, less
+from tcsched._fallback.ir.indices import ZERO, ceil_div, index, less, subscript
 from tcsched._fallback.ir.reductions import reduce
 from tcsched._fallback.ir.tensors import Elementwise, Indices, Read, Tensor, identity_of, mapped, reshaped
-from tcsched._fallback.ir.values import Value, accumulator_dtype, apply, cast, select
+from tcsched._fallback.ir.values import Value, accumulator_dtype, apply, cast, select, widened
 from tcsched._fallback.operators.call import Call, Definer
 from tcsched._fallback.operators.movement import replaced
+from tcsched._fallback.operators.sorting import element_at, search
 
 _CHUNK = 32
 _MOST_TERMS_IN_ONE_STAGE = 2**22  # in all of the tensor, which a GPU takes as long over as over a launch
@@ -53,7 +54,21 @@ def _scan(combiner: str, call: Call) -> Tensor:
     return call.result(_scanned(combiner, wide, axis, bool(call.attrs.exclusive)))
 
 
+def _sample(call: Call) -> Tensor:
+    """The first position at which the chosen row's running total is above the uniform number, or else the last."""
+    probabilities, uniform, rows = call.args
+    (batch, length), dtype = probabilities.shape, accumulator_dtype(probabilities.dtype)
+    totals = _scanned("add", mapped(dtype, widened, probabilities), 1, False)
+
+    def is_before(read: Read, at: Indices, position: Value) -> Value:
+        total = element_at(read, totals, (subscript(read(rows, at), batch), ZERO), 1, position)
+        return apply("less_equal", total, cast(read(uniform, at), dtype))
+
+    return call.result(search(call.shape, lambda _: (ZERO, length - 1), length, is_before))
+
+
 DEFINITIONS: dict[str, Definer] = {
     "cumsum": functools.partial(_scan, "add"),
     "cumprod": functools.partial(_scan, "multiply"),
+    "multinomial_from_uniform": _sample,
 }

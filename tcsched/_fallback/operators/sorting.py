@@ -7,6 +7,7 @@ result finds where it comes from by a binary search, so no two threads write to 
 import functools
 from collections.abc import Callable
 
+from tcsched._errors import Refused
 from tcsched._fallback.ir.indices import ZERO, Index, as_value, ceil_div, index, less, maximum, minimum, subscript
 from tcsched._fallback.ir.reductions import reduce
 from tcsched._fallback.ir.tensors import Body, Elementwise, Indices, Loop, Read, Tensor, Window, reshaped
@@ -146,6 +147,26 @@ def _top_k(call: Call) -> list[Tensor]:
     return [call.result(each, number) for number, each in enumerate(wanted)]
 
 
+def _median(call: Call) -> list[Tensor]:
+    """The lower of two middle values, or NaN if there is one. Along one axis, its position is a second result."""
+    x, axes = call.args[0], call.axes(call.attrs.axis or None)
+    if len(axes) != 1:
+        if len(axes) != len(x.shape):
+            raise Refused("a median is taken along one axis or along all, not along some.")
+        x, axes = reshaped(x, [x.size]), [0]
+    (axis,), length = axes, x.shape[axes[0]]
+    values, positions = sort(x, axis)
+
+    def middle(source: Tensor, read: Read, at: Indices) -> Value:
+        centre, last = (replaced(at, axis, each) for each in ((length - 1) // 2, length - 1))
+        exists = less(0, length)
+        return select(is_nan(read(values, last, exists)), read(source, last, exists), read(source, centre, exists))
+
+    shape = replaced(x.shape, axis, index(1))
+    results = [Elementwise(shape, each.dtype, functools.partial(middle, each)) for each in (values, positions)]
+    return [call.result(each, number) for number, each in enumerate(results[: len(call.shapes)])]
+
+
 def count_before(
     ordered: Tensor, shape: Indices, line: Callable[[Indices], Indices], sought: Body, or_equal: bool
 ) -> Tensor:
@@ -167,5 +188,6 @@ DEFINITIONS: dict[str, Definer] = {
     "sort": lambda call: call.result(_sorted(call, call.attrs.descending)[0]),
     "argsort": lambda call: call.result(_sorted(call, call.attrs.descending)[1]),
     "topk": _top_k,
+    "median": _median,
     "bucketize": _bucketize,
 }

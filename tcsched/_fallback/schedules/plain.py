@@ -11,14 +11,17 @@ import tvm
 import tvm_ffi
 from tvm import s_tir, tirx
 
+from tcsched._errors import Refused
 from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
 
 _THREADS = 128
 
 
-def plain(function: PrimFunc) -> PrimFunc:
+def plain(function: PrimFunc, name: str) -> PrimFunc:
     if function.attrs.get("tirx.is_host_func"):
         return function
+    if any(each.startswith("tvm.contrib.sort.") for each in _packed_calls(function.body)):
+        raise Refused(f"TVM's {name} sorts on the CPU, and cannot be part of a GPU model. Run it after the model.")
     function = _with_safe_names(function)
     if function.attrs.get("tirx.is_scheduled") or launches_in(function):
         return function
@@ -80,7 +83,16 @@ def _launched(body: Stmt) -> Stmt:
     return _in_threads(body)
 
 
+def _packed_calls(statement: Stmt) -> list[str]:
+    """The names of the host functions that it calls, as a `te.extern` does."""
+    calls: list[PrimExpr] = []
+    tvm_ffi.structural_walk(statement, (tvm.ir.Call, calls.append))
+    return [call.args[0].value for call in calls if getattr(call.op, "name", "") == "tirx.tvm_call_packed"]
+
+
 def _in_threads(nest: Stmt) -> Stmt:
+    if _packed_calls(nest):
+        return nest
     parallel = _spatial_loops(nest)
     one = tirx.IntImm("int64", 1)
     block, thread = tirx.Var("block", "int64"), tirx.Var("thread", "int64")

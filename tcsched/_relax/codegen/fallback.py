@@ -10,6 +10,7 @@ from tcsched._fallback.ir.from_tir import size_as_tir
 from tcsched._fallback.kernels import FallbackKernel
 from tcsched._fallback.lower import Backend, lower_block
 from tcsched._fallback.operators import DEFINITIONS
+from tcsched._fallback.precision import widen_composites
 from tcsched._fallback.program import Sizes
 from tcsched._fallback.report import FallbackLaunch
 from tcsched._fallback.schedules.plain import launches_in, plain
@@ -25,8 +26,7 @@ from tcsched._tvm.statements import require
 
 def legalize_other_operators(mod: tvm.IRModule, _: Compilation) -> tvm.IRModule:
     """Those that the fallback has no definition of become TVM's PrimFuncs, which it can read."""
-    dispatched = relax.backend.DispatchSampling()(mod)
-    return relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in DEFINITIONS])(dispatched)
+    return relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in DEFINITIONS])(widen_composites(mod))
 
 
 def fuse_and_schedule(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
@@ -42,7 +42,9 @@ def fuse_and_schedule(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModu
 def schedule_the_rest(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """With the plain schedule. A reshape that is left is a view, which the virtual machine makes."""
     mod = relax.transform.LegalizeOps(skip_ops=["relax.reshape"])(mod)
-    functions = {name: plain(each) for name, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)}
+    functions = {
+        name: plain(each, name.name_hint) for name, each in mod.functions_items() if isinstance(each, tirx.PrimFunc)
+    }
     for name, function in functions.items():
         mod[name] = function
     ranges = AxisRanges.of(mod)
