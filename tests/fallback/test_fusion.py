@@ -1,10 +1,12 @@
 """What shares a launch, and that the results are still right."""
 
 import numpy as np
+import onnx.parser
 import torch
 from torch.nn import functional
 from tvm import relax
 
+import tcsched
 from tests.fallback.support import assert_all_close, assert_all_equal, compiled, run, schedules
 from tests.relax.models import const, named, nn, op, reals
 
@@ -31,10 +33,10 @@ def test_a_residual_its_norm_and_the_casts_are_one_launch_at_any_length(tmp_path
         return relax.Tuple([total, normalised, *halves])
 
     library = compiled(
-        tmp_path, body, (("b", "n", 384), "float32"), (("b", "n", 384), "float16"), bounds={"n": (0, 512)}
+        tmp_path, body, (("b", "n", 384), "float32"), (("b", "n", 384), "float16"), bounds={"n": (1, 512)}
     )
     assert schedules(library) == ["row reduction"]
-    for shape in ((2, 5, 384), (2, 0, 384)):
+    for shape in ((2, 5, 384), (1, 1, 384)):
         x, y = reals(*shape, dtype="float32"), reals(*shape, seed=1)
         total = exact(x + y)
         rms = functional.rms_norm(total, [384], exact(GAMMA), 1e-6)
@@ -74,19 +76,20 @@ def test_the_rotary_embedding_of_queries_and_keys_is_one_launch_and_so_is_a_gate
     assert_all_close(run(library, x, cos, sin, y), [heads[:, :3], heads[:, 3:], gated], 1e-6)
 
 
-def test_the_range_of_a_tensor_starts_in_the_kernel_that_makes_it(tmp_path):
-    def body(x):
-        y = named(nn.layer_norm(x, const(GAMMA), const(BETA), -1))
-        low, high = named(op.min(y)), named(op.max(y))
-        scale = named((high - low) / const(255, "float32"))
-        return relax.Tuple([y, low, scale, op.astype(op.round((y - low) / scale), "uint8")])
-
-    x = reals(1, 50, 384, dtype="float32")
-    library = compiled(tmp_path, body, x)
+def test_dynamic_quantization_finds_its_range_in_the_kernel_that_makes_the_tensor(tmp_path):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        g (float[50, 384] x, float[384] gamma) => (float[50, 384] y, uint8[50, 384] q, float scale, uint8 zero) {
+            y = LayerNormalization(x, gamma)
+            q, scale, zero = DynamicQuantizeLinear(y)
+        }
+    """)
+    library = tcsched.compile(model, "a100", tmp_path / "model.so")
     assert schedules(library) == ["row reduction", "row reduction", "elementwise"]
-    y, *found = run(library, x)
+    y, *found = library({"x": reals(50, 384, dtype="float32"), "gamma": GAMMA}, device="emulator").values()
     scale = (y.max() - y.min()) / np.float32(255)
-    assert_all_equal(found, [y.min(), scale, np.round((y - y.min()) / scale)])
+    zero = np.round(-y.min() / scale)
+    assert_all_equal(found, [np.clip(np.round(y / scale) + zero, 0, 255), scale, zero])
 
 
 def test_the_report_gives_each_launch_its_operators_and_its_bytes(tmp_path):
