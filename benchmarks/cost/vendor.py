@@ -15,7 +15,7 @@ from tcsched._gpus import GPUS, Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.gemm.matmul import Matmul
 
-_AICONFIGURATOR_GPUS = {"a100_sxm": "a100", "h100_sxm": "h100", "h200_sxm": "h200", "b200_sxm": "b200"}
+AICONFIGURATOR_GPUS = {"a100_sxm": "a100", "h100_sxm": "h100", "h200_sxm": "h200", "b200_sxm": "b200"}
 _WEIGHT_COPIES = 5  # that the collector rotates, to limit reuse from L2
 # Shorter times in these tables are mostly the harness's: DeepBench launches from the host, and int8_sq is a plugin.
 _SHORTEST_DEEPBENCH_SECONDS = 50e-6
@@ -47,7 +47,7 @@ def vendor_tables(folder: Path, rows_per_gpu: int = 200, seed: int = 0) -> list[
     """A seeded sample of each GPU's GEMMs. bfloat16 stands for float16, whose rates are the same."""
     timed: dict[Gpu, list[tuple[tuple[int, int, int, str], float, int]]] = {}
     for row in read_rows(folder / "vendor_gemm_aiconfigurator.csv"):
-        gpu, seconds = GPUS.get(_AICONFIGURATOR_GPUS.get(row["gpu"], "")), float(row["time_ms"]) / 1e3
+        gpu, seconds = GPUS.get(AICONFIGURATOR_GPUS.get(row["gpu"], "")), float(row["time_ms"]) / 1e3
         m, n, k, dtype = int(row["m"]), int(row["n"]), int(row["k"]), "float16" if row["dtype"] == "bf16" else "int8"
         if gpu is None or (gpu.capability >= 100 and m > _MOST_ROWS_WITHOUT_TCGEN05):
             continue

@@ -20,6 +20,8 @@ from tcsched._workloads.sizes import bind, ceil_div
 _SCORE_INSTRUCTIONS = 4.5  # maximum, FMA, ex2, sum, and half a conversion
 _ROW_INSTRUCTIONS = 14  # of each of a row's four lanes, for each tile of keys
 _MASK_LOAD_INSTRUCTIONS = 4  # a load touches eight rows, and takes that much longer than most
+# Maximums, selects and conversions run on 16 lanes at a time, as all arithmetic does on an A100, and ex2 on fewer.
+_CYCLES_AN_INSTRUCTION = 2
 _MOST_TILES_AVERAGED = 1024
 
 
@@ -56,7 +58,7 @@ def traits(workload: Attention, gpu: Gpu, plans: Sequence[Plan]) -> Kernels:
         batch=workload.b * workload.kv_heads,
         depth=[key_tiles_run(plan) * plan.block_n for plan in plans],
         operand_bytes=[[q + mask], [k + v]],
-        a_instructions=[_instructions_a_score(plan) for plan in plans],
+        a_instructions=[_CYCLES_AN_INSTRUCTION * _instructions_a_score(plan) for plan in plans],
         accumulator_bytes=[_held_bytes_a_row(plan) / columns for plan in plans],
         output_bytes=itemsize(workload.out) * workload.value_dim / columns,
         shared_bytes=[plan.shared_bytes for plan in plans],
