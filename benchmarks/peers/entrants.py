@@ -1,7 +1,7 @@
 """Each compiler's kernel for one workload at one tile, as a record that tcsched can check and time."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchmarks.peers.cutlass_conv import conv_op, cutlass_conv
@@ -71,7 +71,9 @@ def attention_entrants(workload: Attention, gpu: Gpu, tile: Tile) -> Iterator[En
     kernel = build_kernel(workload, gpu, config)
     yield Entrant("tcsched flash", kernel.cubin, kernel)
     peer = triton_attention(workload, capability=gpu.capability, tile=tile.block[:2], **options)
-    yield _of_peer("Triton", peer, workload, gpu)
+    theirs = _of_peer("Triton", peer, workload, gpu)
+    # A check reads the tile from the config.
+    yield replace(theirs, kernel=replace(theirs.kernel, config={**config, "template": theirs.name}))
 
 
 def _cutlass(workload: Workload, gpu: Gpu, options: dict[str, Any], *, timed: bool) -> Iterator[Entrant]:

@@ -10,7 +10,7 @@ from tcsched._cli.main import main
 from tcsched._workloads.samples import sample_inputs
 from tcsched.emulator._driver import call_on_mock_driver, run_on_mock_driver
 from tests.attention.support import assert_close, attend_as
-from tests.export.test_functions import child_calls_plainly, compile_library
+from tests.export.test_functions import child_calls_packed, child_calls_plainly, compile_library
 from tests.log.records import lines
 
 SPEC = "attention:b=1,heads=4,seq_q=2,seq_kv=150,head_dim=16,kv_heads=2,scale=0.3,mask=bool,mask_axes=k,dynamic=seq_kv"
@@ -59,6 +59,21 @@ def test_a_tuned_config_reaches_every_command_and_runs_from_c(capsys, tmp_path):
     assert_close(output, *attend_as(workload, inputs))
 
 
+@pytest.mark.full
+def test_a_packed_function_reads_its_extents_from_a_merged_projection(tmp_path):
+    shape = "b=2,heads=2,seq_q=40,seq_kv=40,head_dim=16,layout=BSHD,pitch=96,offset=0x32x64"
+    spec = f"attention:{shape},scale=-0.5,causal=1,mask=bool,mask_axes=bk,dynamic=b+seq_q+seq_kv"
+    assert main(["export", spec, "--gpu", "a100", "-o", "c", "--name", "net"]) == 0
+    kernel, extents = tcsched.build(spec), {"b": 3, "seq_q": 21, "seq_kv": 21}
+    workload = kernel.workload.at(**extents)
+    merged, *_, mask = sample_inputs(workload, exact=False)
+    inputs = [merged, merged, merged, mask]
+    library = compile_library(tmp_path / "c")
+    (output,) = call_on_mock_driver("a100", child_calls_packed, library, [(kernel, inputs, extents)])
+    assert_close(output, *attend_as(workload, inputs))
+
+
+@pytest.mark.full
 def test_it_is_tuned_through_the_driver(tmp_path):
     done = run_on_mock_driver([sys.executable, "-m", "tcsched", *TUNE], "a100", capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -34,3 +34,22 @@ def test_every_entrant_matches_numpy(spec, gpu, peers):
     kernels = {entrant.name: entrant.kernel for entrant in found if entrant.kernel}
     assert peers < set(kernels)
     assert call_on_mock_driver(gpu, faults, kernels) == dict.fromkeys(kernels)
+
+
+@pytest.mark.parametrize("keys", ["", ",causal=1", ",mask=bool,mask_axes=bk"])
+def test_every_attention_entrant_matches_numpy(keys):
+    from benchmarks.peers.entrants import Tile, attention_entrants
+
+    workload = as_workload(f"attention:b=4,heads=2,seq_q=150,seq_kv=150,head_dim=32{keys}")
+    found = attention_entrants(workload, GPUS["a100"], Tile((64, 32, 32), (4, 1), 3))
+    assert {one.name: check_kernel(one.kernel).failure for one in found} == {"tcsched flash": None, "Triton": None}
+
+
+@pytest.mark.parametrize("label", ["attention 2048²×64", "attention 2048²×128 causal"])
+def test_attention_is_no_busier_than_tritons(label):
+    from benchmarks.peer_kernels import attention_cases, rows_of
+
+    (case,) = (case for case in attention_cases() if case.label == label)
+    ours, tritons = rows_of(case, GPUS["a100"], timed=False)
+    assert (ours["stack bytes"], ours["bank conflicts"], ours["MMA"]) == (0, 0, tritons["MMA"])
+    assert ours["other"] <= tritons["other"]

@@ -110,14 +110,15 @@ def child_calls_packed(library, jobs):
         outputs.append(on_host[-1])
 
         x, *rest = on_host
+        first, second = (tensor.name for tensor in kernel.workload.inputs[:2])
         before = launch_counts()
         for arguments, words in [
             (rest, "pass the inputs, then the output"),
-            ([3, *rest], "x is not a tensor"),
-            ([x.astype("float32"), *rest], f"x must be {x.dtype}"),
-            ([x[..., 1:].copy(), *rest], "x has the wrong shape"),
-            ([np.asfortranarray(x), *rest], "x is not contiguous"),
-            ([on_gpu[0], *rest], "w must be on one CUDA GPU"),
+            ([3, *rest], f"{first} is not a tensor"),
+            ([x.astype("float32"), *rest], f"{first} must be {x.dtype}"),
+            ([x[..., 1:].copy(), *rest], f"{first} has the wrong shape"),
+            ([np.asfortranarray(x), *rest], f"{first} is not contiguous"),
+            ([on_gpu[0], *rest], f"{second} must be on one CUDA GPU"),
         ]:
             with pytest.raises(ValueError, match=words):
                 function(*arguments)

@@ -1,0 +1,60 @@
+"""Whatever views `tcsched.attention` is given, the workload that it makes of them reads the right elements.
+
+The workload's reference stands in for its kernel, so that hundreds of layouts need no compiling.
+"""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tcsched
+from tcsched._operators import dispatch, plan
+from tcsched._workloads.spec import as_workload
+from tests.attention.support import assert_close, attend, normal
+
+
+@st.composite
+def views(draw, shape, seed, least_rank=2):
+    """An array that broadcasts to `shape`: sliced from a larger one, with its axes in any order, or expanded."""
+    rank = len(shape)
+    stored = [1 if axis < rank - least_rank and draw(st.integers(0, 4)) == 4 else n for axis, n in enumerate(shape)]
+    margins = [draw(st.sampled_from([0, 0, 0, 0, 8, 1])) for _ in shape]
+    plain = list(range(rank))
+    order = draw(st.sampled_from([plain, [*plain[:-3], *plain[-3:-1][::-1], plain[-1]]]) | st.permutations(plain))
+    whole = normal(*(stored[axis] + margins[axis] for axis in order), seed=seed).transpose(np.argsort(order))
+    view = whole[tuple(slice(margin, None) for margin in margins)]
+    if draw(st.booleans()):
+        return np.broadcast_to(view, shape)
+    while view.ndim > max(least_rank, 1) and len(view) == 1 and draw(st.booleans()):
+        view = view[0]
+    return view
+
+
+@st.composite
+def calls(draw):
+    small = st.integers(1, 3)
+    batch, kv_heads, group, queries, keys = draw(st.tuples(st.lists(small, max_size=2), small, small, small, small))
+    width, value_width = (draw(st.sampled_from([8, 16])) for _ in range(2))
+    shapes = (kv_heads * group, queries, width), (kv_heads, keys, width), (kv_heads, keys, value_width)
+    q, k, v = (draw(views((*batch, *shape), seed)) for seed, shape in enumerate(shapes))
+    scores = (*attend(q, k, v)[0].shape[:-1], keys)
+    return q, k, v, draw(st.none() | views(scores, 3, least_rank=0))
+
+
+@settings(max_examples=200)
+@given(calls(), st.booleans())
+def test_any_views_give_the_right_result_or_ask_for_a_copy(tensors, copy):
+    stand_ins = {
+        "build": lambda spec, *_, **__: SimpleNamespace(workload=as_workload(spec)),
+        "call_kernel": lambda kernel, inputs, _: kernel.workload.reference(inputs),
+    }
+    with mock.patch.multiple(plan, **stand_ins), mock.patch.dict(dispatch.PLANS, clear=True):
+        try:
+            output = tcsched.attention(*tensors, copy=copy, device="emulator")
+        except tcsched.TcschedError as error:
+            assert (copy, "copy=True" in str(error)) == (False, True), error
+        else:
+            assert_close(output, *attend(*tensors))
