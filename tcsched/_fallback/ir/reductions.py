@@ -34,7 +34,7 @@ _SECTOR_BYTES = 32
 def reduce(combiner: str, extents: Indices, count: int, term: Body, serial: bool = False) -> Tensor:
     """`term` over the last `count` axes. If `serial`, one thread takes all of an element's terms."""
     kept = len(extents) - count
-    dtype = term(lambda tensor, *_: placeholder(tensor.dtype), tuple(map(variable, extents))).dtype  # type: ignore[misc]
+    dtype = term(lambda tensor, *_: placeholder(tensor.dtype), tuple(map(variable, extents))).dtype
     if not serial:
         return reshaped(
             over_axes(combiner, Elementwise(extents, dtype, term), range(kept, len(extents))), extents[:kept]

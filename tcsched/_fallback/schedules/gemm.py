@@ -26,7 +26,7 @@ class _Operand:
 
 
 def _element(gemm: Gemm, batch: Index, row: Index, column: Index) -> Indices:
-    at = {}
+    at: dict[int, Index] = {}
     for axes, position in ((_batch_axes(gemm), batch), (gemm.rows, row), (gemm.columns, column)):
         at.update(zip(axes, unflatten(position, [gemm.shape[axis] for axis in axes]), strict=True))
     return tuple(at[axis] for axis in sorted(at))
@@ -97,9 +97,8 @@ def _write(
 
 def _copy(work: Work, gemm: Gemm, operand: _Operand, origin: Indices, staged: Buffer, thread: Index) -> list[Access]:
     """A thread's share of one slice. Vectors lie along the contiguous axis. What is out of bounds is zero."""
-    first, second = (
-        work.offsets(lambda read, k=k: operand.body(read, operand.point(ZERO, ZERO, k))) for k in (ZERO, ONE)
-    )  # type: ignore[misc]
+    first = work.offsets(lambda read: operand.body(read, operand.point(ZERO, ZERO, ZERO)))
+    second = work.offsets(lambda read: operand.body(read, operand.point(ZERO, ZERO, ONE)))
     along_depth = any(second[each] - first[each] == 1 for each in first)
     threads = thread.high + 1
     narrowest = min((itemsize(each.dtype) for each in first), default=4)
