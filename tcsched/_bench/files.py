@@ -10,10 +10,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._bench.compare import Change
+from tcsched._bench.cells import Table
+from tcsched._bench.compare import WHOLE_MODEL, Change
 from tcsched._bench.page import as_html
-from tcsched._bench.results import FORMAT, Results
-from tcsched._bench.tables import Table, changes_table, results_table, summary, title
+from tcsched._bench.results import FORMAT, AnyResults, LaunchRow, ModelResults
+from tcsched._bench.tables import changes_table, results_table, summary, title
 from tcsched._configs.complete import describe
 from tcsched._errors import Refused
 from tcsched._files import write_text
@@ -22,27 +23,42 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MARKDOWN_SPECIAL = re.compile(r"[\\`*_\[\]<>|&~$#]")
 
 
-def document(results: Results, changes: Sequence[Change]) -> dict[str, Any]:
+def document(results: AnyResults, changes: Sequence[Change]) -> dict[str, Any]:
     comparison = {"comparison": list(map(dataclasses.asdict, changes))} if changes else {}
     return {**results.to_json(), **comparison}
 
 
-def as_json(results: Results, changes: Sequence[Change]) -> str:
+def as_json(results: AnyResults, changes: Sequence[Change]) -> str:
     return json.dumps(document(results, changes), indent=2, allow_nan=False) + "\n"
 
 
-def as_csv(results: Results, changes: Sequence[Change]) -> str:
+def as_csv(results: AnyResults, changes: Sequence[Change]) -> str:
     """Every field as a plain number. Each line says whether its times are estimates."""
     shared = {"format": FORMAT, "gpu": results.gpu, "device": results.device, "timing": results.timing}
     compared = {c.workload: {"old_seconds": c.old_seconds, "verdict": c.verdict} for c in changes}
-    records = [
-        {**dataclasses.asdict(row), "config": describe(row.config), **shared, **compared.get(row.workload, {})}
-        for row in results.ops
-    ]
+    if isinstance(results, ModelResults):
+        records = [{**record, **shared} for record in _model_records(results, compared.get(WHOLE_MODEL, {}))]
+    else:
+        records = [
+            {**dataclasses.asdict(row), "config": describe(row.config), **shared, **compared.get(row.workload, {})}
+            for row in results.ops
+        ]
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerows([list(records[0]), *(map(_no_formula, record.values()) for record in records)])
     return text.getvalue()
+
+
+def _model_records(results: ModelResults, compared: dict[str, Any]) -> list[dict[str, Any]]:
+    """The whole model, and then each launch, all with the same columns."""
+    whole = {**dataclasses.asdict(results.model), **results.model.memory, **compared}
+    whole = {key: value for key, value in whole.items() if not isinstance(value, list | dict)}
+    empty = dict.fromkeys([*(field.name for field in dataclasses.fields(LaunchRow)), *whole])
+    launches = (
+        {**dataclasses.asdict(row), "layers": ", ".join(row.layers), "config": row.config and describe(row.config)}
+        for row in results.ops
+    )
+    return [{**empty, **record} for record in ({"workload": WHOLE_MODEL, **whole}, *launches)]
 
 
 def _no_formula(value: object) -> object:
@@ -50,7 +66,7 @@ def _no_formula(value: object) -> object:
     return f"'{value}" if is_formula else value
 
 
-def as_markdown(results: Results, changes: Sequence[Change]) -> str:
+def as_markdown(results: AnyResults, changes: Sequence[Change]) -> str:
     parts = [f"# {_plain(title(results))}", *map(_plain, summary(results)), _markdown_table(results_table(results))]
     if changes:
         parts += ["## Against the earlier results", _markdown_table(changes_table(results, changes))]
@@ -67,7 +83,7 @@ def _plain(text: str) -> str:
     return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
 
 
-_WRITERS: dict[str, Callable[[Results, Sequence[Change]], str]] = {
+_WRITERS: dict[str, Callable[[AnyResults, Sequence[Change]], str]] = {
     ".json": as_json,
     ".csv": as_csv,
     ".md": as_markdown,
@@ -88,5 +104,5 @@ def require_writable(path: Path) -> None:
         raise Refused(f"cannot write {path}: permission denied.")
 
 
-def write(path: Path, results: Results, changes: Sequence[Change]) -> None:
+def write(path: Path, results: AnyResults, changes: Sequence[Change]) -> None:
     write_text(path, _WRITERS[path.suffix.lower()](results, changes))

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from xml.etree.ElementTree import Element, tostring
 
+from tcsched._bench.cells import Table
 from tcsched._bench.compare import FAILED, SLOWER, Change
 from tcsched._bench.plot import add, add_plot
-from tcsched._bench.results import MEASURED, Results
-from tcsched._bench.tables import Table, changes_table, results_table, summary, title
+from tcsched._bench.results import MEASURED, AnyResults, Results
+from tcsched._bench.tables import changes_table, results_table, summary, title
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2330; --faint: #5b6575; --rule: #dde1e8; --paper: #fff;
@@ -32,11 +33,12 @@ th, td { padding: .3rem .5rem; border-bottom: 1px solid var(--rule); text-align:
 th { vertical-align: bottom } td { white-space: nowrap; vertical-align: top }
 .text { text-align: left } .bad { color: var(--bad); font-weight: 600 } tr:target { background: var(--tint) }
 td.config { white-space: normal; min-width: 7rem }
-td.workload { white-space: normal; min-width: 16rem; font-family: ui-monospace, monospace; font-size: 12px }
+td.layers { overflow-wrap: anywhere }
+td.workload, td.layers { white-space: normal; min-width: 16rem; font-family: ui-monospace, monospace; font-size: 12px }
 """
 
 
-def as_html(results: Results, changes: Sequence[Change]) -> str:
+def as_html(results: AnyResults, changes: Sequence[Change]) -> str:
     page = Element("html", lang="en")
     head, body = add(page, "head"), add(page, "body")
     add(head, "meta", charset="utf-8")
@@ -51,7 +53,8 @@ def as_html(results: Results, changes: Sequence[Change]) -> str:
         add(body, "p", line)
     add(body, "h2", "Roofline")
     add_plot(add(body, "div", kind="scroll"), results)
-    squares = " Squares are cuBLAS, cuDNN and SDPA, through PyTorch." if any(row.vendor for row in results.ops) else ""
+    has_vendor = isinstance(results, Results) and any(row.vendor for row in results.ops)
+    squares = " Squares are cuBLAS, cuDNN and SDPA, through PyTorch." if has_vendor else ""
     legend = f"The line is the published peak: {results.dram_gb_per_s:,.0f} GB/s, then the tensor cores' rate."
     add(
         body,
@@ -59,7 +62,7 @@ def as_html(results: Results, changes: Sequence[Change]) -> str:
         f"{legend} Circles are tcsched's kernels, numbered as below; hover over one for its workload.{squares}",
         "faint",
     )
-    add(body, "h2", "Workloads")
+    add(body, "h2", "Workloads" if isinstance(results, Results) else "Launches")
     _add_table(body, results_table(results), "row")
     if changes:
         add(body, "h2", "Against the earlier results")
@@ -78,7 +81,7 @@ def _add_table(parent: Element, table: Table, id_prefix: str) -> None:
         row = add(rows, "tr", id=f"{id_prefix}{number}")
         add(row, "td", str(number), "faint")
         for column, text in zip(table.columns, cells, strict=True):
-            kinds = {"text": column in table.text_columns, column: column in ("workload", "config")}
+            kinds = {"text": column in table.text_columns, column: column in ("workload", "layers", "config")}
             kinds["bad"] = text.lower() in (FAILED, SLOWER)
             first, *rest = text.split(",") if column == "workload" else [text]
             cell = add(row, "td", first + "," * bool(rest), " ".join(kind for kind in kinds if kinds[kind]))

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 from xml.etree.ElementTree import Element, SubElement
 
-from tcsched._bench.results import MEASURED, Results
+from tcsched._bench.results import MEASURED, AnyResults, Row
 
 _WIDTH, _HEIGHT = 900, 460
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 765, 20, 405
@@ -19,16 +20,19 @@ def add(parent: Element, tag: str, text: str | None = None, kind: str | None = N
     return child
 
 
-def add_plot(parent: Element, results: Results) -> None:
-    """Both axes are logarithmic. A point carries its row's number, and links to the row."""
-    points = [(number, row, row.tflops) for number, row in enumerate(results.ops, start=1) if row.tflops]
+def add_plot(parent: Element, results: AnyResults) -> None:
+    """Both axes are logarithmic. A point carries its row's number, and links to the row. Fallbacks have none."""
+    rows: Sequence[Any] = results.ops
+    points = [(number, row, row.tflops) for number, row in enumerate(rows, start=1) if row.tflops and row.accumulate]
     if not points:
         return
     slope = results.dram_gb_per_s / 1000  # TFLOP/s for each FLOP a byte
     accumulators = {row.peak_tflops: row.accumulate for _, row, _ in points}
     peaks = sorted(accumulators)
     theirs = [
-        (row, tflops * (row.seconds or 0) / row.vendor_seconds) for _, row, tflops in points if row.vendor_seconds
+        (row, tflops * (row.seconds or 0) / row.vendor_seconds)
+        for _, row, tflops in points
+        if isinstance(row, Row) and row.vendor_seconds
     ]
     intensities = [*(row.flops_per_byte for _, row, _ in points), peaks[0] / slope / 2, 2 * peaks[-1] / slope]
     x, x_ticks = _log_axis(intensities, _LEFT, _RIGHT)

@@ -1,17 +1,22 @@
 """The results of a benchmark, and their JSON form."""
 
 import dataclasses
+import datetime
 import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from tcsched._cuda import LocalDevice
 from tcsched._errors import Refused
 from tcsched._text import read_text
+from tcsched._version import VERSION
+from tcsched._versions import installed_version
 
 FORMAT = 1
 MEASURED, ESTIMATED = "measured", "estimated"
+_PACKAGES = ("apache-tvm", "nvidia-cuda-nvrtc", "torch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +55,47 @@ class Row:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Results:
+class LaunchRow:
+    """One call of a model. None stands for what a library of an earlier release does not say."""
+
+    workload: str  # a spec, or a fallback kernel's schedule and operators
+    layers: list[str] = dataclasses.field(default_factory=list)
+    position: int = 0  # in the model's order, from 1
+    launches: int | None = None  # split-K takes two
+    implementation: str | None = None
+    config: dict[str, Any] | None = None
+    seconds: float
+    spread: float | None = None
+    share: float = 0.0  # of all rows' time
+    tflops: float | None = None
+    roofline_share: float | None = None
+    accumulate: str | None = None  # on tensor cores
+    peak_tflops: float | None = None
+    flops_per_byte: float | None = None
+    bound: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeModel:
+    """None stands for what only a GPU can give."""
+
+    path: str
+    inputs: list[str]  # each with its dtype and shape
+    sizes: dict[str, int]  # of the dynamic axes
+    seconds: float | None = None  # on the device: the median, or the sum of the estimates
+    p99_seconds: float | None = None
+    spread: float | None = None
+    wall_seconds: float | None = None
+    calls_per_second: float | None = None
+    warm_up_calls: int | None = None
+    samples: int | None = None
+    cuda_graph: bool | None = None
+    launches: int | None = None
+    memory: dict[str, int | None] = dataclasses.field(default_factory=dict)  # the bytes of `weights` and `workspace`
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Header:
     timing: str  # MEASURED or ESTIMATED, for every row
     gpu: str  # that the kernels were built for
     device: str | None  # that timed them
@@ -58,17 +103,39 @@ class Results:
     dram_gb_per_s: float
     date: str
     versions: dict[str, str]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": FORMAT, **dataclasses.asdict(self)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Results(_Header):
     ops: tuple[Row, ...]
 
     @property
     def passed(self) -> bool:
         return all(row.passed for row in self.ops)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"format": FORMAT, **dataclasses.asdict(self)}
+
+@dataclass(frozen=True, kw_only=True)
+class ModelResults(_Header):
+    model: WholeModel
+    ops: tuple[LaunchRow, ...]  # the slowest first
 
 
-def load_results(path: Path) -> Results:
+AnyResults: TypeAlias = Results | ModelResults
+
+
+def provenance(device: LocalDevice | None) -> dict[str, Any]:
+    """The `date` and `versions` of results that are made now."""
+    found = {package: version for package in _PACKAGES if (version := installed_version(package))}
+    return {
+        "date": datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
+        "versions": {"tcsched": VERSION, **found, **({"driver": str(device.driver_version)} if device else {})},
+    }
+
+
+def load_results(path: Path) -> AnyResults:
     try:
         data = json.loads(read_text(path))
     except (json.JSONDecodeError, RecursionError) as error:
@@ -78,13 +145,19 @@ def load_results(path: Path) -> Results:
     if data["format"] > FORMAT:
         raise Refused(f"{path} has format {data['format']}, and this tcsched reads up to {FORMAT}. Upgrade tcsched.")
     try:
-        results = _from_known_keys(Results, {**data, "ops": tuple(_from_known_keys(Row, op) for op in data["ops"])})
+        kind, row_kind = (ModelResults, LaunchRow) if "model" in data else (Results, Row)
+        model = {"model": _from_known_keys(WholeModel, data["model"])} if "model" in data else {}
+        ops = tuple(_from_known_keys(row_kind, op) for op in data["ops"])
+        results = _from_known_keys(kind, {**data, **model, "ops": ops})
     except (KeyError, TypeError, AttributeError) as error:
         raise _not_results(path, f"a field is missing or of the wrong kind ({error})") from None
     for row in results.ops:
         is_timed = row.seconds is None or (_is_amount(row.seconds) and row.seconds > 0)
         if not (isinstance(row.workload, str) and is_timed and _is_amount(row.spread or 0)):
             raise _not_results(path, f"{row.workload!r} has seconds={row.seconds!r} and spread={row.spread!r}")
+    for whole in model.values():
+        if not (_is_amount(whole.seconds) and _is_amount(whole.spread or 0) and isinstance(whole.inputs, list)):
+            raise _not_results(path, f"the model has seconds={whole.seconds!r} and spread={whole.spread!r}")
     return results
 
 

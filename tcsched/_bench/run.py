@@ -1,12 +1,11 @@
 """Checking and timing each workload's kernel."""
 
-import datetime
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tcsched._bench.results import ESTIMATED, MEASURED, Results, Row
+from tcsched._bench.results import ESTIMATED, MEASURED, Results, Row, provenance
 from tcsched._bench.roofline import roofline_of, tensor_bytes
 from tcsched._configs.rank import estimate_seconds
 from tcsched._cuda import LocalDevice
@@ -20,13 +19,10 @@ from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.staged import StagedKernel
 from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
 from tcsched._strategy.choice import Choice
-from tcsched._version import VERSION
-from tcsched._versions import installed_version
 from tcsched._workloads.records import Workload
 
 _BUDGET_SECONDS = 0.25  # of samples, for each workload and for each library
 _CHECK_MACS = 2**28  # a quarter of what `verify` spends
-_PACKAGES = ("apache-tvm", "nvidia-cuda-nvrtc", "torch")
 
 
 class Benchmark:
@@ -49,8 +45,7 @@ class Benchmark:
             if device
             else f"Every time is the cost model's estimate, and the checks ran in the emulator: {found}",
             dram_gb_per_s=self._hardware.dram_gb_per_s,
-            date=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
-            versions=_versions(device),
+            **provenance(device),
             ops=(),
         )
 
@@ -116,8 +111,3 @@ def _vendor_times(workload: Workload) -> dict[str, Any]:
         "vendor_spread": vendor.timing.spread,
         "vendor_product_seconds": vendor.gemm_timing.seconds,
     }
-
-
-def _versions(device: LocalDevice | None) -> dict[str, str]:
-    found = {package: version for package in _PACKAGES if (version := installed_version(package))}
-    return {"tcsched": VERSION, **found, **({"driver": str(device.driver_version)} if device else {})}

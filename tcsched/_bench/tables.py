@@ -1,26 +1,20 @@
 """The tables and summary that the terminal, Markdown and the HTML page all show."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
+from tcsched._bench.cells import NO_VALUE, Table, microseconds, shown
 from tcsched._bench.compare import Change
-from tcsched._bench.results import MEASURED, Results, Row
+from tcsched._bench.model.tables import launches_table, model_summary
+from tcsched._bench.results import MEASURED, AnyResults, ModelResults, Results, Row
 from tcsched._configs.complete import describe
 
-_NO_VALUE = "-"
 _DESCRIPTION = ("workload", "count", "check", "config", "origin")
 
 
-@dataclass(frozen=True)
-class Table:
-    columns: list[str]
-    rows: list[list[str]]
-    text_columns: frozenset[str] = frozenset({"workload", "check", "bound", "config", "origin", "library", "verdict"})
-
-
-def results_table(results: Results) -> Table:
+def results_table(results: AnyResults) -> Table:
     """An estimate is marked in its heading, so that the mark stays with a copied column."""
+    if isinstance(results, ModelResults):
+        return launches_table(results)
     mark = "" if results.timing == MEASURED else "est. "
     columns: dict[str, Callable[[Row], str]] = {
         "workload": lambda row: row.workload,
@@ -28,17 +22,17 @@ def results_table(results: Results) -> Table:
         "check": lambda row: ("ok, sampled" if row.sampled else "ok") if row.passed else "FAILED",
     }
     if results.timing == MEASURED:
-        columns["device µs"] = lambda row: _time(row.seconds, row.spread)
-        columns["wall µs"] = lambda row: _time(row.wall_seconds, row.wall_spread)
+        columns["device µs"] = lambda row: microseconds(row.seconds, row.spread)
+        columns["wall µs"] = lambda row: microseconds(row.wall_seconds, row.wall_spread)
     else:
-        columns["est. µs"] = lambda row: _time(row.seconds)
-    columns[f"{mark}TFLOP/s"] = lambda row: _shown(row.tflops, ",.1f")
-    columns[f"{mark}roofline"] = lambda row: _shown(row.roofline_share, ".0%")
+        columns["est. µs"] = lambda row: microseconds(row.seconds)
+    columns[f"{mark}TFLOP/s"] = lambda row: shown(row.tflops, ",.1f")
+    columns[f"{mark}roofline"] = lambda row: shown(row.roofline_share, ".0%")
     columns["bound"] = lambda row: row.bound
     if any(row.vendor for row in results.ops):
-        columns["library"] = lambda row: row.vendor or _NO_VALUE
-        columns["library µs"] = lambda row: _time(row.vendor_seconds, row.vendor_spread)
-        columns["no epilogue µs"] = lambda row: _time(row.vendor_product_seconds)
+        columns["library"] = lambda row: row.vendor or NO_VALUE
+        columns["library µs"] = lambda row: microseconds(row.vendor_seconds, row.vendor_spread)
+        columns["no epilogue µs"] = lambda row: microseconds(row.vendor_product_seconds)
         columns["speed-up"] = lambda row: _speed_up([row])
     columns["MB"] = lambda row: f"{row.memory_bytes / 1e6:,.1f}"
     if results.timing != MEASURED:
@@ -63,15 +57,15 @@ def narrow_tables(results: Results) -> list[Table]:
     return [part(described=True), part(described=False)]
 
 
-def changes_table(results: Results, changes: Sequence[Change]) -> Table:
+def changes_table(results: AnyResults, changes: Sequence[Change]) -> Table:
     unit = "µs" if results.timing == MEASURED else "est. µs"
     rows = [
         [
             c.workload,
-            _time(c.old_seconds),
-            _time(c.new_seconds),
-            _shown(c.change, "+.1%"),
-            _shown(c.noise, ".1%"),
+            microseconds(c.old_seconds),
+            microseconds(c.new_seconds),
+            shown(c.change, "+.1%"),
+            shown(c.noise, ".1%"),
             c.verdict,
         ]
         for c in changes
@@ -79,17 +73,20 @@ def changes_table(results: Results, changes: Sequence[Change]) -> Table:
     return Table(["workload", f"old {unit}", f"new {unit}", "change", "noise", "verdict"], rows)
 
 
-def title(results: Results) -> str:
-    return f"tcsched bench: {results.timing} times for {results.gpu}"
+def title(results: AnyResults) -> str:
+    subject = f" of {results.model.path}" if isinstance(results, ModelResults) else ""
+    return f"tcsched bench: {results.timing} times{subject} for {results.gpu}"
 
 
-def summary(results: Results) -> list[str]:
+def summary(results: AnyResults) -> list[str]:
+    if isinstance(results, ModelResults):
+        return model_summary(results)
     lines = [results.note]
     if results.passed:
         total = sum(row.count * (row.seconds or 0) for row in results.ops)
         calls = sum(row.count for row in results.ops)
         if calls > 1:
-            lines.append(f"All {calls:,} calls together: {_time(total)} µs, {results.timing}.")
+            lines.append(f"All {calls:,} calls together: {microseconds(total)} µs, {results.timing}.")
     compared = [row for row in results.ops if row.vendor]
     if len(compared) > 1:
         lines.append(f"Against PyTorch, over the {len(compared)} workloads that it ran: {_speed_up(compared)}.")
@@ -101,12 +98,4 @@ def summary(results: Results) -> list[str]:
 def _speed_up(rows: Sequence[Row]) -> str:
     ours = sum(row.count * (row.seconds or 0) for row in rows)
     theirs = sum(row.count * (row.vendor_seconds or 0) for row in rows)
-    return f"{theirs / ours:.2f}×" if ours and theirs else _NO_VALUE
-
-
-def _time(seconds: float | None, spread: float | None = None) -> str:
-    return _NO_VALUE if seconds is None else f"{seconds * 1e6:,.1f}" + ("" if spread is None else f" ±{spread:.1%}")
-
-
-def _shown(value: Any, style: str) -> str:
-    return _NO_VALUE if value is None else format(value, style)
+    return f"{theirs / ours:.2f}×" if ours and theirs else NO_VALUE

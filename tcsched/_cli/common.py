@@ -1,6 +1,7 @@
 """Options and printing that the commands share. A command returns its exit status, or raises a TcschedError."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,10 @@ from typing import Any
 import click
 
 _MOST_ROWS_FOLDED = 1000  # Rich lays out about this many in a second
+GPU_HELP = "A name (a100), an arch (sm_86), a TVM tag, or 'local' for this machine's GPU."
 
 targets_argument = click.argument("targets", metavar="TARGET...", nargs=-1, required=True)
-gpu_option = click.option(
-    "--gpu", required=True, help="A name (a100), an arch (sm_86), a TVM tag, or 'local' for this machine's GPU."
-)
+gpu_option = click.option("--gpu", required=True, help=GPU_HELP)
 log_option = click.option(
     "--log", type=click.Path(dir_okay=False, path_type=Path), help="A tuning log, read before the shipped ones."
 )
@@ -35,6 +35,10 @@ def tracker(doing: str) -> Callable[[Sequence[Any]], Iterable[Any]]:
 
     console = Console(stderr=True)
     return lambda items: track(items, doing, console=console, transient=True, disable=not console.is_terminal)
+
+
+def terminal_width() -> int:
+    return shutil.get_terminal_size((120, 24)).columns
 
 
 def print_json(document: dict[str, Any]) -> None:

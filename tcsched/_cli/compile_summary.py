@@ -1,7 +1,6 @@
 """What `tcsched compile` prints: a summary that fits a terminal, and with --verbose the tables behind it."""
 
 import shlex
-import shutil
 import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,7 +8,7 @@ from typing import Any
 
 import click
 
-from tcsched._cli.common import print_table
+from tcsched._cli.common import print_table, terminal_width
 from tcsched._text import memory_text, printable
 
 _MOST_ITEMS = 4  # of a list, without --verbose
@@ -29,7 +28,7 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         "Fell back": _fell_back(report["ops"], reasons, verbose),
         "Check": _check(report["check"], verbose) if report["check"] else [],
     }
-    width = max(shutil.get_terminal_size((120, 24)).columns, 4 * _LABEL_WIDTH) - _LABEL_WIDTH
+    width = max(terminal_width(), 4 * _LABEL_WIDTH) - _LABEL_WIDTH
     for label, items in lists.items():
         lines = (line for item in items for line in textwrap.wrap(item, width, break_long_words=False))
         for number, line in enumerate(lines):

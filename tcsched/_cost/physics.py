@@ -27,8 +27,12 @@ class Simulation:
         return np.stack(list(self.features.values()), axis=1).astype(np.float32)
 
 
+def clock_of(gpu: Gpu) -> float:
+    return gpu.peak_macs_per_s("float16") / gpu.sms / _MACS_PER_CYCLE.get(gpu.capability, 512)
+
+
 def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, of_gpu: GpuParameters) -> Simulation:
-    clock = gpu.peak_macs_per_s("float16") / gpu.sms / _MACS_PER_CYCLE.get(gpu.capability, 512)
+    clock = clock_of(gpu)
     occupancy = occupancy_of(kernels, gpu)
     traffic = traffic_of(kernels, gpu, occupancy.blocks, p)
     macs_per_cycle = kernels.peak_macs_per_s * of_gpu.tensor_share / clock / gpu.sms

@@ -192,11 +192,10 @@ def _needs_shapes(missing: Mapping[str, Shape | None], examples: Sequence[str]) 
     for name, shape in missing.items():
         by_shape.setdefault(shape, []).append(repr(name))
     clauses = []
-    for shape, names in by_shape.items():
-        listed = ", ".join(names[:_MOST_NAMES]) + (f" and {len(names) - _MOST_NAMES} more" * (len(names) > _MOST_NAMES))
-        subject, has = (f"inputs {listed}", "have") if len(names) > 1 else (f"input {listed}", "has")
-        lacks = f"declare{'s' * (len(names) == 1)} no shape"
-        clauses.append(f"{subject} {lacks if shape is None else f'{has} open axes ({shape_text(shape)})'}")
+    for shape, (first, *others) in by_shape.items():
+        lacks = "declares no shape" if shape is None else f"has open axes ({shape_text(shape)})"
+        more = f" and {len(others) - _MOST_NAMES} more" * (len(others) > _MOST_NAMES)
+        clauses.append(f"input {first} {lacks}" + f", like {', '.join(others[:_MOST_NAMES])}{more}" * bool(others))
     options = " ".join(f"--shape {shlex.quote(example)}" for example in examples)
     what = "its shape" if len(missing) == 1 else "their shapes"
     return Refused(f"{'; '.join(clauses)}. Give {what}, as in {options}. {_AXIS_FORMS}")

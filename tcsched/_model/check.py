@@ -44,10 +44,10 @@ def tolerance_for(mod: tvm.IRModule) -> float:
     return max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
 
-def sample_inputs(manifest: Manifest) -> dict[str, np.ndarray]:
+def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
     """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
     generator = np.random.default_rng(0)
-    sizes = {
+    sizes = sizes or {
         axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
         for index, (axis, (low, high)) in enumerate(manifest.axes.items())
     }

@@ -9,9 +9,10 @@ from tcsched._model.manifest import Call, Manifest
 from tcsched._relax.partition.dynamic import NOMINAL_AXIS
 
 
-def typical_sizes(manifest: Manifest) -> dict[str, int]:
+def typical_sizes(manifest: Manifest, given: Mapping[str, int] | None = None) -> dict[str, int]:
     ranges = {axis: manifest.range_of(axis) for axis in manifest.axes}
-    return {axis: min(max(low, NOMINAL_AXIS), high or 2**63) for axis, (low, high) in ranges.items()}
+    sizes = {axis: min(max(low, NOMINAL_AXIS), high or 2**63) for axis, (low, high) in ranges.items()}
+    return {**sizes, **(given or {})}
 
 
 def extents_of(call: Call, sizes: Mapping[str, int]) -> dict[str, int]:

@@ -83,6 +83,13 @@ def wall_time(device: Device, call: Call, *, budget_seconds: float = 0.05) -> Ti
     return _summary(samples[_PROBES:], 1)
 
 
+def time_in_a_row(device: Device, call: Call, count: int) -> tuple[list[float], float]:
+    """The seconds of each of `count` calls that are enqueued back to back, and of them all. The cache stays warm."""
+    _require_clock(device)
+    with device.current(), _between_events(device, call, count) as pairs:
+        return [_seconds_between(device, *pair) for pair in pairs], _seconds_between(device, pairs[0][0], pairs[-1][1])
+
+
 def _require_clock(device: Device) -> None:
     if device.info.is_mock:
         raise Refused(f"the {device.info.name} is the emulator, which gives no times. Measure on a real GPU.")
@@ -95,8 +102,19 @@ def _summary(samples: Sequence[float], calls_per_sample: int) -> Timing:
 
 def _sample(device: Device, work: Call, count: int) -> tuple[list[float], float]:
     """The seconds of `count` cold runs, and the seconds from the end of one to the end of the next."""
+    address, nbytes = _flush_buffer(device)
+
+    def flush() -> None:
+        checked(device.cuda.cuMemsetD32Async(address, 0, nbytes // 4, device.stream), "flushing the L2 cache")
+
+    with _between_events(device, work, count, flush) as pairs:
+        return [_seconds_between(device, *pair) for pair in pairs], _seconds_between(device, pairs[-2][1], pairs[-1][1])
+
+
+@contextlib.contextmanager
+def _between_events(device: Device, work: Call, count: int, prepare: Call = lambda: None) -> Iterator[list[Any]]:
+    """Run `work` so many times, and give the pair of events around each run."""
     cuda, stream = device.cuda, device.stream
-    flush_address, flush_bytes = _flush_buffer(device)
     with contextlib.ExitStack() as held:
         events = []
         for _ in range(2 * count):
@@ -104,12 +122,12 @@ def _sample(device: Device, work: Call, count: int) -> tuple[list[float], float]
             held.callback(cuda.cuEventDestroy, events[-1])
         pairs = list(zip(events[::2], events[1::2], strict=True))
         for start, end in pairs:
-            checked(cuda.cuMemsetD32Async(flush_address, 0, flush_bytes // 4, stream), "flushing the L2 cache")
+            prepare()
             checked(cuda.cuEventRecord(start, stream), "recording an event")
             work()
             checked(cuda.cuEventRecord(end, stream), "recording an event")
         device.synchronize()
-        return [_seconds_between(device, *pair) for pair in pairs], _seconds_between(device, events[-3], events[-1])
+        yield pairs
 
 
 def _seconds_between(device: Device, start: Any, end: Any) -> float:

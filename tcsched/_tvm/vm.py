@@ -80,7 +80,7 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
         # Another thread may have made a machine of its own in the meantime.
         if device_index != 0 or not memory.is_in_use_here():
             return _alloc_storage(machine, shape, device_index, dtype, scope)
-        nbytes = math.prod(shape) * dtype.itemsize
+        nbytes = math.prod(shape) * tvm_ffi.dtype(dtype).itemsize  # an instrumented machine passes its name
         return memory.storage(nbytes, lambda size: _alloc_storage(machine, tvm_ffi.Shape([size]), 0, _BYTE, scope))
 
     with _registry_lock:

@@ -1,5 +1,7 @@
 """The shapes that a user gives, against those that a model declares."""
 
+import shlex
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -79,3 +81,13 @@ def test_any_text_is_read_or_refused(text):
         assert "mask" in str(refusal)
     else:
         assert len(shape) == 2 and all(isinstance(axis, Dynamic) or axis > 0 for axis in shape)
+
+
+def test_all_missing_shapes_are_named_at_once_and_the_example_is_enough():
+    batch, past = Dynamic("batch"), Dynamic("past", 2, 40)
+    declared = {"ids": (batch, Dynamic()), "a b": None, **{f"key{n}": (batch, 3, past) for n in range(9)}}
+    with pytest.raises(Refused, match=r"'ids' has open.*'a b' declares no.*'key0' has.*'key6' and 2 more") as refusal:
+        resolve(None, declared)
+    options = shlex.split(str(refusal.value).partition("as in ")[2].partition(". ")[0])[1::2]
+    assert options == ["ids=1x128", "a b=1x128", "key0=1x3x40"]
+    assert resolve(options, declared)["key8"] == (1, 3, 40)

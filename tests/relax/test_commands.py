@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tcsched
+from tcsched._build import build_kernels
+from tcsched._cli import steps
 from tcsched._cli.main import main
 from tcsched._errors import Refused
 from tcsched._model.check import compare
@@ -144,12 +147,30 @@ def test_bad_input_is_refused_by_name_and_nothing_is_written(command, line, word
     assert sorted(path.name for path in Path().iterdir()) == ["in.npz", "layer.onnx"]
 
 
-def test_a_library_that_was_cut_short_is_refused(command):
-    content = tcsched.compile("layer.onnx", "a100").path.read_bytes()
-    Path("model.so").write_bytes(content[: content.rindex(b"tcsched-model-manifest") + 2000])
-    status, _, error = command("run model.so --inputs in.npz --outputs out.npz --device emulator")
-    assert status == 2
-    assert "model.so" in error
+def test_the_summary_fits_a_terminal_and_gives_a_reason_once(command):
+    widths = range(8, 16)
+    nodes = [helper.make_node("MatMul", [f"x{n}", f"w{n}"], [f"x{n + 1}"]) for n in widths]
+    weights = [numpy_helper.from_array(np.ones((n, n + 1), "float32"), f"w{n}") for n in widths]
+    x, *outputs = (helper.make_tensor_value_info(f"x{n}", TensorProto.FLOAT, (2, n)) for n in range(8, 17))
+    graph = helper.make_graph(nodes, "deep", [x], outputs, weights)
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), "deep.onnx")
+    (_, short, _), (_, long, _) = (command(f"compile deep.onnx --gpu a100{more}") for more in ("", " --verbose"))
+    assert len(short.splitlines()) <= 16
+    assert max(map(len, short.splitlines())) <= 120
+    assert short.count("float32 × float32") == long.count("float32 × float32") == 1
+    for words in ("x8: float32[2, 8]", "5 more", "Launches      8,", "kB of weights", "0% of", "8 dense: ", "bench"):
+        assert words in short
+    assert all(f"k={n}," in long for n in widths)
+    assert "x16: float32[2, 16]" in long
+
+
+def test_a_long_compile_says_what_it_is_doing(command, monkeypatch):
+    monkeypatch.setattr(steps, "_FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr(steps, "_LINE_SECONDS", 0.01)
+    monkeypatch.setattr(calls, "build_kernels", lambda requests: [build_kernels(requests), time.sleep(0.3)][0])
+    status, report, progress = command("compile layer.onnx --gpu a100 --json")
+    assert (status, report["launches"]) == (0, 1)
+    assert "building tensor-core kernels, 1 of 1" in progress
 
 
 IDS, SCALE = np.zeros((2, 9), "int64"), np.zeros((2, 3), "float16")

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tcsched._model.manifest import seal
 from tests.relax.models import const, integers, named, nn, op
 
 ROWS = 24
@@ -29,6 +30,13 @@ def decoder_in_numpy(x, y):
 
 def inputs_for(seed, rows=ROWS, new_rows=ROWS):
     return {"x": integers(rows, 64, seed=seed, limit=1), "y": integers(new_rows, 64, seed=seed + 100, limit=1)}
+
+
+def write_without_barriers(library, path):
+    content = library.read_bytes()
+    assert b"bar.sync" in content
+    path.write_bytes(content.replace(b"bar.sync", b"//r.sync"))
+    seal(path)
 
 
 def assert_outputs(found, wanted):

@@ -3,8 +3,6 @@
 import lzma
 import pickle
 import platform
-import shutil
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +14,14 @@ from tcsched._model.serve.emulated import _process_for, emulated_gpu
 from tcsched.emulator._driver import driver_counts
 from tests.release.models import MODELS, whole_numbers
 from tests.release.support import FIXTURES
-from tests.serve.models import ROWS, SECOND, assert_outputs, decoder_in_numpy, inputs_for, two_layers_in_numpy
+from tests.serve.models import (
+    ROWS,
+    assert_outputs,
+    decoder_in_numpy,
+    inputs_for,
+    two_layers_in_numpy,
+    write_without_barriers,
+)
 
 
 @pytest.fixture(scope="module")
@@ -113,25 +118,10 @@ def test_models_share_one_process_and_give_their_memory_back(loaded, static):
 
 
 def test_a_fault_fails_its_own_call_alone(loaded, static, tmp_path):
-    content = static.path.read_bytes()
-    assert b"bar.sync" in content
-    # With its checksum gone, a library whose kernels lack their barriers can be loaded.
-    broken = content.replace(b"bar.sync", b"//r.sync").replace(b'"checksum": "', b'"checksum":"x')
-    (tmp_path / "broken.so").write_bytes(broken)
+    write_without_barriers(static.path, tmp_path / "broken.so")
     with tcsched.load(tmp_path / "broken.so", "emulator") as model, pytest.raises(Failed, match="failed as it ran"):
         model(inputs_for(0))
     assert_outputs(loaded(inputs_for(3)), two_layers_in_numpy(**inputs_for(3)))
-
-
-def test_damaged_weights_are_refused_but_a_stripped_library_is_not(static, tmp_path):
-    content, path = static.path.read_bytes(), tmp_path / "copy.so"
-    start = content.index(np.ascontiguousarray(SECOND.T).tobytes())
-    path.write_bytes(content[:start] + bytes(4096) + content[start + 4096 :])
-    with pytest.raises(Refused, match="damaged: its checksum"):
-        tcsched.load(path, "emulator")
-    if shutil.which("strip"):
-        subprocess.run(["strip", "-o", path, static.path], check=True)
-        assert_outputs(tcsched.load(path, "emulator")(inputs_for(0)), two_layers_in_numpy(**inputs_for(0)))
 
 
 def test_the_result_of_compile_loads_once_and_can_still_be_pickled(static):

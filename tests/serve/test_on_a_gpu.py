@@ -17,7 +17,7 @@ from tcsched._runtime.gpu import open_device
 from tcsched.emulator._driver import MockProcess, driver_counts, mock_driver_environment
 from tests.operators.producers import cupy_like, jax_like, torch_like
 from tests.relax.models import integers, model, op
-from tests.serve.models import assert_outputs, decoder_in_numpy, inputs_for, two_layers_in_numpy
+from tests.serve.models import assert_outputs, decoder_in_numpy, inputs_for, two_layers_in_numpy, write_without_barriers
 
 
 @pytest.fixture(scope="module")
@@ -181,8 +181,7 @@ model.close()
 
 
 def test_after_a_kernels_fault_the_process_ends_cleanly(static, tmp_path):
-    broken = static.path.read_bytes().replace(b"bar.sync", b"//r.sync").replace(b'"checksum": "', b'"checksum":"x')
-    (tmp_path / "broken.so").write_bytes(broken)
+    write_without_barriers(static.path, tmp_path / "broken.so")
     environment = mock_driver_environment("h100", defer=True)
     done = subprocess.run([sys.executable, "-c", FAULTS, tmp_path / "broken.so"], env=environment, capture_output=True)
     assert (done.returncode, b"CUDA_ERROR_LAUNCH_FAILED" in done.stdout) == (0, True), done.stderr

@@ -25,14 +25,18 @@ def read_inputs(manifest: Manifest, inputs: Mapping[str, Any]) -> list[View]:
         if view.dtype != wanted.dtype or not (view.shape == wanted.shape or _fits(wanted, view.shape, sizes)):
             bound = "".join(f", with {axis} = {sizes[axis]}" for axis in wanted.shape or () if axis in sizes)
             raise Refused(f"the input {wanted.name!r} is {_typed(view)}, and the model takes {wanted.type}{bound}.")
+    if sizes:
+        check_sizes(manifest, sizes)
+    return views
+
+
+def check_sizes(manifest: Manifest, sizes: Mapping[str, int]) -> None:
     for axis, size in sizes.items():
         low, high = manifest.range_of(axis)
         if not low <= size <= (high or size):
             limits = f"{low} to {high}" if high else f"{low} or more"
             raise Refused(f"the axis {axis} has size {size}, and the model is compiled for {limits}.")
-    if sizes:
-        check_relations(manifest, sizes)
-    return views
+    check_relations(manifest, sizes)
 
 
 def _wrong_names(manifest: Manifest, inputs: Any) -> Refused:

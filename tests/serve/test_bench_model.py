@@ -1,0 +1,204 @@
+"""`tcsched bench model.so`, and the launches and memory that `compile` reports."""
+
+import contextlib
+import csv
+import dataclasses
+import io
+import json
+import lzma
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import tcsched
+from tcsched._bench import files
+from tcsched._bench.model import measure, run
+from tcsched._bench.results import load_results
+from tcsched._cli.main import main
+from tcsched._cuda import NoGpu, local_device
+from tcsched._model.run import run_model
+from tcsched._runtime import timing
+from tcsched._runtime.gpu import open_device
+from tcsched.emulator._driver import MockProcess, driver_counts, mock_driver_environment
+from tests.bench.test_bench import SAMPLE, Page
+from tests.relax.models import const, integers, model, named, nn, op
+from tests.release.support import FIXTURES
+from tests.runtime.test_gpu_device import LaunchClock
+from tests.serve.models import inputs_for
+
+DEEP = integers(8192, 16, limit=1)
+
+
+@pytest.fixture(autouse=True)
+def _no_gpu(monkeypatch, tmp_path):
+    monkeypatch.setattr("tcsched._model.serve.model.local_device", mock.Mock(side_effect=NoGpu("there is no GPU.")))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def on_gpu():
+    process = MockProcess(environment=mock_driver_environment("h100", execute=False))
+    yield process.call
+    process.stop()
+
+
+def bench(*args, status=0):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        assert main(["bench", *map(str, args)]) == status
+    return json.loads(text.getvalue()) if "--json" in args else text.getvalue()
+
+
+def test_without_a_gpu_every_launch_has_an_estimate_that_is_called_one(static):
+    text = bench(static.path, "-o", "r.json", "-o", "r.csv", "-o", "r.md", "-o", "r.html")
+    results = load_results(Path("r.json"))
+    assert (results.timing, results.gpu, results.model.p99_seconds) == ("estimated", "h100", None)
+    first, second, fallback = sorted(results.ops, key=lambda row: (not row.config, row.position))
+    assert [row.seconds for row in results.ops] == sorted((row.seconds for row in results.ops), reverse=True)
+    assert (first.workload, fallback.workload) == ("dense:m=24,n=64,k=64,epilogue=relu", "row reduction: max")
+    for row in (first, second):
+        assert row.seconds == tcsched.estimate(row.workload, "h100", row.config)
+    assert fallback.roofline_share == pytest.approx(2 * (24 * 64 + 24) / 3350e9 / fallback.seconds)
+    assert 1e-6 < fallback.seconds < first.seconds
+    assert results.model.seconds == pytest.approx(first.seconds + second.seconds + fallback.seconds)
+    assert results.model.calls_per_second == pytest.approx(1 / results.model.seconds)
+    whole, *launches = csv.DictReader(io.StringIO(Path("r.csv").read_text()))
+    assert (float(whole["seconds"]), whole["timing"], len(launches)) == (results.model.seconds, "estimated", 3)
+    for form in (text, Path("r.md").read_text(), Page(Path("r.html").read_text()).text):
+        assert all(words in form for words in ("est. µs", "ms, estimated", "16.4 kB of weights", "row reduction: max"))
+
+
+def test_each_launch_has_the_models_own_layer_names_as_text(tmp_path):
+    from onnx import TensorProto, helper, numpy_helper
+
+    hostile = "=<b>\x1b[2J|fc"
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["a"], hostile),
+        helper.make_node("Relu", ["a"], ["b"], "act"),
+        helper.make_node("Softmax", ["b"], ["y"], "head/softmax"),
+    ]
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT16, (8, 16)) for name in "xy")
+    graph = helper.make_graph(nodes, "g", [x], [y], [numpy_helper.from_array(integers(16, 16), "w")])
+    path = tcsched.compile(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)]), "a100", "m.bin").path
+    text = bench(path, "--verbose", "-o", "r.json", "-o", "r.csv", "-o", "r.html") + bench(path)
+    assert "\x1b" not in text
+    assert "head/softmax" in text
+    rows = sorted(load_results(Path("r.json")).ops, key=lambda row: row.position)
+    assert [row.layers for row in rows] == [[hostile, "act"], ["head/softmax"]]
+    assert f"'{hostile}, act" in Path("r.csv").read_text()
+    assert "b" not in dict(Page(Path("r.html").read_text()).tags)
+
+
+def child_holds(path, inputs):
+    before = driver_counts()["bytes_in_use"]
+    with tcsched.load(path, cuda_graph=False) as loaded:
+        weights = driver_counts()["bytes_in_use"] - before
+        loaded(inputs)
+        staged = sum(array.nbytes for array in inputs.values())
+        return {"weights": weights, "workspace": driver_counts()["bytes_in_use"] - before - weights - staged}
+
+
+def test_compile_reports_what_a_run_launches_and_allocates(static, dynamic, on_gpu):
+    def deep(x):
+        product = named(op.matmul(x, const(DEEP)))
+        return op.sort(product), nn.softmax(product), op.cumsum(x, 1)
+
+    x = integers(16, 8192)
+    split = tcsched.compile(model(deep, x), "h100", "split.so")
+    assert split.report["ops"][0]["config"]["split_k"] > 1
+    assert dynamic.report["typical_sizes"] == {"past": 64, "new": 8}
+    for compiled, inputs in ((static, inputs_for(0)), (dynamic, inputs_for(0, 64, 8)), (split, {"x": x})):
+        assert compiled.report["launches"] == sum(run_model(compiled.path, inputs, "emulator").launches.values())
+        assert compiled.report["memory"] == on_gpu(child_holds, compiled.path, inputs)
+        whole = bench(compiled.path, "--json")["model"]
+        assert (whole["launches"], whole["memory"]) == (compiled.report["launches"], compiled.report["memory"])
+
+
+def test_a_dynamic_model_is_estimated_at_the_shape_given(dynamic, on_gpu):
+    report = bench(dynamic.path, "--shape", "x=100000x64", "--shape", "y=3x64", "--json")
+    assert report["model"]["inputs"] == ["x: float16[100000, 64]", "y: float16[3, 64]"]
+    concat, dense = report["ops"]
+    assert dense["workload"] == "dense:m=3,n=64,k=64,dynamic=m"
+    assert concat["roofline_share"] * concat["seconds"] * 3350e9 == pytest.approx(2 * 100003 * 128, rel=1e-3)
+    assert report["model"]["memory"] == on_gpu(child_holds, dynamic.path, inputs_for(0, 100000, 3))
+
+
+def child_measures(*args):
+    """With a clock that each kernel advances by a millisecond, since the mock driver gives no times."""
+    device = open_device()
+    clock, small = LaunchClock(device.cuda), (device.allocate(1024), 1024)
+    clock.seconds_per_launch = 1e-3
+    with (
+        mock.patch.object(run, "local_device", return_value=dataclasses.replace(local_device(), name="NVIDIA H100")),
+        mock.patch.object(device, "cuda", clock),
+        mock.patch.multiple(timing, _require_clock=lambda _: None, _flush_buffer=lambda _: small),
+        mock.patch.multiple(measure, WARM_UP_SECONDS=0, BUDGET_SECONDS=0),
+    ):
+        before = driver_counts()
+        return bench(*args), driver_counts() - before
+
+
+def test_on_a_gpu_whole_calls_and_each_launch_are_measured(static, on_gpu, tmp_path):
+    assert on_gpu(bench, static.path, "--json")["timing"] == "estimated", "the mock driver as it is"
+    text, counts = on_gpu(child_measures, static.path, "-o", tmp_path / "r.json")
+    results = load_results(Path("r.json"))
+    whole = results.model
+    assert (whole.seconds, whole.p99_seconds, whole.calls_per_second) == pytest.approx((3e-3, 3e-3, 1 / 3e-3))
+    assert (whole.samples, whole.cuda_graph, whole.memory) == (100, True, static.report["memory"])
+    assert counts["graph_launches"] > 100
+    assert counts["bytes_to_host"] == 0
+    assert [(row.seconds, bool(row.layers)) for row in results.ops] == [(pytest.approx(1e-3), True)] * 3
+    assert "median 3.000 ms, 99th percentile 3.000 ms" in text
+    assert "est." not in text
+
+
+def test_the_percentiles_are_those_of_the_samples(static, monkeypatch):
+    samples = [1e-3] * 96 + [2e-3, 3e-3, 4e-3, 5e-3, 90e-3]
+    monkeypatch.setattr(run, "measure_model", lambda *_: measure.Measurement(1, samples, 1, 1, True, 0, []))
+    benchmark = run.ModelBenchmark(static.path, None, ())
+    benchmark.header = dataclasses.replace(benchmark.header, timing="measured")
+    whole = benchmark.run().model
+    assert (whole.seconds, whole.p99_seconds) == pytest.approx((1e-3, 5e-3))
+
+
+def test_a_library_of_the_release_can_be_measured_but_not_estimated(on_gpu, tmp_path, capsys):
+    (path := tmp_path / "old.so").write_bytes(lzma.decompress((FIXTURES / "models" / "h100-split-k.xz").read_bytes()))
+    bench(path, status=2)
+    assert "Compile it again" in capsys.readouterr().err
+    if run.read_manifest(path).machine == run.platform.machine():
+        report, _ = on_gpu(child_measures, path, "--json", "-o", tmp_path / "r.html", "-o", tmp_path / "r.csv")
+        assert sum(op["seconds"] for op in report["ops"]) == pytest.approx(report["model"]["seconds"])
+
+
+@pytest.mark.parametrize(("whole", "launch", "status"), [(1, 1, 0), (0.9, 1, 1), (2, 1, 0), (1, 0.5, 0)])
+def test_compare_exits_1_only_if_the_whole_model_is_slower(static, whole, launch, status):
+    old = bench(static.path, "--json")
+    old["model"]["seconds"] *= whole
+    old["ops"][0]["seconds"] *= launch
+    Path("old.json").write_text(json.dumps(old))
+    text = bench(static.path, "--compare", "old.json", "-o", "r.csv", "-o", "r.md", "-o", "r.html", status=status)
+    assert ("slower" in text) == (min(whole, launch) < 1)
+
+
+def test_bad_input_is_refused(static, dynamic, capsys):
+    bench(dynamic.path, "-o", "other.json")
+    results = load_results(Path("other.json"))
+    files.write(
+        Path("bad.json"), dataclasses.replace(results, model=dataclasses.replace(results.model, seconds="x")), []
+    )
+    for args, words in (
+        (["absent.so"], "cannot read the compiled model"),
+        ([static.path, "bert"], "alone"),
+        ([static.path, "--cast", "fp16"], "already is"),
+        ([static.path, "--gpu", "a100"], "compiled for sm_90a"),
+        ([static.path, "--shape", "x=1x64"], "fixes axis 0"),
+        ([dynamic.path, "--shape", "y=9x64"], "1 to 8"),
+        ([dynamic.path, "--shape", "y=1..4x64"], "one size"),
+        ([dynamic.path, "--shape", "z=1"], "unknown model input"),
+        ([static.path, "--compare", "other.json"], "are for the input 'x: float16[64, 64]'"),
+        ([static.path, "--compare", "bad.json"], "seconds='x'"),
+        ([static.path, "--compare", SAMPLE], "single workloads"),
+        (["dense:m=16,n=16,k=16"], "Missing option '--gpu'"),
+    ):
+        bench(*args, status=2)
+        assert words in capsys.readouterr().err
