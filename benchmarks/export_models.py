@@ -21,6 +21,7 @@ from tcsched._files import atomic_write
 
 RESNET = "microsoft/resnet-50"
 VIT = "google/vit-base-patch16-224"
+BERT = "google-bert/bert-base-uncased"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 
 IMAGE_SIDE = 224
@@ -109,6 +110,19 @@ def _export_program(model: str, dtype: str, batch: int, path: Path) -> None:
     torch.export.save(torch.export.export(classifier(model, dtype), _example(model, dtype, batch)), path)
 
 
+def _export_bert(batch: int, path: Path) -> None:
+    """With a head for question answering, as TensorRT's demo has. The head's weights are random."""
+    import torch
+    import transformers
+
+    from benchmarks.families.case import Selected
+
+    inputs = sentences(batch, 128)  # MiniLM has BERT's vocabulary
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(BERT, dtype="float16")
+    module = Selected(model, list(inputs), ["start_logits", "end_logits"]).eval()
+    torch.export.save(torch.export.export(module, tuple(map(torch.from_numpy, inputs.values()))), path)
+
+
 def _export_onnx(dtype: str, batch: int, path: Path) -> None:
     import torch
 
@@ -173,8 +187,8 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     },
     "resnet50_qdq.onnx": functools.partial(_quantize, "QDQ"),
     "resnet50_qoperator.onnx": functools.partial(_quantize, "QOperator"),
-    "resnet50_float16_b1.pt2": functools.partial(_export_program, RESNET, "float16", 1),
-    "resnet50_float16_b8.pt2": functools.partial(_export_program, RESNET, "float16", 8),
+    **{f"resnet50_float16_b{n}.pt2": functools.partial(_export_program, RESNET, "float16", n) for n in (1, 8, 32)},
+    **{f"bert_float16_b{n}.pt2": functools.partial(_export_bert, n) for n in (1, 8, 32)},
     **{
         f"{name}_float16_b1.pt2": functools.partial(_export_untrained, name)
         for name in ("mobilenetv2", "convnext", "unet")

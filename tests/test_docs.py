@@ -19,8 +19,8 @@ from tcsched._cli.main import cli
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "tuning_logs" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-# The demo downloads a model; `make demo` runs it.
-TUTORIALS = [path for path in sorted((ROOT / "tutorials").glob("*.py")) if path.name != "demo.py"]
+_DOWNLOADING = ("demo.py", "generate_text.py")  # `make demo` and the full tests run these
+TUTORIALS = [path for path in sorted((ROOT / "tutorials").glob("*.py")) if path.name not in _DOWNLOADING]
 
 _BLOCK = re.compile(r"^( *)```(\w*)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _COMMAND = re.compile(r"^\$ (tcsched(?:.*\\\n)*.*)\n(tcsched: )?", re.MULTILINE)

@@ -1,0 +1,1 @@
+"""Compiled models in service: text generation, repeat calls, `torch.compile`, and whole-model latency."""
