@@ -38,7 +38,7 @@ def export(pretrained: Any) -> Any:
             super().__init__()
             self.lm = pretrained
 
-        def forward(self, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> dict[str, torch.Tensor]:
+        def forward(self, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
             cache = transformers.DynamicCache(config=self.lm.config)
             for layer in range(len(keys)):
                 cache.update(keys[layer], values[layer], layer)
@@ -51,11 +51,9 @@ def export(pretrained: Any) -> Any:
                 past_key_values=cache,
                 logits_to_keep=1,
             )
-            return {
-                "logits": result.logits,
-                "new_keys": torch.stack([layer.keys for layer in cache.layers]),
-                "new_values": torch.stack([layer.values for layer in cache.layers]),
-            }
+            keys = torch.stack([layer.keys for layer in cache.layers])
+            values = torch.stack([layer.values for layer in cache.layers])
+            return result.logits, keys, values
 
     config = pretrained.config
     shape = config.num_hidden_layers, 1, config.num_key_value_heads, 5, config.head_dim
@@ -68,15 +66,15 @@ def export(pretrained: Any) -> Any:
 def generate(library: Path, prompt: list[int], count: int, device: str) -> Iterator[int]:
     """The most likely next token, `count` times. Only tokens go to the GPU, and only logits come back."""
     with tcsched.load(library, device) as model:
-        # Results are of the inputs' kind, and on their device. PyTorch's or CuPy's tensors would do as well as TVM's.
+        # New results are like the inputs on the GPU. PyTorch's or CuPy's tensors would do as well as TVM's.
         memory = tvm.cpu() if device == "emulator" else tvm.cuda()
         padding = np.zeros([1 if isinstance(axis, str) else axis for axis in model.inputs["keys"].shape], "float16")
         keys = values = tvm.runtime.tensor(padding, memory)
-        logits = np.empty(model.outputs["logits"].shape, "float16")
+        logits = np.empty(model.outputs["output_0"].shape, "float16")
         tokens = prompt
         for _ in range(count):
-            results = model({"keys": keys, "values": values, "tokens": np.array([tokens])}, out={"logits": logits})
-            keys, values = results["new_keys"], results["new_values"]
+            inputs = {"tokens": np.array([tokens]), "keys": keys, "values": values}
+            _, keys, values = model(inputs, out={"output_0": logits}).values()
             tokens = [int(logits.argmax())]
             yield tokens[0]
 

@@ -27,7 +27,7 @@ class DynamoGraph:
         self._tensors = list(tensors)
         self.weights = [index for index in tensors if _is_weight(example_inputs[index])]
 
-        # A convolution reaches tensor cores only with a fixed image size.
+        # Every convolution reaches tensor cores at a fixed image size, and has more templates to choose from there.
         has_conv = any(_name_of(node).startswith("conv") for node in module.graph.nodes)
         symbolic = {
             (index, axis): str(size)

@@ -47,11 +47,11 @@ def tolerance_for(mod: tvm.IRModule) -> float:
 def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
     """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
     generator = np.random.default_rng(0)
-    sizes = sizes or {
+    small = {
         axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
         for index, (axis, (low, high)) in enumerate(manifest.axes.items())
     }
-    sizes = related_sizes(manifest, sizes)
+    sizes = sizes or related_sizes(manifest, small)
     return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
 
 

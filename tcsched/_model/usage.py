@@ -2,17 +2,22 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from tcsched._model.formulas import value_of
 from tcsched._model.manifest import Call, Manifest
+from tcsched._model.relations import related_sizes
 from tcsched._relax.partition.dynamic import NOMINAL_AXIS
 
 
 def typical_sizes(manifest: Manifest, given: Mapping[str, int] | None = None) -> dict[str, int]:
     ranges = {axis: manifest.range_of(axis) for axis in manifest.axes}
     sizes = {axis: min(max(low, NOMINAL_AXIS), high or 2**63) for axis, (low, high) in ranges.items()}
-    return {**sizes, **(given or {})}
+    given = given or {}
+    sizes = {**related_sizes(manifest, {**sizes, **given}), **given}
+    # The derived axes again, since meeting a bound may have moved one that was given.
+    return {**related_sizes(replace(manifest, not_negative=[]), sizes), **given}
 
 
 def extents_of(call: Call, sizes: Mapping[str, int]) -> dict[str, int]:
