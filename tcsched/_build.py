@@ -15,7 +15,8 @@ from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_
 from tcsched._templates.base import Program
 from tcsched._templates.registry import template_named
 from tcsched._toolchain import cache
-from tcsched._toolchain.nvrtc import compile_cuda, compiler_version
+from tcsched._toolchain.launch_bounds import compile_for_occupancy
+from tcsched._toolchain.nvrtc import compiler_version
 from tcsched._versions import PINNED, installed_version, require_pinned_tvm
 from tcsched._workloads.records import Workload
 
@@ -52,13 +53,14 @@ def _generate(workload: Workload, gpu: Gpu, config: Config) -> Program:
 
 
 def _compile(program: Program, workload: Workload, gpu: Gpu, config: Config, origin: str) -> Kernel:
-    binary = compile_cuda(program.source, program.arch or gpu.arch)
+    blocks = template_named(config["template"]).blocks_per_sm(workload, gpu, config)
+    source, binary = compile_for_occupancy(program.source, program.launches[0].name, program.arch or gpu.arch, blocks)
     kernel = Kernel(
         workload=workload,
         gpu=gpu,
         config=config,
         origin=origin,
-        source=program.source,
+        source=source,
         ptx=binary.ptx,
         cubin=binary.cubin,
         launches=program.launches,

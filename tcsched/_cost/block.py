@@ -14,6 +14,7 @@ from tcsched._gpus import WARP, Gpu
 _PORT_BYTES_PER_CYCLE = 64  # from L2 into one SM
 _OUTPUTS_OF_AN_MMA = 16 * 8
 _MOST_LDMATRIX_LINES = 16
+_SPECIALS_PER_CYCLE = 16  # of an SM's special function units
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Block:
     """In cycles."""
 
     life: np.ndarray  # with the SM to itself
+    tail: np.ndarray  # more for a persistent block's last tile, whose epilogue nothing overlaps
     busy: np.ndarray  # the part of that which another block could not use
     first_fetch: np.ndarray
     stalls: np.ndarray  # in the main loop, waiting for loads
@@ -95,13 +97,18 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
     )
     store = traffic.stored / kernels.blocks / p.store_bytes_per_cycle
     fill = np.minimum(ahead, steps) * pipes.copy
-    residual = (kernels.residual_bytes > 0) * (kernels.split_k == 1) * latency
-    ends = p.block_start_cycles * starts + fill + staged + residual + overlapped(2, around * issue_slowdown, store)
+    is_whole = kernels.split_k == 1  # split-K leaves the epilogue to its second launch
+    specials = is_whole * kernels.tile.prod(axis=0) * kernels.output_specials / _SPECIALS_PER_CYCLE
+    inputs = is_whole * _wait_for_inputs(kernels, steps * step, latency, p)
+    rounds = kernels.store_rounds * p.barrier_cycles
+    epilogue = overlapped(2, overlapped(p.pipe_overlap, around * issue_slowdown, specials), store)
+    ends = p.block_start_cycles * starts + fill + staged + inputs + rounds + epilogue
 
     # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage. Only the
     # first ones never wait. A persistent block's pipeline runs on from one output tile into the next.
     fetch = latency + pipes.port
-    pace = step + kernels.is_persistent * ends / steps
+    between_tiles = np.where(kernels.overlaps_epilogue, np.maximum(ends - steps * step, 0) / 2, ends)
+    pace = step + kernels.is_persistent * between_tiles / steps
     lag = np.where(kernels.has_producer, 1, min(p.refill_lag, 1))  # a stage is released once the next is in flight
     slack = (ahead - kernels.is_async.all(axis=0) * (ahead > 0) * lag) * pace
     stall = (overlapped(p.latency_overlap, slack, fetch) - slack) / np.maximum(ahead, 1)
@@ -116,13 +123,23 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
         steps * pipes.copy + fill,
         steps * pipes.issue + around,
         steps * pipes.port + store,
+        specials,
     )
-    return Block(life, np.minimum(busy, life), fetch, stalls, ends)
+    # With two tiles in flight, their main loops take turns, and each place is held for a tile's whole life.
+    period = np.clip(overlapped(p.pipe_overlap, steps * step + stalls, life / 2), np.minimum(busy, life), life)
+    tail = kernels.overlaps_epilogue * (life - period)
+    return Block(life - tail, tail, np.minimum(busy, life), fetch, stalls, ends)
 
 
 def overlapped(power: float, *times: Any) -> np.ndarray:
     """The time of demands that overlap, but not perfectly: between the longest of them and their sum."""
     return sum(time**power for time in times) ** (1 / power)
+
+
+def _wait_for_inputs(kernels: Kernels, main_loop: np.ndarray, latency: np.ndarray, p: Parameters) -> np.ndarray:
+    """A bias or residual that is requested ahead comes with the first stage, unless that was loaded long before."""
+    still_due = kernels.is_persistent * (kernels.residual_bytes > 0) * np.maximum(latency - main_loop, 0)
+    return np.where(kernels.inputs_from_dram, latency, still_due + kernels.inputs_from_l2 * p.l2_latency)
 
 
 def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:

@@ -2,11 +2,15 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 
 import numpy as np
 
 LINE_BYTES = 128
+
+
+def _zero() -> np.ndarray:
+    return np.zeros(())
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,19 @@ class Kernels:
     has_producer: np.ndarray  # 1 if other warps fill the stages, by TMA where they can, behind mbarriers
     shared_mma_rows: np.ndarray  # of an MMA that reads its operands from shared memory; 0 if warps load fragments
 
+    # Those below are 0 unless they are given.
+    output_specials: np.ndarray = field(default_factory=_zero)  # instructions of one output that the SFU runs
+    input_registers: np.ndarray = field(default_factory=_zero)  # that hold a bias or residual through the main loop
+    inputs_from_l2: np.ndarray = field(default_factory=_zero)  # 1 if the epilogue loads prefetched inputs
+    inputs_from_dram: np.ndarray = field(default_factory=_zero)  # 1 if it loads some that were not
+    store_rounds: np.ndarray = field(default_factory=_zero)  # how often a warp hands a staging buffer to TMA
+    overlaps_epilogue: np.ndarray = field(default_factory=_zero)  # 1 if an epilogue runs beside the next tile's MMAs
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value.ndim == 0:
+                object.__setattr__(self, name, filled(value, self.batch.shape))
+
     def __len__(self) -> int:
         return len(self.batch)
 
@@ -84,7 +101,7 @@ class Kernels:
         return np.where(self.is_async.all(axis=0), self.stages - 1, np.minimum(self.stages - 1, 1))
 
     def take(self, columns: np.ndarray) -> "Kernels":
-        return Kernels(*(getattr(self, field.name)[..., columns] for field in fields(self)))
+        return Kernels(*(getattr(self, trait.name)[..., columns] for trait in fields(self)))
 
     def with_values(self, **values: object) -> "Kernels":
         """A copy in which these fields are replaced; one value stands for every kernel."""
@@ -93,7 +110,7 @@ class Kernels:
 
     @staticmethod
     def joined(tables: Sequence["Kernels"]) -> "Kernels":
-        names = (field.name for field in fields(Kernels))
+        names = (trait.name for trait in fields(Kernels))
         return Kernels(*(np.concatenate([getattr(table, name) for table in tables], axis=-1) for name in names))
 
 

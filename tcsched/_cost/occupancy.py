@@ -40,7 +40,7 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
 
     # The compiler gives up the second set of fragments, and works addresses out again, before it spills. With one
     # stage, nothing is held across the multiplies, so it can also load in smaller batches.
-    least = accumulator + fragments + held * (kernels.stages > 1) + _LOOP_REGISTERS / 2
+    least = accumulator + fragments + held * (kernels.stages > 1) + kernels.input_registers + _LOOP_REGISTERS / 2
     wanted = least + fragments + held * (kernels.stages == 1) + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
     budget = np.minimum(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // threads)
     registers = np.ceil(np.minimum(wanted, budget) / _REGISTER_GRANULE) * _REGISTER_GRANULE

@@ -59,7 +59,7 @@ def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, of_gpu: GpuParameters) -
     reduction = p.l2_latency * (2 + kernels.split_k / _PARTIAL_SUMS_IN_FLIGHT)
     reduction = reduction + np.maximum(traffic.summed / l2_rate, traffic.summed_from_dram / dram_rate)
     launches = launch + (kernels.split_k > 1) * (launch * p.second_launch_share + reduction)
-    cycles = launches + persistent_start + waves
+    cycles = launches + persistent_start + waves + block.tail
 
     blocks_on_sm = np.ceil(blocks / gpu.sms)
     steps_per_cycle = blocks_on_sm * kernels.steps / cycles

@@ -66,6 +66,10 @@ class Template(ABC):
     def cost_traits(self, workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
         """What the kernels of these complete configs ask of the hardware."""
 
+    def blocks_per_sm(self, workload: Workload, gpu: Gpu, config: Config) -> int:
+        """How many blocks of the first launch ptxas is asked to fit on an SM. It is asked for fewer if it spills."""
+        return 1
+
     @abstractmethod
     def generate(self, workload: Workload, gpu: Gpu, config: Config, name: str) -> Program:
         """CUDA source whose functions' names begin with `name`. This imports TVM."""

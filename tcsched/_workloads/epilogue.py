@@ -66,7 +66,9 @@ DYNAMIC_SCALE = Operand(None, per_channel=True, is_multiplier=True, has_factor=T
 class StepKind:
     reference: Reference
     error: ErrorBound
-    instructions: int = 1  # for one output, in the cost model
+    # For one output, in the cost model: the SASS instructions, and how many of them the special function unit runs.
+    instructions: float = 1
+    specials: int = 0
     is_activation: bool = False
     operand: Operand | None = None
     # The dtype rule: the domains that it may follow, and the one that it moves the value to.
@@ -80,11 +82,14 @@ class StepKind:
     constants_are_bounds: bool = False  # they are compared with the running value, in its dtype
 
 
-def _smooth(function: Callable[[np.ndarray], np.ndarray], *, slope: float = _GELU_SLOPE, saturates: bool) -> StepKind:
+def _smooth(
+    function: Callable[[np.ndarray], np.ndarray], instructions: int, specials: int, *, saturates: bool
+) -> StepKind:
     return StepKind(
         reference=lambda value, *_: function(value),
-        error=step_math.smooth_error(slope, saturates=saturates),
-        instructions=16,
+        error=step_math.smooth_error(_GELU_SLOPE, saturates=saturates),
+        instructions=instructions,
+        specials=specials,
         is_activation=True,
         accepts=(Domain.FLOAT32,),
     )
@@ -100,15 +105,17 @@ def _check_zero_point(constants: Constants) -> str | None:
 
 STEP_KINDS: dict[str, StepKind] = {
     "bias": StepKind(lambda value, bias, _: value + bias, step_math.add_error, operand=BIAS),
-    "residual": StepKind(lambda value, residual, _: value + residual, step_math.add_error, operand=RESIDUAL),
+    "residual": StepKind(
+        lambda value, residual, _: value + residual, step_math.add_error, instructions=2, operand=RESIDUAL
+    ),
     "relu": StepKind(
         lambda value, *_: np.maximum(value, 0), step_math.clamp_error, is_activation=True, accepts=tuple(Domain)
     ),
-    "gelu": _smooth(step_math.gelu, saturates=False),
-    "gelu_tanh": _smooth(step_math.gelu_tanh, saturates=False),
-    "silu": _smooth(lambda value: value * step_math.sigmoid(value), saturates=False),
-    "sigmoid": _smooth(step_math.sigmoid, saturates=True),
-    "tanh": _smooth(np.tanh, saturates=True),
+    "gelu": _smooth(step_math.gelu, instructions=11, specials=1, saturates=False),
+    "gelu_tanh": _smooth(step_math.gelu_tanh, instructions=7, specials=2, saturates=False),
+    "silu": _smooth(lambda value: value * step_math.sigmoid(value), instructions=5, specials=2, saturates=False),
+    "sigmoid": _smooth(step_math.sigmoid, instructions=4, specials=2, saturates=True),
+    "tanh": _smooth(np.tanh, instructions=16, specials=2, saturates=True),
     "clip": StepKind(
         lambda value, _, bounds: np.clip(value, bounds[0], bounds[1]),
         step_math.clamp_error,
@@ -135,6 +142,8 @@ STEP_KINDS: dict[str, StepKind] = {
     "requantize": StepKind(
         step_math.requantize,
         step_math.requantize_error,
+        instructions=4,
+        specials=1,
         operand=SCALE,
         gives=Domain.INT8,
         signatures=((), ("ZERO_POINT",)),

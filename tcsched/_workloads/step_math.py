@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-# One float32 step of an epilogue: CUDA documents erff, expf and tanhf to two ulps each.
+# One float32 step of an epilogue: four ulps, for an activation's approximation and its roundings.
 _STEP_ERROR = 2.0**-21
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])

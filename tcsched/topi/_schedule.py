@@ -40,10 +40,12 @@ def schedule_gemm(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None =
 def _of_topi_template(config: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(config, Mapping | None):
         raise IllegalConfig(f"a config is a dict, such as {{'block_m': 128}}, not {config!r}.")
-    partial = {"template": TOPI_TEMPLATE.name, **(config or {})}
+    partial = {"template": TOPI_TEMPLATE.name, "split_k": 1, **(config or {})}
     if template_named(partial["template"]) is not TOPI_TEMPLATE:
         named = partial["template"]
         raise IllegalConfig(f"topi schedules use the {TOPI_TEMPLATE.name} template, not {named!r}. Use tcsched.build.")
+    if partial["split_k"] != 1:
+        raise IllegalConfig("split_k must be 1: a topi schedule has no workspace for split-K. Use tcsched.build.")
     return partial
 
 

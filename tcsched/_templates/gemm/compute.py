@@ -1,20 +1,23 @@
 """Compute definitions: the maths of each operator and of each epilogue step, as `te.compute` stages."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tvm import te, tirx
 
+from tcsched._templates.gemm.device_steps import DEVICE_STEPS, saturated_int8
 from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import followed_dims
 from tcsched._workloads.gemm.workload import GemmWorkload
-from tcsched._workloads.records import TensorSpec, Workload
+from tcsched._workloads.records import Workload
 from tcsched._workloads.sizes import bind
 
 WORKLOAD_ATTRIBUTE = "tcsched.workload"  # marks the GEMM's stage, with the workload's spec
+EPILOGUE_ATTRIBUTE = "tcsched.epilogue"  # marks the stage after it, with the tensors that its steps take
 
 
 def placeholders(workload: Workload) -> list[Any]:
@@ -37,14 +40,16 @@ def define(workload: Workload, tensors: Sequence[Any]) -> Any:
     gemm = te.compute(shape, term, name="gemm", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
 
     def finish(*index: Any) -> Any:
-        def element(extra: Any, spec: TensorSpec) -> Any:
-            if len(spec.shape) > 1:
-                return extra(*index)
-            return extra[0 if spec.shape == (1,) else index[workload.channel_axis]]
+        return _epilogue(workload, gemm, extras, index, TIR_STEPS).astype(workload.out)
 
-        return _epilogue(workload, gemm(*index), map(element, extras, workload.inputs[2:]))
+    return te.compute(shape, finish, name="out", attrs={EPILOGUE_ATTRIBUTE: [gemm, *extras]})
 
-    return te.compute(shape, finish, name="out")
+
+def device_epilogue(workload: GemmWorkload, stage: Any) -> Any:
+    """The body of the last stage that `define` made, in the form that kernels compute."""
+    gemm, *extras = stage.attrs[EPILOGUE_ATTRIBUTE]
+    value = _epilogue(workload, gemm, extras, [axis.var for axis in stage.axis], {**TIR_STEPS, **DEVICE_STEPS})
+    return saturated_int8(value) if workload.out == "int8" else value.astype(workload.out)
 
 
 def _matmul(matmul: Matmul, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
@@ -89,14 +94,24 @@ def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
     return [x.shape[0], *(bind(size, extents) for size in conv.output_shape[1:])], term
 
 
-def _epilogue(workload: GemmWorkload, accumulator: Any, tensor_values: Iterator[Any]) -> Any:
-    value = accumulator if is_integer(workload.accumulate) else accumulator.astype("float32")
+def _epilogue(
+    workload: GemmWorkload,
+    gemm: Any,
+    extras: Sequence[Any],
+    index: Sequence[Any],
+    steps: Mapping[str, Callable[..., Any]],
+) -> Any:
+    tensor_values = (
+        extra(*(0 if dim is None else index[dim] for dim in followed_dims(workload, spec)))
+        for extra, spec in zip(extras, workload.inputs[2:], strict=True)
+    )
+    value = gemm(*index) if is_integer(workload.accumulate) else gemm(*index).astype("float32")
     for step in workload.epilogue:
         if step.kind.gives is not None:  # a step that changes the domain computes in float32
             value = value.astype("float32")
         operand = step.read(tensor_values).astype(value.ty.dtype) if step.takes_tensor else None
-        value = TIR_STEPS[step.name](value, operand, step)
-    return value.astype(workload.out)
+        value = steps[step.name](value, operand, step)
+    return value
 
 
 def _scale(value: Any, factor: Any, step: Step) -> Any:

@@ -63,6 +63,8 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         residual_bytes=each(itemsize(workload.out) * residuals),
         output_instructions=each(sum(step.kind.instructions for step in workload.epilogue)),
         a_instructions=each(0),
+        output_specials=each(sum(step.kind.specials for step in workload.epilogue)),
+        inputs_from_dram=each(bool(view.epilogue_inputs)),
         tile=tile,
         block_k=block_k,
         warps=warps,

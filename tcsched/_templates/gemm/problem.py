@@ -8,7 +8,13 @@ import tvm_ffi
 from tvm import te, tirx
 
 from tcsched._errors import Refused
-from tcsched._templates.gemm.compute import WORKLOAD_ATTRIBUTE, define, placeholders
+from tcsched._templates.gemm.compute import (
+    EPILOGUE_ATTRIBUTE,
+    WORKLOAD_ATTRIBUTE,
+    define,
+    device_epilogue,
+    placeholders,
+)
 from tcsched._tvm.aliases import PrimExpr, Tensor, Var
 from tcsched._workloads.gemm.access import Access
 from tcsched._workloads.gemm.views import GemmView, view_of
@@ -74,7 +80,9 @@ class _EpilogueReader:
             return self._extra(tensor, self._dims(tensor, indices))
         if not isinstance(tensor.op, te.ComputeOp) or tensor.op.reduce_axis:
             raise Refused(f"{tensor.op.name} is not elementwise, so it cannot be fused after a GEMM.")
-        body = substitute(tensor.op.body[tensor.value_index], [axis.var for axis in tensor.op.axis], indices)
+        is_ours = EPILOGUE_ATTRIBUTE in tensor.op.attrs
+        body = device_epilogue(self.view.workload, tensor.op) if is_ours else tensor.op.body[tensor.value_index]
+        body = substitute(body, [axis.var for axis in tensor.op.axis], indices)
         inlined = tvm_ffi.structural_map(body, (tvm.ir.Call, self._inline))
         if any(var.same_as(own) for var in tirx.analysis.undefined_vars(inlined) for own in self.index):
             raise Refused(f"{tensor.op.name} computes with its own index, so it cannot be fused after a GEMM.")

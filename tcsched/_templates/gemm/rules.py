@@ -20,7 +20,6 @@ class GemmRules(ABC):
 
     name: ClassVar[str]
     keys: ClassVar[tuple[str, ...]] = COMMON_KEYS
-    has_split_k: ClassVar[bool] = True
 
     def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
         """Why no config can compute this GEMM."""
@@ -78,8 +77,6 @@ class GemmRules(ABC):
 
     def check_grid(self, view: GemmView, config: Config) -> str | None:
         split = config["split_k"]
-        if split > 1 and not self.has_split_k:
-            return f"{self.name} has no split-K, so split_k must be 1, not {split}."
         if split > 1 and view.workload.dynamic:
             return f"split_k={split} needs a workspace of fixed size, so it cannot take run-time extents."
         if split > MAX_SPLIT:

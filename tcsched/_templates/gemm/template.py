@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from tcsched._cost.kernels import Kernels
+from tcsched._cost.occupancy import occupancy_of
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._templates.base import Knobs, KnobValues, Program, Template
@@ -58,6 +59,9 @@ class GemmTemplate(GemmRules, Template):
             shared_bytes=[self.shared_bytes(view, config) for config in configs],
             group_rows=[self.group_rows(view, config) for config in configs],
         )
+
+    def blocks_per_sm(self, workload: Workload, gpu: Gpu, config: Config) -> int:
+        return int(occupancy_of(self.cost_traits(workload, gpu, [config]), gpu).blocks[0])
 
     def generate(self, workload: Workload, gpu: Gpu, config: Config, name: str) -> Program:
         from tcsched._templates.gemm.problem import problem_of_workload

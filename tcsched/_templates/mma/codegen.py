@@ -1,5 +1,7 @@
 """The `mma` kernel: a multistage cp.async pipeline, one barrier a K tile, the epilogue in registers."""
 
+import contextlib
+
 from tcsched._gpus import WARP, Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._templates.base import Program
@@ -8,6 +10,7 @@ from tcsched._templates.gemm.fragments import MMA_K_BYTES, MMA_M, MMA_N
 from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.mma.columns import ColumnVectors
 from tcsched._templates.mma.fragments import Fragments, multiply
+from tcsched._templates.mma.registers import held_inputs
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.accumulator import QUAD, ROWS_AT_ONCE, Accumulator
 from tcsched._templates.tirx.builder import KernelBuilder, select
@@ -16,7 +19,7 @@ from tcsched._templates.tirx.operand_copy import OperandCopy, commit_copies, wai
 from tcsched._templates.tirx.output import Epilogue, OutputIterator, assemble, gemm_destination, plane_of
 from tcsched._templates.tirx.tiles import locate_tile, tiling
 from tcsched._tvm.aliases import PrimExpr
-from tcsched._workloads.gemm.access import Role
+from tcsched._workloads.gemm.access import Access, Role
 
 
 def generate(problem: Problem, gpu: Gpu, config: Config, name: str, shared_bytes: int) -> Program:
@@ -56,6 +59,10 @@ class _Block:
             Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
         )
         self.accumulator = Accumulator(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
+        self.batch = plane_of(self.view, self.tile.split, self.tile.batch)
+        self.extent = config["block_m"], config["block_n"]
+        self._corner: tuple[GemmIndex, GemmIndex] | None = None
+        self._held: dict[Access, OutputIterator] = {}
 
     def fill_pipeline(self) -> None:
         for stage in range(self.stages - 1):
@@ -64,6 +71,7 @@ class _Block:
                     request()
                 self._end_copies(stage * self.stage_bytes)
             commit_copies(self.kernel)
+        self._request_epilogue_inputs()
         self._await_stage()
         self._load_fragments(into=0, stage=0, k_step=0)
 
@@ -76,10 +84,14 @@ class _Block:
         reading, filling = kernel.variable("reading", 0), kernel.variable("filling", last_stage)
         steps = self.config["block_k"] * self.view.a.itemsize // MMA_K_BYTES
         refills = self._has_k_tile(self.stages - 1)
+        all_async = all(copy.kind.is_async for copy in self.copies)
+        # ptxas would move loads into registers down to their stores, where no MMA hides their latency. It cannot move
+        # them past a branch, and does not know that the grid is always one block deep.
+        pin = ptx.special_register(kernel, "nctaid.z") == 1 if refills and steps > 1 and not all_async else None
         with kernel.loop("k_tile", self.tile.k_tiles) as k_tile:
             requests = self._requests(filling, k_tile + (self.stages - 1)) if refills else []
             # Loads into registers go first, to be done when they are stored; asynchronous copies are spread out.
-            shares = max(1, steps - 1) if all(copy.kind.is_async for copy in self.copies) else 1
+            shares = max(1, steps - 1) if all_async else 1
             for step in range(steps):
                 if step < steps - 1:
                     self._load_fragments((step + 1) % 2, reading, step + 1)
@@ -94,19 +106,18 @@ class _Block:
                     kernel.assign(filling, reading)
                     kernel.assign(reading, select(reading == last_stage, 0, reading + self.stage_bytes))
                     self._load_fragments((step + 1) % 2, reading, 0)
-                multiply(kernel, self.accumulator, *(fragments.sets[step % 2] for fragments in self.fragments))
+                with kernel.when(pin) if pin is not None and step == 0 else contextlib.nullcontext():
+                    multiply(kernel, self.accumulator, *(fragments.sets[step % 2] for fragments in self.fragments))
             if steps % 2:
                 for fragments in self.fragments:
                     fragments.take_second_set()
         wait_for_copies(kernel, 0)  # no copy may outlive the block that owns its shared memory
 
     def write_output(self) -> None:
-        kernel, tile, extent = self.kernel, self.tile, (self.config["block_m"], self.config["block_n"])
-        batch, in_quad = plane_of(self.view, tile.split, tile.batch), self.lane % QUAD
-        row = GemmIndex(kernel.let("row", tile.row + self.warp_row + self.lane // QUAD))
-        column = GemmIndex(kernel.let("column", tile.column + self.warp_column + self.vectors.first_column(in_quad)))
-        epilogue = Epilogue(kernel, self.view, self.destination, batch, extent)
-        out = OutputIterator(kernel, self.view, self.destination.out, batch, extent)
+        kernel, in_quad = self.kernel, self.lane % QUAD
+        row, column = self._first_output()
+        epilogue = Epilogue(kernel, self.view, self.destination, self.batch, self.extent, self._held)
+        out = OutputIterator(kernel, self.view, self.destination.out, self.batch, self.extent)
         rows = range(0, self.warp_m, ROWS_AT_ONCE)
         for first in range(0, self.warp_n // MMA_N, self.vectors.tiles):
             vector_start = column + first * MMA_N
@@ -116,6 +127,28 @@ class _Block:
                 pairs = [self.accumulator.pair(down, first + index) for index in range(self.vectors.tiles)]
                 values = self.accumulator.values(self.vectors.gather(kernel, pairs, in_quad))
                 out.write(row + down, vector_start, epilogue.finish(row + down, vector_start, values))
+
+    def _first_output(self) -> tuple[GemmIndex, GemmIndex]:
+        """The row and column of this lane's first vector, named at their first use."""
+        if self._corner is None:
+            row = self.tile.row + self.warp_row + self.lane // QUAD
+            column = self.tile.column + self.warp_column + self.vectors.first_column(self.lane % QUAD)
+            self._corner = GemmIndex(self.kernel.let("row", row)), GemmIndex(self.kernel.let("column", column))
+        return self._corner
+
+    def _request_epilogue_inputs(self) -> None:
+        """Into registers where they can be spared, and otherwise into L2."""
+        kernel, held = self.kernel, held_inputs(self.view, self.config)
+        for access in self.destination.extras:
+            extra = OutputIterator(kernel, self.view, access, self.batch, self.extent)
+            if access.tensor.name not in held:
+                extra.prefetch(self.tile.row, self.tile.column, self.extent, kernel.thread, kernel.threads)
+                continue
+            self._held[access] = extra
+            row, column = self._first_output()
+            for across in range(0, self.warp_n, self.vectors.tiles * MMA_N):
+                for down in range(0, self.warp_m, ROWS_AT_ONCE):
+                    extra.read(row + down, column + across, self.vectors.length)
 
     def _has_k_tile(self, index: int) -> bool:
         return not isinstance(self.tile.k_tiles, int) or index < self.tile.k_tiles

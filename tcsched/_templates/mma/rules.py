@@ -12,6 +12,7 @@ from tcsched._templates.gemm.fragments import MMA_K_BYTES, MMA_M
 from tcsched._templates.gemm.rules import accumulator_registers, is_power_of_two
 from tcsched._templates.gemm.template import GemmTemplate
 from tcsched._templates.mma import cost
+from tcsched._templates.mma.registers import held_inputs
 from tcsched._workloads.gemm.views import GemmView
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _LOOP_REGISTERS = 24
 
 class MmaTemplate(GemmTemplate):
     name = "mma"
-    version = 1
+    version = 2
     priority = 20
 
     def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
@@ -57,7 +58,8 @@ class MmaTemplate(GemmTemplate):
             copy_registers(access, role, plan_copy(access, role, config[key], config["block_k"], self.threads(config)))
             for (access, role), key in zip(view.operands, ("block_m", "block_n"), strict=True)
         )
-        return accumulator_registers(view, config) + fragments + copies + _LOOP_REGISTERS
+        held = sum(held_inputs(view, config).values())
+        return accumulator_registers(view, config) + fragments + copies + held + _LOOP_REGISTERS
 
     def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
         return cost.traits(view, gpu, configs)

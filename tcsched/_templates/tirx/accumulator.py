@@ -1,12 +1,11 @@
 """A warp's accumulator in registers, as both mma and wgmma lay it out."""
 
 from tcsched._gpus import WARP
-from tcsched._templates.gemm.fragments import MMA_M, MMA_N
+from tcsched._templates.gemm.fragments import MMA_M, MMA_N, QUAD
 from tcsched._templates.tirx import ptx
 from tcsched._templates.tirx.builder import KernelBuilder
 from tcsched._tvm.aliases import PrimExpr
 
-QUAD = 4  # lanes that share a row
 ROWS_AT_ONCE = WARP // QUAD
 
 

@@ -1,11 +1,12 @@
 """From the accumulator to the output: the epilogue, and the two launches of split-K."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcsched._runtime.kernel import WORKSPACE, Config, Launch
 from tcsched._templates.base import Program
+from tcsched._templates.gemm.device_steps import unsaturated
 from tcsched._templates.gemm.grid import workspace_bytes
 from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.tirx import ptx
@@ -36,7 +37,7 @@ class Destination:
     ) -> list[PrimExpr]:
         """What `ptx.pack` takes, from some accumulators and the values of each of `extras` beside them."""
         return [
-            kernel.let("result", self.epilogue(value, [extra[index] for extra in extras]))
+            kernel.let("result", unsaturated(self.epilogue(value, [extra[index] for extra in extras])))
             for index, value in enumerate(accumulators)
         ]
 
@@ -131,10 +132,20 @@ class Epilogue:
     """Turns the accumulators of neighbouring columns into output values."""
 
     def __init__(
-        self, kernel: KernelBuilder, view: GemmView, destination: Destination, batch: PrimExpr, tile: tuple[int, int]
+        self,
+        kernel: KernelBuilder,
+        view: GemmView,
+        destination: Destination,
+        batch: PrimExpr,
+        tile: tuple[int, int],
+        held: Mapping[Access, OutputIterator] | None = None,
     ) -> None:
+        """`held` has the iterators of the extras that were read ahead."""
         self.kernel, self.destination = kernel, destination
-        self._extras = [OutputIterator(kernel, view, access, batch, tile) for access in destination.extras]
+        self._extras = [
+            (held or {}).get(access) or OutputIterator(kernel, view, access, batch, tile)
+            for access in destination.extras
+        ]
 
     def fetch(self, row: GemmIndex, column: GemmIndex, count: int) -> list[list[PrimExpr]]:
         """Load what a vector will need. Fetching several before the first is finished overlaps their latencies."""
@@ -165,11 +176,13 @@ def _reduction(problem: Problem, split: int, name: str) -> tuple[PrimFunc, Launc
         line, vector_in_row = divide(index, columns // length)
         batch, row_in_batch = (kernel.let("index", value) for value in divide(kernel.let("line", line), rows))
         row, column = GemmIndex(row_in_batch), GemmIndex(kernel.let("column", vector_in_row * length))
+        epilogue = Epilogue(kernel, view, destination, batch, (1, 1))
+        epilogue.fetch(row, column, length)
         planes = (OutputIterator(kernel, view, partial, plane_of(view, part, batch), (1, 1)) for part in range(split))
         parts = [plane.read(row, column, length) for plane in planes]
         sums = [
             kernel.let("sum", total(values).astype(view.workload.accumulate)) for values in zip(*parts, strict=True)
         ]
-        results = Epilogue(kernel, view, destination, batch, (1, 1)).finish(row, column, sums)
+        results = epilogue.finish(row, column, sums)
         OutputIterator(kernel, view, destination.out, batch, (1, 1)).write(row, column, results)
     return kernel.finish([(vectors, _REDUCE_THREADS)], {}, shared_bytes=0)

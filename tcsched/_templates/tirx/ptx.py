@@ -158,6 +158,9 @@ def join_words(pieces: Sequence[PrimExpr], piece_bytes: int) -> list[PrimExpr]:
 
 
 def pack(kernel: KernelBuilder, values: Sequence[PrimExpr], dtype: str) -> list[PrimExpr]:
+    """The words that hold these values. For int8 they may be int32, and are then saturated."""
+    if dtype == "int8" and str(values[0].ty.dtype) == "int32":
+        return [_saturated_bytes(kernel, values[start : start + 4]) for start in range(0, len(values), 4)]
     if dtype == "float16":
         bits = [intrinsic("uint16", "__half_as_ushort", value) for value in values]
         if len(bits) == 1:
@@ -171,6 +174,18 @@ def pack(kernel: KernelBuilder, values: Sequence[PrimExpr], dtype: str) -> list[
         return [intrinsic("uint32", "__float_as_uint", value) for value in values]
     ones = unsigned(2 ** (8 * itemsize(dtype)) - 1)
     return join_words([unsigned(value) & ones for value in values], itemsize(dtype))
+
+
+def _saturated_bytes(kernel: KernelBuilder, values: Sequence[PrimExpr]) -> PrimExpr:
+    """cvt.pack shifts a word up by two bytes and puts two values below, so the upper pair goes first."""
+    word: PrimExpr = 0
+    for start in reversed(range(0, len(values), 2)):
+        low, high, *_ = *values[start : start + 2], 0
+        (packed,) = kernel.registers("packed", 1, "uint32")
+        text = "cvt.pack.sat.s8.s32.b32 {to}, {high}, {low}, {word};"
+        instruction(kernel, text, to=Written(packed), high=high, low=low, word=word, pure=True)
+        word = packed
+    return word
 
 
 def unpack(words: Sequence[PrimExpr], dtype: str, count: int) -> list[PrimExpr]:

@@ -1,12 +1,12 @@
 """What TMA asks of a GEMM, and how stages and staging buffers lie in shared memory. It needs no TVM."""
 
+import functools
 from dataclasses import dataclass
 
 from tcsched._gpus import WARP
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._templates.gemm.copies import copy_kind
 from tcsched._templates.gemm.tma import check_tma, is_plain
-from tcsched._workloads.epilogue import RESIDUAL
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.gemm.views import GemmView
 
@@ -52,11 +52,12 @@ def stored_itemsize(view: GemmView, config: Config) -> int:
 
 def staged_residual(view: GemmView, config: Config) -> str | None:
     """The residual that TMA loads into the staging buffers, where the output then overwrites it."""
-    workload = view.workload
-    for tensor, operand in workload.epilogue_tensors():
-        if operand is RESIDUAL and tensor.dtype == workload.out and config["split_k"] == 1:
-            return tensor.name
-    return None
+    if config["split_k"] > 1:
+        return None
+    out = view.workload.output
+    return next(
+        (one.name for one in view.workload.inputs[2:] if (one.shape, one.dtype) == (out.shape, out.dtype)), None
+    )
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,8 @@ class Box:
     columns: int
 
 
-def boxes_of(columns: int, itemsize: int, row_starts: range) -> list[Box]:
+@functools.lru_cache(maxsize=1024)
+def boxes_of(columns: int, itemsize: int, row_starts: range) -> tuple[Box, ...]:
     """Lines as wide as a swizzle allows. What is left of an odd width takes one box for each narrower swizzle."""
     boxes, left, line_bytes = [], 0, LINE_BYTES
     while line_bytes >= _NARROWEST_LINE_BYTES:
@@ -77,4 +79,4 @@ def boxes_of(columns: int, itemsize: int, row_starts: range) -> list[Box]:
             boxes += [Box(down, left, width) for down in row_starts]
             left += width
         line_bytes //= 2
-    return boxes
+    return tuple(boxes)

@@ -52,7 +52,7 @@ def register_shares(view: GemmView, config: Config) -> tuple[int, int]:
     return (_GATHER_REGISTERS if gathers(view) else TMA_REGISTERS)[consumers(config)]
 
 
-def output_boxes(view: GemmView, config: Config) -> list[Box]:
+def output_boxes(view: GemmView, config: Config) -> tuple[Box, ...]:
     return boxes_of(config["block_n"], stored_itemsize(view, config), range(0, consumer_rows(config), WGMMA_M))
 
 

@@ -8,11 +8,11 @@ from tcsched._runtime.kernel import Config, Extent, Launch, Pointer
 from tcsched._templates.base import Program
 from tcsched._templates.gemm.grid import output_tiles
 from tcsched._templates.gemm.problem import Problem
+from tcsched._templates.tirx.output import assemble
 from tcsched._templates.wmma.definition import Definition
 from tcsched._templates.wmma.pipeline import lower_pipeline
 from tcsched._templates.wmma.schedule import schedule
 from tcsched._templates.wmma.tiling import Tiling
-from tcsched._toolchain.codegen import cuda_source
 from tcsched._toolchain.scheduled import device_function, flatten
 from tcsched._tvm.aliases import PrimFunc
 
@@ -26,13 +26,13 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     )
     launch = Launch(
         name=name,
-        grid=(output_tiles(problem.view, config), 1, 1),
+        grid=(output_tiles(problem.view, config) * config["split_k"], 1, 1),
         block=(WARP, tiling.warps, 1),
         shared_bytes=tiling.shared_bytes,
         args=args,
         tiling=tiling.grid if tiling.extents else (),
     )
-    return Program(cuda_source([kernel], gpu.arch), (launch,))
+    return assemble(problem, config, gpu.arch, (kernel, launch))
 
 
 def lowered(tiling: Tiling) -> PrimFunc:

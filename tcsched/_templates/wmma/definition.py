@@ -24,7 +24,7 @@ def gathered_extras(tiling: Tiling) -> dict[str, Access]:
     """The epilogue's tensors that are worth loading in vectors, by the name of the stage that loads each."""
     return {
         f"extra{index}_values": access
-        for index, access in enumerate(tiling.problem.extras)
+        for index, access in enumerate(tiling.destination.extras)
         if min(access.vector_length(Role.COLUMN), tiling.out_vector) > 1
     }
 
@@ -77,9 +77,10 @@ class Definition:
         def locate(
             block: PrimExpr, k_tile: PrimExpr, i: PrimExpr, k: PrimExpr
         ) -> tuple[PrimExpr, list[PrimExpr], list[PrimExpr]]:
-            corner = tiling.corner(block)
+            corner = tiling.operand_corner(block)
             indices = {Role.BATCH: corner[Role.BATCH], side.role: corner[side.role] + i}
-            return tiling.locate(side.access, {**indices, Role.REDUCTION: k_tile * side.block_k + k})
+            k_index = corner[Role.REDUCTION] + k_tile * side.block_k + k
+            return tiling.locate(side.access, {**indices, Role.REDUCTION: k_index})
 
         def gather(*index: PrimExpr) -> PrimExpr:
             offset, inside, masks = locate(*index)
@@ -131,17 +132,17 @@ class Definition:
         return self._elementwise(name, self._output_axes, "local", self.tensors[access.tensor.name], gather)
 
     def _scatter(self, accumulator: Buffer) -> None:
-        problem = self.tiling.problem
+        destination = self.tiling.destination
         gathered = {access: self._gather_extra(name, access) for name, access in gathered_extras(self.tiling).items()}
-        direct = {access.tensor.name: None for access in problem.extras if access not in gathered}
+        direct = {access.tensor.name: None for access in destination.extras if access not in gathered}
 
         def contents(*index: PrimExpr) -> dict[str, Any]:
             values = [
                 gathered[access][index] if access in gathered else self._locate_in_output(access, *index)[0]
-                for access in problem.extras
+                for access in destination.extras
             ]
-            element, inside = self._locate_in_output(problem.out, *index)
-            store = tirx.BufferStore(element.source, problem.epilogue(accumulator[index], values), element.indices)
+            element, inside = self._locate_in_output(destination.out, *index)
+            store = tirx.BufferStore(element.source, destination.epilogue(accumulator[index], values), element.indices)
             reads = [nodes.point(source, index) for source in (accumulator, *gathered.values())]
             return {
                 "body": tirx.IfThenElse(_opaque(inside), store, None) if inside else store,

@@ -26,10 +26,9 @@ _LOOP_REGISTERS = 28
 
 class WmmaTemplate(GemmTemplate):
     name = "wmma"
-    version = 1
+    version = 2
     priority = 10
     keys = (*COMMON_KEYS, "fragment_m")
-    has_split_k = False
 
     def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
         if config["fragment_m"] not in FRAGMENT_N_BY_M:

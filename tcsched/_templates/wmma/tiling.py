@@ -7,7 +7,9 @@ from tvm import tirx
 
 from tcsched._gpus import Gpu
 from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.grid import k_tiles_per_split
 from tcsched._templates.gemm.problem import Problem
+from tcsched._templates.tirx.output import gemm_destination
 from tcsched._templates.wmma.intrinsics import Fragment
 from tcsched._templates.wmma.layout import (
     FRAGMENT_K,
@@ -28,7 +30,9 @@ _MOST_OUTPUTS_IN_A_VECTOR = 8
 
 class Tiling:
     def __init__(self, problem: Problem, gpu: Gpu, config: Config) -> None:
-        self.problem, self.view, self.gpu = problem, problem.view, gpu
+        self.view, self.gpu, self.destination = problem.view, gpu, gemm_destination(problem, config)
+        self._splits: int = config["split_k"]
+        self._k_tiles_per_split = k_tiles_per_split(self.view, config)
         self.sides = self.rows, self.columns = sides_of(self.view, config)
         self.staging = staging_layout(self.view, *self.sides)
         self.fragment = Fragment(self.rows.fragment, self.columns.fragment, FRAGMENT_K)
@@ -38,9 +42,9 @@ class Tiling:
         self.warps = self.rows.warps * self.columns.warps
         self.tile = (1, self.rows.block, self.columns.block, config["block_k"])  # by role
         self.extents = {key: tirx.Var(key, "int32") for key in self.view.workload.dynamic}
-        accesses = (self.view.a, self.view.b, *problem.extras, problem.out)
+        accesses = (self.view.a, self.view.b, *self.destination.extras, self.destination.out)
         self.accesses = {access.tensor.name: access for access in accesses}  # one for each tensor
-        self.out_vector = min(problem.out.vector_length(Role.COLUMN), _MOST_OUTPUTS_IN_A_VECTOR)
+        self.out_vector = min(self.destination.out.vector_length(Role.COLUMN), _MOST_OUTPUTS_IN_A_VECTOR)
 
     @property
     def grid(self) -> tuple[tuple[Size, int], ...]:
@@ -49,16 +53,19 @@ class Tiling:
 
     @property
     def blocks(self) -> PrimExpr:
-        return math.prod(map(self.tile_count, (Role.BATCH, Role.ROW, Role.COLUMN)))
+        return self._splits * math.prod(map(self.tile_count, (Role.BATCH, Role.ROW, Role.COLUMN)))
 
     def tile_count(self, role: Role) -> PrimExpr:
+        """Along K, those of one block."""
+        if role == Role.REDUCTION and self._splits > 1:
+            return self._k_tiles_per_split
         return ceil_div(bind(self.view.extent(role), self.extents), self.tile[role])
 
     def is_async(self, side: Side) -> bool:
         return side.copy.kind.is_async and has_async_copies(self.gpu)
 
     def corner(self, block: PrimExpr) -> dict[Role, PrimExpr]:
-        """The batch, and the first row and column, of a block's tile."""
+        """Where a block's tile starts in its destination, which with split-K has a batch for each split."""
         row_tiles, column_tiles = self.tile_count(Role.ROW), self.tile_count(Role.COLUMN)
         group = self._group_rows
         groups, step = row_tiles // group, block // group
@@ -68,6 +75,18 @@ class Tiling:
             Role.COLUMN: step % column_tiles * self.columns.block,
         }
 
+    def operand_corner(self, block: PrimExpr) -> dict[Role, PrimExpr]:
+        corner = self.corner(block)
+        if self._splits == 1:
+            return {**corner, Role.REDUCTION: 0}
+        plane, batches = corner[Role.BATCH], self.view.shape[Role.BATCH]
+        k_start = plane // batches * (self._k_tiles_per_split * self.tile[Role.REDUCTION])
+        return {**corner, Role.BATCH: plane % batches, Role.REDUCTION: k_start}
+
+    def _covered(self, role: Role) -> int:
+        """What an extent must be a multiple of, for no tile to overhang it."""
+        return self.tile[role] * (self._splits if role == Role.REDUCTION else 1)
+
     def offset_dtype(self, access: Access) -> str:
         """int32 only if no offset can leave it, even in the part of a tile that overhangs the tensor."""
         if self.extents:
@@ -76,7 +95,7 @@ class Tiling:
         for role, sub_axes in zip(Role, access.sub_axes, strict=True):
             for level, sub_axis in enumerate(sub_axes):
                 reach += abs(bind(sub_axis.steps[0], {})) * (
-                    bind(sub_axis.extent, {}) + (0 if level else self.tile[role])
+                    bind(sub_axis.extent, {}) + (0 if level else self._covered(role))
                 )
         return "int32" if max(reach, math.prod(access.tensor.shape_at({}))) < 2**31 else "int64"
 
@@ -91,7 +110,7 @@ class Tiling:
         inside = []
         for role, index in indices.items():
             extent = self.view.extent(role)
-            if role != Role.BATCH and not (isinstance(extent, int) and extent % self.tile[role] == 0):
+            if role != Role.BATCH and not (isinstance(extent, int) and extent % self._covered(role) == 0):
                 inside.append(index < bind(extent, self.extents))
             for sub_axis, value in zip(access.sub_axes[role], access.split(role, index, self.extents), strict=True):
                 offset += value.astype(dtype) * bind(sub_axis.steps[0], wide_extents)

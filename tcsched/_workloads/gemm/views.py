@@ -46,6 +46,11 @@ class GemmView:
     def out(self) -> Access:
         return make_access(self.workload.output, self.out_indices, self.axes)
 
+    @functools.cached_property
+    def epilogue_inputs(self) -> tuple[Access, ...]:
+        """The tensors that the workload's epilogue reads."""
+        return tuple(self.beside_output(one, followed_dims(self.workload, one)) for one in self.workload.inputs[2:])
+
     @property
     def operands(self) -> tuple[tuple[Access, Role], tuple[Access, Role]]:
         return (self.a, Role.ROW), (self.b, Role.COLUMN)
@@ -53,6 +58,13 @@ class GemmView:
     def beside_output(self, tensor: TensorSpec, dims: Sequence[int | None]) -> Access:
         """An epilogue's tensor. `dims` gives the output dimension that each of its own follows; None stays at 0."""
         return make_access(tensor, [Index({}) if dim is None else self.out_indices[dim] for dim in dims], self.axes)
+
+
+def followed_dims(workload: GemmWorkload, tensor: TensorSpec) -> Sequence[int | None]:
+    """For each dimension of one of the epilogue's tensors, the output's that it follows. A scalar follows none."""
+    if len(tensor.shape) > 1:
+        return range(len(tensor.shape))
+    return [None if tensor.shape == (1,) else workload.channel_axis]
 
 
 def view_of(workload: Workload) -> GemmView:

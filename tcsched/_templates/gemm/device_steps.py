@@ -1,0 +1,84 @@
+"""The epilogue steps that kernels compute in fewer instructions than CUDA's maths library would take.
+
+A compute definition keeps the portable forms. Each form here stays within the step's error bound even where
+`ex2.approx` and `rcp.approx` are as far off as the PTX ISA allows, and gives the same NaNs and infinities.
+"""
+
+import math
+from collections.abc import Callable
+
+import tvm
+from tvm import tirx
+from tvm.backend.cuda.op import cuda_func_call
+
+from tcsched._tvm.aliases import PrimExpr
+from tcsched._workloads.epilogue import Step
+
+# P(x) ≈ log2 Φ(−x), highest power first, where Φ is the normal distribution function. It is the minimax fit of
+# 2^P(x) to Φ(−x) for x ≥ 0, and is off by 1.2e-7 at most.
+_LOG2_TAIL = (1.91780309e-05, -0.000658627192, 0.0077544637, -0.052965451, -0.459060222, -1.15112209, -0.999999702)
+_TAIL_END = 13.0  # P falls until here, where 2^P is flushed to zero, and rises again further out
+
+_LOG2_E = math.log2(math.e)
+_TANH_FACTOR = -2 * math.sqrt(2 / math.pi) * _LOG2_E
+_SATURATE = "tcsched_saturate_int8"
+
+
+def _float(number: float) -> str:
+    return f"{number:.9e}f"
+
+
+_EXP2 = 'asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));'
+_LOGISTIC = f'{_EXP2} x += 1.0f; asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));'  # x becomes 1 / (1 + 2^x)
+_HORNER = " ".join(f"x = fmaf(x, distance, {_float(coefficient)});" for coefficient in _LOG2_TAIL[1:])
+_BODIES = {
+    "gelu": (
+        f"float distance = fminf(fabsf(v), {_float(_TAIL_END)}), x = {_float(_LOG2_TAIL[0])}; {_HORNER} {_EXP2} "
+        'float is_positive; asm("set.gt.f32.f32 %0, %1, 0f00000000;" : "=f"(is_positive) : "f"(v)); '
+        "return v * fabsf(is_positive - x);"
+    ),
+    # (1 + tanh u) / 2 is the sigmoid of 2u.
+    "gelu_tanh": (
+        f"float x = v * fmaf(v * v, {_float(_TANH_FACTOR * 0.044715)}, {_float(_TANH_FACTOR)}); "
+        f"{_LOGISTIC} return v * x;"
+    ),
+    "silu": f"float x = v * {_float(-_LOG2_E)}; {_LOGISTIC} return v * x;",
+    "sigmoid": f"float x = v * {_float(-_LOG2_E)}; {_LOGISTIC} return x;",
+}
+
+
+def _call(name: str, signature: tuple[str, str], body: str, value: PrimExpr) -> PrimExpr:
+    result, argument = signature
+    source = f"__device__ __forceinline__ {result} {name}({argument} v) {{\n  {body}\n}}\n"
+    return cuda_func_call(name, value, source_code=source, return_type=f"{result}32")
+
+
+def _activation(value: PrimExpr, _: None, step: Step) -> PrimExpr:
+    return _call(f"tcsched_{step.name}", ("float", "float"), _BODIES[step.name], value)
+
+
+def _requantize(value: PrimExpr, factor: PrimExpr, step: Step) -> PrimExpr:
+    """Not yet saturated: only clamps may follow, and `saturated_int8` gives the same after them as before."""
+    if not step.zero_point:
+        return _call("tcsched_round", ("int", "float"), "return __float2int_rn(v);", value * factor)
+    # A conversion to 16 bits saturates there, so adding the zero point cannot overflow.
+    body = 'int whole; asm("cvt.rni.s16.f32 %0, %1;" : "=r"(whole) : "f"(v)); return whole;'
+    return _call("tcsched_round_to_int16", ("int", "float"), body, value * factor) + step.zero_point
+
+
+def saturated_int8(value: PrimExpr) -> PrimExpr:
+    return _call(_SATURATE, ("int", "int"), "return min(max(v, -128), 127);", value).astype("int8")
+
+
+def unsaturated(value: PrimExpr) -> PrimExpr:
+    """The int32 that `saturated_int8` made `value` of, for a caller that saturates as it packs. Else `value` itself."""
+    call = value.value if isinstance(value, tirx.Cast) else None
+    is_saturated = isinstance(call, tvm.ir.Call) and call.args and getattr(call.args[0], "value", None) == _SATURATE
+    return value.value.args[1] if is_saturated else value
+
+
+# As in `compute.TIR_STEPS`, which has the other steps.
+DEVICE_STEPS: dict[str, Callable[[PrimExpr, PrimExpr, Step], PrimExpr]] = {
+    **dict.fromkeys(_BODIES, _activation),
+    "requantize": _requantize,
+}
