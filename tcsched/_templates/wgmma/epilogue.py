@@ -1,7 +1,7 @@
 """Each warp runs the epilogue in registers, a box at a time, and has TMA store the results."""
 
 import itertools
-from typing import TypeAlias
+from collections.abc import Iterator
 
 from tcsched._gpus import WARP
 from tcsched._runtime.kernel import Config
@@ -21,8 +21,6 @@ from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
 from tcsched._workloads.gemm.views import GemmView
 
 _PAIR = 2  # a lane's neighbouring columns in each 8
-# Something for each of a lane's pairs in a box, by the pair's columns across and rows down from the first.
-_ByPair: TypeAlias = dict[tuple[int, int], list[PrimExpr]]
 
 
 class TmaEpilogue:
@@ -61,7 +59,6 @@ class TmaEpilogue:
         self._row = GemmIndex(kernel.let("row", top + self._lane // QUAD))
         self._column = GemmIndex(kernel.let("column", tile.column + self._lane % QUAD * _PAIR))
         self._by_column: dict[Access, list[list[PrimExpr]]] = {}
-        self._shuffled: dict[tuple[Access, int], list[PrimExpr]] = {}
         self._extras = {
             access: OutputIterator(kernel, self.view, access, batch, (self.config["block_m"], columns))
             for access in self.destination.extras
@@ -89,47 +86,43 @@ class TmaEpilogue:
         for index, box in enumerate(self.staging.boxes):
             # Without a residual the buffer is needed only once the results are ready, so the wait comes later.
             buffer = self.staging.acquire(index) if self._residual else None
+            # Inputs are taken pair by pair, which leaves ptxas free to hold few of them at once.
             extras = [self._values(access, box, buffer) for access in self.destination.extras]
             words = {}
-            for across, down in _pairs(box):
+            for (across, down), *inputs in zip(_pairs(box), *extras, strict=True):
                 pair = accumulator.pair(box.down // WGMMA_M * WARP_ROWS + down, (box.left + across) // MMA_N)
-                inputs = [values[across, down] for values in extras]
                 results = self.destination.finish(self.kernel, accumulator.values(pair), inputs)
                 words[across, down] = ptx.pack(self.kernel, results, dtype)
             self._fill(box, buffer if self._residual else self.staging.acquire(index), words)
             self.staging.store(index)
 
-    def _values(self, access: Access, box: Box, buffer: PrimExpr) -> _ByPair:
+    def _values(self, access: Access, box: Box, buffer: PrimExpr) -> Iterator[list[PrimExpr]]:
+        """A tensor's values at each of the box's `_pairs`."""
+        dtype = access.tensor.dtype
         if access == self._residual:
-            return {at: ptx.unpack(words, access.tensor.dtype, _PAIR) for at, words in self._read(box, buffer).items()}
-        if access in self._by_column:
-            return {(across, down): self._from_its_lane(access, box.left + across) for across, down in _pairs(box)}
-        row, column = self._row + box.down, self._column + box.left
-        return {at: self._extras[access].read(row + at[1], column + at[0], _PAIR) for at in _pairs(box)}
+            yield from (ptx.unpack(words, dtype, _PAIR) for words in self._read(box, buffer))
+        elif access in self._by_column:
+            for left in range(box.left, box.left + box.columns, MMA_N):
+                vector, first_lane = divmod(left // _PAIR, WARP)
+                held, lane = self._by_column[access][vector], first_lane + self._lane % QUAD
+                values = ptx.unpack([ptx.shuffle(self.kernel, word, lane) for word in held], dtype, _PAIR)
+                yield from (values, values)
+        else:
+            row, column = self._row + box.down, self._column + box.left
+            yield from (self._extras[access].read(row + down, column + across, _PAIR) for across, down in _pairs(box))
 
-    def _from_its_lane(self, access: Access, left: int) -> list[PrimExpr]:
-        if (access, left) not in self._shuffled:
-            vector, first_lane = divmod(left // _PAIR, WARP)
-            held, lane = self._by_column[access][vector], first_lane + self._lane % QUAD
-            words = [ptx.shuffle(self.kernel, word, lane) for word in held]
-            self._shuffled[access, left] = ptx.unpack(words, access.tensor.dtype, _PAIR)
-        return self._shuffled[access, left]
-
-    def _read(self, box: Box, buffer: PrimExpr) -> _ByPair:
+    def _read(self, box: Box, buffer: PrimExpr) -> Iterator[list[PrimExpr]]:
         size = self.destination.out.itemsize
         if size != 2:
-            return {
-                at: ptx.load_shared(self.kernel, to, _PAIR * size) for at, to in self._addresses(box, buffer).items()
-            }
-        words = {}
+            yield from (ptx.load_shared(self.kernel, at, _PAIR * size) for at in self._addresses(box, buffer).values())
+            return
         for address, pairs in self._matrices(box, buffer):
             matrices = self.kernel.registers("residual", len(pairs), "uint32")
             text = "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {matrices}, [{address}];"
             ptx.instruction(self.kernel, text, matrices=ptx.Written(matrices), address=address)
-            words.update({at: [word] for at, word in zip(pairs, matrices, strict=True)})
-        return words
+            yield from ([word] for word in matrices)
 
-    def _fill(self, box: Box, buffer: PrimExpr, words: _ByPair) -> None:
+    def _fill(self, box: Box, buffer: PrimExpr, words: dict[tuple[int, int], list[PrimExpr]]) -> None:
         size = self.destination.out.itemsize
         if size != 2:  # stmatrix moves 16-bit elements only
             for at, address in self._addresses(box, buffer).items():
@@ -153,4 +146,5 @@ class TmaEpilogue:
 
 
 def _pairs(box: Box) -> list[tuple[int, int]]:
+    """A lane's pairs in a box, as the columns across and the rows down from its first."""
     return list(itertools.product(range(0, box.columns, MMA_N), (0, ROWS_AT_ONCE)))

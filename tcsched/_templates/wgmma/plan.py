@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tcsched._gpus import GPUS, MAX_REGISTERS_PER_THREAD
+from tcsched._gpus import GPUS, MAX_REGISTERS_PER_THREAD, WARP
 from tcsched._runtime.kernel import Config
+from tcsched._templates.gemm.copies import WORD_BYTES
 from tcsched._templates.warp_specialized.plan import (
     BARRIER_BYTES,
     FEWEST_STAGING_BUFFERS,
@@ -17,13 +18,16 @@ from tcsched._templates.warp_specialized.plan import (
     staged_residual,
     stored_itemsize,
 )
+from tcsched._workloads.gemm.access import Role
 from tcsched._workloads.gemm.views import GemmView
+from tcsched._workloads.sizes import ceil_div
 
 WGMMA_M = 64
 WARP_ROWS = WGMMA_M // WARPGROUP_WARPS
 MAX_WIDTH = 256
 BUFFER_BYTES = WARP_ROWS * LINE_BYTES
-_HOPPER_SHARED_BYTES = GPUS["h100"].shared_bytes_per_block
+_UNSTAGED_REGISTERS = 32  # for the addresses and values of a tensor that is loaded row by row
+_HOPPER = GPUS["h100"]
 
 # A block starts with its registers spread evenly, and setmaxnreg deals them anew. By the number of consumers, the
 # producer's and each consumer's. With one consumer, every thread has all that it can use.
@@ -52,6 +56,17 @@ def register_shares(view: GemmView, config: Config) -> tuple[int, int]:
     return (_GATHER_REGISTERS if gathers(view) else TMA_REGISTERS)[consumers(config)]
 
 
+def input_registers(view: GemmView, config: Config) -> int:
+    """About how many a consumer's thread needs for the epilogue's tensors. A staged residual needs none."""
+    total, staged = 0, staged_residual(view, config)
+    for access in view.epilogue_inputs if config["split_k"] == 1 else ():
+        if not access.varies_with(Role.ROW):
+            total += ceil_div(config["block_n"], 2 * WARP) * ceil_div(2 * access.itemsize, WORD_BYTES)
+        elif access.tensor.name != staged:
+            total += _UNSTAGED_REGISTERS
+    return total
+
+
 def output_boxes(view: GemmView, config: Config) -> tuple[Box, ...]:
     return boxes_of(config["block_n"], stored_itemsize(view, config), range(0, consumer_rows(config), WGMMA_M))
 
@@ -76,8 +91,10 @@ def shared_layout(view: GemmView, config: Config) -> SharedLayout:
     others = SWIZZLE_ALIGNMENT + staging + residual + warps * BARRIER_BYTES
     buffers = FEWEST_STAGING_BUFFERS
     if staged_residual(view, config):
-        room = (_HOPPER_SHARED_BYTES - others) // (warps * BUFFER_BYTES)
+        room = (_HOPPER.shared_bytes_per_block - others) // (warps * BUFFER_BYTES)
         if room > buffers:
             buffers = max(buffers, min(room, len(output_boxes(view, config))))
     barriers = staging + warps * buffers * BUFFER_BYTES
-    return SharedLayout(buffers, staging, barriers, barriers + order, barriers + residual, others + barriers - staging)
+    # A second block on an SM would leave another SM idle, so a small block asks for too much for that.
+    nbytes = max(others + barriers - staging, _HOPPER.shared_bytes_per_sm // 2)
+    return SharedLayout(buffers, staging, barriers, barriers + order, barriers + residual, nbytes)

@@ -18,6 +18,7 @@ from tcsched._templates.wgmma.plan import (
     WGMMA_M,
     consumer_warps,
     consumers,
+    input_registers,
     is_pingpong,
     register_shares,
     shared_layout,
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from tcsched._templates.gemm.problem import Problem
 
 MAX_STAGES = 16
-_CONSUMER_OVERHEAD = 72
+_CONSUMER_OVERHEAD = 36
 _GATHER_OVERHEAD = 48
 _LINES_A_PASS = 16  # that a gathering producer's threads cover at once
 
@@ -71,7 +72,7 @@ class WgmmaTemplate(GemmTemplate):
         return shared_layout(view, config).nbytes
 
     def registers(self, view: GemmView, config: Config) -> int:
-        needed = accumulator_registers(view, config) + _CONSUMER_OVERHEAD
+        needed = accumulator_registers(view, config) + _CONSUMER_OVERHEAD + input_registers(view, config)
         if not gathers(view):
             return needed
         # A gathering producer takes registers from the consumers, and holds an offset for each of its lines.
