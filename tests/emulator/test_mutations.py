@@ -34,14 +34,30 @@ CASES = {
     "flash with split keys": (ATTENTION, "a100", {**FLASH, "stages": 2, "split_k": 2}),
     "wmma with cp.async": (DENSE, "a100", {"template": "wmma", **WARPS}),
     "wmma through registers": (CONV, "t4", {"template": "wmma", **WARPS, "stages": 2}),
+    "wmma with split-K": (DENSE, "t4", {"template": "wmma", **WARPS, "stages": 2, "split_k": 2}),
     "mma": (DENSE, "a100", {"template": "mma", **WARPS}),
     "mma with split-K": (CONV, "a100", {"template": "mma", **WARPS, "split_k": 2}),
+    "mma through registers, with a residual": (
+        "dense:m=33,n=40,k=131,epilogue=residual",
+        "a100",
+        {"template": "mma", **WARPS},
+    ),
     "mma in int8": (
         "dense:m=33,n=48,k=400,dtype=int8",
         "a100",
         {"template": "mma", **WARPS, "block_k": 64},
     ),
     "wgmma with TMA": ("dense:m=129,n=72,k=328,epilogue=bias", "h100", {"template": "wgmma", **WARPGROUPS}),
+    "wgmma in ping-pong, with a residual": (
+        "dense:m=257,n=72,k=136,epilogue=residual",
+        "h100",
+        {"template": "wgmma", **WARPGROUPS, "block_m": 64, "warps_m": 4, "tiles_in_flight": 2},
+    ),
+    "wgmma with three consumers and an odd width": (
+        "dense:m=193,n=120,k=136,epilogue=residual",
+        "h100",
+        {"template": "wgmma", **WARPGROUPS, "block_m": 192, "block_n": 112, "warps_m": 12},
+    ),
     "wgmma with cp.async": (
         "conv2d:n=1,h=3,w=43,ci=24,co=72,kernel=3,pad=1",
         "h100",

@@ -62,8 +62,8 @@ def build(spec, template, **config):
     return tcsched.build(spec, GPUS[template][0 if template != "wmma" else 1], {"template": template, **config})
 
 
-def random_pair(template, seed):
-    """A spec, a GPU, and one of the configs that the space offers for them."""
+def random_pair(template, seed, wanted=lambda spec, config: True):
+    """A spec, a GPU, and one of the `wanted` configs that the space offers for them."""
     rng = random.Random(f"{template} {seed}")
     while True:
         spec, gpu = _random_spec(rng, aligned=template in ("wgmma", "tcgen05")), rng.choice(GPUS[template])
@@ -71,6 +71,7 @@ def random_pair(template, seed):
             configs = [config for config in tcsched.space(spec, gpu) if config["template"] == template]
         except Refused:  # no output is left, or the rule declines it
             continue
+        configs = [config for config in configs if wanted(spec, config)]
         if configs and as_workload(spec).macs < 6e7:
             # Most of a space is small tiles and splits; weights give the large ones their turn.
             weights = [math.sqrt(c["block_m"] * c["block_n"]) / c["split_k"] for c in configs]

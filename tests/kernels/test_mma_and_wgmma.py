@@ -18,7 +18,7 @@ from tests.kernels.support import assert_right, build
 RESNET_3X3 = "conv2d:n=1,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OHWI"
 
 
-@pytest.mark.parametrize("template", ["mma", "wgmma"])
+@pytest.mark.parametrize("template", ["wmma", "mma", "wgmma"])
 def test_a_split_reduction_repeats_bit_for_bit(template):
     kernel = build("dense:m=24,n=80,k=1000,epilogue=bias+gelu", template, split_k=3)
     assert "split reduction" in kernel.notes
@@ -30,7 +30,7 @@ def test_a_split_reduction_repeats_bit_for_bit(template):
     assert np.array_equal(emulate(kernel, inputs, threads=1).output, emulate(kernel, inputs, threads=2).output)
 
 
-@pytest.mark.parametrize("template", ["mma", "wgmma"])
+@pytest.mark.parametrize("template", ["wmma", "mma", "wgmma"])
 def test_a_split_may_leave_a_part_with_nothing_to_sum(template):
     assert_right(build("dense:m=16,n=32,k=200", template, block_k=64, split_k=7))
 

@@ -21,7 +21,7 @@ def generate(problem: Problem, gpu: Gpu, config: Config, name: str) -> Program:
     tiling = Tiling(problem, gpu, config)
     kernel = device_function(lowered(tiling), gpu.arch).with_attr("global_symbol", name)
     args = tuple(
-        Extent(param.name) if param.name in tiling.extents else Pointer(param.name.partition("_")[0])
+        Extent(param.name) if param.name in tiling.extents else Pointer(param.name.partition("_flat")[0])
         for param in kernel.params
     )
     launch = Launch(

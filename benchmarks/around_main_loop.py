@@ -1,0 +1,141 @@
+"""What GEMM kernels do around their main loops, counted in the SASS. None of this is a time.
+
+    python -m benchmarks.around_main_loop [--only steps] [--gpu a100]
+
+To count an older checkout, run this file with that checkout on PYTHONPATH. It exits 1 if a target is missed.
+"""
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
+
+import click
+
+import tcsched
+from benchmarks.sass import Instruction, count_cubin
+from tcsched._cli.common import print_table
+from tcsched._cost.occupancy import occupancy_of
+from tcsched._inspect.facts import facts_of
+from tcsched._runtime.kernel import Kernel, TensorMap
+from tcsched._workloads.suites import SUITES
+
+try:
+    from tcsched._configs.rank import describe_kernels
+except ImportError:  # where the first release has it
+    from tcsched._cost.kernels import describe_kernels  # type: ignore[attr-defined, no-redef]
+
+Row: TypeAlias = tuple[str, object, bool | None]  # what was counted, its value, and whether that meets its target
+
+MMA = {"template": "mma", "block_m": 128, "block_n": 128, "warps_m": 2, "warps_n": 2, "stages": 4, "split_k": 1}
+WGMMA = {"template": "wgmma", "block_m": 128, "block_n": 256, "warps_m": 8, "stages": 3, "split_k": 1}
+TILES = {"a100": MMA, "h100": WGMMA}
+OUTPUTS_OF_A_THREAD = 128  # with either tile
+SQUARE = "dense:m=4096,n=4096,k=4096"
+STEM = "conv2d:n=32,h=224,w=224,ci=3,co=64,kernel=7,stride=2,pad=3"
+CONV = "conv2d:n=32,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OHWI"
+# BERT-base at 32 sequences of 384 tokens, and at one of 128.
+MORE_MODEL_SHAPES = ("dense:m=12288,n=3072,k=768,epilogue=bias+gelu", "dense:m=128,n=768,k=3072,epilogue=bias+residual")
+MOST_INSTRUCTIONS = {"gelu": 12, "gelu_tanh": 12, "silu": 12, "requantize": 5, "requantize(-7)": 5}
+# A narrower output takes fewer of these, which is no merit of the step's.
+_NOT_ARITHMETIC = ("NOP", "STG", "STS", "STSM", "UTMA", "FENCE", "MEMBAR", "DEPBAR", "WARPSYNC", "BSSY", "BSYNC")
+
+
+def instructions(kernel: Kernel) -> tuple[Instruction, ...]:
+    return count_cubin(kernel.cubin).instructions
+
+
+def count(listing: Sequence[Instruction], *families: str) -> int:
+    return sum(instruction.family in families for instruction in listing)
+
+
+def steps(gpu: str) -> Iterator[Row]:
+    """The instructions that a step adds to a kernel, for each output."""
+
+    def arithmetic(spec: str) -> int:
+        listing = instructions(tcsched.build(spec, gpu, TILES[gpu]))
+        return sum(not one.family.startswith(_NOT_ARITHMETIC) for one in listing)
+
+    for step, most in MOST_INSTRUCTIONS.items():
+        base = f"{SQUARE},dtype={'int8' if 'requantize' in step else 'float16'},epilogue=bias"
+        each = (arithmetic(f"{base}+{step}") - arithmetic(base)) / OUTPUTS_OF_A_THREAD
+        yield f"{step}: instructions an output", f"{each:.1f}", each <= most
+
+
+def loops(gpu: str) -> Iterator[Row]:
+    for spec in (SQUARE, f"{SQUARE},dtype=int8", *[CONV] * (gpu == "a100")):
+        counts = count_cubin(tcsched.build(spec, gpu, TILES[gpu]).cubin)
+        yield f"{spec}: other instructions per MMA", f"{counts.other_per_mma:.2f}", None
+    loop = count_cubin(tcsched.build(STEM, gpu, {**MMA, "block_n": 64, "block_k": 32, "stages": 2}).cubin).loop
+    after_loads = loop[max(index for index, one in enumerate(loop) if one.family == "LDG") :]
+    hiding = after_loads[: next(index for index, one in enumerate(after_loads) if one.family == "STS")]
+    yield "stem: MMAs between the last load and its store", count(hiding, "HMMA"), count(hiding, "HMMA") > 0
+    for width in (112, 208) if gpu == "h100" else ():
+        rounds = count(instructions(tcsched.build(SQUARE, gpu, {**WGMMA, "block_n": width})), "UTMASTG")
+        yield f"wgmma, {width} wide: TMA stores of a warp", rounds, None
+
+
+def requests_inputs_early(kernel: Kernel) -> bool:
+    """Whether the epilogue loads nothing after the last MMA, or only what was prefetched before it."""
+    listing = instructions(kernel)
+    last_mma = max(index for index, one in enumerate(listing) if one.is_mma)
+    return not count(listing[last_mma:], "LDG") or count(listing[:last_mma], "CCTL") > 0
+
+
+def defaults(gpu: str) -> Iterator[Row]:
+    """The kernels that the suites get with no log of the user's."""
+    specs = dict.fromkeys(spec for suite in SUITES.values() for spec, _ in suite)
+    gemms = [spec for spec in specs if spec.startswith(("dense", "batch_matmul", "conv"))]
+    kernels = [tcsched.build(spec, gpu) for spec in (*gemms, *MORE_MODEL_SHAPES)]
+
+    def share(what: str, holds: Sequence[bool]) -> Row:
+        return what, f"{sum(holds)} of {len(holds)}", all(holds)
+
+    yield share("no spill", [kernel.resources.defect is None for kernel in kernels])
+    modelled = [
+        occupancy_of(describe_kernels(one.workload, one.gpu, [one.config]), one.gpu).blocks[0] for one in kernels
+    ]
+    fitting = [facts_of(kernel).blocks_per_sm for kernel in kernels]
+    yield share("blocks an SM are as modelled", [a == b for a, b in zip(fitting, modelled, strict=True)])
+    yield "fewer blocks an SM than modelled", sum(a < b for a, b in zip(fitting, modelled, strict=True)), None
+    fused = [kernel for kernel in kernels if kernel.workload.inputs[2:] and kernel.config["split_k"] == 1]
+    if gpu in TILES:
+        yield share("bias and residual are requested before the last MMA", list(map(requests_inputs_early, fused)))
+    if gpu == "h100":
+        residuals = [one for one in fused if one.config["template"] == "wgmma" and "residual" in str(one.workload)]
+        maps = [[arg.tensor for arg in one.launches[0].args if isinstance(arg, TensorMap)] for one in residuals]
+        yield share("wgmma reads the residual by TMA", ["residual" in tensors for tensors in maps])
+    used = Counter(
+        name for kernel in kernels for name, is_one in VARIANTS.get(gpu, {}).items() if is_one(kernel.config)
+    )
+    yield from ((f"shapes whose default has {name}", used[name], used[name] > 0) for name in VARIANTS.get(gpu, {}))
+
+
+VARIANTS: dict[str, dict[str, Callable[[dict[str, int]], bool]]] = {
+    "t4": {"split-K": lambda config: config["split_k"] > 1},
+    "h100": {
+        "ping-pong consumers": lambda config: config.get("tiles_in_flight", 1) > 1,
+        "192 rows": lambda config: config["block_m"] == 192,
+    },
+}
+SECTIONS = {"steps": steps, "loops": loops, "defaults": defaults}
+
+
+@click.command(help=__doc__)
+@click.option("--gpu", "gpus", multiple=True, type=click.Choice(["t4", *TILES]), default=[*TILES, "t4"])
+@click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), default=list(SECTIONS))
+def main(gpus: tuple[str, ...], only: tuple[str, ...]) -> None:
+    rows = [
+        (gpu, *row)
+        for gpu in gpus
+        for name in only
+        if gpu in TILES or name == "defaults"
+        for row in SECTIONS[name](gpu)
+    ]
+    verdicts = {True: "met", False: "missed", None: ""}
+    print_table(("GPU", "count", "value", "target"), [(*row[:3], verdicts[row[3]]) for row in rows])
+    sys.exit(any(row[3] is False for row in rows))
+
+
+if __name__ == "__main__":
+    main()

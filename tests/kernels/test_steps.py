@@ -1,0 +1,113 @@
+"""The epilogue steps that kernels approximate or pack, over the whole range of float32."""
+
+import re
+import struct
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from scipy.special import expit, ndtr
+
+from tcsched._runtime.emulated import emulate
+from tcsched._workloads.epilogue import STEP_KINDS
+from tcsched._workloads.step_math import Bounded
+from tests.kernels.support import GPUS, assert_right, build
+
+ROWS, COLUMNS = 128, 256
+ACTIVATIONS = {
+    "gelu": lambda v: v * ndtr(v),
+    "gelu_tanh": lambda v: v * expit(2 * np.sqrt(2 / np.pi) * (v + 0.044715 * v**3)),
+    "silu": lambda v: v * expit(v),
+    "sigmoid": expit,
+}
+# The relative errors that the PTX ISA allows: two ulps and one. The emulator rounds both correctly.
+APPROXIMATIONS = {"ex2": 2.0**-22, "rcp": 2.0**-23}
+
+
+def whole_range(count, dense_within, seed=0):
+    """The special values, bit patterns at even steps through every binade, and many values near zero."""
+    limits, rng = np.finfo(np.float32), np.random.default_rng(seed)
+    special = np.array([0, np.inf, np.nan, limits.max, limits.tiny, limits.smallest_subnormal], np.float32)
+    patterns = np.linspace(0, 0x7F7F0000, count // 4).astype(np.uint32) + rng.integers(0, 2**16, count // 4, np.uint32)
+    magnitudes = np.concatenate([special, patterns.view(np.float32)])
+    near_zero = rng.uniform(-dense_within, dense_within, count - 2 * len(magnitudes)).astype(np.float32)
+    return np.concatenate([magnitudes, -magnitudes, near_zero])
+
+
+def with_errors(kernel, signs):
+    """The kernel on a GPU whose approximate instructions are all as far off as they may be."""
+    ptx = kernel.ptx
+    for (opcode, error), sign in zip(APPROXIMATIONS.items(), signs, strict=True):
+        factor = struct.pack(">f", 1 + sign * error).hex()
+        ptx = re.sub(rf"{opcode}\.approx\.ftz\.f32 (%\w+), %\w+;", rf"\g<0> mul.f32 \1, \1, 0f{factor};", ptx)
+    assert ptx != kernel.ptx
+    return replace(kernel, ptx=ptx)
+
+
+def assert_within_bound(kernel, step, values):
+    zeros = [np.zeros(tensor.shape, tensor.dtype) for tensor in kernel.workload.inputs[:2]]
+    got = emulate(kernel, [*zeros, values.reshape(ROWS, COLUMNS)]).output.ravel()
+    with np.errstate(all="ignore"):
+        wide = values.astype(np.float64)
+        expected = ACTIVATIONS[step](wide)
+        error = STEP_KINDS[step].error(Bounded(wide, np.zeros_like(wide), exact=False), None, ())
+        low, high = ((expected + sign * error).astype(np.float32) for sign in (-1, 1))
+    finite = np.isfinite(values)
+    np.testing.assert_array_equal(got[~finite], expected[~finite])
+    assert values[finite & ~((low <= got) & (got <= high))].tolist() == []
+
+
+def activation_kernel(step, template):
+    return build(f"dense:m={ROWS},n={COLUMNS},k=16,out=float32,epilogue=residual+{step}", template, split_k=1)
+
+
+@pytest.mark.parametrize("template", [pytest.param(one, marks=[pytest.mark.full] * (one != "mma")) for one in GPUS])
+@pytest.mark.parametrize("step", ACTIVATIONS)
+def test_an_activation_is_within_its_bound_everywhere(step, template):
+    kernel = activation_kernel(step, template)
+    assert_within_bound(kernel, step, whole_range(ROWS * COLUMNS, dense_within=8))
+    for seed, signs in enumerate([(1, 1), (1, -1), (-1, 1), (-1, -1)], 1):
+        assert_within_bound(with_errors(kernel, signs), step, whole_range(ROWS * COLUMNS, dense_within=8, seed=seed))
+
+
+@pytest.mark.parametrize("step", ACTIVATIONS)
+def test_a_larger_error_would_show(step):
+    kernel = with_errors(activation_kernel(step, "mma"), (16, 16))
+    with pytest.raises(AssertionError):
+        assert_within_bound(kernel, step, whole_range(ROWS * COLUMNS, dense_within=8))
+
+
+@pytest.mark.parametrize("template", GPUS)
+@pytest.mark.parametrize("zero_point", [0, -128, 127])
+def test_requantize_rounds_to_even_and_saturates_everywhere(zero_point, template):
+    factors = np.concatenate([whole_range(4096 - 1040, dense_within=300), np.arange(-260, 260, 0.5, np.float32)])
+    sums = np.array([1, -1, 0, 127], np.int8)
+    spec = f"dense:m={len(sums)},n={len(factors)},k=16,dtype=int8,epilogue=requantize({zero_point})"
+    x, w = np.zeros((len(sums), 16), np.int8), np.ones((len(factors), 16), np.int8)
+    x[:, 0] = sums
+    with np.errstate(all="ignore"):
+        rounded = np.rint(np.outer(sums.astype(np.float32), factors)).astype(np.float64)
+    expected = np.clip(np.where(np.isnan(rounded), 0, rounded) + zero_point, -128, 127).astype(np.int8)
+    np.testing.assert_array_equal(build(spec, template)(x, w, factors, device="emulator"), expected, strict=True)
+
+
+@pytest.mark.parametrize("template", GPUS)
+@pytest.mark.parametrize(
+    ("ending", "split_k"), [("+bias+gelu", 1), ("+residual,out=float16", 1), ("+bias+requantize(3)", 2)]
+)
+def test_factors_that_are_read_at_run_time(template, ending, split_k):
+    spec = f"dense:m=37,n=80,k=272,dtype=int8,epilogue=dynamic_bias+dynamic_scale{ending}"
+    assert_right(build(spec, template, split_k=split_k))
+
+
+@pytest.mark.parametrize("template", ["wmma", "mma"])
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "conv2d:n=2,h=5,w=5,ci=8,co=12,kernel=3,groups=2,layout=NCHW",
+        "batch_matmul:b=3,m=5,n=1,k=32",
+        "dense:m=9,n=7,k=32,dynamic=m",
+    ],
+)
+def test_a_factor_is_one_element_whatever_the_channels(template, spec):
+    assert_right(build(f"{spec},dtype=int8,epilogue=dynamic_bias+dynamic_scale", template))
