@@ -52,7 +52,7 @@ def assert_within_bound(kernel, step, values):
         expected = ACTIVATIONS[step](wide)
         error = STEP_KINDS[step].error(Bounded(wide, np.zeros_like(wide), exact=False), None, ())
         low, high = ((expected + sign * error).astype(np.float32) for sign in (-1, 1))
-    finite = np.isfinite(values)
+    finite = np.isfinite(expected)
     np.testing.assert_array_equal(got[~finite], expected[~finite])
     assert values[finite & ~((low <= got) & (got <= high))].tolist() == []
 

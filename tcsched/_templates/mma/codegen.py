@@ -70,7 +70,7 @@ class _Block:
                 for request in self._requests(stage * self.stage_bytes, stage):
                     request()
                 self._end_copies(stage * self.stage_bytes)
-            commit_copies(self.kernel)
+            self._commit_copies()
         self._request_epilogue_inputs()
         self._await_stage()
         self._load_fragments(into=0, stage=0, k_step=0)
@@ -101,7 +101,7 @@ class _Block:
                     # This stage is all in registers by now, so one barrier both frees it and opens the next.
                     if refills:
                         self._end_copies(filling)
-                    commit_copies(kernel)
+                    self._commit_copies()
                     self._await_stage()
                     kernel.assign(filling, reading)
                     kernel.assign(reading, select(reading == last_stage, 0, reading + self.stage_bytes))
@@ -111,7 +111,7 @@ class _Block:
             if steps % 2:
                 for fragments in self.fragments:
                     fragments.take_second_set()
-        wait_for_copies(kernel, 0)  # no copy may outlive the block that owns its shared memory
+        self._wait_for_copies(0)  # no copy may outlive the block that owns its shared memory
 
     def write_output(self) -> None:
         kernel, in_quad = self.kernel, self.lane % QUAD
@@ -165,8 +165,16 @@ class _Block:
             copy.advance()
             copy.store_shared(address)
 
+    def _commit_copies(self) -> None:
+        if any(copy.kind.is_async for copy in self.copies):
+            commit_copies(self.kernel)
+
+    def _wait_for_copies(self, still_pending: int) -> None:
+        if any(copy.kind.is_async for copy in self.copies):
+            wait_for_copies(self.kernel, still_pending)
+
     def _await_stage(self) -> None:
-        wait_for_copies(self.kernel, self.stages - 2)
+        self._wait_for_copies(self.stages - 2)
         ptx.block_barrier(self.kernel)
 
     def _load_fragments(self, into: int, stage: PrimExpr, k_step: int) -> None:

@@ -54,7 +54,7 @@ class StagingBuffers:
         """
         self._corner = corner
         if self._residual:
-            self._await_stores(still_reading=0)
+            self.drain()  # only the leader has to, since the others wait for the residual
             self._request(range(min(self.count, len(self.boxes))))
             with self.kernel.when(self._is_leader):
                 for index in range(self.count, len(self.boxes)):
@@ -80,7 +80,9 @@ class StagingBuffers:
         self._sync_warp()
         with self.kernel.when(self._is_leader):
             self._out[self.boxes[index].columns].store(self._corner_of(index), self._buffer(index))
-            ptx.instruction(self.kernel, "cp.async.bulk.commit_group;")
+            # A tile that uses no buffer twice is awaited as a whole, so one group does for it.
+            if self.count < len(self.boxes) or index == len(self.boxes) - 1:
+                ptx.instruction(self.kernel, "cp.async.bulk.commit_group;")
 
     def drain(self) -> None:
         """Shared memory must outlive the stores that read it."""

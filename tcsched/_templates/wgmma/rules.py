@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from tcsched._cost.kernels import Kernels
-from tcsched._gpus import MAX_REGISTERS_PER_THREAD, WARP, Gpu
+from tcsched._gpus import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM, WARP, Gpu
 from tcsched._runtime.kernel import Config
 from tcsched._templates.base import Knobs, Program
 from tcsched._templates.gemm.copies import copy_kind
@@ -16,6 +16,7 @@ from tcsched._templates.wgmma.plan import (
     MAX_WIDTH,
     TMA_REGISTERS,
     WGMMA_M,
+    consumer_rows,
     consumer_warps,
     consumers,
     input_registers,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 
 MAX_STAGES = 16
 _CONSUMER_OVERHEAD = 36
+_INSTRUCTION_OVERHEAD = 26
 _GATHER_OVERHEAD = 48
 _LINES_A_PASS = 16  # that a gathering producer's threads cover at once
 
@@ -88,6 +90,12 @@ class WgmmaTemplate(GemmTemplate):
         most = register_shares(view, config)[1] - WARP
         if (needed := accumulator_registers(view, config)) > most:
             return f"its accumulator needs {needed} registers a thread, of {most} at most, and wgmma cannot spill."
+        # ptxas wants each instruction to fit the registers that a thread starts with, whatever setmaxnreg adds later.
+        most = REGISTERS_PER_SM // self.threads(config) - _INSTRUCTION_OVERHEAD
+        if (needed := needed * WGMMA_M // consumer_rows(config)) > most:
+            return (
+                f"with {consumers(config)} consumers a wgmma may write {most} registers, not {needed}. Lower block_n."
+            )
         return None
 
     def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
