@@ -129,3 +129,11 @@ def test_no_head_size_has_bank_conflicts(width):
 def test_a_large_workload_is_checked_by_sample(keys):
     check = check_kernel(tcsched.build(f"attention:{keys}"), macs=2**22)
     assert (check.failure, check.sampled) == (None, True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("width", [64, 128])
+@pytest.mark.parametrize("keys", ["causal=1", "mask=float32", "mask=bool,mask_axes=bqk,dynamic=b+seq_q+seq_kv"])
+def test_the_default_config_does_not_spill(keys, width):
+    kernel = tcsched.build(f"attention:b=8,heads=12,seq_q=1500,seq_kv=1500,head_dim={width},{keys}", "h100")
+    assert (kernel.resources.stack_bytes, kernel.resources.spill_bytes) == (0, 0)

@@ -5,7 +5,7 @@ import pytest
 import tcsched
 from tests.attention.support import assert_right, random_pair
 
-QUICK, FULL = 14, 320
+QUICK, FULL = 8, 320
 
 
 @pytest.mark.parametrize("seed", [pytest.param(i, marks=[pytest.mark.full] * (i >= QUICK)) for i in range(FULL)])

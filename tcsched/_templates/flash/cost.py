@@ -79,9 +79,9 @@ def _instructions_a_score(plan: Plan) -> float:
     return _SCORE_INSTRUCTIONS + rescaling + 2 * plan.scales_scores_first + bool(workload.mask) * (1 + loads)
 
 
-def _held_bytes_a_row(plan: Plan) -> int:
-    workload = plan.workload
-    return 4 * (workload.value_dim + plan.block_n) + plan.holds_q * 2 * workload.head_dim
+def _held_bytes_a_row(plan: Plan) -> float:
+    """The model counts the loop's own registers itself."""
+    return 4 * (plan.row_registers + plan.holds_q * plan.q_registers) * plan.threads / plan.block_m
 
 
 def _q_reads(plan: Plan) -> float:

@@ -123,12 +123,23 @@ class Plan:
         return self.row_tiles * (self.workload.value_dim + self.block_n) // 2
 
     @property
+    def mask_registers(self) -> int:
+        """For a tile of keys. The values of a vector of bools or of float16 share registers."""
+        if not self.has_mask_rows or not self.workload.mask:
+            return bool(self.workload.mask) * self.block_n // 4
+        is_packed = self.mask_vector > 1 and self.workload.mask != "float32"
+        return self.row_tiles * self.block_n // (4 if is_packed else 2)
+
+    @property
+    def row_registers(self) -> int:
+        """What a thread keeps of its rows, Q aside."""
+        indices = self.row_tiles * _ROW_TILE_REGISTERS + bool(self.workload.causal) * _CAUSAL_REGISTERS
+        return self.accumulator_registers + self.mask_registers + indices
+
+    @property
     def least_registers(self) -> int:
-        """About how many a thread needs. It only keeps configs that would spill out of the space."""
-        workload = self.workload
-        mask_tiles = (self.row_tiles if self.has_mask_rows else 1) if workload.mask else 0
-        indices = _LOOP_REGISTERS + self.row_tiles * _ROW_TILE_REGISTERS + bool(workload.causal) * _CAUSAL_REGISTERS
-        return self.accumulator_registers + indices + mask_tiles * self.block_n // 4
+        """About how many a thread needs. It keeps configs that would spill out of the space."""
+        return self.row_registers + _LOOP_REGISTERS
 
     @property
     def q_registers(self) -> int:
