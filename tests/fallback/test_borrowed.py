@@ -72,7 +72,9 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("family", CASES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.full] * (each == "resizes")) for each in CASES]
+)
 def test_it_is_right_and_needs_no_plain_schedule(tmp_path, family):
     arrays = [reals(1, 4, 5, 8, dtype="float32"), reals(1, 3, 6, 2, dtype="float32"), np.array([[3, 0, 1], [2, 2, 0]])]
     library = compiled(tmp_path, lambda *inputs: relax.Tuple([body(*inputs) for body, _ in CASES[family]]), *arrays)

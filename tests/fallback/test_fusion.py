@@ -2,6 +2,7 @@
 
 import numpy as np
 import onnx.parser
+import pytest
 import torch
 from torch.nn import functional
 from tvm import relax
@@ -102,6 +103,7 @@ def test_the_report_gives_each_launch_its_operators_and_its_bytes(tmp_path):
     assert launch["flops"] == 24 * 40 * (2 * 16 + 2)
 
 
+@pytest.mark.full
 def test_long_chains_and_many_inputs_are_cut_into_several_kernels(tmp_path):
     def body(x):
         y = x

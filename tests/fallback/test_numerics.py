@@ -61,7 +61,7 @@ def test_grouped_and_long_depthwise_convolutions(tmp_path):
     assert_all_close([depthwise], [functional.conv1d(exact(y), exact(taps), padding=15, groups=256)], 1e-3)
 
 
-@pytest.mark.parametrize("gpu", ["a100", "t4"])
+@pytest.mark.parametrize("gpu", ["a100", pytest.param("t4", marks=pytest.mark.full)])
 def test_nan_and_infinities_pass_through_as_in_pytorch(tmp_path, gpu):
     x = np.array([[-np.inf] * 4, [1, np.nan, 3, np.nan], [np.inf, 0, np.inf, -np.inf], [2, -1, 2, -1]], np.float32)
 
@@ -107,6 +107,19 @@ def test_long_rows_and_columns_are_shared_among_blocks_and_variance_does_not_can
         exact(image).mean((1, 2)),
     ]
     assert_all_close(run(library, x, image), wanted, 3e-4)
+
+
+def test_a_dynamic_image_is_shared_among_blocks_whatever_its_batch_may_be(tmp_path):
+    gamma = singles(16)
+
+    def body(x):
+        return nn.group_norm(x, const(gamma), const(gamma), 4, 3, [1, 2])
+
+    library = compiled(tmp_path, body, (("b", "h", "w", 16), "float32"))
+    assert len(schedules(library)) == 3
+    for x in (singles(2, 13, 11, 16), singles(1, 1, 2, 16)):
+        wanted = functional.group_norm(exact(x).permute(0, 3, 1, 2), 4, exact(gamma), exact(gamma))
+        assert_all_close(run(library, x), [wanted.permute(0, 2, 3, 1)], 1e-5)
 
 
 def test_narrow_operands_have_wide_accumulators(tmp_path):

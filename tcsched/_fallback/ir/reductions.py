@@ -1,5 +1,6 @@
 """Building reductions. A row that is too long for one block is reduced chunk by chunk, then across the chunks."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ from tcsched._fallback.ir.values import TRUE, Value, all_of, apply, constant, it
 LONGEST_ROW = 16384  # that one block keeps in registers
 _LONGEST_COLUMN = 1024
 _ROW_CHUNK, _SHORTEST_CHUNK, _COLUMN_CHUNK = 4096, 256, 128
-_ROWS_THAT_FILL_A_GPU = 256
+_ROWS_THAT_FILL_A_GPU, _COLUMNS_OF_A_BLOCK = 256, 64
 _SECTOR_BYTES = 32
 
 
@@ -119,8 +120,8 @@ def _chunks_of(x: Tensor, axes: Sequence[int]) -> _Chunks | None:
     reduced = tuple(axis for axis in sorted(axes) if x.shape[axis] != 1)
     kept = [axis for axis, extent in enumerate(x.shape) if axis not in reduced and extent != 1]
     trailing = tuple(axis for axis in reduced if not kept or axis > kept[-1])
-    length, rows = size_of([x.shape[axis] for axis in reduced]), size_of([x.shape[axis] for axis in kept])
-    if length.static is None and rows.high >= _ROWS_THAT_FILL_A_GPU:
+    length = size_of([x.shape[axis] for axis in reduced])
+    if length.static is None and _fill_a_gpu([x.shape[axis] for axis in kept], length, trailing == reduced):
         return None
     run = size_of([x.shape[axis] for axis in trailing])
     if trailing == reduced or (trailing and (run.high > _COLUMN_CHUNK or (run * itemsize(x.dtype)).is_multiple_of(32))):
@@ -129,6 +130,17 @@ def _chunks_of(x: Tensor, axes: Sequence[int]) -> _Chunks | None:
     if length.high <= (_LONGEST_COLUMN if not trailing else _SECTOR_BYTES):
         return None
     return _Chunks(x, reduced[: len(reduced) - len(trailing)], _COLUMN_CHUNK, trailing)
+
+
+def _fill_a_gpu(kept: Sequence[Index], length: Index, is_contiguous: bool) -> bool:
+    """Whether rows of a dynamic length are so many that sharing one among blocks would gain nothing.
+
+    A sequence is usually far below its bound, and comes with many rows. An image may be large in a batch of one.
+    """
+    if is_contiguous and all(len(monomial) == 1 for monomial in length.terms):
+        return size_of(kept).high >= _ROWS_THAT_FILL_A_GPU
+    certain = math.prod(extent.static or 1 for extent in kept)
+    return certain >= _ROWS_THAT_FILL_A_GPU * (1 if is_contiguous else _COLUMNS_OF_A_BLOCK)
 
 
 def _row_chunk(innermost: Index, length: Index) -> int:
