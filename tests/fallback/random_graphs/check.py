@@ -24,12 +24,12 @@ class Outcome:
         self.counts += other.counts
 
 
-def check(seeds, outputs=None):
+def check(seeds, outputs=None, plant=lambda mod: mod):
     """Several graphs share a library, which saves time. If it cannot be built or run, each is tried alone."""
     mod, graphs = generate(seeds, outputs)
     try:
         with tempfile.TemporaryDirectory() as folder:
-            compiled = tcsched.compile(mod, _GPUS[seeds[0] // 100 % len(_GPUS)], Path(folder, "model.so"))
+            compiled = tcsched.compile(plant(mod), _GPUS[seeds[0] // 100 % len(_GPUS)], Path(folder, "model.so"))
             runs = [
                 compiled({k: v for g in graphs for k, v in g.feeds(min(run, g.runs[-1])).items()}, device="emulator")
                 for run in max((g.runs for g in graphs), key=len)
@@ -39,7 +39,7 @@ def check(seeds, outputs=None):
             return Outcome({seeds[0]: str(error)[:600]})
         outcome = Outcome()
         for seed in seeds:
-            outcome.take_in(check([seed]))
+            outcome.take_in(check([seed], plant=plant))
         return outcome if outcome.failures else Outcome({seeds[0]: f"only beside the seeds up to {seeds[-1]}: {error}"})
     outcome = Outcome(counts=Counter(map(_kind_of_launch, compiled.report.get("fallback", ()))))
     for run, found in enumerate(runs):
