@@ -63,7 +63,12 @@ def test_any_network_is_transposed_twice_and_keeps_its_values(form, rank, dynami
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("name", "transposes"),
-    [("resnet50_float32_b1.onnx", 1), ("mobilenetv2_float16_b1.pt2", 1), ("convnext_float16_b1.pt2", 1), ("unet_float16_b1.pt2", 2)],
+    [
+        ("resnet50_float32_b1.onnx", 1),
+        ("mobilenetv2_float16_b1.pt2", 1),
+        ("convnext_float16_b1.pt2", 1),
+        ("unet_float16_b1.pt2", 2),
+    ],
 )
 def test_real_networks(name, transposes):
     assert operators(prepare(load_model(model_path(name)))).count("permute_dims") == transposes
