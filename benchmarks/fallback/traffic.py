@@ -39,7 +39,7 @@ class Traffic:
 
 
 def measure(ptx: str, name: str, grid: Sequence[int], block: Sequence[int], arrays: Sequence[np.ndarray]) -> Traffic:
-    """Runs the whole grid. `arrays` has one for each of the kernel's parameters."""
+    """Runs the whole grid. `ptx` has one kernel, and `arrays` one array for each of its parameters."""
     counters = run(ptx, grid=grid, block=block, args=arrays, name=name, checks=False).counters
     parameters, largest = _parameters_by_line(ptx, name), max(array.size for array in arrays)
     total, of_broadcast = Traffic(launches=1), defaultdict[int, int](int)
@@ -62,7 +62,7 @@ def _parameters_by_line(ptx: str, name: str) -> dict[int, set[int]]:
     """For each load and store, the pointer parameters that its address was computed from."""
     lines = ptx.split("\n")
     start = next(number for number, line in enumerate(lines) if f".entry {name}(" in line)
-    body = list(enumerate(lines[start : lines.index("}", start)], start + 1))
+    body = list(enumerate(lines[start:], start + 1))
     origins: dict[str, set[int]] = defaultdict(set)
     known = -1
     while known < (known := sum(map(len, origins.values()))):  # a loop carries addresses back to earlier lines
