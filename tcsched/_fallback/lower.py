@@ -154,7 +154,11 @@ class _Lowering:
             sources = [each for each in pending.pop().sources if each not in inside and each not in kernel.inputs]
             inside.update(dict.fromkeys(sources))
             pending += sources
-        origins = sorted({each.origin for each in inside}.intersection(self._program.operators))
+        # An operator may end in a reshape, which is only a view of what an earlier kernel stored.
+        views = {
+            each for each in inside if (base := without_reshapes(each)) not in inside and base.origin == each.origin
+        }
+        origins = sorted({each.origin for each in inside.keys() - views}.intersection(self._program.operators))
 
         def count(size: Index) -> int:
             return self._backend.nominal(self._dim(size))

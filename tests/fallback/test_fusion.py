@@ -113,3 +113,8 @@ def test_long_chains_and_many_inputs_are_cut_into_several_kernels(tmp_path):
 
     x = np.array([[1, 200, 151, -7]], np.int32)
     assert_all_equal(run(compiled(tmp_path, body, x), x), [[[1, 50, 1, 1]], x + np.arange(70)[:, None]])
+
+
+def test_a_launch_names_only_the_operators_that_it_computes(tmp_path):
+    library = compiled(tmp_path, lambda x: nn.softmax(nn.max_pool1d(x, 2, 2)), reals(2, 3, 64, dtype="float32"))
+    assert [launch["operators"] for launch in library.report["fallback"]] == [["nn.max_pool1d"], ["nn.softmax"]]

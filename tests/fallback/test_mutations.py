@@ -29,6 +29,8 @@ CASES = {
     "a vector with a tail": ("elementwise", [(515,)], nn.relu, torch.relu),
     "a concat": ("elementwise", [(9, 5), (9, 6)], lambda *each: op.concat(each, 1), lambda *each: torch.cat(each, 1)),
     "a transpose": ("transpose", [(36, 21)], op.permute_dims, torch.t),
+    "to three channels": ("transpose", [(3, 516)], op.permute_dims, torch.t),
+    "from three channels": ("transpose", [(516, 3)], op.permute_dims, torch.t),
     "rows within a warp": ("row reduction", [(5, 37)], nn.softmax, lambda x: x.softmax(1)),
     "a row across warps": ("row reduction", [(3, 1028)], nn.softmax, lambda x: x.softmax(1)),
     "columns across warps": ("column reduction", [(67, 36)], lambda x: nn.softmax(x, 0), lambda x: x.softmax(0)),

@@ -18,7 +18,7 @@ from tcsched._fallback.cuda.memory import (
 from tcsched._fallback.cuda.syntax import C_TYPES, literal, operation
 from tcsched._fallback.ir.indices import Index, Number, index, term_range, variable
 from tcsched._fallback.ir.tensors import placeholder, walk
-from tcsched._fallback.ir.values import FALSE, TRUE, Value, all_of, any_of
+from tcsched._fallback.ir.values import FALSE, TRUE, Value, all_of, any_of, itemsize
 
 
 def _index_type(low: int, high: int) -> str:
@@ -35,6 +35,7 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.sizes: dict[Value, str] = {}  # the dynamic extents that the kernel needs
+        self.shared_bytes = 0
         self._names: dict[object, str] = {}
         self._pending: dict[Value, Vector] = {}
         self._numbers = itertools.count()
@@ -81,6 +82,7 @@ class Writer:
 
     def shared(self, dtype: str, size: int) -> Buffer:
         buffer = Buffer(f"shared{next(self._numbers)}", dtype, index(size))
+        self.shared_bytes += size * itemsize(dtype)
         self.line(f"__shared__ __align__({VECTOR_BYTES}) {buffer.c_type} {buffer.name}[{size}];")
         return buffer
 

@@ -12,6 +12,7 @@ from tcsched._fallback.cuda.writer import Writer
 from tcsched._fallback.ir.indices import ONE, ZERO, Index, ceil_div, index, less, variable
 from tcsched._fallback.ir.tensors import Read, Tensor, Window, size_of, unflatten
 from tcsched._fallback.ir.values import Value, all_of, itemsize
+from tcsched._fallback.schedules.few_channels import few_channels
 from tcsched._fallback.schedules.lanes import Grid, Lane, Work, power_of_two_above, widest_divisor
 
 _THREADS, _WARP, _SECTOR_BYTES = 128, 32, 32
@@ -66,13 +67,11 @@ def _grid(name: str, work: Work, tiling: _Tiling, before: Callable[[Writer, list
 
 
 def elementwise(work: Work) -> Grid:
-    if tiling := _transposed(work):
-        return _grid("transpose", work, tiling)
-    return _grid("elementwise", work, _Tiling(ONE, work.group.frame.size, 1, work.vector_width()))
+    return _transpose(work) or _grid("elementwise", work, _Tiling(ONE, work.group.frame.size, 1, work.vector_width()))
 
 
-def _transposed(work: Work) -> _Tiling | None:
-    """A tiling in which a step to the next row is a step to an input's next element, if the next column is not."""
+def _transpose(work: Work) -> Grid | None:
+    """With a tiling in which a step to the next row is a step to an input's next element, if the next column is not."""
     group, width = work.group, work.vector_width()
     inlined: list[Tensor] = []
 
@@ -95,17 +94,18 @@ def _transposed(work: Work) -> _Tiling | None:
             if first.is_multiple_of(tile_rows) and last - first == tile_rows - 1:
                 break
             tile_rows //= 2
-        if columns.static and columns.constant <= width:  # a few channels: the thread's rows are one run of the output
-            return _Tiling(rows, columns, tile_rows, columns.constant)
-        tile_columns = widest_divisor(columns, width)
+        if columns.static and columns.constant <= width:  # to channels last
+            return few_channels(work, (rows, columns), (tile_rows, columns.constant), _THREADS)
+        tile_columns, channels = widest_divisor(columns, width), (beside[source] - origin[source]).static
+        if channels in range(2, width + 1) and rows.is_multiple_of(channels):  # from channels last
+            return few_channels(work, (rows, columns), (channels, tile_columns), _THREADS)
         tile_rows = min(tile_rows, 64 // tile_columns)
         # Enough threads on each side to use whole sectors, and the rest along the output.
         along_input = _SECTOR_BYTES // (tile_rows * itemsize(source.dtype))
         along_output = max(_SECTOR_BYTES // (tile_columns * itemsize(group.outputs[0].dtype)), 1)
         spare = _WARP // power_of_two_above(ceil_div(columns, tile_columns).high)
-        return _Tiling(
-            rows, columns, tile_rows, tile_columns, max(min(max(along_input, 4), _WARP // along_output), spare, 2)
-        )
+        warp_rows = max(min(max(along_input, 4), _WARP // along_output), spare, 2)
+        return _grid("transpose", work, _Tiling(rows, columns, tile_rows, tile_columns, warp_rows))
     return None
 
 
