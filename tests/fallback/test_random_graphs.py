@@ -32,7 +32,8 @@ def test_a_quick_share(first):
 @pytest.mark.full
 def test_two_thousand_graphs_reach_every_schedule_fused_and_alone():
     counts = check_all(range(2000))
-    assert [(name, kind) for name in SCHEDULES for kind in ("fused", "alone") if not counts[f"{name}, {kind}"]] == []
+    kinds = {f"{name}, {kind}" for name in SCHEDULES for kind in ("fused", "alone")}
+    assert kinds - counts.keys() == {"plain, fused"}  # which fuses nothing
     assert counts["undecided"] < 0.03 * counts["elements"]
 
 

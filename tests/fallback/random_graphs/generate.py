@@ -20,11 +20,14 @@ _WEIGHTS = {
     operators.concat: 2,
     operators.pad: 2,
     operators.take: 2,
+    operators.by_element: 2,
     operators.repeated: 2,
     operators.reduce: 7,
     operators.arg_extreme: 2,
     operators.softmax: 4,
     operators.cumsum: 1,
+    operators.own_function: 1,
+    operators.sort: 1,
     operators.row_norm: 4,
     operators.matmul: 7,
     image_operators.pool: 5,
@@ -60,4 +63,7 @@ def generate(seeds, outputs=None):
                 g.outputs = [g.nodes[number] for number in outputs]
             result = builder.emit_output(relax.Tuple([node.expr for g in graphs for node in g.outputs]))
         builder.emit_func_output(result, [node.expr for g in graphs for node in g.inputs])
-    return relax.transform.DeadCodeElimination()(builder.get()), graphs
+    mod = relax.transform.DeadCodeElimination()(builder.get())
+    upper_bounds = {name: bound for g in graphs for name, bound in g.upper_bounds.items()}
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", upper_bounds)
+    return mod, graphs

@@ -48,6 +48,7 @@ class RandomGraph:
         self.seed, self.builder, self.random = seed, builder, random.Random(seed)
         self.nodes, self.inputs, self.outputs = [], [], []
         self.axes = {}  # each dynamic one's sizes, one for each run
+        self.upper_bounds = {}  # of some of them, by name
         self.dynamic_share = self.choice(0, 0, 0.5)
         self.data = self.choice("normal", "normal", "normal", "integers", "integers", "offset")
         self.has_specials = self.chance(0.35)
@@ -83,6 +84,8 @@ class RandomGraph:
                 # The second run changes whether the extent is aligned.
                 may_align = size % 4 and (size > 8 or math.prod(sizes) < 1000)
                 self.axes[dims[axis]] = (size, size + (-size % 8 if may_align else 1))
+                if self.chance(0.5):
+                    self.upper_bounds[dims[axis].name] = self.axes[dims[axis]][1] * self.choice(1, 1, 3, 100)
         return dims
 
     def sizes_of(self, dims, run=0):

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import torch
 from torch.nn import functional
-from tvm import relax
+from tvm import relax, te
 
 from tcsched._graph.exprs import size_of
 from tests.fallback.random_graphs import bounds, references
@@ -184,6 +184,20 @@ def take(g, x):
     return g.add("take", lambda x, indices: op.take(x, indices, axis, mode="wrap"), evaluate, x, indices)
 
 
+def by_element(g, x):
+    """A gather, or a scatter to distinct places, with an index for each element."""
+    axis, sizes = _axis(g, x), list(x.sizes)
+    require(x.is_static(*range(x.rank)) and sizes[axis] <= 1031)
+    sizes[axis] = g.extent(sizes[axis])
+    places = np.random.default_rng(g.seed).random(x.sizes).argsort(axis).take(range(sizes[axis]), axis)
+    at, indices = torch.from_numpy(places), g.input(sizes, "int64", array=places)
+    if g.chance(0.5):
+        gather = functools.partial(op.gather_elements, axis=axis)
+        return _copy(g, "gather_elements", gather, lambda x, _: x.gather(axis, at), x, indices)
+    scatter, updates = functools.partial(op.scatter_elements, axis=axis), g.input(sizes, x.dtype)
+    return _copy(g, "scatter_elements", scatter, lambda x, _, new: x.scatter(axis, at, new), x, indices, updates)
+
+
 def repeated(g, x):
     axis, times = _axis(g, x), g.choice(2, 3, 8)
     _may_grow(x, times)
@@ -233,12 +247,34 @@ def softmax(g, x):
 
 def cumsum(g, x):
     axis = _axis(g, x)
+    return g.add("cumsum", lambda x: op.cumsum(x, axis), functools.partial(references.cumsum, axis=axis), x)
+
+
+def own_function(g, x):
+    """A user's TIR that only the plain schedule takes: a sum whose length depends on the element."""
+    require(x.rank and x.sizes[-1] <= 257 and all(map(g.can_declare, x.dims)))
+
+    def prefix_sums(x):
+        def total(*at):
+            k = te.reduce_axis((0, at[-1] + 1))
+            return te.sum(x(*at[:-1], k).astype("float32"), k)
+
+        sums = te.compute(x.shape, total)
+        return te.compute(x.shape, lambda *at: sums(*at).astype(x.dtype))
+
+    evaluate = functools.partial(references.cumsum, axis=-1)
+    return g.add("call_tir", functools.partial(g.builder.call_te, prefix_sums), evaluate, x)
+
+
+def sort(g, x):
+    axis, descending = _axis(g, x), g.chance(0.5)
+    require(x.sizes[axis] <= 257)
 
     def evaluate(x):
-        # One thread may add a whole row, and the errors of a running sum of like terms do not cancel.
-        return bounds.summed(lambda x: x.cumsum(axis), x, x.value.shape[axis] ** 2, keeps_whole=True)
+        value, error = bounds.extreme(lambda x: x.sort(axis, descending).values, x)
+        return bounds.Bounded(value, error.masked_fill(x.undecided.any(axis, keepdim=True), math.inf))
 
-    return g.add("cumsum", lambda x: op.cumsum(x, axis), evaluate, x)
+    return g.add("sort", lambda x: op.sort(x, axis, descending), evaluate, x)
 
 
 def row_norm(g, x):

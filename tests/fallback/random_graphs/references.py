@@ -51,6 +51,11 @@ def mean(x, axes, keep=True):
     return inexact(moved(lambda sums: sums / _count(x, axes), total(x, axes, keep)), 1)
 
 
+def cumsum(x, axis):
+    """One thread may add a whole row, and the errors of a running sum of like terms do not cancel."""
+    return bounds.summed(lambda x: x.cumsum(axis), x, x.value.shape[axis] ** 2, keeps_whole=True)
+
+
 def _centred(x, axes):
     """A mean that is merged from the means of parts is not exact, even for integers."""
     return step(torch.sub, x, inexact(bounds.summed(lambda x: x.mean(axes, True), x, _count(x, axes)), 1))
