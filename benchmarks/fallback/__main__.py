@@ -17,6 +17,7 @@ from benchmarks.export_models import model_path
 from benchmarks.fallback.ours import Part, fallback_parts, traffic_of
 from benchmarks.fallback.stock import stock_traffic
 from benchmarks.fallback.traffic import Traffic
+from tcsched._fallback.cuda.memory import VECTOR_BYTES
 from tcsched._frontend.load import load_model
 from tcsched._gpus import Gpu, resolve_gpu
 
@@ -28,7 +29,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "unet": ("unet_float16_b1.pt2", {}),
     "minilm": ("minilm.onnx", {"shapes": _TOKENS, "cast": "float16"}),
 }
-VECTOR_BYTES, LEAST_SECTOR_USE, MOST_OVER_LEAST = 16, 0.9, 1.1
+LEAST_SECTOR_USE, MOST_OVER_LEAST = 0.9, 1.1
 _HEADINGS = ("launches", "× least", "sectors", "B/instr")
 
 
@@ -38,7 +39,7 @@ def missed_targets(part: Part, traffic: Traffic) -> list[str]:
     rereads = len(part.launches) > 1 or part.launches[0].schedule in ("gemm", "window")
     rereads |= any(word in operators for word in ("resize", "take", "gather"))
     misses = {
-        "width": traffic.bytes_per_instruction < VECTOR_BYTES,
+        "width": traffic.narrow > 0,
         "sectors": traffic.sector_use < LEAST_SECTOR_USE,
         "bytes": not rereads and traffic.moved > MOST_OVER_LEAST * part.least_bytes,
     }

@@ -7,11 +7,12 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
+from tcsched._fallback.cuda.memory import VECTOR_BYTES
 from tcsched.emulator._run import run
 
 _SECTOR_BYTES = 32
-# An operand is broadcast if the kernel's largest tensor has this many times its elements, as with a bias.
-_BROADCAST_RATIO = 8
+# A tensor is small, as a bias or a row's mean is, if the kernel's largest has this many times its elements.
+_SMALL_RATIO = 8
 _ADDRESS_REGISTER = re.compile(r"%rd\d+")
 
 
@@ -25,6 +26,7 @@ class Traffic:
     used: int = 0  # of those bytes
     instructions: int = 0  # of warps
     widths: int = 0  # the bytes that a thread accesses, summed over those instructions
+    narrow: int = 0  # those with fewer elements than 16 bytes of the widest dtype, except to small tensors
 
     def __add__(self, other: "Traffic") -> "Traffic":
         return Traffic(*map(sum, zip(astuple(self), astuple(other), strict=True)))
@@ -41,14 +43,23 @@ class Traffic:
 def measure(ptx: str, name: str, grid: Sequence[int], block: Sequence[int], arrays: Sequence[np.ndarray]) -> Traffic:
     """Runs the whole grid. `ptx` has one kernel, and `arrays` one array for each of its parameters."""
     counters = run(ptx, grid=grid, block=block, args=arrays, name=name, checks=False).counters
-    parameters, largest = _parameters_by_line(ptx, name), max(array.size for array in arrays)
+    parameters, lines = _parameters_by_line(ptx, name), [line for line in counters.lines if line.global_sectors]
+    # Of a table that a gather reads, only the rows that it takes.
+    accessed = (
+        sum(line.global_bytes for line in lines if each in parameters[line.line]) for each in range(len(arrays))
+    )
+    largest = max(min(array.size, own // array.itemsize) for array, own in zip(arrays, accessed, strict=True))
+    large = {each for each, array in enumerate(arrays) if array.size * _SMALL_RATIO > largest}
+    lanes = VECTOR_BYTES // max(arrays[each].itemsize for each in large)
     total, of_broadcast = Traffic(launches=1), defaultdict[int, int](int)
-    for line in (line for line in counters.lines if line.global_sectors):
+    for line in lines:
         fetched, (parameter, *others) = line.global_sectors * _SECTOR_BYTES, parameters[line.line]
-        if line.opcode.startswith("ld") and not others and arrays[parameter].size * _BROADCAST_RATIO <= largest:
+        is_small, width = not others and parameter not in large, _width(line.opcode)
+        if is_small and line.opcode.startswith("ld"):
             of_broadcast[parameter] += fetched
         else:
-            total += Traffic(0, fetched, fetched, line.global_bytes, line.executed, line.executed * _width(line.opcode))
+            narrow = line.executed * (width < lanes * arrays[parameter].itemsize and not is_small)
+            total += Traffic(0, fetched, fetched, line.global_bytes, line.executed, line.executed * width, narrow)
     return total + Traffic(moved=sum(min(fetched, arrays[each].nbytes) for each, fetched in of_broadcast.items()))
 
 

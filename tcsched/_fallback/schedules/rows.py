@@ -76,7 +76,9 @@ def _teams(work: Work) -> _Teams:
     size = max(min(power_of_two_above(vectors), _WARP), power_of_two_above(-(-vectors // _USUAL_TRIPS)))
     is_long = vectors * along > _LARGEST_BLOCK * _MOST_ELEMENTS_IN_REGISTERS
     size = min(size, _SMALLEST_BLOCK if is_long and length.static is None else _LARGEST_BLOCK)
-    return _Teams(along, 1, size, max(_SMALLEST_BLOCK // size, 1), 1, is_shifted)
+    # Teams beyond the last row would only read it again.
+    threads = min(_SMALLEST_BLOCK, max(size * power_of_two_above(frame.rows.high), _WARP))
+    return _Teams(along, 1, size, max(threads // size, 1), 1, is_shifted)
 
 
 def reduction(work: Work) -> Grid:
