@@ -67,14 +67,14 @@ def from_the_lowest_float(call, x):
 
 # The operator, what it becomes, and a graph that has it.
 FAULTS = {
-    "operands narrowed": ("matmul", through_float16, 0),
-    "softmax in float16": ("nn.softmax", through_float16, 0),
-    "a dropped term": ("sum", without_the_first_term, 0),
-    "a variance that cancels": ("variance", in_one_pass, 0),
-    "twice the epsilon": ("nn.layer_norm", lambda call, *args: rebuilt(call, args, epsilon=2e-5), 0),
-    "the other gelu": ("nn.gelu", lambda _, x: op.nn.gelu_tanh(x), 0),
-    "a maximum that drops NaN": ("max", past_nan, 0),
-    "a maximum that is never -inf": ("max", from_the_lowest_float, 0),
+    "operands narrowed": ("matmul", through_float16, 29),
+    "softmax in float16": ("nn.softmax", through_float16, 42),
+    "a dropped term": ("sum", without_the_first_term, 33),
+    "a variance that cancels": ("variance", in_one_pass, 21542),
+    "twice the epsilon": ("nn.layer_norm", lambda call, *args: rebuilt(call, args, epsilon=2e-5), 53),
+    "the other gelu": ("nn.gelu", lambda _, x: op.nn.gelu_tanh(x), 116),
+    "a maximum that drops NaN": ("max", past_nan, 55),
+    "a maximum that is never -inf": ("max", from_the_lowest_float, 512),
 }
 
 

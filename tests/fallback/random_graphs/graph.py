@@ -97,7 +97,9 @@ class RandomGraph:
             mask = generator.random(shape) < 0.7
             return np.asarray(mask & (generator.random((*shape[:-1], 1)) < 0.9) if shape else mask)
         values = generator.integers(-3, 4, shape) if self.data == "integers" else generator.standard_normal(shape)
-        array = np.array(values + (30 if self.data == "offset" and not key else 0), dtype)
+        # Far from 0, a variance in one pass cancels, and a softmax that keeps its maximum overflows.
+        offset = (1000, 30)[self.seed % 2] if self.data == "offset" and not key else 0
+        array = np.array(values + offset, dtype)
         for _ in range(generator.integers(1, 4) if specials and array.size > 1 else 0):
             index = tuple(generator.integers(shape))
             is_row = array.ndim > 1 and generator.random() < 0.3
