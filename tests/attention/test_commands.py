@@ -80,6 +80,7 @@ def test_it_is_tuned_through_the_driver(tmp_path):
     assert_both_passed(tmp_path / "log.jsonl")
 
 
+@pytest.mark.full
 def test_a_pack_checks_it(tmp_path):
     assert main(["pack", SPEC, "--gpu", "a100", "--space", "space.toml", "-o", "pack.pyz"]) == 0
     command = [sys.executable, "-I", "pack.pyz", "--time", "480", "--out", "results"]

@@ -126,6 +126,7 @@ def test_no_head_size_has_bank_conflicts(width):
         "b=2,heads=32,kv_heads=8,seq_q=1,seq_kv=30000,head_dim=64,causal=bottom_right,dynamic=seq_kv",
     ],
 )
+@pytest.mark.full
 def test_a_large_workload_is_checked_by_sample(keys):
     check = check_kernel(tcsched.build(f"attention:{keys}"), macs=2**22)
     assert (check.failure, check.sampled) == (None, True)
