@@ -144,7 +144,7 @@ def _attention(attention: Attention, tensors: Sequence[Any]) -> Callable[[], Any
     """SDPA reads the same views in place. What it cannot say by an argument is merged into its mask beforehand."""
     import torch
 
-    views = (operand.view(tensor) for operand, tensor in zip(attention.operands, tensors, strict=False))
+    views: Any = (operand.view(tensor) for operand, tensor in zip(attention.operands, tensors, strict=False))
     q, k, v = (view.expand(attention.b, *view.shape[1:]) for view in views)
     mask = tensors[3] if attention.mask else None
     visible = attention.visible_keys(np.arange(attention.seq_q))
