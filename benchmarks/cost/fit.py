@@ -30,6 +30,8 @@ _VOLTA_WEIGHT = 0.25  # its tensor cores work unlike those of any GPU that tcsch
 # How much error it must save to move a constant from its default by a factor of e.
 _PRIOR_WEIGHT = 0.003
 _GPU_PRIOR_WEIGHTS = GpuParameters(launch_seconds=0.003, tensor_share=0.03, l2_bytes_per_cycle=0.005, dram_share=0.03)
+# A B200's SM has a port twice as wide, so its L2 starts from about twice what the fit finds on Hopper.
+_PRIOR = CostModel(per_gpu={"b200": GpuParameters(l2_bytes_per_cycle=72)})
 _ROUNDS = 2  # of choosing the kernel that stands for each vendor time, and fitting
 
 
@@ -51,7 +53,7 @@ class _Timings:
 
 
 def fit(sweeps: Sequence[Sweep], vendors: Sequence[VendorTable]) -> CostModel:
-    model, weights = CostModel(), _weights_of(sweeps)
+    model, weights = _PRIOR, _weights_of(sweeps)
     for _ in range(_ROUNDS if vendors else 1):
         model = _fit_constants(_timings_by_gpu(weights, vendors, model), model)
     return model
@@ -104,7 +106,7 @@ def _fit_constants(timings: Sequence[_Timings], start: CostModel) -> CostModel:
         }
         return CostModel(Parameters(*values[:shared]), per_gpu)
 
-    defaults = values_of(CostModel())
+    defaults = values_of(_PRIOR)
     priors = np.sqrt([*[_PRIOR_WEIGHT] * shared, *astuple(_GPU_PRIOR_WEIGHTS) * len(names)])
 
     def residuals(log_ratios: np.ndarray) -> np.ndarray:

@@ -20,7 +20,6 @@ _WEIGHT_COPIES = 5  # that the collector rotates, to limit reuse from L2
 # Shorter times in these tables are mostly the harness's: DeepBench launches from the host, and int8_sq is a plugin.
 _SHORTEST_DEEPBENCH_SECONDS = 50e-6
 _SHORTEST_INT8_SECONDS = 200e-6
-_MOST_ROWS_WITHOUT_TCGEN05 = 16  # beyond these, a B200's time depends on an instruction that the model lacks
 
 _TILES = (
     *((16, 32, 1, 2), (16, 64, 1, 4), (16, 128, 1, 4), (32, 32, 2, 2), (32, 64, 2, 2), (64, 32, 2, 2)),
@@ -28,6 +27,7 @@ _TILES = (
     *((128, 256, 2, 4), (256, 128, 4, 2)),
 )
 _WARPGROUP_TILES = ((64, 32, 4), (64, 64, 4), (64, 128, 4), (128, 64, 8), (128, 128, 8), (128, 192, 8), (128, 256, 8))
+_TENSOR_MEMORY_TILES = (*((128, width) for width in (16, 32, 64, 96, 128, 192, 256)), (256, 128))
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +49,7 @@ def vendor_tables(folder: Path, rows_per_gpu: int = 200, seed: int = 0) -> list[
     for row in read_rows(folder / "vendor_gemm_aiconfigurator.csv"):
         gpu, seconds = GPUS.get(AICONFIGURATOR_GPUS.get(row["gpu"], "")), float(row["time_ms"]) / 1e3
         m, n, k, dtype = int(row["m"]), int(row["n"]), int(row["k"]), "float16" if row["dtype"] == "bf16" else "int8"
-        if gpu is None or (gpu.capability >= 100 and m > _MOST_ROWS_WITHOUT_TCGEN05):
+        if gpu is None:
             continue
         if dtype == "float16" or seconds >= _SHORTEST_INT8_SECONDS:
             timed.setdefault(gpu, []).append(((m, n, k, dtype), seconds, _WEIGHT_COPIES))
@@ -75,9 +75,13 @@ def _candidates(gpu: Gpu, m: int, n: int, k: int, dtype: str, weight_copies: int
     # These benchmarks repeat one call, so what fits in L2 stays there.
     touched = (m * k + weight_copies * n * k) * size + m * n * 2
     cold_share = 1 / (1 + (gpu.l2_bytes * 0.75 / touched) ** 4)
-    # On Hopper, libraries pair blocks into clusters that share the tiles of B.
-    multicast = 1 + kernels.has_producer * np.array([[0], [1]])
-    return kernels.with_values(cold_share=cold_share, output_bytes=2, multicast=multicast)
+    # Libraries have a cluster of two blocks share the tiles of B: by multicast on Hopper, by one MMA on Blackwell.
+    multicast = 1 + kernels.has_producer * (1 - kernels.has_tensor_memory) * np.array([[0], [1]])
+    is_paired = kernels.has_tensor_memory * (kernels.tiles[0] > 1)
+    shared_bytes = kernels.shared_bytes * (1 - is_paired * kernels.tile[1] / kernels.tile.sum(axis=0) / 2)
+    return kernels.with_values(
+        cold_share=cold_share, output_bytes=2, multicast=multicast, is_paired=is_paired, shared_bytes=shared_bytes
+    )
 
 
 def _library_tilings(gpu: Gpu, itemsize: int) -> list[Config]:
@@ -91,5 +95,10 @@ def _library_tilings(gpu: Gpu, itemsize: int) -> list[Config]:
         configs += [
             tiling("wgmma", block_m, block_n, 128 // itemsize, warps, 1, stages, split)
             for (block_m, block_n, warps), stages, split in itertools.product(_WARPGROUP_TILES, (4, 7), (1, 2, 4))
+        ]
+    if gpu.capability == 100:
+        configs += [
+            tiling("tcgen05", block_m, block_n, 128 // itemsize, 4, 1, stages, split)
+            for (block_m, block_n), stages, split in itertools.product(_TENSOR_MEMORY_TILES, (4, 6, 8, 11), (1, 2, 4))
         ]
     return configs

@@ -11,7 +11,6 @@ from tcsched._cost.parameters import Parameters
 from tcsched._cost.traffic import Traffic
 from tcsched._gpus import WARP, Gpu
 
-_PORT_BYTES_PER_CYCLE = 64  # from L2 into one SM
 _OUTPUTS_OF_AN_MMA = 16 * 8
 _MOST_LDMATRIX_LINES = 16
 _SPECIALS_PER_CYCLE = 16  # of an SM's special function units
@@ -56,7 +55,7 @@ def pipes_of(
 
     # Each warp reads its own fragments, while an MMA that reads shared memory reads B once for all its rows.
     mma_rows = np.maximum(kernels.shared_mma_rows, 1)
-    mma_lines = np.ceil(kernels.tile[0] / mma_rows) * (mma_rows + kernels.tile[1])
+    mma_lines = np.ceil(kernels.tile[0] / mma_rows) * (mma_rows + kernels.tile[1] * kernels.is_loaded[1])
     lines = occupancy.warp_tile * kernels.is_loaded
     read = np.where(loads_fragments, warps * lines.sum(axis=0), mma_lines) * k_bytes
     written = kernels.is_loaded * kernels.tile * kernels.block_k * kernels.itemsize
@@ -75,7 +74,7 @@ def pipes_of(
     multiplies = (accumulators / _OUTPUTS_OF_AN_MMA + fragment_loads) * slices * loads_fragments + computing
     instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
 
-    port = traffic.loaded / (kernels.blocks * kernels.steps) / _PORT_BYTES_PER_CYCLE
+    port = traffic.loaded / (kernels.blocks * kernels.steps) / _port_bytes_per_cycle(gpu)
     return Pipes(tensor, shared, copy.sum(axis=0), instructions / SCHEDULERS, port)
 
 
@@ -147,6 +146,11 @@ def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:
     setup = kernels.warp_count * p.setup_instructions * (1 + kernels.is_gathered.sum(axis=0))
     per_output = p.store_instructions + np.where(kernels.split_k > 1, 0, kernels.output_instructions)
     return setup * (1 - kernels.is_persistent) + kernels.tile.prod(axis=0) / WARP * per_output
+
+
+def _port_bytes_per_cycle(gpu: Gpu) -> int:
+    """From L2 into one SM. The B200's is inferred: its published GEMM times are too short for the usual width."""
+    return 128 if gpu.capability in (100, 103, 110) else 64
 
 
 def _shared_bytes_per_cycle(gpu: Gpu) -> int:

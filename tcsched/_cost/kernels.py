@@ -59,6 +59,8 @@ class Kernels:
     inputs_from_dram: np.ndarray = field(default_factory=_zero)  # 1 if it loads some that were not
     store_rounds: np.ndarray = field(default_factory=_zero)  # how often a warp hands a staging buffer to TMA
     overlaps_epilogue: np.ndarray = field(default_factory=_zero)  # 1 if an epilogue runs beside the next tile's MMAs
+    has_tensor_memory: np.ndarray = field(default_factory=_zero)  # 1 if the accumulator lies there, not in registers
+    is_paired: np.ndarray = field(default_factory=_zero)  # 1 if two SMs share each MMA, and each holds half of B
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -92,8 +94,8 @@ class Kernels:
 
     @functools.cached_property
     def is_loaded(self) -> np.ndarray:
-        """A pair: 1 if the operand comes from memory."""
-        return np.stack([self.a_instructions == 0, np.ones(len(self))])
+        """A pair: the share of the operand's tile that a block loads from memory."""
+        return np.stack([self.a_instructions == 0, 1 - self.is_paired / 2])
 
     @functools.cached_property
     def tiles_ahead(self) -> np.ndarray:

@@ -29,6 +29,7 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     warp_tile = np.ceil(kernels.tile / kernels.warps / kernels.fragment) * kernels.fragment
 
     accumulator = warp_tile.prod(axis=0) * kernels.accumulator_bytes / (WARP * _REGISTER_BYTES)
+    accumulator = accumulator * (1 - kernels.has_tensor_memory)
     fragments = warp_tile.sum(axis=0) * INSTRUCTION_K_BYTES / (WARP * _REGISTER_BYTES) * (kernels.shared_mma_rows == 0)
     fragments = np.where(kernels.is_loaded[0], fragments, _STREAMED_FRAGMENT_REGISTERS)
     copied_bytes = (

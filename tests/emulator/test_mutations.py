@@ -65,7 +65,7 @@ CASES = {
     ),
     "tcgen05 with TMA": ("dense:m=129,n=200,k=200,epilogue=bias,out=float32", "b200", TENSOR_MEMORY),
     "tcgen05 with cp.async": (
-        "conv2d:n=1,h=3,w=43,ci=24,co=200,kernel=3,pad=1,kernel_layout=OHWI",
+        "conv2d:n=1,h=3,w=43,ci=24,co=200,kernel=3,pad=1,kernel_layout=OHWI,epilogue=residual",
         "b200",
         {**TENSOR_MEMORY, "block_n": 128, "warps_n": 2},
     ),

@@ -1,11 +1,13 @@
 """What is particular to Blackwell's template. Functions named `child_...` run in a process on the mock driver."""
 
 import dataclasses
+import sys
 
 import pytest
 
 import tcsched
 from benchmarks.sass import count_cubin
+from tcsched._cli.main import main
 from tcsched._errors import IllegalConfig, Refused
 from tcsched._export.write import write_kernels
 from tcsched._gpus import resolve_gpu
@@ -13,9 +15,10 @@ from tcsched._runtime.gpu import open_device
 from tcsched._runtime.kernel import TensorMap
 from tcsched._strategy.choice import choose
 from tcsched._workloads.spec import as_workload
-from tcsched.emulator._driver import call_on_mock_driver
+from tcsched.emulator._driver import call_on_mock_driver, run_on_mock_driver
 from tests.export.test_functions import PlainCall, compile_library
 from tests.kernels.support import assert_right, build
+from tests.log.records import lines
 from tests.runtime.kernels import inputs_of, kernel_of
 
 WRONG_GPU = -5
@@ -42,6 +45,20 @@ def test_large_squares_get_it_and_are_clean(size, dtype, opcode):
 @pytest.mark.parametrize("transpose_b", [0, 1])
 def test_it_is_the_default_for_bert_base(keys, transpose_b):
     assert chosen(f"dense:m=4096,transpose_b={transpose_b},{keys}", "b200").config["template"] == "tcgen05"
+
+
+def test_its_estimates_are_near_published_times():
+    """At 4096³, gau-nernst/learn-cuda reached about 400 TFLOP/s with mma.sync, and 1,054 with tcgen05 on single SMs."""
+    spec = "dense:m=4096,n=4096,k=4096"
+    for template, tflops in (("mma", 400), ("tcgen05", 1054)):
+        seconds = tcsched.estimate(spec, "b200", {"template": template})
+        assert 2 * 4096**3 / seconds / 1e12 == pytest.approx(tflops, rel=0.15)
+
+
+def test_a_few_rows_go_to_mma_by_the_estimate():
+    choice = chosen("dense:m=1,n=4096,k=4096", "b200")
+    assert choice.config["template"] == "mma"
+    assert "is estimated at" in dict(choice.passed_over)["tcgen05"]
 
 
 @pytest.mark.parametrize("gpu", ["b200", "sm_100", "sm_100a", "sm_103", "sm_110"])
@@ -99,6 +116,17 @@ def test_a_grid_of_any_size_is_right(spec, config):
 @pytest.mark.parametrize(("rows", "gpu", "bits"), [(1023, "b200", 1 << 21), (1024, "b200", 0), (1023, "h100", 0)])
 def test_only_blackwells_maps_of_tensors_under_128_kib_are_mended(rows, gpu, bits):
     assert TensorMap("x", "float16", (64, rows), (128,), (64, 8), 128).bits_to_clear(resolve_gpu(gpu)) == bits
+
+
+@pytest.mark.full
+def test_it_runs_from_a_pack(tmp_path):
+    spec = "dense:m=136,n=72,k=256,epilogue=bias+residual"
+    assert main(["pack", spec, "--gpu", "b200", "--candidates", "4", "-o", str(tmp_path / "pack.pyz")]) == 0
+    command = [sys.executable, "pack.pyz", "--out", "results"]
+    done = run_on_mock_driver(command, "b200", cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    records = lines(tmp_path / "results" / "records.jsonl")
+    assert {(one["config"]["template"], one["status"]) for one in records} == {("tcgen05", "ok"), ("mma", "ok")}
 
 
 def child_tries_both(library, jobs):

@@ -17,7 +17,7 @@ from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.sizes import bind
 
 FRAGMENT = 16
-_WARP_LEVEL_SHARE = {90: 0.66, 100: 0.33, 103: 0.33, 110: 0.33}
+_WARP_LEVEL_SHARE = {90: 0.66, 100: 0.25, 103: 0.25, 110: 0.25}
 _GROUP_ROWS = 8  # the usual threadblock swizzle, for kernels that are not ours
 
 

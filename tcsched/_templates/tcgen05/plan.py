@@ -63,7 +63,7 @@ def warp_columns(config: Config) -> int:
     return config["block_n"] // config["warps_n"]
 
 
-def output_boxes(view: GemmView, config: Config) -> list[Box]:
+def output_boxes(view: GemmView, config: Config) -> tuple[Box, ...]:
     return boxes_of(warp_columns(config), stored_itemsize(view, config), row_starts(config))
 
 
