@@ -60,7 +60,7 @@ def test_only_a_convolutions_own_axes_can_be_dynamic():
         as_workload("conv1d:n=1,w=9,ci=8,co=8,kernel=3,dynamic=h")
 
 
-@pytest.mark.parametrize("template", ["wmma", "mma", "wgmma"])
+@pytest.mark.parametrize("template", ["wmma", "mma", "wgmma", "tcgen05"])
 def test_an_infinity_reaches_only_its_own_windows_of_a_stem_with_a_pitch(template):
     kernel = build(STEM, template)
     assert_right(kernel)
