@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tcsched._bench.compare import Change
     from tcsched._bench.results import AnyResults
 
-_MOST_LAUNCHES, _MOST_CHANGES = 10, 5  # of a model, without --verbose
+_MOST_WORKLOADS, _MOST_CHANGES = 10, 5  # of a model, without --verbose
 _FILE = click.Path(dir_okay=False, path_type=Path)
 
 
@@ -133,12 +133,11 @@ def _print(results: "AnyResults", changes: "Sequence[Change]", verbose: bool) ->
     elif verbose:
         shown = [launches_table(results)]
     else:
-        shown = [slowest_table(results, _MOST_LAUNCHES, common.terminal_width())]
+        shown = [slowest_table(results, _MOST_WORKLOADS, common.terminal_width())]
         moved = (each for each in changes[1:] if each.verdict != compare.SAME)
         by_size = sorted(moved, key=lambda each: -abs((each.new_seconds or 0) - (each.old_seconds or 0)))
         changes = [*changes[:1], *by_size[:_MOST_CHANGES]]
-        if len(results.ops) > _MOST_LAUNCHES:
-            lines.append(f"Above are the {_MOST_LAUNCHES} slowest. --verbose and -o list all, with every layer.")
+        lines.append("--verbose and -o list every launch, with all of its layers.")
     for table in shown + ([tables.changes_table(results, changes)] if changes else []):
         common.print_table(table.columns, table.rows)
         click.echo()

@@ -20,7 +20,7 @@ from tcsched._frontend.signature import (
 )
 from tcsched._frontend.values import has_shape
 from tcsched._graph.exprs import dims_of, dtype_of, named_constant, simplified
-from tcsched._graph.layers import LAYERS, label_layers, label_of
+from tcsched._graph.layers import LAYERS, label_layers, label_of, name_for
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 
 
@@ -142,4 +142,4 @@ class _Renamer(relax.PyExprMutator):
         return relax.DataflowVar(self._plain_name(var, "lv"), var.ty)
 
     def _plain_name(self, var: relax.Var, prefix: str) -> str:
-        return f"{prefix}{next(self._numbers)}" if (label := label_of(var)) is None else f"layer{label}"
+        return f"{prefix}{next(self._numbers)}" if (label := label_of(var)) is None else name_for(label)

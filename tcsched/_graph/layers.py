@@ -1,6 +1,6 @@
 """The source model's own layer names, and how they reach the launches that compute them.
 
-A variable that a layer computes is named `layer12`, by that layer's place in a table which the module holds. Passes
+A variable that a layer computes is named `layer12_`, by that layer's place in a table which the module holds. Passes
 keep variables' names, and a model's own text never reaches generated code.
 """
 
@@ -47,7 +47,7 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
             labels[var] = own = len(layers) - 1
             read = {labels[used] for used in relax.analysis.free_vars(value) if used in labels}
             layers[own].sources.extend(sorted(read - {own, *layers[own].sources}))
-    renamed = {var: type(var)(f"layer{index}", var.ty) for var, index in labels.items()}
+    renamed = {var: type(var)(name_for(index), var.ty) for var, index in labels.items()}
     mod = mod.clone().with_attr(LAYERS, json.dumps([(layer.name, layer.sources) for layer in layers]))
     mod[entry] = tvm_ffi.structural_map(mod[entry], (relax.Var, lambda var: renamed.get(var, var)))
     return mod
@@ -55,6 +55,11 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
 
 def layers_of(mod: tvm.IRModule) -> list[Layer]:
     return [Layer(*fields) for fields in json.loads(str(mod.attrs.get(LAYERS, "[]")))]
+
+
+def name_for(label: int) -> str:
+    """It does not end in a digit, since TVM makes a second variable of one name unique by appending a number."""
+    return f"layer{label}_"
 
 
 def label_of(var: Expr) -> int | None:

@@ -42,20 +42,18 @@ class Inventory:
         reports: dict[str, collections.deque[FallbackLaunch]] = collections.defaultdict(collections.deque)
         for report in self._compilation.fallbacks:
             reports[report.name].append(report)
-        bindings = list(_bindings(mod["main"].body))
+        result_layers = {name: iter(each) for name, each in self._compilation.layers_by_function.items()}
+        bindings = _bindings(mod["main"].body)
         called = [(binding, name) for binding in bindings if (name := _function_of(binding.value))]
         times_called = collections.Counter(name for _, name in called)
         launches_of_plain = {name: len(reports[name]) // count for name, count in times_called.items()}
-        fields_of = collections.defaultdict(list)
-        for binding in bindings:
-            if isinstance(binding.value, relax.TupleGetItem):
-                fields_of[binding.value.tuple_value].append(binding.var)
 
         calls, labels = [], []
         for binding, name in called:
-            own = [label_of(var) for var in (binding.var, *fields_of[binding.var])]
+            own = [label_of(binding.var)]
             if kernels := self._compilation.kernels_by_function.get(name):
                 calls.append(self._tensor_core_call(name, binding.value, kernels[0]))
+                own += next(result_layers[name], ())
             elif waiting := reports[name] or reports[name.removeprefix("launch_").rpartition("_")[0]]:
                 launches = launches_of_plain[name] or 1
                 report, *_ = (waiting.popleft() for _ in range(launches))

@@ -23,6 +23,7 @@ class Compilation:
     placements: list[Placement] = field(default_factory=list)
     kernels: dict[Workload, Kernel] = field(default_factory=dict)
     kernels_by_function: dict[str, list[Kernel]] = field(default_factory=dict)  # by the host function's name
+    layers_by_function: dict[str, list[set[int]]] = field(default_factory=dict)  # of the results of each call of it
     fallbacks: list[FallbackLaunch] = field(default_factory=list)
     fallback_kernels: dict[str, FallbackKernel] = field(default_factory=dict)  # by name
     host_functions: dict[str, PrimFunc] = field(default_factory=dict)

@@ -89,6 +89,30 @@ def test_each_launch_has_the_models_own_layer_names_as_text(tmp_path):
     assert "b" not in dict(Page(Path("r.html").read_text()).tags)
 
 
+def test_merged_narrowed_and_fused_layers_keep_their_names():
+    import onnx.parser
+    from onnx import numpy_helper
+
+    source = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        block (float[2, 16, 32] x) => (float[2, 16, 32] y) {
+            [query] q = MatMul(x, w0)  [key] k = MatMul(x, w1)  [value] v = MatMul(x, w2)
+            [turn] t = Transpose<perm = [0, 2, 1]>(k)  [scores] s = MatMul(q, t)  [softmax] p = Softmax(s)
+            [mix] a = MatMul(p, v)
+            [up] u = MatMul(a, w3)  [relu] r = Relu(u)  [down] d = MatMul(r, w4)  [residual] y = Add(d, x)
+        }
+    """)
+    weights = (integers(32, 32, dtype="float32", seed=seed) for seed in range(5))
+    source.graph.initializer.extend(numpy_helper.from_array(each, f"w{n}") for n, each in enumerate(weights))
+    ops = bench(tcsched.compile(source, "a100", cast="fp16").path, "--json")["ops"]
+    assert [op["layers"] for op in sorted(ops, key=lambda op: op["position"]) if op["config"]] == [
+        ["query", "key", "value"],
+        ["turn", "scores", "softmax", "mix"],
+        ["up", "relu"],
+        ["down", "residual"],
+    ]
+
+
 def child_holds(path, inputs):
     before = driver_counts()["bytes_in_use"]
     with tcsched.load(path, cuda_graph=False) as loaded:

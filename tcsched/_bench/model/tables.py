@@ -8,6 +8,7 @@ from tcsched._configs.complete import describe
 from tcsched._text import memory_text, printable
 
 _MOST_INPUTS = 4
+_FIGURES_WIDTH = 33  # of the three columns of numbers, and the gaps between all five
 
 
 def launches_table(results: ModelResults) -> Table:
@@ -28,15 +29,24 @@ def launches_table(results: ModelResults) -> Table:
 
 
 def slowest_table(results: ModelResults, count: int, width: int) -> Table:
-    """For a terminal: one line for each of the slowest launches."""
-    whole = launches_table(results)
-    room = max(width - max(len(cells[0]) for cells in (whole.columns, *whole.rows)) - len("100.0%") - 9, 30)
-    workload_room = min(max((len(row.workload) for row in results.ops[:count]), default=0), room * 9 // 20)
-    rows = [
-        [*cells[:2], _cut(row.workload, workload_room), _layers(row.layers, room - workload_room)]
-        for row, cells in zip(results.ops[:count], whole.rows, strict=False)
+    """For a terminal: a line for each of the workloads that take the most time, since a model repeats its blocks."""
+    groups: dict[str, list[LaunchRow]] = {}
+    for row in sorted(results.ops, key=lambda row: row.position):
+        groups.setdefault(row.workload, []).append(row)
+    slowest = sorted(groups.values(), key=lambda rows: -sum(row.seconds for row in rows))[:count]
+    room = max(width - _FIGURES_WIDTH, 30)
+    workload_room = min(max((len(rows[0].workload) for rows in slowest), default=0), room // 2)
+    cells = [
+        [
+            microseconds(sum(row.seconds for row in rows)),
+            f"{sum(row.share for row in rows):.1%}",
+            str(len(rows)),
+            _cut(rows[0].workload, workload_room),
+            _layers([name for row in rows for name in row.layers], room - workload_room),
+        ]
+        for rows in slowest
     ]
-    return Table(whole.columns[:4], rows)
+    return Table(["µs" if results.timing == MEASURED else "est. µs", "share", "calls", "workload", "layers"], cells)
 
 
 def _cut(text: str, room: int) -> str:

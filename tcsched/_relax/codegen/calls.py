@@ -4,6 +4,8 @@ import tvm
 from tvm import relax
 
 from tcsched._build import build_kernels
+from tcsched._graph.exprs import op_name
+from tcsched._graph.layers import label_of
 from tcsched._graph.layouts import without_reshapes
 from tcsched._graph.rewrite import Graph, rewrite
 from tcsched._relax.codegen.host import host_function, workspace_bytes
@@ -38,9 +40,19 @@ def call_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         if name not in compilation.host_functions:
             compilation.host_functions[name] = host_function(name, kernels, [*inputs, var])
             compilation.kernels_by_function[name] = kernels
+        compilation.layers_by_function.setdefault(name, []).append(_result_layers(graph, var))
         args = [*inputs, *(match.extents[key] for key in match.workload.dynamic)]
         if size := workspace_bytes(kernels):
             return relax.call_dps_packed(name, args, [var.ty, relax.TensorType((size,), "uint8")])[0]
         return relax.call_dps_packed(name, args, var.ty)
 
     return rewrite(mod, call)
+
+
+def _result_layers(graph: Graph, var: Expr) -> set[int]:
+    """Merged GEMMs have a layer for each slice. A variable that some pass has added is of its first operand's layer."""
+    users = graph.users(var)
+    is_merged = len(users) > 1 and all(op_name(graph.given(user)) == "strided_slice" for user in users)
+    while label_of(var) is None and op_name(value := graph.given(var)) and isinstance(value.args[0], relax.Var):
+        var = value.args[0]
+    return {label for each in (var, *(users if is_merged else ())) if (label := label_of(each)) is not None}

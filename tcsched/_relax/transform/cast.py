@@ -58,7 +58,7 @@ class _Narrowing:
             result = rebuilt(call, [_half(graph, arg) if dtype_of(arg) == "float32" else arg for arg in call.args])
         else:
             return None
-        return relax.op.astype(result, "float32") if is_half else result
+        return relax.op.astype(graph.emit(result), "float32") if is_half else result
 
     def _check_fit(self, weight: np.ndarray) -> None:
         """Folding keeps the GEMMs in order and their weights' sizes, which tells whose weight this is."""
