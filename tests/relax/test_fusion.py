@@ -226,11 +226,11 @@ def test_transposes_of_the_last_two_axes_cost_nothing():
 
 
 @pytest.mark.parametrize("causal", [None, "TopLeft", "BottomRight"])
-def test_attention_becomes_two_batched_gemms(causal):
+def test_attention_becomes_one_workload(causal):
     query, key, value = reals(2, 5, 4, 8), reals(2, 7, 2, 8), reals(2, 7, 2, 8, seed=1)
     bias = reals(2, 4, 5, 7)
     mod = model(lambda *args: nn.attention(*args, causal_mask=causal), query, key, value, bias)
-    assert [spec.partition(":")[0] for spec in workloads(mod)] == ["batch_matmul"] * 2
+    assert [spec.partition(":")[0] for spec in workloads(mod)] == ["attention"]
     scores = np.einsum("bqhd,bkhd->bhqk", query.astype(float), key.repeat(2, axis=2)) / math.sqrt(8) + bias
     weights = np.exp(scores) * np.tri(5, 7, {None: 7, "TopLeft": 0, "BottomRight": 2}[causal])
     right = np.einsum("bhqk,bkhd->bqhd", weights / weights.sum(-1, keepdims=True), value.repeat(2, axis=2))
