@@ -1,6 +1,6 @@
 """Generate text with SmolLM2 in float16, through `tcsched.load`, with the KV cache staying on the GPU.
 
-    pip install '.[torch]' transformers
+    pip install '.[torch]' 'transformers>=5.27'
     python tutorials/generate_text.py "Why is the sky blue?"
 
 It downloads the model (270 MB). Without a GPU it runs in the emulator, which takes seconds for each token.
@@ -48,7 +48,7 @@ def export(pretrained: Any) -> Any:
                 tokens,
                 attention_mask=torch.arange(past + new)[None] > 0,
                 position_ids=torch.arange(new)[None] + (past - 1),
-                past_key_values=cache,
+                cache=cache,
                 logits_to_keep=1,
             )
             keys = torch.stack([layer.keys for layer in cache.layers])

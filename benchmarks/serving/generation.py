@@ -36,8 +36,8 @@ def shortfalls(pretrained: Any, prompt: list[int], tokens: list[int]) -> list[fl
     found, cache, new = [], None, prompt
     for token in tokens:
         with torch.no_grad():
-            result = pretrained(torch.tensor([new]), past_key_values=cache, use_cache=True)
-        logits, cache, new = result.logits[0, -1].numpy(), result.past_key_values, [token]
+            result = pretrained(torch.tensor([new]), cache=cache, use_cache=True)
+        logits, cache, new = result.logits[0, -1].numpy(), result.cache, [token]
         found.append((float(logits.max()) - float(logits[token])) / float(np.spacing(abs(logits.max()))))
     return found
 
