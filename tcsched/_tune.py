@@ -3,14 +3,17 @@
 import math
 import numbers
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
-from tcsched._configs.space_files import SpacePaths, load_spaces
-from tcsched._errors import Refused
+from tcsched._configs.space_files import SpacePaths, spaces_to_search
+from tcsched._errors import Refused, TcschedWarning
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.read import LogPath
 from tcsched._targets import is_model, workloads_of
+from tcsched._templates.base import Template
+from tcsched._templates.registry import template_named
 from tcsched._tuning.loop import Budget
 from tcsched._tuning.progress import shown_progress
 from tcsched._tuning.session import Group, local_runner, run_session
@@ -27,6 +30,7 @@ def tune(
     time: float | None = None,
     seed: int = 0,
     space: SpacePaths = None,
+    template: str | None = None,
     measure: bool = False,
     rpc: str | None = None,
     key: str | None = None,
@@ -41,6 +45,7 @@ def tune(
     model's estimates, checked in the emulator; with `measure`, that is refused instead.
 
     `trials` is for each workload, and counts those already in the log, so the same call resumes. `time` is in seconds.
+    With `template`, only that one is searched, and workloads that it cannot serve are left out.
     The report is what `tcsched tune --json` prints.
     """
     require_pinned_tvm()
@@ -50,8 +55,8 @@ def tune(
     if (rpc is None) != (key is None):
         raise Refused("--rpc and --key go together: the tracker's host:port, and the key that its servers have.")
     device = resolve_gpu(gpu)
-    spaces = load_spaces(space) if space else None
-    groups = grouped_workloads(targets, device, shapes, cast)
+    spaces = spaces_to_search(space, template)
+    groups = grouped_workloads(targets, device, shapes, cast, template)
     if rpc is not None and key is not None:
         from tcsched._tuning.rpc.runner import remote_runner
 
@@ -59,12 +64,16 @@ def tune(
     else:
         runner, note = local_runner(device, must_measure=measure)
     with shown_progress(progress) as shown:
-        report = run_session(groups, device, Path(log).expanduser(), runner, budget, spaces=spaces, progress=shown)
+        report = run_session(
+            groups, device, Path(log).expanduser(), runner, budget, spaces=spaces, template=template, progress=shown
+        )
     return {**report, "note": note}
 
 
-def grouped_workloads(targets: Any, gpu: Gpu, shapes: Any, cast: str | None) -> list[Group]:
-    """Each target's workloads. One that an earlier target has is left out."""
+def grouped_workloads(
+    targets: Any, gpu: Gpu, shapes: Any, cast: str | None, template: str | None = None
+) -> list[Group]:
+    """Each target's workloads. One that an earlier target has, or that `template` cannot serve, is left out."""
     groups: list[Group] = []
     seen: set[Workload] = set()
     listed = list(targets) if isinstance(targets, list | tuple) and targets else [targets]
@@ -75,7 +84,23 @@ def grouped_workloads(targets: Any, gpu: Gpu, shapes: Any, cast: str | None) -> 
         if fresh := [(workload, count) for workload, count in found if workload not in seen]:
             groups.append(fresh)
         seen.update(workload for workload, _ in found)
-    return groups
+    return groups if template is None else _served_by(template_named(template), groups, gpu)
+
+
+def _served_by(template: Template, groups: list[Group], gpu: Gpu) -> list[Group]:
+    reasons = {
+        workload: template.why_not(workload, gpu) if template.accepts(workload) else f"it is not for {workload.op}."
+        for group in groups
+        for workload, _ in group
+    }
+    left_out = [f"{workload}: {reason}" for workload, reason in reasons.items() if reason]
+    if len(left_out) == len(reasons):
+        raise Refused(f"the {template.name} template cannot serve {left_out[0]}")
+    if left_out:
+        message = f"{len(left_out)} workloads are left out, which {template.name} cannot serve, such as {left_out[0]}"
+        warnings.warn(message, TcschedWarning, stacklevel=4)
+    served = ([pair for pair in group if not reasons[pair[0]]] for group in groups)
+    return [group for group in served if group]
 
 
 def _checked_budget(trials: Any, seconds: Any, seed: Any) -> Budget:

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from tcsched._cli import common
-from tcsched._cli.tune import seed_option, space_option
+from tcsched._cli.tune import seed_option, space_option, template_option
 
 
 @click.command("pack")
@@ -24,6 +24,7 @@ from tcsched._cli.tune import seed_option, space_option
 )
 @seed_option
 @space_option
+@template_option
 @common.shape_option
 @common.cast_option
 @common.json_option
@@ -35,6 +36,7 @@ def command(
     log: Path | None,
     seed: int,
     space: tuple[Path, ...],
+    template: str | None,
     shapes: tuple[str, ...],
     cast: str | None,
     as_json: bool,
@@ -44,7 +46,7 @@ def command(
     With no TARGET, every benchmark suite is packed. On the other machine, `python3 pack.pyz --time 480 --out DIR` needs
     only Python 3.10, NumPy and cuda-bindings.
     """
-    from tcsched._configs.space_files import load_spaces
+    from tcsched._configs.space_files import spaces_to_search
     from tcsched._gpus import resolve_gpu
     from tcsched._log.read import open_log
     from tcsched._tune import grouped_workloads
@@ -53,8 +55,8 @@ def command(
     from tcsched._workloads.suites import SUITES
 
     device = resolve_gpu(gpu)
-    spaces, known = load_spaces(space) if space else None, open_log(log) if log else None
-    groups = grouped_workloads(list(targets or SUITES), device, shapes, cast)
+    spaces, known = spaces_to_search(space, template), open_log(log) if log else None
+    groups = grouped_workloads(list(targets or SUITES), device, shapes, cast, template)
     workloads = [pair for group in groups for pair in group]
     position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}
     report = write_pack(

@@ -13,6 +13,9 @@ space_option = click.option(
     type=click.Path(dir_okay=False, path_type=Path),
     help="A TOML file of a template's search space, in place of the shipped ones. May be repeated.",
 )
+template_option = click.option(
+    "--template", metavar="NAME", help="Search this template only, such as wmma, which tcsched.topi's schedules use."
+)
 seed_option = click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=0, help="The seed of the search.")
 
 
@@ -30,6 +33,7 @@ seed_option = click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=
 @click.option("--time", type=float, metavar="SECONDS", help="Start no trial after this long.")
 @seed_option
 @space_option
+@template_option
 @click.option("--measure", is_flag=True, help="Refuse to estimate if there is no GPU to measure on.")
 @click.option("--rpc", metavar="HOST:PORT", help="Measure on the servers of this TVM RPC tracker.")
 @click.option("--key", help="The key of the servers to use, with --rpc.")

@@ -40,6 +40,16 @@ def load_spaces(paths: SpacePaths = None) -> tuple[Space, ...]:
     return tuple(map(_read_user_space, map(Path, files))) if files else tuple(map(shipped_space, TEMPLATES))
 
 
+def spaces_to_search(paths: SpacePaths, template: str | None) -> tuple[Space, ...] | None:
+    """What `--space` and `--template` ask for. None leaves it to the templates' priorities."""
+    if template is None:
+        return load_spaces(paths) if paths else None
+    named = template_named(template)
+    if spaces := tuple(space for space in load_spaces(paths) if space.template is named):
+        return spaces
+    raise Refused(f"no space that was given is of the {template} template. Leave out --space or --template.")
+
+
 @functools.cache
 def shipped_space(name: str) -> Space:
     return _space_from(_read_toml(SHIPPED_SPACES / f"{name}.toml"), base=None)

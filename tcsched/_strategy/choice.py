@@ -17,7 +17,7 @@ from tcsched._log.evidence import Entry, Evidence, gather, measurements, why_fai
 from tcsched._log.read import Log, LogPath, open_log, shipped_logs
 from tcsched._log.record import DEFECTS, ESTIMATED, MEASURED
 from tcsched._runtime.kernel import Config
-from tcsched._strategy.registry import Implementation, Shortlist, no_implementation, shortlist
+from tcsched._strategy.registry import Implementation, Shortlist, no_implementation, shortlist, shortlist_under
 from tcsched._workloads.records import Workload
 
 USER_LOG, SHIPPED_LOG = "user", "shipped"
@@ -41,12 +41,13 @@ class Choice:
     seconds: float | None  # as `origin` says; None if there is no figure for this GPU
 
 
-def choose(workload: Workload, gpu: Gpu, log: "LogPath | Log | None" = None) -> Choice:
-    """A measurement on this GPU, else one on its arch, else an estimate, else the default."""
+def choose(workload: Workload, gpu: Gpu, log: "LogPath | Log | None" = None, *, template: str | None = None) -> Choice:
+    """A measurement on this GPU, else one on its arch, else an estimate, else the default. All are of `template`."""
     require_legal(workload, gpu)
     own = log if log is None or isinstance(log, Log) else open_log(log)
     evidence = gather(workload, gpu, [own, *shipped_logs()] if own else shipped_logs())
-    return _Lookup(workload, gpu, own, evidence, shortlist(workload, gpu)).choice()
+    listed = shortlist(workload, gpu) if template is None else shortlist_under(template, workload, gpu)
+    return _Lookup(workload, gpu, own, evidence, listed).choice()
 
 
 def best_in_log(workload: Workload, gpu: Gpu, log: Log) -> Choice | None:

@@ -127,6 +127,19 @@ def shortlist(workload: Workload, gpu: Gpu) -> Shortlist:
     return Shortlist([one for one in every if one.name not in closed], closed, pinned)
 
 
+def shortlist_under(template: str, workload: Workload, gpu: Gpu) -> Shortlist:
+    """For an entrance that can build one template only: it, and the registered implementations that give its configs."""
+    registered = [
+        one
+        for one in shortlist(workload, gpu).open
+        if not one.is_template and one.config_for(workload, gpu)["template"] == template
+    ]
+    own = Implementation(template, TEMPLATES[template].priority)
+    if reason := own.why_not(workload, gpu):
+        return Shortlist([], {template: reason}, None)
+    return Shortlist(sorted([*registered, own], key=lambda one: -one.priority), {}, None)
+
+
 def _changed(kind: str, op: str) -> list[Implementation]:
     return [
         change._implementation

@@ -62,6 +62,7 @@ def run_session(
     budget: Budget,
     *,
     spaces: Sequence[Space] | None = None,
+    template: str | None = None,
     progress: Progress | None = None,
     make_builder: Callable[[Gpu], Builder] = Compiler,
 ) -> dict[str, Any]:
@@ -87,7 +88,7 @@ def run_session(
         "trials": len(measurer.records),
         "failures": failures_by_cause(measurer.records),
         "elapsed_seconds": round(time.monotonic() - started, 1),
-        "workloads": [_task_report(task, written) for task in tasks],
+        "workloads": [_task_report(task, written, template) for task in tasks],
     }
     if without_config := [task for task in tasks if task.best is None]:
         raise TuningFailed(_why_no_config(without_config, len(tasks)), report)
@@ -104,8 +105,8 @@ def _trials_ahead(groups: Sequence[Sequence[Task]], each: float) -> int | None:
     return ahead
 
 
-def _task_report(task: Task, log: Log) -> dict[str, Any]:
-    """Its config is the one that a build from this log will use."""
+def _task_report(task: Task, log: Log, template: str | None) -> dict[str, Any]:
+    """Its config is the one that a build from this log will use, or with `template`, a build under that template."""
     report = {
         "workload": str(task.workload),
         "count": task.count,
@@ -115,7 +116,7 @@ def _task_report(task: Task, log: Log) -> dict[str, Any]:
         **dict.fromkeys(("implementation", "config", "origin", "seconds", "reason")),
     }
     try:
-        choice = choose(task.workload, task.gpu, log) if task.best else None
+        choice = choose(task.workload, task.gpu, log, template=template) if task.best else None
     except IllegalWorkload:  # the space was of a barred template
         choice = None
     if choice:
