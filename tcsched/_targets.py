@@ -12,7 +12,7 @@ from tcsched._legality import why_illegal
 from tcsched._workloads.files import read_workload_file
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload
-from tcsched._workloads.suites import SUITES
+from tcsched._workloads.suites import BASE_SUITES, SUITES
 
 _MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth")
 _SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
@@ -66,7 +66,7 @@ def _listed_workloads(target: str | os.PathLike[str] | Workload) -> list[tuple[W
     name = target.strip().lower()
     if name in SUITES:
         return [(as_workload(spec), count) for spec, count in SUITES[name]]
-    if of_operator := [spec for suite in SUITES.values() for spec, _ in suite if spec.startswith(f"{name}:")]:
+    if of_operator := [spec for suite in BASE_SUITES.values() for spec, _ in suite if spec.startswith(f"{name}:")]:
         return [(workload, 1) for workload in dict.fromkeys(map(as_workload, of_operator))]
     if _SPEC.match(target) or name in OPERATORS:
         return [(as_workload(target), 1)]

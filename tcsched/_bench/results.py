@@ -47,6 +47,7 @@ class Row:
     blocks: int
     occupancy: float
     padding_waste: float
+    product_seconds: float | None = None  # of our kernel without the epilogue, if the library was timed
     vendor: str | None = None  # the library
     vendor_seconds: float | None = None
     vendor_spread: float | None = None

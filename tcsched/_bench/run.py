@@ -17,7 +17,8 @@ from tcsched._runtime.check import check_kernel, large_inputs
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.staged import StagedKernel
-from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
+from tcsched._runtime.torch_calls import why_no_vendor
+from tcsched._runtime.vendor import time_vendor, why_no_torch, without_epilogue
 from tcsched._strategy.choice import Choice
 from tcsched._workloads.records import Workload
 
@@ -29,7 +30,7 @@ class Benchmark:
     """Built kernels, and the device that will time them. `header` has no rows, and is known before anything runs."""
 
     def __init__(self, counted: Sequence[tuple[Workload, int]], gpu: Gpu, log: Path | None) -> None:
-        self._counts = dict(counted)
+        self._counts, self._log = dict(counted), log
         self._chosen = chosen_kernels(list(self._counts), gpu, log)
         found = device_for([kernel for _, kernel in self._chosen])
         if isinstance(found, LocalDevice) and found.is_mock:
@@ -60,6 +61,8 @@ class Benchmark:
         if check.failure is None:
             if on_gpu:
                 times = {**_own_times(kernel), **_vendor_times(workload)}
+                if "vendor" in times:
+                    times["product_seconds"] = self._bare_seconds(kernel, times["seconds"])
             else:
                 times = {"seconds": estimate_seconds(workload, kernel.gpu, kernel.config)}
             times["tflops"] = roofline.flops / times["seconds"] / 1e12
@@ -85,6 +88,14 @@ class Benchmark:
             padding_waste=facts.padding_waste,
             **times,
         )
+
+    def _bare_seconds(self, kernel: Kernel, fused_seconds: float) -> float | None:
+        """The time of the kernel that a build would use for the GEMM alone. None if that one fails its check."""
+        bare = without_epilogue(kernel.workload)
+        if bare == kernel.workload:
+            return fused_seconds
+        ((_, built),) = chosen_kernels([bare], kernel.gpu, self._log)
+        return None if check_kernel(built, "gpu", macs=_CHECK_MACS).failure else _own_times(built)["seconds"]
 
 
 def _own_times(kernel: Kernel) -> dict[str, float]:

@@ -1,26 +1,22 @@
 """The same workload on cuBLAS, cuDNN or SDPA, through PyTorch, timed by the method that times our kernels.
 
-PyTorch gets the layout that the workload has, accumulates in float32 as we do, and picks its fastest algorithm. What it
-cannot fuse runs as further kernels, so the time of the bare GEMM is given as well.
+PyTorch gets the workload's layout with weights in its own, accumulates as we do, and picks its fastest algorithm. Its
+time is the better of its fused call's and its separate calls'. The time of the bare GEMM is given as well.
 """
 
 import contextlib
-import functools
 import importlib.util
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
-
-import numpy as np
+from typing import cast
 
 from tcsched._errors import Failed
 from tcsched._runtime.check import large_inputs
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.timing import Call, Timing, time_calls
+from tcsched._runtime.torch_calls import torch_call, why_no_vendor
 from tcsched._workloads.attention.workload import Attention
-from tcsched._workloads.epilogue import BIAS, Step
 from tcsched._workloads.gemm.conv import Conv
-from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
 
@@ -31,26 +27,6 @@ class VendorTiming:
     torch_version: str
     timing: Timing  # with the epilogue
     gemm_timing: Timing  # without it
-
-
-def why_no_vendor(workload: Workload) -> str | None:
-    """Why PyTorch has nothing that computes the same; None if it has."""
-    if isinstance(workload, Attention):
-        return None if workload.out == workload.dtype else f"PyTorch would round the output to {workload.dtype}"
-    if not isinstance(workload, GemmWorkload):
-        return f"no PyTorch call is known for {workload.op}"
-    if workload.accumulate == "float16":
-        return "PyTorch has no call that accumulates in float16"
-    if workload.dtype == "int8":
-        if not isinstance(workload, Matmul) or workload.b is not None:
-            return "PyTorch's only int8 matmul on a GPU is a 2-D one"
-        if workload.m <= 16 or workload.n % 8 or workload.k % 8:
-            return "PyTorch's int8 matmul needs m above 16, and n and k in multiples of 8"
-    elif workload.out != workload.dtype:
-        return f"PyTorch would round the accumulator to {workload.dtype}"
-    if isinstance(workload, Conv) and workload.pad[: workload.rank] != workload.pad[workload.rank :]:
-        return "PyTorch pads both sides alike"
-    return None
 
 
 def why_no_torch() -> str | None:
@@ -71,18 +47,21 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
     device = open_device()
     arrays = large_inputs(workload, exact=False)
 
-    def timed(variant: Workload) -> Timing:
+    def timed(variant: Workload, *, fused: bool = False) -> Timing:
         def call_on_copy(_: int) -> Call:
-            return torch_call(variant, arrays[: len(variant.inputs)], "cuda")
+            return cast(Call, torch_call(variant, arrays[: len(variant.inputs)], "cuda", fused=fused))
 
         return time_calls(device, call_on_copy, budget_seconds=budget_seconds, capture=_captured)
 
     try:
-        with _fair_settings(), torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(device.stream)):
+        with _fair_settings(workload), torch.no_grad(), torch.cuda.stream(torch.cuda.ExternalStream(device.stream)):
             timing = bare = timed(workload)
-            if isinstance(workload, GemmWorkload) and workload.epilogue:
-                bare = timed(replace(workload, epilogue=(), out=""))
-    except RuntimeError as error:  # the base of PyTorch's errors, out of memory among them
+            if without_epilogue(workload) != workload:
+                bare = timed(without_epilogue(workload))
+            if _runs(torch_call(workload, arrays, "cuda", fused=True)):
+                timing = min(timing, timed(workload, fused=True), key=lambda each: each.seconds)
+    # The first is the base of PyTorch's errors. The others say that it is too old for an argument or a setting.
+    except (RuntimeError, TypeError, AttributeError) as error:
         raise Failed(f"PyTorch could not run {workload}: {str(error).strip().splitlines()[0]}") from error
     finally:
         torch.cuda.empty_cache()
@@ -90,109 +69,32 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
     return VendorTiming(library, str(torch.__version__), timing, bare)
 
 
-def torch_call(workload: Workload, arrays: Sequence[np.ndarray], device: str) -> Callable[[], Any]:
-    """A call that computes the workload in PyTorch, on copies of `arrays`. Layouts are converted before, not in it."""
-    import torch
-
-    if isinstance(workload, Attention):
-        return _attention(workload, [torch.tensor(array, device=device) for array in arrays])
-    assert isinstance(workload, GemmWorkload)
-    x, w, *extras = (torch.tensor(array, device=device) for array in arrays)
-    steps = list(workload.epilogue)
-    starts_with_bias = bool(steps) and steps[0].operand is BIAS
-    fuses_bias = starts_with_bias and workload.dtype == "float16" and workload.op != "batch_matmul"
-    bias = extras.pop(0) if fuses_bias else None
-    gemm = _conv(workload, x, w, bias) if isinstance(workload, Conv) else _matmul(workload, x, w, bias)
-    trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
-    tensors = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras)
-    rest = [(step, step.read(tensors)) for step in steps[fuses_bias:]]
-    out_dtype = getattr(torch, workload.out)
-
-    def call() -> Any:
-        value = gemm()
-        for step, tensor in rest:
-            value = TORCH_STEPS[step.name](value, tensor, step)
-        return value.to(out_dtype)
-
-    return call
-
-
-def _matmul(matmul: Workload, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
-    import torch
-
-    assert isinstance(matmul, Matmul)
-    x, w = x.mT if matmul.transpose_a else x, w.mT if matmul.transpose_b else w
-    if matmul.dtype == "int8":
-        return functools.partial(torch._int_mm, x, w)
-    return functools.partial(torch.matmul, x, w) if bias is None else functools.partial(torch.addmm, bias, x, w)
-
-
-def _conv(conv: Conv, x: Any, w: Any, bias: Any) -> Callable[[], Any]:
-    w = conv.window_of(w).permute(
-        [conv.kernel_layout.index(letter) for letter in ("IO" if conv.transposed else "OI") + conv.spatial]
+def without_epilogue(workload: Workload) -> Workload:
+    return (
+        replace(workload, epilogue=(), out="") if isinstance(workload, GemmWorkload) and workload.epilogue else workload
     )
-    w = w.movedim(1, -1).contiguous().movedim(-1, 1) if conv.channels_last else w.contiguous()
-    x = x.movedim(conv.channel_axis, 1)
-    window = {"stride": conv.stride, "padding": conv.pad[: conv.rank], "dilation": conv.dilation, "groups": conv.groups}
-    if conv.transposed:
-        window["output_padding"] = conv.output_pad
-    function = getattr(_functional(), f"conv{'_transpose' if conv.transposed else ''}{conv.rank}d")
-    return lambda: function(x, w, bias, **window).movedim(1, conv.channel_axis)
 
 
-def _attention(attention: Attention, tensors: Sequence[Any]) -> Callable[[], Any]:
-    """SDPA reads the same views in place. What it cannot say by an argument is merged into its mask beforehand."""
-    import torch
-
-    views: Any = (operand.view(tensor) for operand, tensor in zip(attention.operands, tensors, strict=False))
-    q, k, v = (view.expand(attention.b, *view.shape[1:]) for view in views)
-    mask = tensors[3] if attention.mask else None
-    visible = attention.visible_keys(np.arange(attention.seq_q))
-    # SDPA's own diagonal runs through the top left corner, and gives NaN unless the scale is positive.
-    is_causal = mask is None and visible[0] == 1 < attention.seq_kv and attention.score_scale > 0
-    if not is_causal and visible[0] < attention.seq_kv:
-        seen = torch.arange(attention.seq_kv, device=q.device) < torch.tensor(visible[:, None], device=q.device)
-        mask = seen if mask is None else mask.where(seen, -torch.inf if attention.adds_mask else False)
-    options = {"is_causal": bool(is_causal), "scale": attention.scale, "enable_gqa": attention.group > 1}
-    sdpa = functools.partial(_functional().scaled_dot_product_attention, q, k, v, mask, **options)
-    return lambda: attention.result.view(sdpa())  # exchanging two axes is its own inverse
-
-
-def _functional() -> Any:
-    from torch.nn import functional
-
-    return functional
-
-
-# Each takes the running value, which it may overwrite, the step's tensor or None, and the step.
-TORCH_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
-    "bias": lambda value, bias, _: value.add_(bias),
-    "dynamic_bias": lambda value, bias, _: value.add_(bias),
-    "dynamic_scale": lambda value, factor, _: value * factor,
-    "residual": lambda value, residual, _: value.add_(residual),
-    "relu": lambda value, *_: value.relu_(),
-    "gelu": lambda value, *_: _functional().gelu(value),
-    "gelu_tanh": lambda value, *_: _functional().gelu(value, approximate="tanh"),
-    "silu": lambda value, *_: _functional().silu(value, inplace=True),
-    "sigmoid": lambda value, *_: value.sigmoid_(),
-    "tanh": lambda value, *_: value.tanh_(),
-    "clip": lambda value, _, step: value.clamp_(*(step.args if value.is_floating_point() else map(int, step.args))),
-    "scale": lambda value, factor, step: value * (step.args[0] if factor is None else factor),
-    "requantize": lambda value, factor, step: (value * factor).round_().add_(step.zero_point).clamp_(-128, 127),
-}
+def _runs(call: Call | None) -> bool:
+    """cuDNN has no fused kernel for some shapes, and says so only when it is called."""
+    try:
+        return call is not None and call() is not None
+    except RuntimeError:
+        return False
 
 
 @contextlib.contextmanager
-def _fair_settings() -> Iterator[None]:
+def _fair_settings(workload: Workload) -> Iterator[None]:
     import torch
 
     cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction
-    cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction = True, False
-    try:
+    in_float16 = workload.accumulate == "float16"
+    settings = [(cudnn, "benchmark", True), (matmul, "allow_fp16_reduced_precision_reduction", in_float16)]
+    with contextlib.ExitStack() as restore:
+        for owner, name, value in settings + [(matmul, "allow_fp16_accumulation", True)] * in_float16:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, value)
         yield
-    finally:
-        cudnn.benchmark, matmul.allow_fp16_reduced_precision_reduction = before
 
 
 @contextlib.contextmanager

@@ -128,7 +128,7 @@ def shortlist(workload: Workload, gpu: Gpu) -> Shortlist:
 
 
 def shortlist_under(template: str, workload: Workload, gpu: Gpu) -> Shortlist:
-    """For an entrance that can build one template only: it, and the registered implementations that give its configs."""
+    """For an entrance that builds one template only: it, and the registered implementations that give its configs."""
     registered = [
         one
         for one in shortlist(workload, gpu).open

@@ -2,12 +2,14 @@
 
 Suite = list[tuple[str, int]]
 
+_ENCODER_HEADS = "heads=12,head_dim=64,layout=BSHD,pitch=2304,offset=0x768x1536"
 
-def _resnet50(batch: int) -> Suite:
+
+def _resnet50(batch: int, kernel_layout: str = "HWIO") -> Suite:
     """Version 1.5, which strides in the 3×3 convolution. Batch norm is folded into the bias."""
 
     def conv(size: int, ci: int, co: int, kernel: int, stride: int = 1, epilogue: str = "bias+relu") -> str:
-        window = f"kernel={kernel},stride={stride},pad={kernel // 2}"
+        window = f"kernel={kernel},stride={stride},pad={kernel // 2},kernel_layout={kernel_layout}"
         return f"conv2d:n={batch},h={size},w={size},ci={ci},co={co},{window},epilogue={epilogue}"
 
     suite = [(conv(224, 3, 64, 7, 2), 1)]
@@ -38,6 +40,16 @@ def _bert_base(batch: int, tokens: int) -> Suite:
     ]
 
 
+def _fused_bert_base(batch: int, tokens: int) -> Suite:
+    """As a compiled model runs it, with one projection for Q, K and V, and attention as one kernel."""
+    layers, rows = 12, batch * tokens
+    return [
+        (f"dense:m={rows},n=2304,k=768,epilogue=bias", layers),
+        (f"attention:b={batch},seq_q={tokens},seq_kv={tokens},{_ENCODER_HEADS},mask=bool,mask_axes=bk", layers),
+        *_bert_base(batch, tokens)[-3:],
+    ]
+
+
 def _llama3_8b(tokens: int, sequences: int) -> Suite:
     """The GEMMs with weights, with Q, K and V as one and gate and up as one. Each sequence needs one row of logits."""
     layers = 32
@@ -52,19 +64,19 @@ def _llama3_8b(tokens: int, sequences: int) -> Suite:
 
 def _attention() -> Suite:
     """Of BERT-base and ViT-B/16, from a merged projection, and of Llama 3 8B in prefill and in decoding."""
-    encoder = "heads=12,head_dim=64,layout=BSHD,pitch=2304,offset=0x768x1536"
     llama = "heads=32,kv_heads=8,head_dim=128,layout=BSHD+BHSD+BHSD+BSHD"
     return [
-        (f"attention:b=8,seq_q=128,seq_kv=128,{encoder},mask=bool,mask_axes=bk", 12),
-        (f"attention:b=8,seq_q=512,seq_kv=512,{encoder},mask=bool,mask_axes=bk", 12),
-        (f"attention:b=32,seq_q=197,seq_kv=197,{encoder}", 12),
+        (f"attention:b=8,seq_q=128,seq_kv=128,{_ENCODER_HEADS},mask=bool,mask_axes=bk", 12),
+        (f"attention:b=8,seq_q=512,seq_kv=512,{_ENCODER_HEADS},mask=bool,mask_axes=bk", 12),
+        (f"attention:b=32,seq_q=197,seq_kv=197,{_ENCODER_HEADS}", 12),
         (f"attention:b=1,seq_q=2048,seq_kv=2048,{llama},causal=top_left", 32),
         (f"attention:b=1,seq_q=1,seq_kv=4096,{llama}", 32),
         (f"attention:b=16,seq_q=1,seq_kv=2048,{llama}", 32),
     ]
 
 
-SUITES: dict[str, Suite] = {
+# An operator's name stands for its workloads in these. Programs rely on those lists, so later suites stay out.
+BASE_SUITES: dict[str, Suite] = {
     "resnet50": _resnet50(batch=1),
     "resnet50-batch32": _resnet50(batch=32),
     "bert": _bert_base(batch=8, tokens=128),
@@ -76,4 +88,11 @@ SUITES: dict[str, Suite] = {
         for dtype in ("float16", "int8")
         for size in (1024, 2048, 4096, 8192, 16384)
     ],
+}
+SUITES: dict[str, Suite] = {
+    **BASE_SUITES,
+    "resnet50-ohwi": _resnet50(batch=1, kernel_layout="OHWI"),
+    "resnet50-batch32-ohwi": _resnet50(batch=32, kernel_layout="OHWI"),
+    "bert-base": _fused_bert_base(batch=8, tokens=128),
+    "bert-base-batch32": _fused_bert_base(batch=32, tokens=128),
 }

@@ -7,7 +7,7 @@ import pytest
 
 import tcsched
 from tcsched._errors import Refused
-from tcsched._runtime.vendor import torch_call, why_no_vendor
+from tcsched._runtime.torch_calls import torch_call, why_no_vendor
 from tcsched._workloads.files import read_workload_file
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload

@@ -1,10 +1,13 @@
 """The sampled reference, the tile arithmetic and the PyTorch calls, each against the whole reference."""
 
+import importlib.util
+
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 
-from tcsched._runtime.vendor import time_vendor, torch_call, why_no_torch, why_no_vendor
+from tcsched._runtime.torch_calls import torch_call, why_no_vendor
+from tcsched._runtime.vendor import time_vendor, why_no_torch
 from tcsched._workloads.gemm.points import allowed_range_at, spread_points
 from tcsched._workloads.gemm.reference import allowed_range, reference
 from tcsched._workloads.samples import sample_inputs
@@ -42,9 +45,30 @@ def test_tiles_cover_each_output_once_and_are_found_again(workload):
         assert tiles.holding(tiles.cells_at(own)).tolist() == [tile] * bool(len(own))
 
 
-def agrees_with_pytorch(workload):
+@pytest.fixture(scope="module", autouse=True)
+def gpu_only_operators():
+    """Stand-ins on the CPU, as PyTorch documents the operators. Their arguments pass its real schemas."""
+    if importlib.util.find_spec("torch") is None:
+        yield
+        return
+    import torch
+
+    conv = torch.nn.functional.conv2d
+    library = torch.library.Library("aten", "IMPL")
+    for name, function in {
+        "cudnn_convolution_relu": lambda x, w, bias, *window: conv(x, w, bias, *window).relu(),
+        "cudnn_convolution_add_relu": lambda x, w, z, alpha, *rest: (conv(x, w, *rest) + alpha * z).relu(),
+        **dict.fromkeys(("mm.dtype", "bmm.dtype"), lambda x, w, dtype: x.to(dtype) @ w.to(dtype)),
+        **dict.fromkeys(("addmm.dtype", "baddbmm.dtype"), lambda c, x, w, dtype: c + x.to(dtype) @ w.to(dtype)),
+    }.items():
+        library.impl(name, function, "CPU")
+    yield
+    library._destroy()
+
+
+def agrees_with_pytorch(workload, fused=False):
     inputs = sample_inputs(workload, exact=True)
-    output, expected = torch_call(workload, inputs, "cpu")().numpy(), reference(workload, inputs)
+    output, expected = torch_call(workload, inputs, "cpu", fused=fused)().numpy(), reference(workload, inputs)
     assert output.dtype == expected.dtype
     # PyTorch rounds to float16 between the steps that we fuse.
     np.testing.assert_allclose(output, expected, rtol=4e-3, atol=2e-3)
@@ -56,6 +80,30 @@ def test_pytorch_is_given_the_same_work(workload):
     pytest.importorskip("torch")
     assume(why_no_vendor(workload) is None)
     agrees_with_pytorch(workload)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "dense:m=8,n=16,k=32,epilogue=bias+relu",
+        "dense:m=8,n=16,k=32,transpose_b=0,epilogue=bias+gelu+residual",
+        "dense:m=8,n=16,k=32,epilogue=bias+residual,out=float32",
+        "batch_matmul:b=2,m=8,n=16,k=32,epilogue=residual+relu",
+        "batch_matmul:b=2,m=8,n=16,k=32,epilogue=bias,out=float32",
+        "conv2d:n=2,h=9,w=8,ci=4,co=6,kernel=3,stride=2,pad=1,kernel_pitch=4,epilogue=bias+relu",
+        "conv2d:n=2,h=6,w=5,ci=4,co=6,kernel=3,groups=2,epilogue=bias+residual+relu",
+        "conv2d:n=2,h=6,w=5,ci=4,co=6,kernel=1,layout=NCHW,epilogue=bias+residual+relu+scale",
+    ],
+)
+def test_a_fused_call_does_the_same_work(spec):
+    pytest.importorskip("torch")
+    agrees_with_pytorch(as_workload(spec), fused=True)
+
+
+def test_there_is_no_fused_call_for_other_steps():
+    pytest.importorskip("torch")
+    workload = as_workload("conv2d:n=1,h=4,w=4,ci=4,co=4,kernel=1,epilogue=bias+silu")
+    assert torch_call(workload, sample_inputs(workload, exact=True), "cpu", fused=True) is None
 
 
 @pytest.mark.parametrize("epilogue", ["bias+clip(-9000:9000)", "bias+requantize(3)+relu", "scale+bias+tanh"])

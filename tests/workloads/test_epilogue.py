@@ -9,7 +9,7 @@ from tvm import te
 
 from tcsched._errors import Refused
 from tcsched._legality import why_illegal
-from tcsched._runtime.vendor import TORCH_STEPS, torch_call
+from tcsched._runtime.torch_calls import TORCH_STEPS, torch_call
 from tcsched._templates.gemm.compute import TIR_STEPS, define, placeholders
 from tcsched._workloads.epilogue import STEP_KINDS, Domain, Step
 from tcsched._workloads.samples import mismatch, sample_inputs

@@ -11,7 +11,7 @@ from tcsched._gpus import GPUS
 from tcsched._legality import why_illegal
 from tcsched._runtime.check import check_kernel
 from tcsched._runtime.kernel import Kernel, Launch, Pointer, kernel_from_json, kernel_to_json
-from tcsched._runtime.vendor import why_no_vendor
+from tcsched._runtime.torch_calls import why_no_vendor
 from tcsched._toolchain.nvrtc import compile_cuda
 from tcsched._workloads.keys import Operator, read_dtype, read_integer
 from tcsched._workloads.records import TensorSpec, Workload, check_extents

@@ -10,7 +10,8 @@ from typing import Any
 from tcsched._errors import TcschedError
 from tcsched._log.append import append_lines
 from tcsched._log.record import MEASURED, now
-from tcsched._runtime.vendor import time_vendor, why_no_torch, why_no_vendor
+from tcsched._runtime.torch_calls import why_no_vendor
+from tcsched._runtime.vendor import time_vendor, why_no_torch
 from tcsched._tuning.runners import START_SECONDS
 from tcsched._tuning.worker import Worker
 from tcsched._workloads.records import Workload
