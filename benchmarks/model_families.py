@@ -34,9 +34,11 @@ FAMILIES = {
     "mobilenet-v2": "vision.mobilenet_v2",
     "detr": "vision.detr",
     "yolo": "vision.yolo",
+    "yolo-dynamic": "vision.yolo_dynamic",
 }
+FORMS = ("pt2", "dynamo.onnx", "legacy.onnx")
 OPTIMIZED_MINILM = "minilm-optimized.onnx"
-ROWS = [*(f"{name}.{form}" for name in FAMILIES for form in ("pt2", "dynamo.onnx", "legacy.onnx")), OPTIMIZED_MINILM]
+ROWS = [*(f"{name}.{form}" for name in FAMILIES for form in FORMS), OPTIMIZED_MINILM]
 
 
 class ExportFailed(Exception):
@@ -69,7 +71,7 @@ def _export(row: str, layers: int, path: Path) -> list[Inputs]:
 
     transformers.logging.set_verbosity_error()
     name, form = row.split(".", 1)
-    module, function = FAMILIES[name].split(".")
+    module, function = FAMILIES.get(name, f"encoders.{name.replace('-', '_')}").split(".")
     make: Callable[[int], Case] = getattr(importlib.import_module(f"benchmarks.families.{module}"), function)
     case = make(layers)
     try:
@@ -104,6 +106,8 @@ def shapes_of(row: str, path: Path) -> dict[str, list[int | str]] | None:
         return None
     import onnx
 
+    if row.startswith("yolo-dynamic"):
+        return {"images": [1, 3, "height:64..640", "width:64..640"]}
     inputs = onnx.load(path).graph.input
     return {one.name: [dim.dim_param or dim.dim_value for dim in one.type.tensor_type.shape.dim] for one in inputs}
 

@@ -16,7 +16,9 @@ class Case:
     runs: Sequence[Inputs]  # in the order of its parameters. It is exported on the first, and compiled once for all
     # By input and axis. A name that ends in "+1" is one more than the axis of that name.
     dynamic_axes: Mapping[str, Mapping[int, str]] = field(default_factory=dict)
+    shortest: int = 1
     longest: int = 4096
+    multiple: int = 1  # of every dynamic axis
 
 
 def dtype_of(form: str) -> str:
@@ -54,7 +56,9 @@ def export(case: Case, form: str, path: Path) -> None:
 
 def _dynamic_shapes(case: Case, example: Sequence[torch.Tensor]) -> torch.export.ShapesCollection | None:
     labels = {label.removesuffix("+1") for axes in case.dynamic_axes.values() for label in axes.values()}
-    dims = {label: torch.export.Dim(label, min=1, max=case.longest) for label in labels}
+    ends = {"min": case.shortest // case.multiple, "max": case.longest // case.multiple}
+    dims = {label: torch.export.Dim(label, **ends) for label in labels}
+    dims = {label: dim if case.multiple == 1 else case.multiple * dim for label, dim in dims.items()}
     dims.update({f"{label}+1": dim + 1 for label, dim in dims.items()})
     shapes = torch.export.ShapesCollection()
     for name, tensor in zip(case.runs[0], example, strict=True):

@@ -140,3 +140,9 @@ class Yolo(nn.Module):
 
 def yolo(_: int) -> Case:
     return Case(calibrated(Yolo(), 160), [{"images": photograph(256, 320)}])
+
+
+def yolo_dynamic(_: int) -> Case:
+    runs = [{"images": photograph(*sides)} for sides in ((256, 320), (64, 96), (640, 640))]
+    axes = {"images": {2: "height", 3: "width"}}
+    return Case(calibrated(Yolo(), 160), runs, axes, shortest=64, longest=640, multiple=32)
