@@ -72,6 +72,31 @@ def test_a_causal_mask_and_a_padding_mask_stay_apart():
     assert_computes(mod, [Q, K, V, PADDING], attention(mask=TRIANGLE & PADDING, scale=1))
 
 
+@pytest.mark.parametrize(
+    ("shift", "least", "keys"),
+    [
+        (0, 0, "causal=top_left,mask=bool,mask_axes=k"),
+        (0, 1, "causal=top_left,mask=bool,mask_axes=qk"),
+        (1, 0, "mask=bool"),
+    ],
+)
+def test_masks_made_from_positions(shift, least, keys):
+    def body(q, k, v, padding):
+        length = q.ty.shape[2]
+        positions = named(op.arange(0, length, 1, "int64"))
+        rows = named(op.reshape(positions + const(shift), (1, 1, length, 1)))
+        causal = op.less_equal(op.reshape(const(0) + positions, (1, 1, 1, length)), rows)
+        visible = op.logical_and(op.logical_and(op.greater_equal(rows, const(least)), causal), padding)
+        return eager(q, k, v, lambda s: op.where(visible, s, half(-np.inf)))
+
+    mod = model(body, *[((B, H, "s", D), "float16")] * 3, (("s",), "bool"))
+    assert f"scale=1.0,{keys}," in workloads(mod)[0]
+    padding, rows = np.arange(S) != 3, np.arange(S)[:, None] + shift
+    assert_computes(
+        mod, [Q, K, V, padding], attention(mask=(np.arange(S) <= rows) & (rows >= least) & padding, scale=1)
+    )
+
+
 def test_a_row_that_a_finite_fill_hides_whole_gets_the_mean_of_the_values():
     hidden = np.arange(S)[:, None] == np.array([2] * S)
     mod = model(lambda q, k, v, m: eager(q, k, v, lambda s: op.where(m, half(-1e4), s)), Q, K, V, hidden)

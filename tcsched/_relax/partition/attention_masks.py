@@ -92,6 +92,10 @@ def _bars(graph: Graph, choices: Sequence[Expr]) -> bool:
 
 
 def _changes_nothing(graph: Graph, mask: Mask) -> bool:
+    if mask.attends_where and (bound := graph.call(mask.tensor, "greater_equal")) is not None:
+        # transformers spells a mask that hides nothing as `query_position >= 0`.
+        first, least = _first_of_run(graph, bound.args[0]), graph.scalar(bound.args[1])
+        return isinstance(first, int) and least is not None and first >= least
     return graph.scalar(mask.tensor) == (0 if mask.fill is None else mask.attends_where)
 
 
@@ -141,12 +145,24 @@ def _compared_diagonal(graph: Graph, mask: Mask) -> Dim | None:
 def _first_index(graph: Graph, expr: Expr, shape: list[Dim]) -> Dim | None:
     """The first of the consecutive integers that `expr` holds, if it has this shape but for leading ones."""
     own = shape_of(expr)
-    if own is None or not same_shape(own, [1] * (len(own) - len(shape)) + shape) or "int" not in dtype_of(expr):
+    if own is None or not same_shape(own, [1] * (len(own) - len(shape)) + shape):
+        return None
+    return _first_of_run(graph, expr)
+
+
+def _first_of_run(graph: Graph, expr: Expr) -> Dim | None:
+    """The first value of a tensor of consecutive integers. Narrow ones could wrap."""
+    if dtype_of(expr) not in ("int32", "int64"):
         return None
     while (reshape := graph.call(expr, *RESHAPES)) is not None:
         expr = reshape.args[0]
     if (array := graph.constant(expr)) is not None:
         return int(array.flat[0]) if array.size and (np.diff(array.ravel()) == 1).all() else None
+    if (add := graph.call(expr, "add")) is not None:
+        for run, shift in (add.args, list(add.args)[::-1]):
+            by = graph.constant(shift)
+            if by is not None and by.size == 1 and (first := _first_of_run(graph, run)) is not None:
+                return simplified(first + int(by.flat[0]))
     arange = graph.call(expr, "arange")
     return simplified(arange.args[0]) if arange is not None and is_one(simplified(arange.args[2])) else None
 
