@@ -1,6 +1,7 @@
 """The tables and summary that the terminal, Markdown and the HTML page all show."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tcsched._bench.cells import NO_VALUE, Table, microseconds, shown
 from tcsched._bench.compare import Change
@@ -34,6 +35,7 @@ def results_table(results: AnyResults) -> Table:
         columns["library µs"] = lambda row: microseconds(row.vendor_seconds, row.vendor_spread)
         columns["no epilogue µs"] = lambda row: microseconds(row.vendor_product_seconds)
         columns["speed-up"] = lambda row: _speed_up([row])
+        columns["bare speed-up"] = lambda row: _bare_speed_up([row])
     columns["MB"] = lambda row: f"{row.memory_bytes / 1e6:,.1f}"
     if results.timing != MEASURED:
         columns["regs"] = lambda row: str(row.registers)
@@ -88,11 +90,21 @@ def summary(results: AnyResults) -> list[str]:
         if calls > 1:
             lines.append(f"All {calls:,} calls together: {microseconds(total)} µs, {results.timing}.")
     compared = [row for row in results.ops if row.vendor]
-    if len(compared) > 1:
-        lines.append(f"Against PyTorch, over the {len(compared)} workloads that it ran: {_speed_up(compared)}.")
+    if compared:
+        lines.append(
+            f"Against PyTorch, over the {len(compared)} of {len(results.ops)} workloads that it ran: "
+            f"{_speed_up(compared)} with fused epilogues, {_bare_speed_up(compared)} bare."
+        )
     notes = dict.fromkeys(row.vendor_note for row in results.ops if row.vendor_note)
     lines += [f"No library time where {note}." for note in notes]
     return lines + [f"{row.workload} {row.check}" for row in results.ops if not row.passed]
+
+
+def _bare_speed_up(rows: Sequence[Row]) -> str:
+    timed = [row for row in rows if row.product_seconds]
+    return _speed_up(
+        [replace(row, seconds=row.product_seconds, vendor_seconds=row.vendor_product_seconds) for row in timed]
+    )
 
 
 def _speed_up(rows: Sequence[Row]) -> str:

@@ -1,5 +1,7 @@
-"""The public schedule: a GEMM and the elementwise stages after it, as one kernel of the `wmma` template."""
+"""The public schedule: a GEMM and the elementwise stages after it, as a kernel of the `wmma` template."""
 
+import shlex
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,14 +9,20 @@ import tvm
 from tvm import te
 
 from tcsched._configs.complete import complete_config
-from tcsched._errors import IllegalConfig, Refused
-from tcsched._gpus import OLDEST_CAPABILITY, resolve_gpu
+from tcsched._errors import IllegalConfig, Refused, TcschedWarning
+from tcsched._gpus import OLDEST_CAPABILITY, Gpu, resolve_gpu
+from tcsched._log.read import Log, LogPath, open_log
+from tcsched._runtime.kernel import Config
+from tcsched._strategy.choice import USER_LOG, choose
 from tcsched._templates.gemm.problem import Problem, problem_of
 from tcsched._templates.registry import TOPI_TEMPLATE, template_named
 from tcsched._templates.wmma.host import host_function
+from tcsched._workloads.records import Workload
 
 
-def schedule_gemm(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None = None) -> Any:
+def schedule_gemm(
+    outs: Any, gpu: Any = None, config: Mapping[str, Any] | None = None, *, log: "LogPath | None" = None
+) -> Any:
     """An IRModule for `tvm.compile`, whose function "main" computes `outs` on tensor cores.
 
     `outs` is what a `tcsched.topi` operator gave, or the last of some elementwise stages after it. The function takes
@@ -22,7 +30,8 @@ def schedule_gemm(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None =
     To choose the order, pass all those tensors as a list, as to `te.create_prim_func`.
 
     `gpu` is a name, an arch or a target. It defaults to the current target. With neither, the kernel is one that
-    every supported GPU can run. `config` is a whole or partial config of the `wmma` template.
+    every supported GPU can run. `config` is a whole or partial config of the `wmma` template. Without one, the
+    config is the best in the tuning log `log`, or else the cost model's choice.
     """
     tensors = list(outs) if isinstance(outs, Sequence | tvm.ir.Array) else [outs]
     if not all(isinstance(tensor, te.Tensor) for tensor in tensors):
@@ -33,19 +42,40 @@ def schedule_gemm(outs: Any, gpu: Any = None, config: Mapping[str, Any] | None =
     problem = problem_of(outputs[0])
     target = tvm.target.Target.current() if gpu is None else gpu
     device = resolve_gpu(f"sm_{OLDEST_CAPABILITY}" if target is None else target)
-    complete = complete_config(problem.view.workload, device, _of_topi_template(config))
+    workload, partial = problem.view.workload, _of_topi_template(config)
+    own = None if log is None else open_log(log)
+    complete = complete_config(workload, device, partial) if len(partial) > 1 else _chosen(workload, device, own)
     return tvm.IRModule({"main": host_function(problem, device, complete, _parameters(problem, tensors))})
+
+
+def _chosen(workload: Workload, gpu: Gpu, log: Log | None) -> Config:
+    choice = choose(workload, gpu, log, template=TOPI_TEMPLATE.name)
+    if log is not None and choice.log != USER_LOG:
+        command = [
+            "tcsched",
+            "tune",
+            str(workload),
+            "--gpu",
+            gpu.name,
+            "--template",
+            TOPI_TEMPLATE.name,
+            "--log",
+            str(log.path),
+        ]
+        message = (
+            f"{log.path} has no {TOPI_TEMPLATE.name} config for this operator on {gpu}. Run: {shlex.join(command)}"
+        )
+        warnings.warn(message, TcschedWarning, stacklevel=3)
+    return choice.config
 
 
 def _of_topi_template(config: Mapping[str, Any] | None) -> dict[str, Any]:
     if not isinstance(config, Mapping | None):
         raise IllegalConfig(f"a config is a dict, such as {{'block_m': 128}}, not {config!r}.")
-    partial = {"template": TOPI_TEMPLATE.name, "split_k": 1, **(config or {})}
+    partial = {"template": TOPI_TEMPLATE.name, **(config or {})}
     if template_named(partial["template"]) is not TOPI_TEMPLATE:
         named = partial["template"]
         raise IllegalConfig(f"topi schedules use the {TOPI_TEMPLATE.name} template, not {named!r}. Use tcsched.build.")
-    if partial["split_k"] != 1:
-        raise IllegalConfig("split_k must be 1: a topi schedule has no workspace for split-K. Use tcsched.build.")
     return partial
 
 

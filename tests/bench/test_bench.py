@@ -99,7 +99,14 @@ def bench_on_the_mock_driver():
 def test_on_a_gpu_it_shows_device_wall_and_library_times():
     plain, table = call_on_mock_driver("a100", bench_on_the_mock_driver)
     assert (plain["timing"], plain["device"]) == ("estimated", None)
-    for expected in ("4.0 ±1.0%", "9.0 ±5.0%", "cuBLAS", "6.0 ±2.0%", "1.50×", "1.25×", "Measured on the NVIDIA A100"):
+    for expected in (
+        "4.0 ±1.0%",
+        "9.0 ±5.0%",
+        "cuBLAS",
+        "6.0 ±2.0%",
+        "1.50× with fused epilogues, 1.25× bare",
+        "Measured on the NVIDIA A100",
+    ):
         assert expected in table
     assert "est." not in table
     marks = [attrs["class"] for tag, attrs in Page(Path("measured.html").read_text()).tags if tag in ("circle", "rect")]

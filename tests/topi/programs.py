@@ -22,11 +22,11 @@ def run(library, inputs, shape, dtype):
     return output.numpy()
 
 
-def operator(name, options, spec, gpu):
+def operator(name, options, spec, gpu, config=None):
     """The output for the spec's sample of small integers."""
     inputs = sample_inputs(as_workload(spec), exact=True)
     out = getattr(topi, name)(*(te.placeholder(array.shape, array.dtype.name) for array in inputs), **options)
-    library = tvm.compile(getattr(topi, f"schedule_{name}")(out, gpu), AMPERE)
+    library = tvm.compile(getattr(topi, f"schedule_{name}")(out, gpu, config), AMPERE)
     return run(library, inputs, [int(size) for size in out.shape], str(out.dtype))
 
 

@@ -8,7 +8,7 @@ from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import call_on_mock_driver
 from tests.topi import programs
 
-# The function, its options, the spec that they should mean, and the GPU to schedule for.
+# The function, its options, the spec that they should mean, the GPU to schedule for, and perhaps a config.
 OPERATORS = [
     ("dense", {"activation": "relu"}, "dense:m=100,n=72,k=147,epilogue=bias+relu", None),
     ("dense", {"out_dtype": "float32"}, "dense:m=2048,n=1024,k=160,out=float32", "a100"),  # over 48 KiB shared
@@ -38,6 +38,14 @@ OPERATORS = [
         {"strides": 2, "padding": 1, "output_padding": 1, "groups": 2},
         "conv2d_transpose:n=1,h=5,w=4,ci=16,co=32,kernel=3,stride=2,pad=1,output_pad=1,groups=2",
         "a100",
+    ),
+    ("dense", {"activation": "gelu"}, "dense:m=30,n=70,k=600,epilogue=bias+gelu", "t4", {"split_k": 3}),
+    (
+        "conv2d_transpose",
+        {"strides": 2, "padding": 1},
+        "conv2d_transpose:n=2,h=3,w=4,ci=128,co=16,kernel=3,stride=2,pad=1,dtype=int8,epilogue=bias",
+        "a100",
+        {"split_k": 2},
     ),
 ]
 RANDOM = np.random.default_rng(0)

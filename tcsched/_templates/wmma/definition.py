@@ -29,6 +29,13 @@ def gathered_extras(tiling: Tiling) -> dict[str, Access]:
     }
 
 
+def flat_buffer(tiling: Tiling, access: Access) -> Buffer:
+    dtype, tensor = tiling.offset_dtype(access), access.tensor
+    extents = {key: var.astype(dtype) for key, var in tiling.extents.items()}
+    size = math.prod((bind(size, extents) for size in tensor.shape), start=tirx.const(1, dtype))
+    return nodes.buffer(f"{tensor.name}_flat", [size], tensor.dtype)
+
+
 def _opaque(conditions: list[PrimExpr]) -> PrimExpr:
     """Their conjunction, from which TVM can deduce nothing. It guards every read of a stage that lives in registers.
 
@@ -41,19 +48,13 @@ def _opaque(conditions: list[PrimExpr]) -> PrimExpr:
 class Definition:
     def __init__(self, tiling: Tiling) -> None:
         self.tiling = tiling
-        self.tensors = {name: self._flat(access) for name, access in tiling.accesses.items()}
+        self.tensors = {name: flat_buffer(tiling, access) for name, access in tiling.accesses.items()}
         self._stages: list[PrimExpr] = []
         self._allocated: list[PrimExpr] = []
         self._output_axes = {"block": tiling.blocks, "i": tiling.rows.block, "j": tiling.columns.block}
         self._scatter(self._gemm(*map(self._operand, "ab", tiling.sides)))
         params = [*tiling.extents.values(), *self.tensors.values()]
         self.function = nodes.schedulable(params, tirx.SeqStmt(self._stages), allocated=self._allocated)
-
-    def _flat(self, access: Access) -> Buffer:
-        dtype, tensor = self.tiling.offset_dtype(access), access.tensor
-        extents = {key: var.astype(dtype) for key, var in self.tiling.extents.items()}
-        size = math.prod((bind(size, extents) for size in tensor.shape), start=tirx.const(1, dtype))
-        return nodes.buffer(f"{tensor.name}_flat", [size], tensor.dtype)
 
     def _elementwise(
         self, name: str, axes: dict[str, PrimExpr], scope: str, source: Buffer, value: Callable[..., PrimExpr]

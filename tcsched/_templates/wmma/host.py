@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from tvm import tirx
 
 from tcsched._gpus import Gpu
-from tcsched._runtime.kernel import Config
+from tcsched._runtime.kernel import WORKSPACE, Config
 from tcsched._templates.gemm.problem import Problem
 from tcsched._templates.wmma import nodes
 from tcsched._templates.wmma.codegen import lowered
+from tcsched._templates.wmma.definition import flat_buffer
+from tcsched._templates.wmma.reduction import reduction
 from tcsched._templates.wmma.tiling import Tiling
 from tcsched._tvm.aliases import Buffer, PrimExpr, PrimFunc, Stmt, Tensor
 from tcsched._tvm.statements import addresses_of, require
@@ -30,7 +32,8 @@ def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequen
 
     extents: dict[str, PrimExpr] = {}
     checks = []
-    for name, access in tiling.accesses.items():
+    accesses = {access.tensor.name: access for access in (problem.view.a, problem.view.b, *problem.extras, problem.out)}
+    for name, access in accesses.items():
         for size, actual in zip(access.tensor.shape, buffers[name].shape, strict=True):
             if isinstance(size, Symbolic) and size.scale == 1 and len(size.names) == 1:
                 extent = extents.setdefault(size.names[0], actual.astype("int64"))
@@ -42,9 +45,17 @@ def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequen
     checks += _address_checks(buffers)
 
     bindings = [tirx.Bind(var, extents[key].astype("int32")) for key, var in tiling.extents.items()]
-    flat_buffers = zip(tiling.accesses, kernel.params[len(bindings) :], strict=True)
-    views = [tirx.DeclBuffer(flat, data=buffers[name].data) for name, flat in flat_buffers]
-    body = tirx.SeqStmt([*checks, *bindings, *views, kernel.body])
+    flat = dict(zip(tiling.accesses, kernel.params[len(bindings) :], strict=True))
+    launches = [kernel.body]
+    if (workspace := flat.pop(WORKSPACE, None)) is not None:  # TVM takes it from the device's workspace pool
+        flat |= {name: flat_buffer(tiling, access) for name, access in accesses.items() if name not in flat}
+        launches = [
+            tirx.AllocBuffer(workspace),
+            *launches,
+            reduction(problem, tiling, workspace, flat, config["split_k"]),
+        ]
+    views = [tirx.DeclBuffer(buffer, data=buffers[name].data) for name, buffer in flat.items()]
+    body = tirx.SeqStmt([*checks, *bindings, *views, *launches])
     return tirx.PrimFunc(list(by_op.values()), body, attrs=kernel.attrs)
 
 
