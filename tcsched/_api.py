@@ -8,6 +8,7 @@ from tcsched._build import build_kernel
 from tcsched._configs.complete import complete_config
 from tcsched._configs.space import legal_configs
 from tcsched._gpus import resolve_gpu
+from tcsched._log.audit import gpu_for_log
 from tcsched._runtime.kernel import Config, Kernel
 from tcsched._strategy.choice import choose
 from tcsched._workloads.spec import as_workload
@@ -24,7 +25,7 @@ def build(
     A `config` may be partial, and is completed from the template's defaults. Without one, the config comes from `log`,
     the shipped logs or the cost model, and `kernel.origin` says which.
     """
-    workload, target = as_workload(spec), resolve_gpu(gpu)
+    workload, target = as_workload(spec), gpu_for_log(gpu, log)
     if config is not None:
         return build_kernel(
             workload, target, complete_config(workload, target, config), "given" if config else "default"

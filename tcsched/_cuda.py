@@ -1,7 +1,7 @@
 """The CUDA driver, through cuda-bindings: whether there is a usable GPU, which one it is, and checked calls."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tcsched._errors import Failed, Refused
@@ -29,6 +29,8 @@ class LocalDevice:
     shared_bytes_per_block: int  # with the opt-in
     l2_bytes: int
     driver_version: int  # 13000 for CUDA 13.0
+    # The fields of a Gpu that the driver can fill, for one that the hardware table lacks.
+    attributes: dict[str, float] = field(default_factory=dict, compare=False)
 
     @property
     def is_mock(self) -> bool:
@@ -82,10 +84,19 @@ def local_device(ordinal: int = 0) -> LocalDevice:
         raise NoGpu(f"there is no GPU {ordinal}: the driver sees {device_count()}.")
     handle = checked(cuda.cuDeviceGet(ordinal), doing)
 
-    def attribute(name: str) -> int:
-        key = getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return checked(cuda.cuDeviceGetAttribute(key, handle), doing)
+    def attribute(name: str, *, optional: bool = False) -> int:
+        result = cuda.cuDeviceGetAttribute(getattr(cuda.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
+        return 0 if optional and result[0] else checked(result, doing)
 
+    memory_khz, bus_bits = (attribute(name, optional=True) for name in ("MEMORY_CLOCK_RATE", "GLOBAL_MEMORY_BUS_WIDTH"))
+    attributes = {
+        "dram_gb_per_s": 2 * memory_khz * bus_bits / 8 / 1e6,  # two transfers in each cycle
+        "l2_bytes": attribute("L2_CACHE_SIZE"),
+        "shared_bytes_per_sm": attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        "threads_per_sm": attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        "blocks_per_sm": attribute("MAX_BLOCKS_PER_MULTIPROCESSOR", optional=True),
+        "boost_mhz": attribute("CLOCK_RATE", optional=True) // 1000,
+    }
     return LocalDevice(
         ordinal=ordinal,
         name=checked(cuda.cuDeviceGetName(256, handle), doing).split(b"\0")[0].decode(errors="replace").strip(),
@@ -94,4 +105,5 @@ def local_device(ordinal: int = 0) -> LocalDevice:
         shared_bytes_per_block=attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         l2_bytes=attribute("L2_CACHE_SIZE"),
         driver_version=checked(cuda.cuDriverGetVersion(), doing),
+        attributes={name: value for name, value in attributes.items() if value},
     )

@@ -83,10 +83,10 @@ def _extras() -> Iterator[Finding]:
 def _gpu() -> Finding:
     try:
         from tcsched._cuda import local_device
-        from tcsched._gpus import describe_device
+        from tcsched._gpus import describe_local
 
         device = local_device()
-        gpu = describe_device(device.name, device.capability, device.sms)
+        gpu = describe_local(device)
     except ImportError as error:
         return Finding("GPU", FAULT, str(error), _CUDA_REMEDY)
     except TcschedError as error:

@@ -9,7 +9,8 @@ from typing import Any
 
 from tcsched._configs.space_files import SpacePaths, spaces_to_search
 from tcsched._errors import Refused, TcschedWarning
-from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._gpus import Gpu
+from tcsched._log.audit import gpu_for_log
 from tcsched._log.read import LogPath
 from tcsched._targets import is_model, workloads_of
 from tcsched._templates.base import Template
@@ -54,7 +55,7 @@ def tune(
         raise Refused(f"log is the path of the file to append to, not {log!r}.")
     if (rpc is None) != (key is None):
         raise Refused("--rpc and --key go together: the tracker's host:port, and the key that its servers have.")
-    device = resolve_gpu(gpu)
+    device = gpu_for_log(gpu, log)
     spaces = spaces_to_search(space, template)
     groups = grouped_workloads(targets, device, shapes, cast, template)
     if rpc is not None and key is not None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tcsched._bench.results import AnyResults, ModelResults
 from tcsched._errors import Refused
+from tcsched._gpus import table_name
 
 # Two runs differ by more than their own spreads show, since clocks and temperature change between them.
 LEAST_NOISE = 0.03
@@ -43,7 +44,7 @@ def require_comparable(old: AnyResults, new: AnyResults, workloads: Iterable[str
 
 
 def _source(results: AnyResults) -> str:
-    return f"{results.timing} for {results.gpu}" + (f" on the {results.device}" if results.device else "")
+    return f"{results.timing} for {table_name(results.gpu)}" + (f" on the {results.device}" if results.device else "")
 
 
 class _Time(NamedTuple):

@@ -51,6 +51,19 @@ def as_html(results: AnyResults, changes: Sequence[Change]) -> str:
     add(body, "p", note, None if results.timing == MEASURED else "warning")
     for line in lines:
         add(body, "p", line)
+    if any(row.peak_tflops for row in results.ops):
+        _add_roofline(body, results)
+    add(body, "h2", "Workloads" if isinstance(results, Results) else "Launches")
+    _add_table(body, results_table(results), "row")
+    if changes:
+        add(body, "h2", "Against the earlier results")
+        _add_table(body, changes_table(results, changes), "change")
+    versions = (f"{name} {version}" for name, version in results.versions.items())
+    add(body, "p", ", ".join([results.date, *versions]), "faint")
+    return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html") + "\n"
+
+
+def _add_roofline(body: Element, results: AnyResults) -> None:
     add(body, "h2", "Roofline")
     add_plot(add(body, "div", kind="scroll"), results)
     has_vendor = isinstance(results, Results) and any(row.vendor for row in results.ops)
@@ -62,14 +75,6 @@ def as_html(results: AnyResults, changes: Sequence[Change]) -> str:
         f"{legend} Circles are tcsched's kernels, numbered as below; hover over one for its workload.{squares}",
         "faint",
     )
-    add(body, "h2", "Workloads" if isinstance(results, Results) else "Launches")
-    _add_table(body, results_table(results), "row")
-    if changes:
-        add(body, "h2", "Against the earlier results")
-        _add_table(body, changes_table(results, changes), "change")
-    versions = (f"{name} {version}" for name, version in results.versions.items())
-    add(body, "p", ", ".join([results.date, *versions]), "faint")
-    return "<!DOCTYPE html>\n" + tostring(page, encoding="unicode", method="html") + "\n"
 
 
 def _add_table(parent: Element, table: Table, id_prefix: str) -> None:

@@ -38,9 +38,9 @@ class Row:
     tflops: float | None = None
     roofline_share: float | None = None
     accumulate: str  # the accumulator's dtype, which sets the peak
-    peak_tflops: float
+    peak_tflops: float | None = None  # None, like the share and the bound, if the GPU has no published peaks
     flops_per_byte: float
-    bound: str  # "compute" or "memory"
+    bound: str | None = None  # "compute" or "memory"
     memory_bytes: int  # the tensors and the workspace
     registers: int
     shared_bytes: int

@@ -10,7 +10,7 @@ from tcsched._bench.roofline import roofline_of, tensor_bytes
 from tcsched._configs.rank import estimate_seconds
 from tcsched._cuda import LocalDevice
 from tcsched._errors import Failed
-from tcsched._gpus import Gpu, describe_device
+from tcsched._gpus import Gpu, describe_local
 from tcsched._inspect.facts import facts_of
 from tcsched._inspect.kernels import chosen_kernels, device_for
 from tcsched._runtime.check import check_kernel, large_inputs
@@ -37,7 +37,7 @@ class Benchmark:
             found = f"the {found.name} gives no times."
         device = None if isinstance(found, str) else found
         # The roofline is that of the GPU that gives the times.
-        self._hardware = describe_device(device.name, device.capability, device.sms) if device else gpu
+        self._hardware = describe_local(device) if device else gpu
         self.header = Results(
             timing=MEASURED if device else ESTIMATED,
             gpu=gpu.name,
@@ -65,8 +65,6 @@ class Benchmark:
                     times["product_seconds"] = self._bare_seconds(kernel, times["seconds"])
             else:
                 times = {"seconds": estimate_seconds(workload, kernel.gpu, kernel.config)}
-            times["tflops"] = roofline.flops / times["seconds"] / 1e12
-            times["roofline_share"] = roofline.seconds / times["seconds"]
         return Row(
             workload=str(workload),
             count=self._counts[workload],
@@ -77,9 +75,6 @@ class Benchmark:
             sampled=check.sampled,
             check=str(check),
             accumulate=workload.accumulate,
-            peak_tflops=roofline.peak_flops_per_s / 1e12,
-            flops_per_byte=roofline.flops / roofline.moved_bytes,
-            bound=roofline.bound,
             memory_bytes=tensor_bytes(workload) + kernel.workspace_bytes,
             registers=facts.registers,
             shared_bytes=facts.shared_bytes,
@@ -87,6 +82,7 @@ class Benchmark:
             occupancy=facts.occupancy,
             padding_waste=facts.padding_waste,
             **times,
+            **roofline.fields(self._hardware, times.get("seconds")),
         )
 
     def _bare_seconds(self, kernel: Kernel, fused_seconds: float) -> float | None:

@@ -29,7 +29,7 @@ def results_table(results: AnyResults) -> Table:
         columns["est. µs"] = lambda row: microseconds(row.seconds)
     columns[f"{mark}TFLOP/s"] = lambda row: shown(row.tflops, ",.1f")
     columns[f"{mark}roofline"] = lambda row: shown(row.roofline_share, ".0%")
-    columns["bound"] = lambda row: row.bound
+    columns["bound"] = lambda row: row.bound or NO_VALUE
     if any(row.vendor for row in results.ops):
         columns["library"] = lambda row: row.vendor or NO_VALUE
         columns["library µs"] = lambda row: microseconds(row.vendor_seconds, row.vendor_spread)

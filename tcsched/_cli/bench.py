@@ -111,10 +111,10 @@ def _of_workloads(
 ) -> "AnyResults":
     from tcsched._bench.compare import require_comparable
     from tcsched._bench.run import Benchmark
-    from tcsched._gpus import resolve_gpu
+    from tcsched._log.audit import gpu_for_log
     from tcsched._targets import workloads_of
 
-    target = resolve_gpu(gpu)
+    target = gpu_for_log(gpu, log)
     counted = workloads_of(targets, target, shapes, cast)
     benchmark = Benchmark(counted, target, log)
     if old:

@@ -31,11 +31,11 @@ def command(
     TARGET is a spec, a suite's name, a file of workloads or a model. A model's operator that does not reach the tensor
     cores is listed with the reason.
     """
-    from tcsched._gpus import resolve_gpu
     from tcsched._inspect.explain import explain
+    from tcsched._log.audit import gpu_for_log
     from tcsched._targets import workloads_of
 
-    target = resolve_gpu(gpu)
+    target = gpu_for_log(gpu, log)
     counted = workloads_of(targets, target, shapes, cast, keep_declined=True)
     report = explain(counted, target, log, source=source)
     if as_json:

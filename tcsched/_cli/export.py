@@ -43,10 +43,10 @@ def command(
     packed function for TVM. They need only the CUDA driver.
     """
     from tcsched._export.write import export
-    from tcsched._gpus import resolve_gpu
+    from tcsched._log.audit import gpu_for_log
     from tcsched._targets import workloads_of
 
-    target = resolve_gpu(gpu)
+    target = gpu_for_log(gpu, log)
     workloads = [workload for workload, _ in workloads_of(targets, target, shapes, cast)]
     report = export(workloads, target, log, output, name)
     if as_json:

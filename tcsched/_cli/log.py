@@ -139,7 +139,7 @@ def _best_row(series: "Series", log: "Log") -> dict[str, Any]:
 
     choice = best_in_log(series.workload, series.gpu, log)
     chosen = {key: getattr(choice, key, None) for key in ("config", "origin", "seconds", "reason")}
-    return {"workload": str(series.workload), "gpu": series.gpu.name, "records": len(series.records), **chosen}
+    return {"workload": str(series.workload), "gpu": series.records[-1].gpu, "records": len(series.records), **chosen}
 
 
 def _described(config: dict[str, Any]) -> str:

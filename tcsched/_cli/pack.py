@@ -47,14 +47,14 @@ def command(
     only Python 3.10, NumPy and cuda-bindings.
     """
     from tcsched._configs.space_files import spaces_to_search
-    from tcsched._gpus import resolve_gpu
+    from tcsched._log.audit import gpu_for_log
     from tcsched._log.read import open_log
     from tcsched._tune import grouped_workloads
     from tcsched._tuning.pack.write import write_pack
     from tcsched._tuning.progress import counted
     from tcsched._workloads.suites import SUITES
 
-    device = resolve_gpu(gpu)
+    device = gpu_for_log(gpu, log)
     spaces, known = spaces_to_search(space, template), open_log(log) if log else None
     groups = grouped_workloads(list(targets or SUITES), device, shapes, cast, template)
     workloads = [pair for group in groups for pair in group]

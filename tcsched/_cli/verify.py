@@ -34,11 +34,11 @@ def command(
     integers, which must match exactly, and on random values. A large one is sampled, and the result says so.
     """
     from tcsched._configs.complete import describe
-    from tcsched._gpus import resolve_gpu
     from tcsched._inspect.verify import verify
+    from tcsched._log.audit import gpu_for_log
     from tcsched._targets import workloads_of
 
-    target = resolve_gpu(gpu)
+    target = gpu_for_log(gpu, log)
     workloads = [workload for workload, _ in workloads_of(targets, target, shapes, cast)]
     report = verify(workloads, target, log, device, common.tracker("Checking"))
     if as_json:

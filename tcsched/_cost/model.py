@@ -28,14 +28,10 @@ class CostModel:
     per_gpu: Mapping[str, GpuParameters] = field(default_factory=dict)  # by the GPU's name
 
     def gpu_parameters(self, gpu: Gpu) -> GpuParameters:
-        """A bare arch, or a variant of a card, borrows from the table's GPU with the same chip."""
-        same_chip = (
-            known.name
-            for known in GPUS.values()
-            if (known.capability, known.l2_bytes) == (gpu.capability, gpu.l2_bytes)
-        )
-        name = gpu.name if gpu.name in self.per_gpu or gpu.name in GPUS else next(same_chip, "")
-        return self.per_gpu.get(name, GpuParameters())
+        """A bare arch, or a variant of a card, borrows from a fitted GPU with the same chip."""
+        same_chip = (name for name in self.per_gpu if name in GPUS and _chip(GPUS[name]) == _chip(gpu))
+        first = min(same_chip, key=list(GPUS).index, default="")
+        return self.per_gpu.get(gpu.name) or self.per_gpu.get(first, GpuParameters())
 
     def simulate(self, kernels: Kernels, gpu: Gpu) -> Simulation:
         return simulate(kernels, gpu, self.parameters, self.gpu_parameters(gpu))
@@ -58,6 +54,11 @@ class CostModel:
             raise Refused(f"the cost model has format {document['format']!r}, and this tcsched reads {MODEL_FORMAT}.")
         per_gpu = {name: GpuParameters(**values) for name, values in document["per_gpu"].items()}
         return cls(Parameters(**document["parameters"]), per_gpu)
+
+
+def _chip(gpu: Gpu) -> tuple[int, int]:
+    """An arch with 2,048 threads an SM has one chip. The others have several, which their L2 tells apart."""
+    return (gpu.capability // 10, 0) if gpu.threads_per_sm == 2048 else (gpu.capability, gpu.l2_bytes)
 
 
 def _each_perturbed(constants: _Constants) -> list[_Constants]:

@@ -12,7 +12,7 @@ from tcsched._cost.traffic import traffic_of
 from tcsched._gpus import Gpu
 
 # float16 multiply-accumulates of an SM in a cycle, where it is not 512. With the peak, they give the clock.
-_MACS_PER_CYCLE = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096, 110: 4096}
+_MACS_PER_CYCLE = {80: 1024, 87: 1024, 90: 2048, 100: 4096, 103: 4096, 107: 4096, 110: 4096}
 _PARTIAL_SUMS_IN_FLIGHT = 4
 
 
@@ -28,6 +28,8 @@ class Simulation:
 
 
 def clock_of(gpu: Gpu) -> float:
+    if gpu.boost_mhz:
+        return gpu.boost_mhz * 1e6
     return gpu.peak_macs_per_s("float16") / gpu.sms / _MACS_PER_CYCLE.get(gpu.capability, 512)
 
 

@@ -15,7 +15,7 @@ from tcsched._cuda import local_device
 from tcsched._dynamo.graph import DynamoGraph
 from tcsched._errors import Refused, TcschedError, unknown
 from tcsched._frontend.load import cast_named
-from tcsched._gpus import describe_device
+from tcsched._gpus import describe_local
 from tcsched._log.read import open_log
 from tcsched._model.compile import compile
 from tcsched._model.serve.arguments import read_inputs
@@ -153,7 +153,7 @@ def _gpu_of(device: str) -> Any:
     if (ordinal := ordinal_of(device)) is None:
         return _EMULATED_GPU
     found = local_device(ordinal)
-    return describe_device(found.name, found.capability, found.sms)
+    return describe_local(found)
 
 
 def _fallback_reasons(report: Mapping[str, Any]) -> list[str]:

@@ -1,14 +1,17 @@
 """Looking through a whole log: its workloads, and the records that can no longer be used."""
 
 import contextlib
+import os
+import re
 from collections import defaultdict
 from dataclasses import replace
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from tcsched._errors import Refused
-from tcsched._gpus import GPUS, Gpu, resolve_gpu
+from tcsched._gpus import GPUS, Gpu, describe_device, resolve_gpu
 from tcsched._log.evidence import Entry, checked_config, same_arch
-from tcsched._log.read import BadLine, Log, workload_of
+from tcsched._log.read import BadLine, Log, LogPath, open_log, workload_of
 from tcsched._log.record import Record
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
@@ -24,18 +27,33 @@ class Series(NamedTuple):
 
 def gpu_of(record: Record) -> Gpu:
     """A GPU that the table lacks keeps its name, and takes the limits of its arch."""
-    if record.gpu in GPUS and same_arch(GPUS[record.gpu].arch, record.arch):
-        return GPUS[record.gpu]
+    if record.gpu_name in GPUS and same_arch(GPUS[record.gpu_name].arch, record.arch):
+        return GPUS[record.gpu_name]
     if not record.arch.startswith("sm"):
         raise Refused(f"its arch is {record.arch!r}, not one such as sm_80.")
-    return replace(resolve_gpu(record.arch), name=record.gpu)
+    typical = resolve_gpu(record.arch)
+    if counted := re.fullmatch(r"(.+)-([1-9]\d{0,3})sm", record.gpu):
+        typical = describe_device(counted[1], typical.capability, int(counted[2]))
+    return replace(typical, name=record.gpu)
+
+
+def gpu_for_log(gpu: Any, log: "LogPath | None") -> Gpu:
+    """`resolve_gpu`, which also knows the names that only the log's records give an arch."""
+    try:
+        return resolve_gpu(gpu)
+    except Refused:
+        is_name = isinstance(gpu, str) and isinstance(log, str | os.PathLike) and Path(log).expanduser().is_file()
+        for record in open_log(log).records if is_name and log else ():
+            if record.gpu == gpu.strip().lower():
+                return gpu_of(record)
+        raise
 
 
 def series_of(log: Log) -> list[Series]:
     """Records whose workload or arch this tcsched does not know are left out; `problems_of` names them."""
     groups = defaultdict(list)
     for record in log.records:
-        groups[workload_of(record), record.gpu, record.arch].append(record)
+        groups[workload_of(record), record.gpu_name, record.arch].append(record)
     series = []
     for (workload, *_), records in groups.items():
         with contextlib.suppress(Refused):

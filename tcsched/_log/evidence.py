@@ -87,7 +87,7 @@ def measurements(entries: Iterable[Entry], gpu: Gpu, own: Log | None) -> Iterato
     groups: defaultdict[tuple[bool, bool, float, str], list[Entry]] = defaultdict(list)
     for entry in entries:
         if entry.record.origin == MEASURED:
-            name = entry.record.gpu
+            name = entry.record.gpu_name
             unlikeness = abs(GPUS[name].sms - gpu.sms) if name in GPUS else math.inf
             groups[name != gpu.name, entry.log is not own, unlikeness, name].append(entry)
     for group in sorted(groups):

@@ -8,6 +8,7 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
 from tcsched._errors import Refused
+from tcsched._gpus import table_name
 
 LOG_FORMAT = 1
 
@@ -50,6 +51,11 @@ class Record(NamedTuple):
     date: str | None = None
     versions: dict[str, str] | None = None
     line: int = 0  # where it was read; this is not written
+
+    @property
+    def gpu_name(self) -> str:
+        """What its GPU is called today."""
+        return table_name(self.gpu)
 
     @property
     def trust(self) -> tuple[int, int, str, int]:

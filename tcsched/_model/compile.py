@@ -15,7 +15,8 @@ from tcsched._errors import Failed, Refused, TcschedError
 from tcsched._files import atomic_write
 from tcsched._frontend.load import cast_named, load_model
 from tcsched._frontend.signature import CONVERSION_ERRORS, cause
-from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._gpus import Gpu
+from tcsched._log.audit import gpu_for_log
 from tcsched._model.check import compare, sample_inputs, tolerance_for
 from tcsched._model.hosts import host_target, linker_for, resolve_host
 from tcsched._model.manifest import Manifest, read_manifest, seal
@@ -81,7 +82,7 @@ def compile(
     `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result
     with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
     """
-    gpu, machine, path = resolve_gpu(gpu), resolve_host(host), Path(output)
+    gpu, machine, path = gpu_for_log(gpu, log), resolve_host(host), Path(output)
     linker, checks = linker_for(machine, path), check is not False and check is not None
     if checks:
         if machine != resolve_host(None):

@@ -7,6 +7,7 @@ import tvm_ffi
 
 from tcsched._errors import Refused, TcschedError
 from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._log.audit import gpu_for_log
 from tcsched._log.read import LogPath, open_log
 from tcsched._model.interface import describe_model, input_axes, with_manifest
 from tcsched._model.inventory import Inventory
@@ -27,7 +28,7 @@ def pipeline(log: "LogPath | None" = None, gpu: Any = None) -> Pass:
         if target is None:
             raise Refused("the tcsched pipeline needs a CUDA target: tvm.compile(mod, target, relax_pipeline=...).")
         of_target = resolve_gpu(target)
-        named = of_target if gpu is None else resolve_gpu(gpu)
+        named = of_target if gpu is None else gpu_for_log(gpu, log)
         if named.arch != of_target.arch:
             raise Refused(f"gpu={named} is {named.arch}, but the target is {of_target.arch}.")
         return lower_model(mod, named, target, log)[0]

@@ -12,7 +12,7 @@ import numpy as np
 
 from tcsched._api import build
 from tcsched._errors import Refused, unknown
-from tcsched._gpus import GPUS, Gpu, describe_device
+from tcsched._gpus import GPUS, Gpu, describe_local
 from tcsched._operators.shapes import Order
 from tcsched._runtime.call import DEVICES, call_kernel
 from tcsched._runtime.gpu import Device, open_device
@@ -123,7 +123,7 @@ def dtype_name(dtype: Any) -> str:
 
 
 def _gpu_of(device: Device | None) -> Gpu:
-    return describe_device(device.info.name, device.info.capability, device.info.sms) if device else _EMULATED_GPU
+    return describe_local(device.info) if device else _EMULATED_GPU
 
 
 def _load(device: Device, kernel: Kernel) -> LoadedKernel:

@@ -114,13 +114,13 @@ class _Lookup:
 
     def _from_measurement(self, entry: Entry) -> Choice:
         record = entry.record
-        if record.gpu == self.gpu.name:
-            return self._from_record(entry, MEASURED, f"the fastest measured on {self.gpu}", record.seconds)
+        if record.gpu_name == self.gpu.name:
+            return self._from_record(entry, MEASURED, f"the fastest measured on {record.gpu}", record.seconds)
         return self._from_record(entry, MEASURED, f"the fastest measured on {record.gpu}, another {record.arch}", None)
 
     def _from_own_estimates(self) -> Choice | None:
         entries = [entry for entry in self.entries if entry.log is self.own]
-        return self._from_estimates([entry for entry in entries if entry.record.gpu == self.gpu.name] or entries)
+        return self._from_estimates([entry for entry in entries if entry.record.gpu_name == self.gpu.name] or entries)
 
     def _from_estimates(self, entries: list[Entry]) -> Choice | None:
         """A logged estimate may be an older cost model's, so the current one ranks the logged configs again."""
@@ -154,7 +154,7 @@ class _Lookup:
         shipped = [
             entry
             for entry in self.entries
-            if entry.record.gpu == self.gpu.name
+            if entry.record.gpu_name == self.gpu.name
             and entry.config["template"] in names
             and not entry.is_of_older_template
         ]

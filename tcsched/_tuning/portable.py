@@ -5,7 +5,7 @@ from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
 # All that checking and timing a kernel imports, besides the package's top-level modules.
-_FOLDERS = ("_configs", "_cost", "_log", "_runtime", "_templates", "_tuning", "_workloads")
+_FOLDERS = ("_configs", "_cost", "_gpus", "_log", "_runtime", "_templates", "_tuning", "_workloads")
 
 
 def add_code(archive: zipfile.ZipFile) -> None:

@@ -40,7 +40,7 @@ def history_of(gpu: Gpu, log: Log) -> list[Observation]:
     """The latest measurements and failures on this GPU, of any workload."""
     records = [record for one in (*shipped_logs(), log) for record in one.records]
     history = []
-    for record in [one for one in records if one.origin == MEASURED and one.gpu == gpu.name][-_MOST_HISTORY:]:
+    for record in [one for one in records if one.origin == MEASURED and one.gpu_name == gpu.name][-_MOST_HISTORY:]:
         workload = workload_of(record)
         if workload is not None and not isinstance(config := checked_config(record, workload, gpu), str):
             history.append(Observation(workload, config, record.seconds))
@@ -75,7 +75,7 @@ class Task:
         passed = [
             entry
             for entry in evidence.usable
-            if counts(entry) and entry.record.gpu == gpu.name and (entry.record.origin == MEASURED or not timed)
+            if counts(entry) and entry.record.gpu_name == gpu.name and (entry.record.origin == MEASURED or not timed)
         ]
         failed = [entry for entry in evidence.failures.values() if counts(entry)]
         for record in conclusive([entry.record for entry in (*passed, *failed)]):

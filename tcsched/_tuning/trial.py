@@ -43,10 +43,11 @@ class DeviceFacts(NamedTuple):
     sms: int
     driver_version: int
     is_mock: bool
+    attributes: dict[str, float] | None = None
 
     @property
     def gpu(self) -> Gpu:
-        return describe_device(self.name, self.capability, self.sms)
+        return describe_device(self.name, self.capability, self.sms, self.attributes)
 
     @property
     def versions(self) -> dict[str, str]:
@@ -56,7 +57,9 @@ class DeviceFacts(NamedTuple):
 def device_facts() -> DeviceFacts:
     """Raises NoGpu."""
     device = local_device()
-    return DeviceFacts(device.name, device.capability, device.sms, device.driver_version, device.is_mock)
+    return DeviceFacts(
+        device.name, device.capability, device.sms, device.driver_version, device.is_mock, device.attributes
+    )
 
 
 def open_gpu() -> None:

@@ -10,7 +10,8 @@ from tvm import te
 
 from tcsched._configs.complete import complete_config
 from tcsched._errors import IllegalConfig, Refused, TcschedWarning
-from tcsched._gpus import OLDEST_CAPABILITY, Gpu, resolve_gpu
+from tcsched._gpus import OLDEST_CAPABILITY, Gpu
+from tcsched._log.audit import gpu_for_log
 from tcsched._log.read import Log, LogPath, open_log
 from tcsched._runtime.kernel import Config
 from tcsched._strategy.choice import USER_LOG, choose
@@ -41,7 +42,7 @@ def schedule_gemm(
         raise Refused(f"a schedule takes one output, and was given {len(outputs)}.")
     problem = problem_of(outputs[0])
     target = tvm.target.Target.current() if gpu is None else gpu
-    device = resolve_gpu(f"sm_{OLDEST_CAPABILITY}" if target is None else target)
+    device = gpu_for_log(f"sm_{OLDEST_CAPABILITY}" if target is None else target, log)
     workload, partial = problem.view.workload, _of_topi_template(config)
     own = None if log is None else open_log(log)
     complete = complete_config(workload, device, partial) if len(partial) > 1 else _chosen(workload, device, own)

@@ -8,6 +8,7 @@ import tcsched
 from tcsched import topi
 from tcsched._cli.main import main
 from tcsched._configs.rank import rank
+from tcsched._errors import TcschedWarning
 from tcsched._gpus import GPUS
 from tcsched._log.read import read_log
 from tcsched._workloads.spec import as_workload
@@ -33,9 +34,9 @@ def test_with_no_config_it_takes_the_best_estimate():
 
 def test_it_applies_a_log_that_also_holds_other_templates(tmp_path):
     log, space = tmp_path / "log.jsonl", tmp_path / "space.toml"
-    space.write_text('template = "wmma"\n[space]\nblock_m = [64]\nblock_n = [64]\nwarps_m = [1]\nwarps_n = [1]\n')
+    space.write_text('template = "wmma"\n[space]\nblock_m = [64]\nblock_n = [64]\n')
     assert tcsched.tune(SPEC, "a100", log, trials=1)["workloads"][0]["config"]["template"] == "mma"
-    with pytest.warns(tcsched.TcschedWarning, match=f"tcsched tune {SPEC} --gpu a100 --template wmma --log"):
+    with pytest.warns(TcschedWarning, match=f"tcsched tune {SPEC} --gpu a100 --template wmma --log"):
         assert same(scheduled(log=log), scheduled())
     tuned = tcsched.tune(SPEC, "a100", log, trials=1, space=space, template="wmma")["workloads"][0]["config"]
     assert same(scheduled(log=log), scheduled(config=tuned))
@@ -46,7 +47,7 @@ def test_it_applies_a_log_that_also_holds_other_templates(tmp_path):
 
 def test_a_template_leaves_out_what_it_cannot_serve(tmp_path, capsys):
     log, attention = tmp_path / "log.jsonl", "attention:b=1,heads=1,seq_q=8,seq_kv=8,head_dim=8"
-    with pytest.warns(tcsched.TcschedWarning, match="wmma cannot serve, such as attention"):
+    with pytest.warns(TcschedWarning, match="wmma cannot serve, such as attention"):
         tcsched.tune([attention, SPEC], "a100", log, trials=1, template="wmma")
     assert [(record.workload, record.config["template"]) for record in read_log(log).records] == [(SPEC, "wmma")]
     for template, message in (("wgmma", "cannot serve dense"), ("wmmma", "Did you mean")):

@@ -63,8 +63,8 @@ def test_a_mock_driver_never_gives_a_measured_record(log):
 
 def test_times_are_logged_under_the_gpu_that_gave_them(log):
     report = session(log, Runner(device=DeviceFacts("NVIDIA A30", 80, 56, 13000, is_mock=False)), trials=2)
-    assert {one["gpu"] for one in lines(log)} == {report["gpu"]} == {"a30-56sm"}
-    assert "a30-56sm" in choose(as_workload(DENSE), A100, log).reason
+    assert {one["gpu"] for one in lines(log)} == {report["gpu"]} == {"a30"}
+    assert "a30" in choose(as_workload(DENSE), A100, log).reason
 
 
 def test_a_candidate_with_wrong_values_is_logged_and_never_chosen(log, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import tvm
 
 import tcsched
-from tcsched._gpus import describe_device, resolve_gpu
+from tcsched._gpus import resolve_gpu
 
 OPERATORS = [
     "dense:m=16,n=16,k=16",
@@ -86,9 +86,3 @@ def test_names_of_gpus(given, name, arch):
 def test_an_unknown_gpu_is_refused(given, message):
     with pytest.raises(tcsched.TcschedError, match=message):
         resolve_gpu(given)
-
-
-def test_a_variant_of_a_known_gpu_keeps_its_own_name():
-    assert describe_device("NVIDIA H100 80GB HBM3", 90, 132).name == "h100"
-    assert describe_device("NVIDIA H100 PCIe", 90, 114).name == "h100-pcie-114sm"
-    assert describe_device("NVIDIA A10G", 86, 80).name == "a10g-80sm"

@@ -38,10 +38,6 @@ def row_of(manifest: Manifest, call: Call, sizes: Mapping[str, int], gpu: Gpu, t
         config=config,
         seconds=seconds,
         spread=timing and timing.spread,
-        tflops=roofline.flops / seconds / 1e12,
-        roofline_share=roofline.seconds / seconds,
         accumulate=accumulate,
-        peak_tflops=roofline.peak_flops_per_s / 1e12,
-        flops_per_byte=roofline.flops / roofline.moved_bytes,
-        bound=roofline.bound,
+        **roofline.fields(gpu, seconds),
     )

@@ -14,7 +14,7 @@ from tcsched._bench.results import ESTIMATED, MEASURED, LaunchRow, ModelResults,
 from tcsched._cuda import LocalDevice, local_device
 from tcsched._errors import Refused
 from tcsched._frontend.shapes import Dynamic, resolve_shapes
-from tcsched._gpus import Gpu, describe_device, resolve_gpu
+from tcsched._gpus import Gpu, describe_local, resolve_gpu
 from tcsched._model.check import sample_inputs
 from tcsched._model.manifest import Call, Manifest, read_manifest
 from tcsched._model.serve.arguments import check_sizes
@@ -35,7 +35,7 @@ class ModelBenchmark:
         found = _device_for(manifest)
         device = None if isinstance(found, str) else found
         if device:
-            self._gpu = describe_device(device.name, device.capability, device.sms)
+            self._gpu = describe_local(device)
         elif manifest.weight_bytes is None:
             raise Refused(
                 f"{str(path)!r} is from an earlier release, and does not describe its launches. Compile it again for "

@@ -101,7 +101,7 @@ def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) ->
         record
         for record in log.records_of(workload)
         if config_key(record.config) in trials
-        and (record.gpu, record.origin) == (gpu, MEASURED if timed else ESTIMATED)
+        and (record.gpu_name, record.origin) == (gpu, MEASURED if timed else ESTIMATED)
         and record.template_version == pack.template_versions[record.config["template"]]
     ]
     return Queue(workload, trials, conclusive(records))

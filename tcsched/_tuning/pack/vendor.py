@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsched._errors import TcschedError
+from tcsched._gpus import table_name
 from tcsched._log.append import append_lines
 from tcsched._log.record import MEASURED, now
 from tcsched._runtime.torch_calls import why_no_vendor
@@ -26,7 +27,7 @@ def read_vendor_times(path: Path, gpu: str) -> dict[str, dict[str, Any]]:
     for line in path.read_text(encoding="utf-8", errors="replace").splitlines() if path.exists() else ():
         with contextlib.suppress(ValueError, KeyError, TypeError):  # a torn line is only timed again
             row = json.loads(line)
-            if (row["format"], row["gpu"]) == (VENDOR_FORMAT, gpu):
+            if (row["format"], table_name(row["gpu"])) == (VENDOR_FORMAT, gpu):
                 rows[row["workload"]] = row
     return rows
 

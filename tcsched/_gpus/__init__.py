@@ -1,0 +1,28 @@
+"""The hardware table, and the ways to name a GPU."""
+
+from tcsched._gpus.names import describe_device, describe_local, resolve_gpu, table_name
+from tcsched._gpus.table import (
+    GPUS,
+    MAX_GRID_X,
+    MAX_REGISTERS_PER_THREAD,
+    MAX_THREADS_PER_BLOCK,
+    OLDEST_CAPABILITY,
+    REGISTERS_PER_SM,
+    WARP,
+    Gpu,
+)
+
+__all__ = [
+    "GPUS",
+    "MAX_GRID_X",
+    "MAX_REGISTERS_PER_THREAD",
+    "MAX_THREADS_PER_BLOCK",
+    "OLDEST_CAPABILITY",
+    "REGISTERS_PER_SM",
+    "WARP",
+    "Gpu",
+    "describe_device",
+    "describe_local",
+    "resolve_gpu",
+    "table_name",
+]
