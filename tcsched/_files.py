@@ -37,6 +37,12 @@ def atomic_write(path: Path, *sources: object, make_folder: bool = False) -> Ite
             raise Failed(f"cannot write {str(path)!r}: {error.strerror or error}.") from None
 
 
+def refuse_device(path: Path) -> None:
+    """For readers that seek or read to the end, which a device may not have."""
+    if Path(path).is_char_device() or Path(path).is_block_device():
+        raise Refused(f"{str(path)!r} is a device. Name a plain file.")
+
+
 def write_text(path: Path, text: str, *, make_folder: bool = False) -> None:
     with atomic_write(path, make_folder=make_folder) as temporary:
         temporary.write_text(text, encoding="utf-8")

@@ -1,11 +1,15 @@
 """Reading text files as editors, shells and spreadsheets save them, and wording text for a terminal."""
 
 import codecs
+import os
+import stat
 from collections.abc import Mapping
 from pathlib import Path
+from typing import BinaryIO
 
 from tcsched._errors import Refused
 
+_CHUNK_BYTES = 2**24
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -26,15 +30,24 @@ def decode(data: bytes) -> str:
     return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_text(path: Path, *, max_bytes: int | None = None) -> str:
+def read_text(path: Path, *, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(-1 if max_bytes is None else max_bytes + 1)
+            return decode(read_at_most(file, max_bytes))
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}.") from None
-    if max_bytes is not None and len(data) > max_bytes:
-        raise Refused(f"{path} is too large: the limit is {max_bytes:,} bytes.")
-    return decode(data)
+
+
+def read_at_most(file: BinaryIO, max_bytes: int) -> bytes:
+    """All of a file or a pipe. A device, which may never end, gets one chunk."""
+    status = os.fstat(file.fileno())
+    limit = min(max_bytes, _CHUNK_BYTES) if stat.S_ISCHR(status.st_mode) else max_bytes
+    data = bytearray()
+    while status.st_size <= limit and len(data) <= limit and (chunk := file.read(_CHUNK_BYTES)):
+        data += chunk
+    if max(status.st_size, len(data)) > limit:
+        raise Refused(f"{file.name} is too large: the limit is {limit:,} bytes.")
+    return bytes(data)
 
 
 def printable(text: str) -> str:

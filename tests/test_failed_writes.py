@@ -48,6 +48,7 @@ def nothing_changes_with_files_limited_to(nbytes):
     "command",
     [
         *(f"bench {SPEC} --gpu a100 -o results.{suffix}" for suffix in ("json", "csv", "md", "html")),
+        f"bench {SPEC} --gpu a100 -o baseline.json --compare baseline.json",
         *(f"log show log.jsonl --plot plot.{suffix}" for suffix in ("png", "svg")),
         f"export {SPEC} --gpu a100 -o kernels",
     ],
@@ -56,7 +57,7 @@ def test_a_command_that_replaces_a_file(command, capsys):
     if "--plot" in command:
         pytest.importorskip("matplotlib")
     write(Path("log.jsonl"), record())
-    assert main(command.split()) == 0
+    assert main(command.partition(" --compare")[0].split()) == 0
     with nothing_changes_with_files_limited_to(100):
         assert main(command.split()) == 1
     assert "cannot write" in capsys.readouterr().err

@@ -15,6 +15,7 @@ from tcsched._version import VERSION
 from tcsched._versions import installed_version
 
 FORMAT = 1
+_MAX_FILE_BYTES = 2**28
 MEASURED, ESTIMATED = "measured", "estimated"
 _PACKAGES = ("apache-tvm", "nvidia-cuda-nvrtc", "torch")
 
@@ -138,7 +139,7 @@ def provenance(device: LocalDevice | None) -> dict[str, Any]:
 
 def load_results(path: Path) -> AnyResults:
     try:
-        data = json.loads(read_text(path))
+        data = json.loads(read_text(path, max_bytes=_MAX_FILE_BYTES))
     except (json.JSONDecodeError, RecursionError) as error:
         raise _not_results(path, f"it is not JSON ({error})") from None
     if not isinstance(data, dict) or type(data.get("format")) is not int:

@@ -2,19 +2,22 @@
 
 import importlib
 import json
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
 
 import click
 
+from tcsched._cli.signals import interrupting
 from tcsched._errors import Refused, TcschedError, TcschedWarning
 from tcsched._version import VERSION
 
 # Each is a module of this package that defines `command`.
 _COMMANDS = ("compile", "run", "tune", "verify", "explain", "bench", "export", "pack", "measure", "log", "doctor")
 
-EXIT_FAILED, EXIT_REFUSED, EXIT_INTERRUPTED = 1, 2, 130
+EXIT_FAILED, EXIT_REFUSED = 1, 2
+_EXIT_BY_SIGNAL = 128  # and its number, as a shell reports it
 
 
 class _Commands(click.Group):
@@ -36,20 +39,32 @@ def cli() -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = list(sys.argv[1:] if argv is None else argv)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("default", TcschedWarning)
-            warnings.showwarning = lambda message, *_: click.echo(f"tcsched: warning: {message}", err=True)
-            return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
-    except click.ClickException as error:
-        error.show()
-        return _fail(error.format_message(), error.exit_code, args)
-    except TcschedError as error:
-        click.echo(f"tcsched: {error}", err=True)
-        return _fail(str(error), EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED, args)
-    except click.Abort:
-        click.echo("tcsched: interrupted", err=True)
-        return _fail("interrupted", EXIT_INTERRUPTED, args)
+    with interrupting() as signals:
+        try:
+            return _run(args)
+        except click.ClickException as error:
+            error.show()
+            return _fail(error.format_message(), error.exit_code, args)
+        except (click.Abort, KeyboardInterrupt):
+            message, status = "interrupted", _EXIT_BY_SIGNAL + (signals[0] if signals else signal.SIGINT)
+        except MemoryError:
+            message, status = "there is not enough memory. Any earlier output file is as it was.", EXIT_FAILED
+        except (TcschedError, RuntimeError) as error:  # the second is what TVM makes of an error that it does not know
+            if signals:
+                message, status = "interrupted", _EXIT_BY_SIGNAL + signals[0]
+            elif isinstance(error, TcschedError):
+                message, status = str(error), EXIT_REFUSED if isinstance(error, Refused) else EXIT_FAILED
+            else:
+                raise
+    click.echo(f"tcsched: {message}", err=True)
+    return _fail(message, status, args)
+
+
+def _run(args: list[str]) -> int:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", TcschedWarning)
+        warnings.showwarning = lambda message, *_: click.echo(f"tcsched: warning: {message}", err=True)
+        return cli.main(args, prog_name="tcsched", standalone_mode=False) or 0
 
 
 def _fail(message: str, status: int, args: Sequence[str]) -> int:

@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 from tcsched._errors import Refused, unknown
 from tcsched._templates.base import Template
 from tcsched._templates.registry import TEMPLATES, template_named
-from tcsched._text import decode
+from tcsched._text import decode, read_at_most
 
 SPACE_FORMAT = 1
 SHIPPED_SPACES = Path(__file__).parents[1] / "_shipped" / "schedules"
 MAX_KNOB = 4096
 MAX_COMBINATIONS = 2_000_000
+_MAX_FILE_BYTES = 2**24
 _DTYPES = ("float16", "int8")
 
 SpacePaths: TypeAlias = "str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None"
@@ -76,7 +77,8 @@ def _read_toml(path: Path) -> dict[str, Any]:
         import tomli as tomllib
 
     try:
-        return tomllib.loads(decode(path.read_bytes()))
+        with path.open("rb") as file:
+            return tomllib.loads(decode(read_at_most(file, _MAX_FILE_BYTES)))
     except OSError as error:
         raise Refused(f"cannot read the space: {error.strerror}.") from None
     except tomllib.TOMLDecodeError as error:

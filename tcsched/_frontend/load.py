@@ -10,6 +10,7 @@ from typing import Any
 import tvm
 
 from tcsched._errors import Refused, unknown
+from tcsched._files import refuse_device
 from tcsched._relax.passes import cast_to_float16
 
 _FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
@@ -59,6 +60,7 @@ def form_of(model: Any) -> str:
 
 
 def _form_of_file(path: Path) -> str:
+    refuse_device(path)
     try:
         with path.open("rb") as file:
             is_archive = file.read(2) == b"PK" and zipfile.is_zipfile(file)

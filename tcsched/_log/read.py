@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 from tcsched._errors import Refused, TcschedWarning
 from tcsched._log.record import BadRecord, NewerFormat, Record, record_from_json
-from tcsched._text import decode
+from tcsched._text import decode, read_at_most
 from tcsched._workloads.keys import read_integer
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload
@@ -31,6 +31,7 @@ SHIPPED_LOGS = Path(__file__).parents[1] / "_shipped" / "tuning_logs"
 LogPath: TypeAlias = "str | os.PathLike[str]"
 
 _COMMENT_MARKS = ("#", "//")
+MAX_LOG_BYTES = 2**31  # about five million records
 _MOST_LINES_NAMED = 5
 
 
@@ -131,7 +132,7 @@ def _read_text(path: Path) -> str:
     with path.open("rb") as file:
         with contextlib.suppress(OSError):  # without locks, the worst is a warning about a line being written
             fcntl.flock(file, fcntl.LOCK_SH)
-        raw = file.read()
+        raw = read_at_most(file, MAX_LOG_BYTES)
     return decode(raw)
 
 

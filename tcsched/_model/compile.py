@@ -26,6 +26,7 @@ from tcsched._model.report import summarise, summarise_manifest
 from tcsched._model.run import checked_inputs, run_model
 from tcsched._model.serve.model import Model, load, why_no_gpu
 from tcsched._steps import begin_step
+from tcsched._tvm.errors import let_errors_through
 from tcsched._tvm.library import export_library
 
 PathLike = str | os.PathLike[str]
@@ -88,6 +89,7 @@ def compile(
         if machine != resolve_host(None):
             raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
         require_reference(model)
+    let_errors_through()
     with atomic_write(path, model, log) as temporary:
         begin_step("importing the model")
         mod = load_model(model, shapes, cast)

@@ -3,9 +3,8 @@
 from typing import Any
 
 import tvm
-import tvm_ffi
 
-from tcsched._errors import Refused, TcschedError
+from tcsched._errors import Refused
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.audit import gpu_for_log
 from tcsched._log.read import LogPath, open_log
@@ -14,6 +13,7 @@ from tcsched._model.inventory import Inventory
 from tcsched._relax.compilation import Compilation
 from tcsched._relax.passes import lower
 from tcsched._tvm.aliases import Pass, Target
+from tcsched._tvm.errors import let_errors_through
 
 
 def pipeline(log: "LogPath | None" = None, gpu: Any = None) -> Pass:
@@ -33,15 +33,8 @@ def pipeline(log: "LogPath | None" = None, gpu: Any = None) -> Pass:
             raise Refused(f"gpu={named} is {named.arch}, but the target is {of_target.arch}.")
         return lower_model(mod, named, target, log)[0]
 
-    _let_through_tvm(TcschedError)
+    let_errors_through()
     return tvm.transform.module_pass(run, opt_level=0, name="tcsched")
-
-
-def _let_through_tvm(error: type[Exception]) -> None:
-    """An error that leaves a pass becomes a RuntimeError, unless TVM knows its class."""
-    tvm_ffi.register_error(f"tcsched.{error.__name__}", error)
-    for subclass in error.__subclasses__():
-        _let_through_tvm(subclass)
 
 
 def lower_model(mod: tvm.IRModule, gpu: Gpu, target: Target, log: "LogPath | None") -> tuple[tvm.IRModule, Compilation]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tcsched._cuda import CudaError
-from tcsched._errors import Failed
+from tcsched._errors import Failed, Refused
 from tcsched._runtime.arguments import POISON
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.kernel import Kernel
@@ -22,6 +22,7 @@ from tcsched._workloads.samples import Draw, outside_range, sample_inputs
 # About a second of the emulator or of NumPy, for each input.
 MACS_AT_MOST = 2**30
 _ELEMENTS_AT_MOST = 2**23
+_MACS_IN_A_TILE = 2**36  # a sample is of whole tiles, whose operands the reference holds in float64
 _SAMPLE_SIDE = 256  # on a GPU, the square of this many outputs are compared
 _PERIOD = 1_000_003  # a prime, so that no slip of a power of two lands on the same values
 
@@ -55,6 +56,8 @@ def check_kernel(kernel: Kernel, device: str = "emulator", *, seed: int = 0, mac
             count = _compare(kernel, device, extents, exact=exact, seed=seed, macs=macs)
         except CudaError:
             raise
+        except MemoryError:
+            raise Refused(f"checking {kernel.workload} needs more memory than this process may use.") from None
         except Failed as error:
             at = "".join(f" and {key}={value}" for key, value in extents.items())
             failure = f"with {'small integers' if exact else 'random values'}{at}, {error}"
@@ -90,6 +93,11 @@ def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: boo
     """Run once, and give the number of outputs that were compared. Raises Failed if one is wrong."""
     workload = kernel.workload.at(**extents)
     tiles = workload.tiles(kernel.config)
+    if tiles.macs_each > _MACS_IN_A_TILE:
+        raise Refused(
+            f"{workload} is too large to check: one tile takes {tiles.macs_each:,} multiply-accumulates, "
+            f"and the limit is {_MACS_IN_A_TILE:,}."
+        )
     cost = tiles.count * tiles.macs_each if device == "emulator" else workload.macs
     if cost <= macs and sum(map(_elements, (*workload.inputs, workload.output))) <= _ELEMENTS_AT_MOST:
         inputs, low, high = _whole_case(workload, exact, seed)

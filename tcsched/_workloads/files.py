@@ -1,18 +1,20 @@
 """Files of workloads: one spec a line, or a table with a column for each key."""
 
 import csv
+import operator
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from tcsched._errors import Refused, unknown
+from tcsched._errors import Refused, TcschedWarning, unknown
 from tcsched._text import read_text
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload, from_keys
 
 MAX_FILE_BYTES = 16 * 2**20
 
-_KEYS = tuple(dict.fromkeys(key for operator in OPERATORS.values() for key in operator.readers))
+_KEYS = tuple(dict.fromkeys(key for each in OPERATORS.values() for key in each.readers))
 _COLUMNS = ("op", "workload", "count", *_KEYS)
 _COLUMN_ALIASES = {"operator": "op", "spec": "workload"}
 # These are for people. Any other unknown column is refused, since it may be a misspelt key.
@@ -23,6 +25,10 @@ _PADDING = _DELIMITERS + " \xa0\"'"
 # A spreadsheet's error, such as #DIV/0!, is no comment: its row must not vanish.
 _COMMENT_LINE = re.compile(r"#(?!N/A|[A-Z/0]+[!?]|#+[,;\t|]\d)|//|```|[Ss][Ee][Pp]=.?$")
 _TRAILING_COMMENT = re.compile(r"\s(#|//).*")
+_SUMMARY_LABEL = re.compile(
+    r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|somme|suma|gesamt\w*|average|avg|mean):?",
+    re.IGNORECASE,
+)
 _KEY_AND_VALUE = re.compile(rf"\b({'|'.join(_KEYS)})\s*=", re.IGNORECASE)
 _OPERATOR_AND_COLON = re.compile(rf"({'|'.join(OPERATORS)})\s*:", re.IGNORECASE)
 _GROUPED_DIGITS = re.compile(r"[1-9]\d{0,2}([.,'’_\s])\d{3}(\1\d{3})*")  # noqa: RUF001
@@ -43,15 +49,27 @@ def read_workload_file(path: Path) -> list[tuple[Workload, int]]:
         raise Refused(f"{path} is not text. Save a spreadsheet as CSV, and give a model as .onnx or .pt2.")
     found: list[tuple[Workload, int]] = []
     header = None
-    for number, line in enumerate(text.split("\n"), start=1):
-        bare = line.strip().strip(_PADDING)
-        if not bare or _COMMENT_LINE.match(bare):
+    rows: list[dict[str, str]] = []  # those read so far under `header`
+    lines, end = text.split("\n"), 0
+    while end < len(lines):
+        number, bare = end + 1, lines[end].strip().strip(_PADDING)
+        if _COMMENT_LINE.match(bare) or not (bare or (header and '"' in lines[end])):
+            end += 1
+            continue
+        end += _lines_of_row(lines, end, header.delimiter) if header else 1
+        line = " ".join(lines[number - 1 : end])
+        if not (bare := line.strip().strip(_PADDING)):
             continue
         try:
             if new_header := _as_header(line):
-                header = new_header
+                header, rows = new_header, []
             elif header and ("workload" in header.columns or not _OPERATOR_AND_COLON.match(bare)):
-                found.append(_read_row(header, line))
+                row = _read_cells(header, line)
+                if _is_summary(row, rows):
+                    warnings.warn(f"{path}, line {number}: passed over a row of totals.", TcschedWarning, stacklevel=1)
+                else:
+                    rows.append(row)
+                    found.append(_workload_of(row))
             elif found or not _is_title(bare):
                 found.append((as_workload(_TRAILING_COMMENT.sub("", bare).strip(_PADDING)), 1))
         except (Refused, csv.Error) as error:
@@ -62,6 +80,30 @@ def read_workload_file(path: Path) -> list[tuple[Workload, int]]:
             "or CSV under a header such as op,m,n,k."
         )
     return found
+
+
+def _lines_of_row(lines: list[str], start: int, delimiter: str) -> int:
+    """More than one if a quoted cell holds line breaks. A quote that is never properly closed ends with its line."""
+    following = (lines[index] for index in range(start, len(lines)))
+    reader = csv.reader(following, delimiter=delimiter, skipinitialspace=True, strict=True)
+    try:
+        next(reader)
+    except csv.Error:
+        return 1
+    return reader.line_num
+
+
+def _is_summary(row: dict[str, str], above: list[dict[str, str]]) -> bool:
+    """Whether a spreadsheet computed this row. It says so, or it alone names no operator and holds the others' sums."""
+    kind = row.get("op") or row.get("workload", "")
+    if kind:
+        return bool(_SUMMARY_LABEL.fullmatch(kind))
+    if any(_SUMMARY_LABEL.fullmatch(row.get(column, "")) for column in ("", *_LABEL_COLUMNS)):
+        return True
+    numbers = [column for column in row if column in _KEYS and row[column].isdecimal()]
+    sums = (sum(int(cell) for each in above if (cell := each.get(column, "")).isdecimal()) for column in numbers)
+    all_named = len(above) > 1 and all("op" in each for each in above)
+    return all_named and bool(numbers) and all(map(operator.eq, sums, (int(row[column]) for column in numbers)))
 
 
 def _is_title(line: str) -> bool:
@@ -99,9 +141,10 @@ def _as_header(line: str) -> _Header | None:
     return header
 
 
-def _read_row(header: _Header, line: str) -> tuple[Workload, int]:
+def _read_cells(header: _Header, line: str) -> dict[str, str]:
+    """Those that are not empty, by column."""
     if header.columns == ("workload",):
-        return as_workload(line.strip(_PADDING)), 1
+        return {"workload": line.strip(_PADDING)}
     cells = _cells(
         line if '"' in line or set(header.columns) & set(_LABEL_COLUMNS) else _TRAILING_COMMENT.sub("", line),
         header.delimiter,
@@ -111,11 +154,11 @@ def _read_row(header: _Header, line: str) -> tuple[Workload, int]:
             f"it has {len(cells)} cells under {len(header.columns)} columns. "
             f"Put quotes around a value that holds {header.delimiter!r}."
         )
-    values = {
-        column: _plain_number(column, cell)
-        for column, cell in zip(header.columns, cells, strict=False)
-        if cell and column in _COLUMNS
-    }
+    return {column: cell for column, cell in zip(header.columns, cells, strict=False) if cell}
+
+
+def _workload_of(row: dict[str, str]) -> tuple[Workload, int]:
+    values = {column: _plain_number(column, cell) for column, cell in row.items() if column in _COLUMNS}
     count = values.pop("count", "1")
     if not re.fullmatch(r"0*[1-9][0-9]{0,8}", count):
         raise Refused(f"count needs a whole number from 1 to 999,999,999, not {count[:40]!r}.")

@@ -17,7 +17,10 @@ _PERIOD_BYTES = 509 * mmap.PAGESIZE
 def lazy_zeros(shape: int | Sequence[int], dtype: DTypeLike) -> np.ndarray:
     count = shape if isinstance(shape, int) else math.prod(shape)
     size = max(1, count * np.dtype(dtype).itemsize)
-    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    try:
+        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    except OSError as error:  # as under a limit on the address space
+        raise MemoryError(f"cannot map an array of {size} bytes: {error.strerror}") from None
     return np.frombuffer(pages, dtype, count).reshape(shape)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsched._errors import Refused
+from tcsched._files import refuse_device
 from tcsched._gpus import Gpu
 from tcsched._log.record import config_key
 from tcsched._runtime.kernel import Config, Kernel, kernel_from_json, kernel_to_json
@@ -31,7 +32,7 @@ from tcsched._tuning.pack.main import main
 
 sys.exit(main())
 """
-_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, KeyError, TypeError, ValueError)
+_DAMAGE = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, KeyError, TypeError, ValueError, EOFError, RuntimeError)
 
 
 class PackWriter:
@@ -70,6 +71,7 @@ class Pack:
         self.path = path
         self._lock = threading.Lock()
         self._loaded: tuple[Workload, dict[object, Kernel]] | None = None
+        refuse_device(path)
         try:
             with zipfile.ZipFile(path) as archive:
                 if archive.testzip():  # found later, damage would be logged as the candidates' failure
