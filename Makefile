@@ -4,7 +4,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -n auto
 NATIVE_SOURCES := $(shell find tcsched -name '*.cpp' -o -name '*.h')
 
-.PHONY: install demo test test-full test-peers test-relay test-install pack tuning-logs lint clean
+.PHONY: install demo test test-full test-conformance test-peers test-relay test-install pack tuning-logs lint clean
 
 install: .venv/.native
 
@@ -29,6 +29,9 @@ test: .venv/.tests
 
 test-full: .venv/.models
 	$(PYTEST) -m 'not (conformance or install or peers or relay)'
+
+test-conformance: .venv/.tests
+	$(PYTEST) -m conformance --dist worksteal
 
 test-peers: .venv/.peers
 	$(PYTEST) -m peers

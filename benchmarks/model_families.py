@@ -100,7 +100,7 @@ def cast_of(row: str) -> str | None:
     return "float16" if row.endswith("legacy.onnx") else None
 
 
-def shapes_of(row: str, path: Path) -> dict[str, list[int | str]] | None:
+def shapes_of(row: str, path: Path) -> dict[str, list[int | None]] | None:
     """An ONNX file's named axes stay dynamic only if `shapes` says so."""
     if not row.endswith(".onnx"):
         return None
@@ -109,7 +109,7 @@ def shapes_of(row: str, path: Path) -> dict[str, list[int | str]] | None:
     if row.startswith("yolo-dynamic"):
         return {"images": [1, 3, "height:64..640", "width:64..640"]}
     inputs = onnx.load(path).graph.input
-    return {one.name: [dim.dim_param or dim.dim_value for dim in one.type.tensor_type.shape.dim] for one in inputs}
+    return {one.name: [dim.dim_value or None for dim in one.type.tensor_type.shape.dim] for one in inputs}
 
 
 def measure(row: str, layers: int, gpu: str) -> tuple[str, bool]:

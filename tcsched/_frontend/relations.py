@@ -94,7 +94,7 @@ class Relations:
         ((name, factor),) = terms.items()
         variable, axis = self.axes[name]
         narrowed = replace(axis, low=-(constant // factor)) if factor > 0 else replace(axis, high=constant // -factor)
-        if (narrowed.low or 1) > (MAX_EXTENT if narrowed.high is None else narrowed.high):
+        if narrowed.least > (MAX_EXTENT if narrowed.high is None else narrowed.high):
             end = f"from {narrowed.low}" if factor > 0 else f"up to {narrowed.high}"
             raise Refused(f"the model holds data for {axis.name} {end}, not {axis}.")
         self.axes[name] = (variable, narrowed)
@@ -127,7 +127,7 @@ class Relations:
         self.derived = {key: _substituted(each, {name: value}) for key, each in self.derived.items()} | {name: value}
         axis, earlier = self.axes[name][1], self.not_negative
         self.not_negative, self._clamped = [], []
-        for dim in (*earlier, value - (axis.low or 1), *([axis.high - value] if axis.high else [])):
+        for dim in (*earlier, value - axis.least, *([axis.high - value] if axis.high else [])):
             self.require_not_negative(self.resolved(dim))
 
     def text(self, dim: Dim) -> str:
@@ -148,7 +148,7 @@ class Relations:
         analyzer = tvm.sym.Analyzer()
         for variable in variables_of(dim):
             axis = self.axes[variable.name][1] if variable.name in self.axes else None
-            low, high = (axis.low or 1, axis.high or MAX_EXTENT) if axis else (0, MAX_EXTENT)
+            low, high = (axis.least, axis.high or MAX_EXTENT) if axis else (0, MAX_EXTENT)
             analyzer.update(variable, tvm.sym.ConstIntBound(low, high))
         return analyzer
 

@@ -18,9 +18,14 @@ class Dynamic:
     name: str = ""
     low: int | None = None
     high: int | None = None
+    may_be_empty: bool = False  # whether the model's format lets a user give it a range from 0
+
+    @property
+    def least(self) -> int:
+        return 1 if self.low is None else self.low
 
     def __str__(self) -> str:
-        bounds = f"{self.low or 1}..{self.high}" if self.high else ""
+        bounds = f"{self.least}..{self.high}" if self.high else ""
         return ":".join(filter(None, (self.name, bounds))) or "?"
 
 
@@ -116,7 +121,7 @@ def _read_axis(name: str, given: Any) -> Axis:
         except (TypeError, ValueError):
             raise Refused(f"cannot read the axis {given!r} in the shape of {name!r}. {_AXIS_FORMS}") from None
     low, high = (axis, axis) if isinstance(axis, int) else (axis.low or 0, axis.high or 0)
-    if not 1 <= low <= high <= MAX_EXTENT:
+    if not (0 <= low <= high <= MAX_EXTENT and high):
         raise Refused(
             f"the axis {given!r} in the shape of {name!r} must lie from 1 to {MAX_EXTENT:,}, low end first. "
             + _AXIS_FORMS
@@ -160,18 +165,20 @@ def _choose_axes(name: str, declared: Shape, wanted: Shape, chosen: dict[str, tu
 
 
 def _within(own: Dynamic, axis: Axis, where: str) -> Axis:
+    if own.may_be_empty and isinstance(axis, Dynamic) and axis.low == 0:
+        own = replace(own, low=0)
     if isinstance(axis, Dynamic):
-        axis = Dynamic(axis.name or own.name, axis.low or own.low, axis.high or own.high)
-    low, high = (axis, axis) if isinstance(axis, int) else (axis.low, axis.high)
-    if (low or 1) < (own.low or 1) or (high or MAX_EXTENT) > (own.high or MAX_EXTENT):
-        raise Refused(f"the model takes {own.low or 1} to {own.high or 'any size'} for {where}, not {axis}.")
+        axis = Dynamic(axis.name or own.name, own.low if axis.low is None else axis.low, axis.high or own.high)
+    low, high = (axis, axis) if isinstance(axis, int) else (axis.least, axis.high)
+    if low < own.least or (high or MAX_EXTENT) > (own.high or MAX_EXTENT):
+        raise Refused(f"the model takes {own.least} to {own.high or 'any size'} for {where}, not {axis}.")
     return axis
 
 
 def _merged(first: Dynamic, second: Dynamic) -> Dynamic:
     if first.high and second.high and (first.low, first.high) != (second.low, second.high):
         raise Refused(f"one axis is given two ranges, {first} and {second}.")
-    return Dynamic(first.name, first.low or second.low, first.high or second.high)
+    return Dynamic(first.name, second.low if first.low is None else first.low, first.high or second.high)
 
 
 def _with_shared_bounds(shapes: dict[str, Shape]) -> dict[str, Shape]:

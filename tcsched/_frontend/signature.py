@@ -54,7 +54,7 @@ class Signature:
         main, relations = mod["main"].with_attr("num_input", len(self.inputs)), self.relations
         axes = {name: axis for name, (_, axis) in relations.axes.items() if name not in relations.derived}
         for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
-            bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end)}
+            bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end) is not None}
             main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
         mod["main"] = main
         attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}

@@ -83,6 +83,6 @@ def _declared_shape(info: onnx.ValueInfoProto, *, is_given: bool) -> Shape | Non
     return tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= is_given
-        else Dynamic("" if dim.dim_param in ("?", "None") else dim.dim_param)
+        else Dynamic("" if dim.dim_param in ("?", "None") else dim.dim_param, may_be_empty=True)
         for dim in info.type.tensor_type.shape.dim
     )

@@ -12,6 +12,7 @@ from tcsched._frontend.onnx.converters import (
     convolution,
     data_dependent,
     elementwise,
+    fourier,
     fused_attention,
     indexing,
     matmul,
@@ -41,8 +42,8 @@ from tcsched._frontend.onnx.node import Converter
 from tcsched._frontend.signature import unsupported
 
 _FAMILIES = (
-    *(attention, control, convolution, data_dependent, elementwise, fused_attention, indexing, matmul, norms, pooling),
-    *(quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, stock, tensors),
+    *(attention, control, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
+    *(pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, stock, tensors),
 )
 CONVERTERS: dict[str, Converter] = {op: each for family in _FAMILIES for op, each in family.CONVERTERS.items()}
 

@@ -14,6 +14,7 @@ from tcsched._frontend.onnx.converters.attention import (
     split_heads,
 )
 from tcsched._frontend.onnx.converters.matmul import matmul
+from tcsched._frontend.onnx.converters.quantized import real_product
 from tcsched._frontend.onnx.converters.sequences import stack, unstack
 from tcsched._frontend.onnx.converters.shapes import reshape
 from tcsched._frontend.onnx.converters.slicing import split
@@ -59,8 +60,19 @@ def _masked_attention(node: Node, query: Expr, key: Expr, value: Expr, mask: Exp
 def _projected_attention(node: Node) -> list[Expr | None]:
     x, weights, bias, mask, past, score_bias = map(node.tensor, range(6))
     projected = matmul(node, x, weights)
-    projected = projected if bias is None else node.emit(projected + bias)
-    widths = node.attributes.get("qkv_hidden_sizes") or [dims_of(weights)[1] // 3] * 3
+    return _packed_attention(node, projected if bias is None else projected + bias, mask, past, score_bias)
+
+
+def _quantized_attention(node: Node) -> list[Expr | None]:
+    x, weights, bias, x_scale, weight_scale, mask, x_zero, weight_zero, past = map(node.tensor, range(9))
+    projected = real_product(node, x, weights, x_scale, weight_scale, x_zero, weight_zero, bias)
+    return _packed_attention(node, projected, mask, past, None)
+
+
+def _packed_attention(node: Node, projected: Expr, mask: Expr, past: Expr, score_bias: Expr) -> list[Expr | None]:
+    """The queries, keys and values lie side by side in `projected`."""
+    projected = node.emit(projected)
+    widths = node.attributes.get("qkv_hidden_sizes") or [dims_of(projected)[2] // 3] * 3
     query, key, value = (
         split_heads(node, each, node.attributes["num_heads"]) for each in split(node, projected, 2, widths)
     )
@@ -145,13 +157,14 @@ def _present(node: Node, past: Expr | None, new: Expr, first: Expr, total: Dim) 
 
 _MASKED = "mask_filter_value num_heads scale unidirectional"
 _MASKED_DEFAULTS = {"mask_filter_value": -10000.0, "unidirectional": 0}
+_PROJECTED_DEFAULTS = {**_MASKED_DEFAULTS, "do_rotary": 0, "past_present_share_buffer": 0}
 
 CONVERTERS = {
     "com.microsoft.Attention": Converter(
         _projected_attention,
         f"{_MASKED} qkv_hidden_sizes rotary_embedding_dim",
         range(6),
-        {**_MASKED_DEFAULTS, "do_rotary": 0, "past_present_share_buffer": 0},
+        _PROJECTED_DEFAULTS,
     ),
     "com.microsoft.GroupQueryAttention": Converter(
         _group_query_attention,
@@ -167,4 +180,5 @@ CONVERTERS = {
         },
     ),
     "com.microsoft.MultiHeadAttention": Converter(_multi_head_attention, _MASKED, range(8), _MASKED_DEFAULTS),
+    "com.microsoft.QAttention": Converter(_quantized_attention, _MASKED, range(9), _PROJECTED_DEFAULTS),
 }

@@ -4,13 +4,14 @@ import functools
 import operator
 import string
 
+import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
 from tcsched._frontend.onnx.node import Converter, Node
 from tcsched._frontend.ops.compute import as_index, compute
 from tcsched._frontend.ops.tensors import broadcast_shape, like, wide_dtype
-from tcsched._graph.exprs import dims_of, dtype_of, is_float, is_one
+from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_float, is_one
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
 
 
@@ -60,6 +61,25 @@ def _gemm_fast_gelu(node: Node) -> Expr:
     return op.nn.gelu_tanh(result if bias is None else result + bias)
 
 
+def _packed_matmul(node: Node) -> Expr:
+    """onnxruntime's MatMulNBits. Its weights are unpacked here, once, into the dtype of the other operand."""
+    x, bias, (packed, scales, zeros) = node.tensor(0), node.tensor(5), map(node.array, (1, 2, 3))
+    rows, depth, bits, block = (node.attributes[key] for key in ("N", "K", "bits", "block_size"))
+    if packed is None or scales is None or (zeros is None and node.value(3) is not None) or 8 % bits:
+        raise ValueError("its weights must be constants of 2, 4 or 8 bits")
+
+    def unpacked(array: np.ndarray) -> np.ndarray:
+        if array.dtype == np.uint8:
+            array = (array[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
+        return array.reshape(rows, -1).astype(np.float32)
+
+    scales = scales.reshape(rows, -1, 1)
+    zero = 2 ** (bits - 1) if zeros is None else unpacked(zeros)[:, : scales.shape[1], None]
+    weights = ((unpacked(packed).reshape(rows, -1, block) - zero) * scales).reshape(rows, -1)[:, :depth]
+    result = matmul(node, x, as_constant(np.ascontiguousarray(weights.T), dtype_of(x)))
+    return result if bias is None else result + bias
+
+
 def _einsum(node: Node) -> Expr:
     tensors = node.tensors()
     terms, output = _letters(node.attributes["equation"], [x.ty.ndim for x in tensors])
@@ -107,4 +127,8 @@ CONVERTERS = {
         gemm, "alpha transA transB transBatchA transBatchB", (0, 1), {"alpha": 1.0, "transA": 0, "transB": 0}
     ),
     "com.microsoft.GemmFastGelu": Converter(_gemm_fast_gelu, inputs=range(3)),
+    # A higher `accuracy_level` only allows less precision.
+    "com.microsoft.MatMulNBits": Converter(
+        _packed_matmul, "K N accuracy_level bits block_size", (0, 1, 2, 3, 5), {"bits": 4, "weight_prepacked": 0}
+    ),
 }

@@ -3,22 +3,26 @@
 import functools
 from collections.abc import Callable
 
+from tvm import tirx
 from tvm.relax import op
 
 from tcsched._frontend.onnx.converters.convolution import WINDOW, padding, per_axis, spans
 from tcsched._frontend.onnx.converters.shapes import reshape
 from tcsched._frontend.onnx.node import Converter, Node, in_float32
 from tcsched._frontend.ops import arithmetic, pooling
-from tcsched._frontend.ops.compute import compute
+from tcsched._frontend.ops.compute import clamped, compute
 from tcsched._frontend.ops.indexing import scatter_elements
 from tcsched._frontend.ops.reductions import reduce
 from tcsched._frontend.ops.tensors import expanded, like
 from tcsched._graph.exprs import dims_of, simplified, size_of
-from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
 
 
-def _windows(node: Node) -> list[pooling.Window]:
-    image, kernel = dims_of(node.tensor(0))[2:], node.attributes["kernel_shape"]
+def _pool_windows(node: Node) -> list[pooling.Window]:
+    return _windows(node, dims_of(node.tensor(0))[2:], node.attributes["kernel_shape"])
+
+
+def _windows(node: Node, image: list[Dim], kernel: list[int]) -> list[pooling.Window]:
     strides, dilations = (per_axis(node, key, len(image)) for key in ("strides", "dilations"))
     windows = []
     for extent, taps, span, stride, (before, after), dilation in zip(
@@ -37,7 +41,7 @@ def _windows(node: Node) -> list[pooling.Window]:
 
 
 def _max_pool(node: Node) -> list[Expr]:
-    x, windows = node.tensor(0), _windows(node)
+    x, windows = node.tensor(0), _pool_windows(node)
     result = pooling.max_pool(node.builder, x, windows)
     if not node.uses(1):
         return [result]
@@ -56,7 +60,7 @@ def _max_pool(node: Node) -> list[Expr]:
 
 def average_pool(node: Node) -> Expr:
     return pooling.average_pool(
-        node.builder, node.tensor(0), _windows(node), bool(node.attributes["count_include_pad"])
+        node.builder, node.tensor(0), _pool_windows(node), bool(node.attributes["count_include_pad"])
     )
 
 
@@ -87,12 +91,33 @@ def _max_unpool(node: Node) -> Expr:
     return reshape(node, scatter_elements(node.builder, zeros, indices, x, 0), shape)
 
 
+@in_float32
+def _columns_to_image(node: Node) -> Expr:
+    """Each pixel adds up the taps of the windows that cover it."""
+    image, kernel = node.argument("image_shape", 1) or [], node.argument("block_shape", 2) or []
+    windows = _windows(node.as_op("Col2Im", [], auto_pad="NOTSET"), image, kernel)
+    batch, rows, _ = dims_of(node.tensor(0))
+    channels, counts = simplified(rows // size_of(kernel)), [window.size for window in windows]
+    columns = reshape(node, node.tensor(0), [batch, channels, *kernel, *counts])
+
+    def term(index: list[PrimExpr], columns: Tensor) -> PrimExpr:
+        pixel, taps, numbers, covers = index[2 : 2 + len(image)], index[2 + len(image) :], [], []
+        for at, tap, window in zip(pixel, taps, windows, strict=True):
+            start = at + window.before - tap * window.dilation
+            numbers.append(clamped(start // window.stride, window.size))
+            covers.append(tirx.EQ(numbers[-1] * window.stride, start))
+        return tirx.Select(tirx.all(*covers), columns(*index[:2], *taps, *numbers), tirx.const(0, columns.dtype))
+
+    return compute(node.builder, "col2im", [batch, channels, *image], term, columns, over=kernel)
+
+
 CONVERTERS = {
     "AveragePool": Converter(average_pool, f"{WINDOW} ceil_mode count_include_pad"),
+    "Col2Im": Converter(_columns_to_image, "dilations pads strides"),
     "GlobalAveragePool": Converter(functools.partial(global_pool, "mean")),
     "GlobalLpPool": _lp(functools.partial(global_pool, "sum"), "p"),
     "GlobalMaxPool": Converter(functools.partial(global_pool, "max")),
-    "LpPool": _lp(lambda node, x: pooling.sum_pool(node.builder, x, _windows(node)), f"{WINDOW} ceil_mode p"),
+    "LpPool": _lp(lambda node, x: pooling.sum_pool(node.builder, x, _pool_windows(node)), f"{WINDOW} ceil_mode p"),
     "MaxPool": Converter(_max_pool, f"{WINDOW} ceil_mode storage_order"),
     "MaxUnpool": Converter(_max_unpool, "kernel_shape pads strides"),
 }

@@ -153,8 +153,11 @@ def _dynamic_quantize(node: Node) -> list[Expr]:
     return [relax.op.quantize(data, scale, zero_point, 0, "uint8"), scale, zero_point]
 
 
-def _scaled(accumulator: Expr, a_scale: Expr, b_scale: Expr, bias: Expr) -> Expr:
+def real_product(
+    node: Node, a: Expr, b: Expr, a_scale: Expr, b_scale: Expr, a_zero: Expr, b_zero: Expr, bias: Expr
+) -> Expr:
     scales = (cast(scale, "float32") for scale in (a_scale, b_scale))
+    accumulator = _int32_matmul(node, a, b, a_zero, b_zero)
     real = relax.op.multiply(relax.op.astype(accumulator, "float32"), relax.op.multiply(*scales))
     if dtype_of(b_scale) != "float32":
         real = relax.op.astype(real, dtype_of(b_scale))
@@ -162,14 +165,13 @@ def _scaled(accumulator: Expr, a_scale: Expr, b_scale: Expr, bias: Expr) -> Expr
 
 
 def _matmul_integer_to_float(node: Node) -> Expr:
-    a, b, a_scale, b_scale, a_zero, b_zero, bias = map(node.tensor, range(7))
-    return _scaled(_int32_matmul(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
+    return real_product(node, *map(node.tensor, range(7)))
 
 
 def _dynamic_quantize_matmul(node: Node) -> Expr:
     a, a_scale, a_zero = map(node.emit, _dynamic_quantize(node))
     b, b_scale, b_zero, bias = map(node.tensor, range(1, 5))
-    return _scaled(_int32_matmul(node, a, b, a_zero, b_zero), a_scale, b_scale, bias)
+    return real_product(node, a, b, a_scale, b_scale, a_zero, b_zero, bias)
 
 
 def _between_scales(op: str, operands: Sequence[int], scale_index: int, node: Node) -> Expr:

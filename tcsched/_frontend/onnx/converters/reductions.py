@@ -40,7 +40,13 @@ def _plain(kind: str, node: Node) -> Value:
     if is_shape and dtype_of_value(x) in ("int32", "int64") and (values := node.integers(0)):
         total = _ON_EXTENTS[kind](values)
         return from_extents([total] if node.attributes["keepdims"] else total, dtype_of_value(x))
-    return _reduced(node, kind, node.tensor(0))
+    return _reduced(node, kind, _counted(node) if kind in ("sum", "prod") else node.tensor(0))
+
+
+def _counted(node: Node) -> Expr:
+    """The standard has no sum of booleans, but PyTorch's legacy exporter writes one, and means a count."""
+    x = node.tensor(0)
+    return node.cast(x, "int64") if dtype_of(x) == "bool" else x
 
 
 def _real(function: Callable[[Node, Expr], Expr]) -> Convert:
@@ -68,7 +74,7 @@ def _arg_extreme(kind: str, node: Node) -> Expr:
 
 
 def _scan(kind: str, node: Node) -> Expr:
-    x = node.tensor(0)
+    x = _counted(node)
     (axis,) = (axis_of(axis, x.ty.ndim) for axis in node.argument("axis", 1) or ())
     turned = (lambda y: node.emit(op.flip(y, axis))) if node.attributes["reverse"] else (lambda y: y)
     return turned(reductions.scan(node.builder, kind, turned(x), axis, bool(node.attributes["exclusive"])))

@@ -32,6 +32,9 @@ def _shape(node: Node) -> Value:
 
 def reshape(node: Node, value: Value, shape: Sequence[Dim]) -> Value:
     """The shape is taken as it is, and must have as many elements."""
+    sizes = [size_of(shape_of_value(value)), size_of(shape)]
+    if is_static(sizes) and sizes[0] != sizes[1]:
+        raise ValueError(f"its {sizes[0]} elements do not fill the shape {list(shape)}")
     if is_static(shape) and not math.prod(shape) and _is(size_of(shape_of_value(value)), 0):
         return as_constant(np.zeros(shape, dtype_of_value(value)))
     if is_static(shape) and (known := moved(value, lambda array: array.reshape(shape))) is not None:
@@ -56,6 +59,8 @@ def _reshape(node: Node) -> Value:
         target = [own[axis] if _is(extent, 0) else extent for axis, extent in enumerate(target)]
     if any(_is(extent, -1) for extent in target):
         above, below = _cancelled(own, [extent for extent in target if not _is(extent, -1)])
+        for divisor in below:
+            node.relations.require_not_negative(divisor - 1)
         target = [simplified(math.prod(above) // math.prod(below)) if _is(one, -1) else one for one in target]
     return reshape(node, node.inputs[0], target)
 

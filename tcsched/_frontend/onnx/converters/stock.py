@@ -1,7 +1,7 @@
 """The operators that are left to TVM's own converters.
 
-Each was read against the ONNX specification, and tests/importers/test_stock.py runs it with every dtype and attribute
-that is listed here. Only its first output is taken.
+Each was read against the ONNX specification, and tests/importers/test_onnx_stock.py runs it with every dtype and
+attribute that is listed here. Only its first output is taken.
 """
 
 import functools

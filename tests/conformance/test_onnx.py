@@ -1,0 +1,30 @@
+"""ONNX's own node tests: none is wrong, none fails after import, and only those listed here are refused."""
+
+import pytest
+
+from tests.conformance.onnx_cases import REFUSED, RIGHT, all_cases, outcomes
+
+pytestmark = pytest.mark.conformance
+
+PARTS = 4  # so that several processes can share the work
+# As docs/importing.md gives them, for onnx 1.24. A later release has more cases.
+LEAST_RIGHT = 0
+REFUSED_OPERATORS = set()
+
+
+def is_to_be_refused(case):
+    return any(node.op_type in REFUSED_OPERATORS for node in case.model.graph.node)
+
+
+def test_the_count_of_cases():
+    assert sum(not is_to_be_refused(case) for case in all_cases()) >= LEAST_RIGHT
+
+
+@pytest.mark.parametrize("part", range(PARTS))
+def test_node_cases(part):
+    unexpected = [
+        f"{outcome}: {case.name}: {why}"
+        for case, outcome, why in outcomes(all_cases()[part::PARTS])
+        if outcome != (REFUSED if is_to_be_refused(case) else RIGHT)
+    ]
+    assert unexpected == []
