@@ -12,6 +12,7 @@ from tvm import relax
 from tcsched._fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._graph.rewrite import as_dataflow, each_binding, tidy
 from tcsched._relax.codegen.calls import call_kernels, compile_kernels
+from tcsched._relax.codegen.empty_constants import allocate_empty_constants
 from tcsched._relax.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
 from tcsched._relax.codegen.link import link
 from tcsched._relax.compilation import Compilation
@@ -86,6 +87,7 @@ STAGES = (
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
+            allocate_empty_constants,
             relax.transform.StaticPlanBlockMemory(),
         ],
     ),

@@ -8,12 +8,16 @@ pytestmark = pytest.mark.conformance
 
 PARTS = 4  # so that several processes can share the work
 # As docs/importing.md gives them, for onnx 1.24. A later release has more cases.
-LEAST_RIGHT = 0
-REFUSED_OPERATORS = set()
+LEAST_RIGHT = 1170
+REFUSED_OPERATORS = {
+    *("DeformConv", "DequantizePacked", "Det", "ImageDecoder", "MelWeightMatrix", "NonMaxSuppression"),
+    "TfIdfVectorizer",
+}
+REFUSED_CASES = {"test_loop11", "test_scan_sum"}
 
 
 def is_to_be_refused(case):
-    return any(node.op_type in REFUSED_OPERATORS for node in case.model.graph.node)
+    return case.name in REFUSED_CASES or any(node.op_type in REFUSED_OPERATORS for node in case.model.graph.node)
 
 
 def test_the_count_of_cases():

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tcsched._frontend.load import load_model
-from tests.importers.onnx_support import check
-from tests.importers.support import Net, normal
+from tests.importers.onnx_support import check, compiled
+from tests.importers.support import Net, assert_all_close, normal, run_onnxruntime
 from tests.int8.support import integers
 from tests.relax.models import workloads
 
@@ -162,6 +162,27 @@ def test_a_mask_of_lengths_and_a_skip_norm_with_no_bias(tmp_path):
 def test_fused_operators(tmp_path, makers, dtype, tolerance):
     net = FusedNet(dtype)
     check(tmp_path, net, *outputs_of(net, *makers.values()), tolerance=tolerance)
+
+
+@pytest.mark.conformance
+def test_operators_that_onnxruntime_has_only_for_gpus(tmp_path):
+    net = FusedNet()
+    x, skip, bias, weights = net.tokens(), net.tokens(), net.real(HIDDEN), net.real(HIDDEN, HIDDEN, scale=0.1)
+    biased = net.op("Add", x, bias)
+    values, gates = net.op("Split", biased, axis=-1, outputs=2)
+    fused = [
+        net.fused("BiasAdd", x, bias, skip),
+        net.fused("BiasSplitGelu", x, bias),
+        net.fused("GemmFastGelu", x, weights, bias),
+    ]
+    spelt_out = [
+        net.op("Add", biased, skip),
+        net.op("Mul", values, net.fused("Gelu", gates)),
+        net.fused("FastGelu", net.op("MatMul", x, weights), bias),
+    ]
+    found = compiled(net.model(*fused), tmp_path)(net.feeds)
+    del net.nodes[2:5]
+    assert_all_close(found, run_onnxruntime(net.model(*spelt_out), net.feeds))
 
 
 @pytest.mark.conformance

@@ -157,6 +157,12 @@ def test_a_bfloat16_model_is_narrowed_only_when_cast(tmp_path):
         np.testing.assert_allclose(found, x.astype(float) @ weight.astype(float), rtol=2**-8, atol=1e-6)
 
 
+def test_an_output_may_have_no_elements(tmp_path):
+    net = Net()
+    x = net.input("x", normal(3, 4))
+    assert check(tmp_path, net, net.op("Slice", x, [5], [9]), net.op("Neg", x))[0].shape == (0, 4)
+
+
 def test_every_unsupported_operator_attribute_and_input_is_listed_at_once():
     net = Net()
     x = net.input("x", normal(1, 4, 4))

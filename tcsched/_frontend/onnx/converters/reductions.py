@@ -10,8 +10,8 @@ from tvm.relax import op
 from tcsched._frontend.onnx.converters.shapes import reshape
 from tcsched._frontend.onnx.extents import Value, dtype_of_value, from_extents, is_small, shape_of_value
 from tcsched._frontend.onnx.node import Convert, Converter, Node, axis_of, in_float32
-from tcsched._frontend.ops import reductions
-from tcsched._frontend.ops.tensors import like, positions
+from tcsched._frontend.ops import arithmetic, reductions
+from tcsched._frontend.ops.tensors import like, positions, widened
 from tcsched._graph.exprs import dims_of, dtype_of, is_float, size_of
 from tcsched._tvm.aliases import Dim, Expr
 
@@ -94,6 +94,16 @@ def _hardmax(node: Node, x: Expr, axis: int) -> Expr:
     return node.cast(op.equal(first, positions(node.builder, dims_of(x), axis)), dtype_of(x))
 
 
+def _log_softmax(node: Node, x: Expr, axis: int) -> Expr:
+    """The peak's own 1 is kept out of the sum, where it would round away a confident prediction's small loss."""
+    builder, wide = node.builder, widened(node.builder, x)
+    shifted = node.emit(wide - reductions.reduce(builder, "max", wide, [axis], keep=True))
+    is_peak = node.emit(op.equal(shifted, like(wide, 0)))
+    parts = (op.where(is_peak, like(wide, 0), op.exp(shifted)), op.astype(is_peak, dtype_of(wide)))
+    others, peaks = (reductions.reduce(builder, "sum", node.emit(part), [axis], keep=True) for part in parts)
+    return node.cast(shifted - arithmetic.log1p(builder, node.emit(others + (peaks - like(wide, 1)))), dtype_of(x))
+
+
 def _along_axis(function: Callable[[Node, Expr, int], Expr]) -> Converter:
     """Before opset 13, Softmax and its kin flatten their input from `axis` on."""
 
@@ -107,10 +117,6 @@ def _along_axis(function: Callable[[Node, Expr, int], Expr]) -> Converter:
         return reshape(node, node.emit(function(node, flat, 1)), shape)
 
     return Converter(convert, "axis")
-
-
-def _last_as_negative(x: Expr, axis: int) -> int:
-    return -1 if axis == x.ty.ndim - 1 else axis
 
 
 _REDUCTIONS: dict[str, Convert] = {
@@ -129,7 +135,7 @@ CONVERTERS = {
     "CumProd": Converter(functools.partial(_scan, "cumprod"), "exclusive reverse"),
     "CumSum": Converter(functools.partial(_scan, "cumsum"), "exclusive reverse"),
     "Hardmax": _along_axis(_hardmax),
-    "LogSoftmax": _along_axis(lambda _, x, axis: op.nn.log_softmax(x, _last_as_negative(x, axis))),
-    "Softmax": _along_axis(lambda _, x, axis: op.nn.softmax(x, _last_as_negative(x, axis))),
+    "LogSoftmax": _along_axis(_log_softmax),
+    "Softmax": _along_axis(lambda _, x, axis: op.nn.softmax(x, -1 if axis == x.ty.ndim - 1 else axis)),
     "TopK": Converter(_top, "axis k largest sorted"),
 }
