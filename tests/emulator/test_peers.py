@@ -67,13 +67,16 @@ def test_triton_matches_numpy(engine, dtype, tile, transpose_a, transpose_b):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])
-@pytest.mark.parametrize("width", [16, 256])
+@pytest.mark.parametrize("is_narrow", [True, False])
 @pytest.mark.parametrize(("transpose_a", "transpose_b"), LAYOUTS)
-def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, width, transpose_a, transpose_b):
+def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, is_narrow, transpose_a, transpose_b):
     """128 rows an MMA, and the 128-byte swizzle in either major, with more than one box along M and N."""
     from benchmarks.peers.triton_gemm import triton_gemm
 
-    tile = (256 if width == 16 else 128, width, 128 // np.dtype(dtype).itemsize)
+    line = 128 // np.dtype(dtype).itemsize
+    # Our narrowest tiles. Triton transposes a narrower int8 B itself, into a buffer that an MMA may still be reading.
+    width = (16 if transpose_b else line) if is_narrow else 256
+    tile = (256 if is_narrow else 128, width, line)
     layout = {"transpose_a": transpose_a, "transpose_b": transpose_b}
     kernel = triton_gemm(SIZES, dtype=dtype, tile=tile, capability=100, tma=True, **layout)
     check_matmul(kernel, dtype, transpose_a, transpose_b, ["tcgen05.mma"])
@@ -81,7 +84,7 @@ def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, width, 
     view = view_of(Matmul(m=SIZES[0], n=SIZES[1], k=SIZES[2], dtype=dtype, **layout))
     ours = {instruction_descriptor(view, {"block_n": width}), DESCRIPTOR_HIGH_WORD}
     # The leading offset counts only where K is not contiguous, and the operand has more than one box.
-    if not transpose_b and width == 256:
+    if not transpose_b and not is_narrow:
         ours |= {int(descriptor_low_word(0, 0, step, k_major=False, itemsize=view.a.itemsize)) for step in range(4)}
     constants = {int(digits) for digits in re.findall(r"\b\d+\b", kernel.ptx)}
     assert ours <= {word for constant in constants for word in divmod(constant, 1 << 32)}

@@ -121,7 +121,7 @@ def test_only_blackwells_maps_of_tensors_under_128_kib_are_mended(rows, gpu, bit
 @pytest.mark.full
 def test_it_runs_from_a_pack(tmp_path):
     spec = "dense:m=136,n=72,k=256,epilogue=bias+residual"
-    assert main(["pack", spec, "--gpu", "b200", "--candidates", "4", "-o", str(tmp_path / "pack.pyz")]) == 0
+    assert main(["pack", spec, "--gpu", "b200", "--trials", "4", "-o", str(tmp_path / "pack.pyz")]) == 0
     command = [sys.executable, "pack.pyz", "--out", "results"]
     done = run_on_mock_driver(command, "b200", cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
