@@ -107,9 +107,8 @@ def test_the_plot_follows_the_best_measurement_and_ignores_estimates(capsys, log
 
 
 def test_shipped_logs_are_sound_and_name_the_device_of_any_measurement():
-    assert {log.path.stem for log in shipped_logs()} >= {"t4", "a100", "rtx4090", "h100", "b200"}, (
-        "run `make tuning-logs`"
-    )
+    gpus = {"t4", "a100", "rtx4090", "h100", "b200"}
+    assert {log.path.stem for log in shipped_logs()} >= gpus, "run `make tuning-logs`"
     for log in shipped_logs():
         assert problems_of(log)[0] == []
         assert all("device" in one.versions for one in log.records if one.origin == "measured")
