@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tcsched._workloads.attention.operands import HEADS_FIRST
-from tcsched._workloads.sizes import ceil_div, round_up
+from tcsched._workloads.sizes import bind, ceil_div, round_up
 from tcsched._workloads.tiles import OutputTiles
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class QueryTiles(OutputTiles):
         workload, height = self.workload, self.config["block_m"]
         batch, kv_head, tile = (index[:, None] for index in np.unravel_index(tiles, self.grid))
         query, in_group = np.divmod(tile * height + np.arange(height), workload.group)
-        batch_stride, head_stride, query_stride = workload.result.strides
+        batch_stride, head_stride, query_stride = (bind(stride, workload.extents) for stride in workload.result.strides)
         starts = batch * batch_stride + (kv_head * workload.group + in_group) * head_stride + query * query_stride
         return (np.sort(starts[query < workload.seq_q])[:, None] + np.arange(workload.value_dim)).ravel()
 
