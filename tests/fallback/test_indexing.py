@@ -103,3 +103,14 @@ def test_a_sample_is_where_the_running_total_passes_the_uniform_number(tmp_path)
     arrays = [np.ascontiguousarray(each) for each in (chances, uniform, rows)]
     (found,) = run(compiled(tmp_path, op.multinomial_from_uniform, *arrays), *arrays)
     assert found.ravel().tolist() == [1, 3, 4, 4, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float16", marks=pytest.mark.full)])
+def test_three_last_elements_are_not_loaded_as_four(tmp_path, dtype):
+    def body(x, y, z):
+        pooled = op.nn.max_pool1d(op.reshape(z, (1, 1, 31)), 3, 4)
+        return relax.Tuple([op.matmul(x, y), op.negative(y), pooled, op.negative(z)])
+
+    x, y, z = (whole(-4, 4, *shape, dtype=dtype) for shape in ((9, 15), (15, 1), (31,)))
+    pooled = np.append(z, -9).reshape(1, 1, 8, 4)[..., :3].max(-1)
+    assert_all_equal(run(compiled(tmp_path, body, x, y, z), x, y, z), [x @ y, -y, pooled, -z])

@@ -63,6 +63,14 @@ def in_vectors(accesses: Sequence[Access]) -> Iterator[Vector]:
                 yield [run.pop(first + lane) for lane in range(width)]
 
 
+def may_be_widened_past_the_end(access: Access, width: int) -> bool:
+    """Where NVRTC can see the alignment, it loads three elements as four, even if the fourth is not in the tensor."""
+    buffer, offset = access.buffer, access.offset
+    aligned = math.gcd(VECTOR_BYTES // itemsize(buffer.dtype), *offset.terms.values())
+    is_near_the_end = not buffer.size.is_multiple_of(aligned) and offset.high + aligned > buffer.size.low
+    return aligned > max(width, 2) and is_near_the_end
+
+
 def vector_type(dtype: str, width: int) -> str:
     """Elements of under four bytes are packed in words, or NVRTC would move them a few at a time."""
     return f"{_VECTOR_TYPES[dtype]}{width}" if dtype in _VECTOR_TYPES else _WORD_TYPES[width * itemsize(dtype)]

@@ -29,6 +29,7 @@ INLINE unsigned short to_bfloat16(float x) {
   const unsigned bits = __float_as_uint(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+INLINE long long hidden(long long x) { asm("" : "+l"(x)); return x; }
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 #if __CUDA_ARCH__ >= 800

@@ -11,6 +11,7 @@ from tcsched._fallback.cuda.memory import (
     Buffer,
     Vector,
     in_vectors,
+    may_be_widened_past_the_end,
     packed,
     unpacked,
     vector_type,
@@ -140,6 +141,8 @@ class Writer:
             self._pending.pop(access.element, None)
         guards = [any_of(*(access.guard for access in lane)) for lane in vector]
         buffer, width, address = vector[0][0].buffer, len(vector), self._address(vector[0][0])
+        if may_be_widened_past_the_end(vector[0][0], width):
+            address = f"{buffer.name} + hidden({self.index(vector[0][0].offset)})"
         c_type = C_TYPES[buffer.dtype]
         if width == 1:
             names = [self._define(c_type, self._guarded(guards[0], f"*({address})", "0"))]
