@@ -35,7 +35,9 @@ def build_host(functions: Mapping[str, PrimFunc], target: Target) -> RuntimeModu
     for name, function in functions.items():
         if any(str(getattr(param.ty, "dtype", "")) == "bfloat16" for param in function.params):
             mod[name] = tvm_ffi.structural_map(mod[name], (tvm.ir.PrimType, _storage_type))
-    return codegen_build(tvm.transform.Sequential([passes.LowerTVMBuiltin(), passes.LowerIntrin()])(mod), target.host)
+    # They only check arguments and launch. Optimising that would take LLVM a tenth of a model's compile time.
+    host = tvm.target.Target({**target.host.export(), "opt-level": 0})
+    return codegen_build(tvm.transform.Sequential([passes.LowerTVMBuiltin(), passes.LowerIntrin()])(mod), host)
 
 
 def _storage_type(kind: tvm.ir.PrimType) -> tvm.ir.PrimType:
