@@ -95,7 +95,7 @@ def test_the_stem_loads_vectors_and_leaks_nothing_from_outside_a_window():
 )
 def test_reductions_shorter_and_longer_than_the_pipeline(template, stages):
     for k_tiles in (1, 2, 5):
-        tile = {"block_m": 64, "block_n": 32, "block_k": 64, "split_k": 1}
+        tile = {"block_m": 128 if template == "tcgen05" else 64, "block_n": 32, "block_k": 64, "split_k": 1}
         assert_right(build(f"dense:m=64,n=32,k={64 * k_tiles}", template, stages=stages, **tile))
 
 
