@@ -43,7 +43,8 @@ def scores_before(graph: Graph, second: Expr) -> Scores | None:
     passed, var = _through_casts_and_reshapes(graph, second.args[0])
     zeroing = graph.call(var, "where")
     if zeroing is not None:
-        if graph.scalar(zeroing.args[1]) != 0:
+        zeros = graph.call(zeroing.args[1], "broadcast_to")
+        if graph.scalar(zeroing.args[1] if zeros is None else zeros.args[0]) != 0:
             return None
         more, softmax_var = _through_casts_and_reshapes(graph, zeroing.args[2])
         passed, var = [*passed, var, *more], softmax_var
@@ -85,10 +86,11 @@ def _empty_row_test(
         return (logits, [test, *casts]) if any(map(tested.same_as, probabilities)) else None
     passed, is_whole_row = [], False
     negated, rows = graph.call(test, "logical_not"), graph.call(test, "min")
-    if negated is not None and (rows := graph.call(negated.args[0], "max")) is not None:  # not any(not ...)
-        if (inner := graph.call(rows.args[0], "logical_not")) is None:
+    if negated is not None:  # not any(not ...)
+        found = _any(graph, negated.args[0])
+        if found is None or (inner := graph.call(found[1][-1], "logical_not")) is None:
             return None
-        passed, test = [test, negated.args[0], rows.args[0]], inner.args[0]
+        rows, passed, test = found[0], [test, *found[1]], inner.args[0]
     elif rows is not None:
         passed, test = [test], rows.args[0]
     if rows is not None:
@@ -105,6 +107,17 @@ def _empty_row_test(
     if raised is None or not raised.args[0].same_as(equal.args[0]) or (graph.scalar(raised.args[1]) or 0) > -1e38:
         return None
     return equal.args[0], [test, logits]
+
+
+def _any(graph: Graph, var: Expr) -> tuple[Expr, list[Expr]] | None:
+    """If `var` is a maximum of booleans or a count above zero: the reduction, and the variables back to them."""
+    if (rows := graph.call(var, "max")) is not None:
+        return rows, [var, rows.args[0]]
+    above = graph.call(var, "greater")
+    if above is None or graph.scalar(above.args[1]) != 0 or (rows := graph.call(above.args[0], "sum")) is None:
+        return None
+    ones = graph.call(rows.args[0], "astype")
+    return None if ones is None or dtype_of(ones) != "int32" else (rows, [var, above.args[0], *rows.args, *ones.args])
 
 
 def _scores(graph: Graph, var: Expr, depth: int) -> Scores | None:

@@ -157,3 +157,17 @@ def test_operators_on_weights_alone_need_no_converter(tmp_path):
 def test_recurrent_layers_are_unrolled(tmp_path):
     lstm, gru = torch.nn.LSTM(3, 2).requires_grad_(False), torch.nn.GRU(2, 2).requires_grad_(False)
     check(tmp_path, lambda x: gru(lstm(x)[0]), normal(2, 1, 3))
+
+
+def test_tensors_with_no_elements(tmp_path):
+    def function(x, nothing):
+        return (
+            x[:0],
+            torch.cat([nothing, x]),
+            nothing.sum(0),
+            (nothing > 0).any(),
+            nothing.mT @ nothing,
+            x[nothing.long()],
+        )
+
+    check(tmp_path, function, normal(2, 3), normal(0, 3))

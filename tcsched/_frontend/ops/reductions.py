@@ -7,7 +7,7 @@ from tvm import relax, tirx
 
 from tcsched._frontend.ops.compute import as_index, compute, neutral
 from tcsched._frontend.ops.indexing import gather_elements
-from tcsched._frontend.ops.tensors import as_dtype, expanded, positions, scalar, wide_dtype, widened
+from tcsched._frontend.ops.tensors import as_dtype, expanded, like, positions, scalar, wide_dtype, widened
 from tcsched._frontend.values import same_extent
 from tcsched._graph.exprs import dims_of, dtype_of, is_float, size_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
@@ -29,7 +29,8 @@ def reduce(builder: relax.BlockBuilder, kind: str, x: Expr, axes: Sequence[int],
             return builder.emit(
                 relax.op.logical_not(reduce(builder, "any", builder.emit(relax.op.logical_not(x)), axes, keep))
             )
-        return as_dtype(builder, relax.op.sum(as_dtype(builder, x, "int32"), axes, keep), "bool")
+        counts = builder.emit(relax.op.sum(as_dtype(builder, x, "int32"), axes, keep))  # TVM has no max of booleans
+        return builder.emit(relax.op.greater(counts, like(counts, 0)))
     # The fallback accumulates a sum or a mean of halves in float32, and a layer norm is recognised without casts.
     x = widened(builder, x) if kind == "prod" else x
     return as_dtype(builder, getattr(relax.op, kind)(x, axes, keep), dtype)

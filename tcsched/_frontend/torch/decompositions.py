@@ -135,6 +135,28 @@ def _masked_scatter(x: torch.Tensor, mask: torch.Tensor, source: torch.Tensor) -
     return torch.where(mask, source.flatten()[mask.flatten().cumsum(0) - 1].view(x.shape), x)
 
 
+@_decomposes("take")
+def _take(x: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    return aten.index(x.flatten(), [index])
+
+
+@_decomposes("tril")
+def _lower_triangle(x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return _triangle(x, diagonal, torch.le)
+
+
+@_decomposes("triu")
+def _upper_triangle(x: torch.Tensor, diagonal: int = 0) -> torch.Tensor:
+    return _triangle(x, diagonal, torch.ge)
+
+
+def _triangle(x: torch.Tensor, diagonal: int, compare: Callable[..., torch.Tensor]) -> torch.Tensor:
+    """By comparing two ranges, since that is how a causal mask is recognised."""
+    rows = torch.arange(diagonal, diagonal + x.shape[-2], device=x.device)
+    is_kept = compare(torch.arange(x.shape[-1], device=x.device), rows.unsqueeze(1))
+    return (is_kept & x if x.dtype == torch.bool else torch.where(is_kept, x, 0)).contiguous()
+
+
 @_decomposes("put")
 def _put(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)

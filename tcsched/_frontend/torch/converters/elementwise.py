@@ -91,9 +91,7 @@ def _compare(compare: Callable[..., Expr], call: Call, x: Any, y: Any) -> Expr:
     if x is y and is_float(dtype) and compare not in (op.less, op.greater):
         return op.logical_not(_is_nan(call, x))  # TVM would take it for true
     operands = call.promoted(x, y, dtype=dtype)
-    return compare(
-        *(call.tensor(each, "int32") if dtype == "bool" else widened(call.builder, each) for each in operands)
-    )
+    return compare(*(call.tensor(each, "int32") if dtype == "bool" else each for each in operands))
 
 
 @converts("ne.Tensor ne.Scalar")

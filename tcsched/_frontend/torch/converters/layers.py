@@ -107,6 +107,41 @@ def _flash_attention(
     return [_attention(call, query, key, value, dropout_p=dropout_p, is_causal=is_causal, **options), None]
 
 
+@converts("_scaled_dot_product_flash_attention")
+def _gpu_flash_attention(
+    call: Call,
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    dropout_p: float,
+    is_causal: bool,
+    _debug: bool,
+    scale: float | None,
+) -> list[Expr | None]:
+    if is_causal and not same_extent(dims_of(query)[-2], dims_of(key)[-2]):
+        raise ValueError("PyTorch's releases align its causal mask differently; call scaled_dot_product_attention")
+    return _gpu_attention(call, query, key, value, None, False, dropout_p, is_causal, scale=scale)
+
+
+@converts("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def _gpu_attention(
+    call: Call,
+    query: Expr,
+    key: Expr,
+    value: Expr,
+    bias: Expr | None,
+    _log_sum_exp: bool,
+    dropout_p: float,
+    is_causal: bool,
+    _debug: bool = False,
+    *,
+    scale: float | None,
+) -> list[Expr | None]:
+    """What attention becomes when a program on a GPU is decomposed. The other results are for gradients."""
+    result = _attention(call, query, key, value, bias, dropout_p, is_causal, scale)
+    return [result, *[None] * (len(call.node.meta["val"]) - 1)]
+
+
 @converts("native_layer_norm")
 def _layer_norm(call: Call, x: Expr, shape: list[int], weight: Expr, bias: Expr, epsilon: float) -> list[Expr | None]:
     first = x.ty.ndim - len(shape)
