@@ -15,9 +15,13 @@ from tcsched._tvm.aliases import Expr
 from tcsched._tvm.relax_nodes import discard_open_block
 
 
-def build_main(params: Sequence[Expr], emit_body: Callable[[relax.BlockBuilder], Sequence[Expr]]) -> tvm.IRModule:
+def build_main(
+    params: Sequence[Expr],
+    emit_body: Callable[[relax.BlockBuilder], Sequence[Expr]],
+    builder: relax.BlockBuilder | None = None,
+) -> tvm.IRModule:
     """`emit_body` emits into one dataflow block, and gives the outputs."""
-    builder = relax.BlockBuilder()
+    builder = builder or relax.BlockBuilder()
     with builder.function("main", list(params)):
         try:
             with builder.dataflow():

@@ -17,6 +17,7 @@ OUTPUT_NAMES = "tcsched.outputs"
 # Relations between dynamic axes, each as its `linear_terms`.
 DERIVED_AXES = "tcsched.derived_axes"
 NOT_NEGATIVE = "tcsched.not_negative"
+CONDITIONS = "tcsched.conditions"
 LOWER_BOUNDS = "tir_var_lower_bound"
 UPPER_BOUNDS = "tir_var_upper_bound"
 
@@ -33,6 +34,7 @@ class Signature:
     def __init__(self) -> None:
         self.inputs: dict[str, relax.Var] = {}
         self.relations = Relations()
+        self.conditions: list[str] = []  # on the axes, as `conditions.holds` reads them
         self._extents: dict[str, tirx.Var] = {}
         self._taken: set[str] = set()
 
@@ -62,6 +64,8 @@ class Signature:
             attrs[DERIVED_AXES] = {name: linear_terms(value) for name, value in relations.derived.items()}
         if relations.not_negative:
             attrs[NOT_NEGATIVE] = list(map(linear_terms, relations.not_negative))
+        if self.conditions:
+            attrs[CONDITIONS] = self.conditions
         return mod.with_attrs(attrs)
 
     def _identifier(self, prefix: str, name: str) -> str:

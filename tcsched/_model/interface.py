@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from tcsched._frontend.signature import DERIVED_AXES, INPUT_NAMES, NOT_NEGATIVE, OUTPUT_NAMES
+from tcsched._frontend.signature import CONDITIONS, DERIVED_AXES, INPUT_NAMES, NOT_NEGATIVE, OUTPUT_NAMES
 from tcsched._gpus import Gpu
 from tcsched._graph.exprs import dtype_of, linear_terms, shape_of
 from tcsched._model import manifest
@@ -50,6 +50,7 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
         axes=bounds | {axis: [None, None] for axis in derived},
         derived_axes=derived,
         not_negative=list(map(_shown_terms, mod.attrs.get(NOT_NEGATIVE, []))),
+        conditions=list(map(str, mod.attrs.get(CONDITIONS, []))),
         versions={"tcsched": VERSION, "tvm": tvm.__version__},
     )
 

@@ -76,6 +76,7 @@ class Manifest:
     # Sums of axes, each with its factors by name and its constant under "": what an axis equals, and what is 0 or more.
     derived_axes: dict[str, dict[str, int]] = field(default_factory=dict)
     not_negative: list[dict[str, int]] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)  # what tracing assumed of the axes, as Python
     checksum: str = UNSET
 
     @property
@@ -121,7 +122,7 @@ def read_manifest(path: Path) -> Manifest:
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     unknown_types = [{"dtype": None, "shape": None}] * len(fields["outputs"])
     added = {"calls": [], "variants": {}, "storages": [], "weight_bytes": None, "checksum": UNSET}
-    return {**fields, **added, "derived_axes": {}, "not_negative": [], "output_types": unknown_types}
+    return {**fields, **added, "derived_axes": {}, "not_negative": [], "conditions": [], "output_types": unknown_types}
 
 
 def _decoded(fields: dict[str, Any]) -> Manifest:

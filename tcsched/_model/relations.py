@@ -1,9 +1,11 @@
 """Relations between a compiled model's dynamic axes, such as `total = past + 1`."""
 
 import itertools
+import re
 from collections.abc import Mapping
 
 from tcsched._errors import Refused
+from tcsched._frontend.conditions import holds
 from tcsched._model.manifest import Manifest
 
 # A sum of axes: the factor of each by name, and the constant under "".
@@ -35,6 +37,13 @@ def check_relations(manifest: Manifest, sizes: Mapping[str, int]) -> None:
             raise Refused(
                 f"the model needs {' to be at least '.join(map(terms_text, sides))}, and the inputs have "
                 f"{_given(terms, sizes)}."
+            )
+    for condition in manifest.conditions:
+        if not holds(condition, {f"axis_{axis}": size for axis, size in sizes.items()}):
+            axes = dict.fromkeys(re.findall(r"\baxis_(\w+)", condition), 1)
+            raise Refused(
+                f"the model was traced for sizes where {condition.replace('axis_', '')}, and the inputs have "
+                f"{_given(axes, sizes)}. Export it again at these sizes."
             )
 
 

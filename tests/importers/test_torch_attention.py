@@ -47,6 +47,13 @@ def eager(q, k, v, _):
     return (q @ k.mT / 8**0.5).masked_fill(future, -torch.inf).softmax(-1, torch.float32).to(q.dtype) @ v
 
 
+def after_a_cache(q, k, v, _):
+    keys, values = torch.cat([k, v], 2), torch.cat([v, k], 2)
+    return attend(
+        q, keys, values, torch.arange(keys.shape[2]) <= (torch.arange(q.shape[2]) + keys.shape[2] - q.shape[2])[:, None]
+    )
+
+
 def assert_fused(program, reference, key, length=6, dtype="float16"):
     mod = load_model(program, cast=None if dtype == "float16" else "float16")
     found = workloads(mod)  # for each of the sizes that a dynamic axis gets a kernel for
@@ -62,6 +69,7 @@ def assert_fused(program, reference, key, length=6, dtype="float16"):
         (masked, "mask=bool"),
         pytest.param(lower_triangle, "causal=top_left", marks=pytest.mark.full),
         (safe_softmax, "mask=float16"),
+        pytest.param(after_a_cache, "causal=bottom_right", marks=pytest.mark.full),
         pytest.param(eager, "causal=top_left", marks=pytest.mark.full),
     ],
 )

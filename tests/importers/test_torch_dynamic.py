@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tcsched._errors import Refused, TcschedError
+from tcsched._errors import Refused
+from tcsched._frontend.conditions import holds
 from tcsched._frontend.load import load_model
 from tests.importers.support import assert_all_close, normal
 
@@ -26,10 +27,11 @@ def decode_inputs(past, total=None):
 def test_a_cache_grows_by_one(tmp_path, derived):
     past = Dim("past", max=64)
     dynamic = [{0: past + 1}, {1: past}, None] if derived else [{0: Dim.DYNAMIC}, {1: Dim.DYNAMIC}, None]
-    run = compiled(exported(decode, *decode_inputs(4), dynamic=dynamic), tmp_path)
+    torch.export.save(exported(decode, *decode_inputs(4), dynamic=dynamic), tmp_path / "decode.pt2")
+    run = compiled(tmp_path / "decode.pt2", tmp_path)
     for length in (1, 2, 37):
         assert_all_close(run(*decode_inputs(length)), in_pytorch(decode, *decode_inputs(length)))
-    with pytest.raises(TcschedError, match=r"\+ 1"):
+    with pytest.raises(Refused, match="has size 7, and the model needs 5"):
         run(*decode_inputs(4, total=7))
 
 
@@ -47,16 +49,48 @@ def test_an_axis_that_is_a_multiple(tmp_path):
 
     run = compiled(exported(function, normal(6), dynamic=[{0: 2 * Dim("half")}]), tmp_path)
     assert_all_close(run(normal(10)), in_pytorch(function, normal(10)))
-    with pytest.raises(TcschedError):
+    with pytest.raises(Refused, match="was traced for sizes where"):
         run(normal(7))
 
 
-def test_slices_of_a_short_axis_are_empty_or_cut_short(tmp_path):
+class Branching(torch.nn.Module):
+    def forward(self, x, more, *, z):
+        x = x + 1 if x.shape[0] % 2 == 0 else x - 1
+        x = x * 2 if x.shape[0] > more["y"].shape[0] else x
+        return x[1:-1] + (z.sum() if z.shape[0] != 8 else 0)
+
+
+@pytest.mark.parametrize("as_assertions", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_sizes_at_which_the_model_would_branch_otherwise_are_refused(tmp_path, as_assertions):
+    x, y, z, free = torch.ones(12), torch.ones(4), torch.ones(5), {0: Dim.AUTO}
+    options = {
+        "dynamic_shapes": (free, {"y": free}, free),
+        "prefer_deferred_runtime_asserts_over_guards": as_assertions,
+    }
+    torch.export.save(torch.export.export(Branching(), (x, {"y": y}), {"z": z}, **options), tmp_path / "model.pt2")
+    run = compiled(tmp_path / "model.pt2", tmp_path)
+    assert_all_close(run(normal(6), normal(1), normal(1)), [(normal(6)[1:-1] + 1) * 2 + normal(1)])
+    for sizes, reason in (((7, 4, 5), "% 2 == 0"), ((6, 6, 5), "[<>]"), ((6, 4, 8), "!= 8")):
+        with pytest.raises(Refused, match=f"traced for sizes where .*{reason}"):
+            run(*map(normal, sizes))
+    with pytest.raises(Refused, match="would need .*7.* % 2"):
+        load_model(tmp_path / "model.pt2", {"x": (7,)})
+
+
+@pytest.mark.parametrize("text", ["open('x')", "n.real", "m > 1", "'a' * n", "n >", "[n]"])
+def test_a_condition_is_arithmetic_on_sizes_and_nothing_else(text):
+    with pytest.raises(ValueError, match="is not a condition"):
+        holds(text, {"n": 2})
+
+
+@pytest.mark.parametrize("as_assertions", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_slices_of_a_short_axis_are_empty_or_cut_short(tmp_path, as_assertions):
     def function(x):
         return x[1:-1], x[1:] - x[:-1], x[-1], x[::2], x[-2:], x.flip(0), torch.cat([x[1:-1], x]), x[1:-1].sum(0)
 
-    others = [(normal(length, 3),) for length in (1, 2, 9)]
-    program = exported(function, normal(5, 3), dynamic=[{0: Dim.DYNAMIC}])
+    others = [(normal(length, 3),) for length in (1, 2, 3, 9)]
+    options = {"prefer_deferred_runtime_asserts_over_guards": as_assertions}
+    program = exported(function, normal(5, 3), dynamic=[{0: Dim.DYNAMIC}], **options)
     run = compiled(program, tmp_path)
     for inputs in others:
         assert_all_close(run(*inputs), in_pytorch(function, *inputs))
@@ -85,7 +119,14 @@ def test_images_of_any_size(tmp_path):
         )
 
     dynamic = [{0: Dim.DYNAMIC, 2: Dim.DYNAMIC, 3: Dim.DYNAMIC}]
-    check(tmp_path, function, normal(2, 2, 8, 10), dynamic=dynamic, others=[(normal(1, 2, 13, 7),)], tolerance=2e-5)
+    check(
+        tmp_path,
+        function,
+        normal(2, 2, 8, 10),
+        dynamic=dynamic,
+        others=[(normal(1, 2, 13, 7),), (normal(3, 2, 3, 3),)],
+        tolerance=2e-5,
+    )
 
 
 def test_indexing_sorting_and_masks_at_any_length(tmp_path):

@@ -21,9 +21,11 @@ def tensors_of(arrays):
     return tuple(torch.from_numpy(np.array(array)) for array in arrays)
 
 
-def exported(function, *arrays, dynamic=None):
+def exported(function, *arrays, dynamic=None, **options):
     """`dynamic` has each input's dynamic axes, as torch.export takes them."""
-    return torch.export.export(Function(function), tensors_of(arrays), dynamic_shapes=dynamic and (tuple(dynamic),))
+    return torch.export.export(
+        Function(function), tensors_of(arrays), dynamic_shapes=dynamic and (tuple(dynamic),), **options
+    )
 
 
 def compiled(program, folder, **options):

@@ -1,26 +1,44 @@
 """A program's inputs, with the shapes that the user gives them."""
 
+import contextlib
 from typing import Any
 
 import sympy
 import torch
+from tvm import relax, tirx
 
 from tcsched._errors import Refused
+from tcsched._frontend.relations import Relations
 from tcsched._frontend.shapes import Axis, Dynamic, resolve_shapes
 from tcsched._frontend.signature import Signature
 from tcsched._frontend.torch.call import dtype_name
 from tcsched._frontend.torch.extents import Extents
 from tcsched._frontend.values import same_extent
-from tcsched._tvm.aliases import Dim
+from tcsched._graph.exprs import dims_of
+from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.records import MAX_EXTENT
 
 # torch.export marks an axis as starting from 2 so as not to specialise on it, and lets it be 1 at run time.
 _LEAST_SYMBOLIC_EXTENT = 2
 
 
+class RelatingBuilder(relax.BlockBuilder):
+    """Learns of axes that must be equal though PyTorch does not say so, such as the lengths of keys and values."""
+
+    def __init__(self, relations: Relations) -> None:
+        super().__init__()
+        self._relations = relations
+
+    def match_cast(self, value: Expr, wanted: relax.TensorType, name_hint: str = "") -> Expr:
+        for pair in zip(dims_of(value), wanted.shape.values, strict=True):
+            with contextlib.suppress(ValueError):  # if they are equal at one size only, the cast checks that
+                self._relations.equate(*pair)
+        return super().match_cast(value, wanted, name_hint)
+
+
 def declare_inputs(
-    examples: dict[str, torch.Tensor], ranges: dict[sympy.Expr, Any], shapes: Any
-) -> tuple[Signature, Extents]:
+    signature: Signature, examples: dict[str, torch.Tensor], ranges: dict[sympy.Expr, Any], shapes: Any
+) -> Extents:
     declared = {name: tuple(_declared(size, ranges) for size in example.shape) for name, example in examples.items()}
     resolved = resolve_shapes(declared, shapes, keep_dynamic=True)
     axes = {
@@ -29,7 +47,7 @@ def declare_inputs(
         for index, size in enumerate(example.shape)
         if isinstance(declared[name][index], Dynamic)
     }
-    signature, extents = Signature(), Extents()
+    extents = Extents()
     own: dict[tuple[str, int], Dim] = {}
     # A symbol is taken from an axis that is given a number if there is one, else from one that is the symbol itself.
     for key in sorted(axes, key=lambda key: (isinstance(axes[key][1], Dynamic), not axes[key][0].node.expr.is_Symbol)):
@@ -37,7 +55,7 @@ def declare_inputs(
         if not extents.knows(size):
             own[key] = axis if isinstance(axis, int) else signature.extent(axis)
             _solve(size.node.expr, own[key], extents)
-            if isinstance(axis, Dynamic):
+            if isinstance(own[key], tirx.Var) and own[key] not in extents.ranges:
                 extents.ranges[own[key]] = (axis.low or 1, axis.high)
                 extents.examples.update({} if size.node.hint is None else {own[key]: int(size.node.hint)})
         if isinstance(axis, int) and not same_extent(extents.value(size), axis):
@@ -49,7 +67,7 @@ def declare_inputs(
     for name, example in examples.items():
         shape = [own.get((name, index), extent) for index, extent in enumerate(extents.shape(example))]
         signature.add_input(name, shape, dtype_name(example.dtype))
-    return signature, extents
+    return extents
 
 
 def _declared(size: int | torch.SymInt, ranges: dict[sympy.Expr, Any]) -> Axis:

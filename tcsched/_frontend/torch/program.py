@@ -17,19 +17,31 @@ from tvm import relax
 from tcsched._errors import Refused, TcschedWarning
 from tcsched._frontend.main_function import build_main
 from tcsched._frontend.ops.tensors import with_shape
-from tcsched._frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._frontend.relations import Learned
+from tcsched._frontend.signature import CONVERSION_ERRORS, Signature, cause
 from tcsched._frontend.torch.constants import require_dtype
 from tcsched._frontend.torch.decompositions import decomposition_table
 from tcsched._frontend.torch.failures import refusal
-from tcsched._frontend.torch.inputs import declare_inputs
+from tcsched._frontend.torch.guards import conditions_of
+from tcsched._frontend.torch.inputs import RelatingBuilder, declare_inputs
 from tcsched._frontend.torch.translator import Translator
 from tcsched._tvm.aliases import Expr
 
 
-def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) -> tvm.IRModule:
+def import_program(source: Path | torch.export.ExportedProgram, shapes: Any) -> tvm.IRModule:
     with _quiet_torch():
-        exported = _decomposed(read_program(program) if isinstance(program, Path) else program)
-    _check_mutations(exported)
+        program = read_program(source) if isinstance(source, Path) else source
+        decomposed = _decomposed(program)
+    _check_mutations(decomposed)
+    signature = Signature()
+    while True:
+        with contextlib.suppress(Learned):
+            return _imported(program, decomposed, signature, shapes)
+
+
+def _imported(
+    original: torch.export.ExportedProgram, exported: torch.export.ExportedProgram, signature: Signature, shapes: Any
+) -> tvm.IRModule:
     specs = exported.graph_signature
     placeholders = list(zip(specs.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
     examples = {
@@ -37,7 +49,7 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
         for spec, node in placeholders
         if spec.kind == InputKind.USER_INPUT and not hasattr(spec.arg, "value")
     }
-    signature, extents = declare_inputs(examples, exported.range_constraints, shapes)
+    extents = declare_inputs(signature, examples, exported.range_constraints, shapes)
     returned = [
         index
         for index, spec in enumerate(specs.output_specs)
@@ -64,7 +76,8 @@ def import_program(program: Path | torch.export.ExportedProgram, shapes: Any) ->
         except ValueError as error:
             raise Refused(f"cannot import the program's outputs: {cause(error)}.") from error
 
-    mod = build_main(list(signature.inputs.values()), emit_body)
+    mod = build_main(list(signature.inputs.values()), emit_body, RelatingBuilder(signature.relations))
+    signature.conditions = conditions_of(original, examples, signature, extents)
     return signature.record(mod, ["output"] if len(returned) == 1 else [f"output_{n}" for n in range(len(returned))])
 
 
@@ -96,10 +109,19 @@ def _quiet_torch() -> Iterator[None]:
 
 
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    _forget_ranges_of_expressions(program)
     try:
         return program.run_decompositions(decomposition_table())
     except CONVERSION_ERRORS as error:
         raise Refused(f"PyTorch cannot reduce the program to its core operators: {cause(error)}") from error
+
+
+def _forget_ranges_of_expressions(program: torch.export.ExportedProgram) -> None:
+    """PyTorch's loader notes the range of `past + 1` as if that were a symbol, and its decomposition fails on that."""
+    examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    for size in (size for example in examples for size in getattr(example, "shape", ())):
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol:
+            size.node.shape_env.var_to_range.pop(size.node.expr, None)
 
 
 def _check_mutations(program: torch.export.ExportedProgram) -> None:

@@ -10,7 +10,7 @@ from tvm import relax
 from tcsched._frontend.ops import arithmetic
 from tcsched._frontend.ops.tensors import HALVES, aligned, like, widened
 from tcsched._frontend.torch.call import Call, converts, dtype_name, is_value
-from tcsched._graph.exprs import dtype_of, is_float
+from tcsched._graph.exprs import dtype_of, is_float, op_name, simplified
 from tcsched._tvm.aliases import Expr
 
 op = relax.op
@@ -39,9 +39,21 @@ def _add(combine: Callable[..., Expr], call: Call, x: Any, y: Any, alpha: Any = 
         x, y, alpha = call.promoted(x, y, alpha)
         return op.logical_or(x, op.logical_and(y, alpha))
     if isinstance(alpha, int | float) and alpha == 1:
+        if (moved := _moved_range(combine, call, x, y)) is not None:
+            return moved
         return combine(*_operands(call, x, y))
     x, y, alpha = call.opmath(x, y, alpha)
     return combine(x, y * alpha)
+
+
+def _moved_range(combine: Callable[..., Expr], call: Call, x: Any, offset: Any) -> Expr | None:
+    """`arange(n) + past` as one range, since a causal mask is recognised as a comparison of two."""
+    made = call.builder.lookup_binding(x) if isinstance(x, relax.Var) and is_value(x) else None
+    if op_name(made) != "arange" or call.dtype != "int64" or is_value(offset):
+        return None
+    start, stop, step = map(simplified, made.args)
+    offset = offset if combine is op.add else -offset
+    return op.arange(simplified(start + offset), simplified(stop + offset), step, "int64")
 
 
 @converts("mul.Tensor mul.Scalar")
