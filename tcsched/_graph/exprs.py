@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tcsched._tvm.aliases import Dim, Expr
@@ -14,6 +15,9 @@ from tcsched._tvm.relax_nodes import replace_attrs
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{suffix}" for suffix in ("", "_transpose") for rank in (1, 2, 3))
 GEMMS = ("matmul", *CONVOLUTIONS)  # a convolution is an implicit GEMM
 RESHAPES = ("reshape", "expand_dims", "squeeze", "flatten", "nn.batch_flatten")
+_OF_FLOATS = {"nearbyint": round} | {
+    name: getattr(math, name) for name in ("floor", "ceil", "trunc", "sqrt", "pow", "log", "log2")
+}
 
 
 def op_name(value: Expr) -> str:
@@ -63,7 +67,18 @@ def dims_of(value: Expr) -> list[Dim]:
 def simplified(dim: Dim) -> Dim:
     if not isinstance(dim, int | tvm.tirx.IntImm | relax.Var):
         dim = tvm.sym.Analyzer().simplify(dim)
+        if not isinstance(dim, tvm.tirx.IntImm) and not variables_of(dim):
+            dim = tvm.sym.Analyzer().simplify(tvm_ffi.structural_map(dim, (tvm.ir.Call, _folded), order="post"))
     return dim.value if isinstance(dim, tvm.tirx.IntImm) else dim
+
+
+def _folded(call: Expr) -> Expr:
+    """A size may be made of floats, as where an image is scaled by 1.7, and TVM does not fold their functions."""
+    function = _OF_FLOATS.get(getattr(call.op, "name", "").rpartition(".")[2])
+    args = [tvm.sym.Analyzer().simplify(arg) for arg in call.args] if function else []
+    if function is None or not all(isinstance(arg, tvm.tirx.FloatImm) for arg in args):
+        return call
+    return tvm.tirx.const(float(function(*(arg.value for arg in args))), call.ty.dtype)
 
 
 def variables_of(dim: Dim) -> list[Dim]:

@@ -73,7 +73,7 @@ def test_sizes_at_which_the_model_would_branch_otherwise_are_refused(tmp_path, a
     for sizes, reason in (((7, 4, 5), "% 2 == 0"), ((6, 6, 5), "[<>]"), ((6, 4, 8), "!= 8")):
         with pytest.raises(Refused, match=f"traced for sizes where .*{reason}"):
             run(*map(normal, sizes))
-    with pytest.raises(Refused, match="would need .*7.* % 2"):
+    with pytest.raises(Refused, match=r"would need .*7.* % 2"):
         load_model(tmp_path / "model.pt2", {"x": (7,)})
 
 
