@@ -96,7 +96,7 @@ def _transpose(work: Work) -> Grid | None:
             tile_rows //= 2
         if columns.static and columns.constant <= width:  # to channels last
             return few_channels(work, (rows, columns), (tile_rows, columns.constant), _THREADS)
-        tile_columns, channels = widest_divisor(columns, width), (beside[source] - origin[source]).static
+        tile_columns, channels = widest_divisor(columns, width), (beside[source] - origin[source]).static or 0
         if channels in range(2, width + 1) and rows.is_multiple_of(channels):  # from channels last
             return few_channels(work, (rows, columns), (channels, tile_columns), _THREADS)
         tile_rows = min(tile_rows, 64 // tile_columns)
