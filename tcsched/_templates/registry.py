@@ -3,6 +3,7 @@
 from tcsched._errors import IllegalConfig, unknown
 from tcsched._templates.base import Template
 from tcsched._templates.flash.rules import FlashTemplate
+from tcsched._templates.grouped.rules import GroupedTemplate
 from tcsched._templates.mma.rules import MmaTemplate
 from tcsched._templates.tcgen05.rules import Tcgen05Template
 from tcsched._templates.wgmma.rules import WgmmaTemplate
@@ -14,7 +15,8 @@ _WGMMA, _MMA, _WMMA = WgmmaTemplate(), MmaTemplate(), WmmaTemplate()
 TEMPLATES: dict[str, Template] = {
     template.name: template
     for template in sorted(
-        [Tcgen05Template(), _WGMMA, _MMA, FlashTemplate(), _WMMA], key=lambda template: -template.priority
+        [Tcgen05Template(), _WGMMA, _MMA, FlashTemplate(), GroupedTemplate(), _WMMA],
+        key=lambda template: -template.priority,
     )
 }
 # The one that is an `s_tir.Schedule`, which plain `tvm.compile` can build.

@@ -105,8 +105,16 @@ def _data(words: Sequence[PrimExpr]) -> PrimExpr:
 
 def load_global(kernel: KernelBuilder, address: PrimExpr, nbytes: int, inside: PrimExpr) -> list[PrimExpr]:
     """The words at `address` of a tensor that the kernel does not write; zeros unless `inside`."""
+    return _load(kernel, "global.nc", address, nbytes, inside)
+
+
+def load_shared(kernel: KernelBuilder, address: PrimExpr, nbytes: int, inside: PrimExpr = True) -> list[PrimExpr]:
+    return _load(kernel, "shared", address, nbytes, inside)
+
+
+def _load(kernel: KernelBuilder, space: str, address: PrimExpr, nbytes: int, inside: PrimExpr) -> list[PrimExpr]:
     words = kernel.registers("loaded", max(1, nbytes // 4), "uint32")
-    text = f"ld.global.nc.{_memory_type(nbytes)} {{data}}, [{{address}}];"
+    text = f"ld.{space}.{_memory_type(nbytes)} {{data}}, [{{address}}];"
     if inside is True:
         instruction(kernel, text, data=Written(_data(words)), address=address)
         return words
@@ -115,13 +123,6 @@ def load_global(kernel: KernelBuilder, address: PrimExpr, nbytes: int, inside: P
     if inside is not False:
         data = Written(_data(words), also_read=True)
         instruction(kernel, "@{inside} " + text, data=data, address=address, inside=inside)
-    return words
-
-
-def load_shared(kernel: KernelBuilder, address: PrimExpr, nbytes: int) -> list[PrimExpr]:
-    words = kernel.registers("loaded", max(1, nbytes // 4), "uint32")
-    text = f"ld.shared.{_memory_type(nbytes)} {{data}}, [{{address}}];"
-    instruction(kernel, text, data=Written(_data(words)), address=address)
     return words
 
 

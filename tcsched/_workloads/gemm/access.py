@@ -8,7 +8,7 @@ height can.
 import enum
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tcsched._workloads.dtypes import itemsize
@@ -110,6 +110,11 @@ class Access:
             if not (bound.is_mask and can_zero_fill):
                 multiples.append(bound.limit)
         return math.gcd(VECTOR_BYTES // self.itemsize, *map(known_factor, multiples))
+
+    def with_batch_in_columns(self) -> "Access":
+        """The same tensor in a GEMM without a batch, whose columns run through those of each batch in turn."""
+        batch, rows, columns, reduction = self.sub_axes
+        return replace(self, sub_axes=((), rows, _merged([*batch, *columns]), reduction))
 
     def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
         """Each sub-axis's value at `index`: a number, an array or a TVM expression. The first does not wrap."""

@@ -28,7 +28,9 @@ class Tiles(OutputTiles):
 
     @property
     def size(self) -> tuple[int, int, int]:
-        return 1, self.config["block_m"], self.config["block_n"]
+        """A config that does not tile the columns or K takes them whole."""
+        columns = self.config.get("block_n", self.view.shape[Role.COLUMN])
+        return self.config.get("block_groups", 1), self.config["block_m"], columns
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -36,7 +38,7 @@ class Tiles(OutputTiles):
 
     @property
     def splits(self) -> int:
-        return self.config["split_k"]
+        return self.config.get("split_k", 1)
 
     @property
     def may_be_empty(self) -> bool:
@@ -44,7 +46,7 @@ class Tiles(OutputTiles):
 
     @property
     def macs_each(self) -> int:
-        step = self.config["block_k"] * self.splits
+        step = self.config.get("block_k", 1) * self.splits
         return math.prod(self.size) * ceil_div(self.view.shape[Role.REDUCTION], step) * step
 
     def outputs_of(self, tiles: np.ndarray) -> np.ndarray:

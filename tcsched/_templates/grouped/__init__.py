@@ -1,0 +1,1 @@
+"""`grouped`: convolutions whose groups have few channels, several groups a block."""
