@@ -32,6 +32,11 @@ CASES = {
         {**FLASH, "stages": 1},
     ),
     "flash with split keys": (ATTENTION, "a100", {**FLASH, "stages": 2, "split_k": 2}),
+    "grouped": (
+        "conv2d:n=1,h=7,w=7,ci=24,co=24,groups=6,kernel=3x1,pad=1x0,epilogue=bias+residual",
+        "a100",
+        {"template": "grouped", "block_m": 64, "block_groups": 8, "warps": 2, "stages": 3},
+    ),
     "wmma with cp.async": (DENSE, "a100", {"template": "wmma", **WARPS}),
     "wmma through registers": (CONV, "t4", {"template": "wmma", **WARPS, "stages": 2}),
     "wmma with split-K": (DENSE, "t4", {"template": "wmma", **WARPS, "stages": 2, "split_k": 3}),

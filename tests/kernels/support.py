@@ -15,6 +15,7 @@ GPUS = {
     "tcgen05": ("b200", "b200", "sm_103", "sm_110"),
 }
 INSTRUCTIONS = {
+    "grouped": "mma.sync.aligned.m16n8",
     "wmma": "wmma.mma",
     "mma": "mma.sync.aligned.m16n8",
     "wgmma": "wgmma.mma_async",

@@ -122,11 +122,12 @@ def test_more_than_two_billion_outputs(template):
     assert check.sampled
 
 
-@every_template
-def test_relu_and_clip_keep_a_nan(template):
+@pytest.mark.parametrize(("template", "gpu"), [(template, gpus[0]) for template, gpus in GPUS.items()])
+def test_relu_and_clip_keep_a_nan(template, gpu):
     x = np.ones((16, 16), np.float16)
     x[3, 5] = np.nan
-    y = build("dense:m=16,n=16,k=16,epilogue=relu+clip(0:6)", template)(x, np.ones_like(x), device="emulator")
+    kernel = tcsched.build("dense:m=16,n=16,k=16,epilogue=relu+clip(0:6)", gpu, {"template": template})
+    y = kernel(x, np.ones_like(x), device="emulator")
     assert np.isnan(y[3]).all()
     assert (np.delete(y, 3, axis=0) == 6).all()
 

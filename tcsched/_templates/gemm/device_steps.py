@@ -12,6 +12,7 @@ from tvm import tirx
 from tvm.backend.cuda.op import cuda_func_call
 
 from tcsched._tvm.aliases import PrimExpr
+from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.epilogue import Step
 
 # P(x) ≈ log2 Φ(−x), highest power first, where Φ is the normal distribution function. It is the minimax fit of
@@ -66,6 +67,20 @@ def _requantize(value: PrimExpr, factor: PrimExpr, step: Step) -> PrimExpr:
     return _call("tcsched_round_to_int16", ("int", "float"), body, value * factor) + step.zero_point
 
 
+def _bounded(value: PrimExpr, opcode: str, limit: float) -> PrimExpr:
+    """`max` or `min`. Both keep a NaN, as NumPy and PyTorch do, which takes one instruction from sm_80."""
+    dtype = str(value.ty.dtype)
+    if is_integer(dtype):
+        return getattr(tirx, opcode)(value, int(limit))
+    name = f"tcsched_{opcode}"
+    source = (
+        f"__device__ __forceinline__ float {name}(float v, float limit) {{\n#if __CUDA_ARCH__ >= 800\n"
+        f'  asm("{opcode}.NaN.f32 %0, %0, %1;" : "+f"(v) : "f"(limit));\n  return v;\n#else\n'
+        f"  return v {'<' if opcode == 'max' else '>'} limit ? limit : v;\n#endif\n}}\n"
+    )
+    return cuda_func_call(name, value, tirx.const(float(limit), dtype), source_code=source, return_type=dtype)
+
+
 def saturated_int8(value: PrimExpr) -> PrimExpr:
     return _call(_SATURATE, ("int", "int"), "return min(max(v, -128), 127);", value).astype("int8")
 
@@ -80,5 +95,7 @@ def unsaturated(value: PrimExpr) -> PrimExpr:
 # As in `compute.TIR_STEPS`, which has the other steps.
 DEVICE_STEPS: dict[str, Callable[[PrimExpr, PrimExpr, Step], PrimExpr]] = {
     **dict.fromkeys(_BODIES, _activation),
+    "relu": lambda value, *_: _bounded(value, "max", 0),
+    "clip": lambda value, _, step: _bounded(_bounded(value, "max", step.args[0]), "min", step.args[1]),
     "requantize": _requantize,
 }
