@@ -13,7 +13,7 @@ from typing import TypeAlias
 import click
 
 import tcsched
-from benchmarks.sass import Instruction, count_cubin
+from benchmarks.sass import Instruction, count_cubin, stall_cycles
 from tcsched._cli.common import print_table
 from tcsched._cost.occupancy import occupancy_of
 from tcsched._inspect.facts import facts_of
@@ -60,6 +60,9 @@ def steps(gpu: str) -> Iterator[Row]:
         base = f"{SQUARE},dtype={'int8' if 'requantize' in step else 'float16'},epilogue=bias"
         each = (arithmetic(f"{base}+{step}") - arithmetic(base)) / OUTPUTS_OF_A_THREAD
         yield f"{step}: instructions an output", f"{each:.1f}", each <= most
+    plain, gelu = (tcsched.build(f"{SQUARE},epilogue={steps}", gpu, TILES[gpu]) for steps in ("bias", "bias+gelu"))
+    cycles = (stall_cycles(gelu.cubin) - stall_cycles(plain.cubin)) / OUTPUTS_OF_A_THREAD
+    yield "gelu: a lone warp's cycles an output", f"{cycles:.1f}", None
 
 
 def loops(gpu: str) -> Iterator[Row]:

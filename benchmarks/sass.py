@@ -21,6 +21,8 @@ import tcsched
 MMA_FAMILIES = ("HMMA", "IMMA", "HGMMA", "IGMMA", "UTCHMMA", "UTCIMMA")
 
 _LINE = re.compile(r"\s+/\*(?P<address>[0-9a-f]+)\*/\s+(?P<guard>@\S+\s+)?(?P<opcode>[A-Z][\w.]*)(?P<operands>[^;]*);")
+_CONTROL_WORD = re.compile(r"^\s+/\* (0x[0-9a-f]{16}) \*/$", re.MULTILINE)  # an instruction's upper half
+_STALL_SHIFT = 41
 _USAGE = re.compile(r"Function (?P<name>\S+):\s+REG:(?P<registers>\d+) STACK:(?P<stack>\d+)")
 
 
@@ -96,6 +98,11 @@ def count_cubin(cubin: bytes) -> KernelCounts:
         registers, stack = int(usage[name]["registers"]), int(usage[name]["stack"])
         kernels.append(KernelCounts(name, registers, stack, instructions, main_loop(instructions)))
     return max(kernels, key=lambda kernel: _count_mmas(kernel.instructions))
+
+
+def stall_cycles(cubin: bytes) -> int:
+    """The cycles that ptxas makes a warp wait after its instructions, summed. Waits for memory are not among them."""
+    return sum(int(word, 16) >> _STALL_SHIFT & 0xF for word in _CONTROL_WORD.findall(_cuobjdump(cubin)))
 
 
 def parse_instructions(listing: str) -> tuple[Instruction, ...]:

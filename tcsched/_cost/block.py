@@ -98,9 +98,11 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
     fill = np.minimum(ahead, steps) * pipes.copy
     is_whole = kernels.split_k == 1  # split-K leaves the epilogue to its second launch
     specials = is_whole * kernels.tile.prod(axis=0) * kernels.output_specials / _SPECIALS_PER_CYCLE
+    arithmetic = is_whole * kernels.tile.prod(axis=0) / WARP * kernels.output_instructions / SCHEDULERS
+    issuing = around * issue_slowdown + arithmetic * np.maximum(_lone_step_cycles(gpu) * SCHEDULERS / warps, 1)
     inputs = is_whole * _wait_for_inputs(kernels, steps * step, latency, p)
     rounds = kernels.store_rounds * p.barrier_cycles
-    epilogue = overlapped(2, overlapped(p.pipe_overlap, around * issue_slowdown, specials), store)
+    epilogue = overlapped(2, overlapped(p.pipe_overlap, issuing, specials), store)
     ends = p.block_start_cycles * starts + fill + staged + inputs + rounds + epilogue
 
     # A load has the tiles ahead of it to arrive in, less the time that it took to free and refill its stage. Only the
@@ -120,12 +122,14 @@ def block_of(kernels: Kernels, gpu: Gpu, pipes: Pipes, traffic: Traffic, p: Para
         steps * pipes.tensor,
         steps * pipes.shared + staged,
         steps * pipes.copy + fill,
-        steps * pipes.issue + around,
+        steps * pipes.issue + around + arithmetic,
         steps * pipes.port + store,
         specials,
     )
-    # With two tiles in flight, their main loops take turns, and each place is held for a tile's whole life.
-    period = np.clip(overlapped(p.pipe_overlap, steps * step + stalls, life / 2), np.minimum(busy, life), life)
+    # With two tiles in flight, a tile's place is used again after its own main loop, and then the longer of its
+    # epilogue and the other tile's main loop.
+    main_loop = steps * step + stalls
+    period = np.clip((main_loop + overlapped(p.pipe_overlap, main_loop, ends)) / 2, np.minimum(busy, life), life)
     tail = kernels.overlaps_epilogue * (life - period)
     return Block(life - tail, tail, np.minimum(busy, life), fetch, stalls, ends)
 
@@ -142,10 +146,17 @@ def _wait_for_inputs(kernels: Kernels, main_loop: np.ndarray, latency: np.ndarra
 
 
 def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:
-    """Of all a block's warps: working out addresses before the main loop, and the epilogue after it."""
+    """Of all a block's warps: working out addresses before the main loop, and storing the output after it."""
     setup = kernels.warp_count * p.setup_instructions * (1 + kernels.is_gathered.sum(axis=0))
-    per_output = p.store_instructions + np.where(kernels.split_k > 1, 0, kernels.output_instructions)
-    return setup * (1 - kernels.is_persistent) + kernels.tile.prod(axis=0) / WARP * per_output
+    return setup * (1 - kernels.is_persistent) + kernels.tile.prod(axis=0) / WARP * p.store_instructions
+
+
+def _lone_step_cycles(gpu: Gpu) -> float:
+    """Between two of a warp's instructions in the epilogue's steps, whose outputs do not wait for each other.
+
+    These are gelu's stall counts in the SASS, which benchmarks.around_main_loop reads. sm_80 has half the float32 lanes.
+    """
+    return 1.6 if gpu.capability <= 80 else 1.2
 
 
 def _port_bytes_per_cycle(gpu: Gpu) -> int:
