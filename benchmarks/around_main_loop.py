@@ -2,9 +2,10 @@
 
     python -m benchmarks.around_main_loop [--only steps] [--gpu a100]
 
-To count an older checkout, run this file with that checkout on PYTHONPATH. It exits 1 if a target is missed.
+It exits 1 if a target is missed.
 """
 
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -15,27 +16,33 @@ import click
 import tcsched
 from benchmarks.sass import Instruction, count_cubin, stall_cycles
 from tcsched._cli.common import print_table
+from tcsched._configs.rank import describe_kernels
 from tcsched._cost.occupancy import occupancy_of
+from tcsched._gpus import WARP
 from tcsched._inspect.facts import facts_of
 from tcsched._runtime.kernel import Kernel, TensorMap
+from tcsched._templates.gemm.fragments import MMA_M
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.suites import SUITES
-
-try:
-    from tcsched._configs.rank import describe_kernels
-except ImportError:  # where the first release has it
-    from tcsched._cost.kernels import describe_kernels  # type: ignore[attr-defined, no-redef]
 
 Row: TypeAlias = tuple[str, object, bool | None]  # what was counted, its value, and whether that meets its target
 
 MMA = {"template": "mma", "block_m": 128, "block_n": 128, "warps_m": 2, "warps_n": 2, "stages": 4, "split_k": 1}
 WGMMA = {"template": "wgmma", "block_m": 128, "block_n": 256, "warps_m": 8, "stages": 3, "split_k": 1}
+ONE_GROUP_A_BLOCK = {**MMA, "block_n": 16, "block_k": 32, "warps_n": 1, "stages": 2}  # mma's best estimate
 TILES = {"a100": MMA, "h100": WGMMA}
 OUTPUTS_OF_A_THREAD = 128  # with either tile
 SQUARE = "dense:m=4096,n=4096,k=4096"
 STEM = "conv2d:n=32,h=224,w=224,ci=3,co=64,kernel=7,stride=2,pad=3"
 CONV = "conv2d:n=32,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OHWI"
-# BERT-base at 32 sequences of 384 tokens, and at one of 128.
-MORE_MODEL_SHAPES = ("dense:m=12288,n=3072,k=768,epilogue=bias+gelu", "dense:m=128,n=768,k=3072,epilogue=bias+residual")
+RESNEXT = "conv2d:n=32,h=56,w=56,ci=128,co=128,groups=32,kernel=3,pad=1,kernel_layout=OHWI,epilogue=bias+relu"
+MORE_MODEL_SHAPES = (
+    "dense:m=12288,n=3072,k=768,epilogue=bias+gelu",  # BERT-base, 32 sequences of 384 tokens
+    "dense:m=128,n=768,k=3072,epilogue=bias+residual",  # and one of 128
+    "dense:m=100352,n=384,k=96,epilogue=bias+gelu",  # ConvNeXt-T's first two stages, batch 32
+    "dense:m=25088,n=768,k=192,epilogue=bias+gelu",
+    RESNEXT,
+)
 MOST_INSTRUCTIONS = {"gelu": 12, "gelu_tanh": 12, "silu": 12, "requantize": 5, "requantize(-7)": 5}
 # A narrower output takes fewer of these, which is no merit of the step's.
 _NOT_ARITHMETIC = ("NOP", "STG", "STS", "STSM", "UTMA", "FENCE", "MEMBAR", "DEPBAR", "WARPSYNC", "BSSY", "BSYNC")
@@ -78,6 +85,21 @@ def loops(gpu: str) -> Iterator[Row]:
         yield f"wgmma, {width} wide: TMA stores of a warp", rounds, None
 
 
+def groups(gpu: str) -> Iterator[Row]:
+    """The instructions that all warps issue for ResNeXt-50's first 3×3 conv, whose groups have four channels."""
+
+    def issued(kernel: Kernel) -> int:
+        counts, config, launch = count_cubin(kernel.cubin), kernel.config, kernel.launches[0]
+        depth = view_of(kernel.workload).shape[-1]
+        trips = math.ceil(depth / config["block_k"]) if "block_k" in config else config["block_m"] // MMA_M
+        each = sum(one.family != "NOP" for one in counts.instructions) + len(counts.loop) * (trips - 1)
+        return each * math.prod(launch.grid) * math.prod(launch.block) // WARP
+
+    before, now = (issued(tcsched.build(RESNEXT, gpu, config)) for config in (ONE_GROUP_A_BLOCK, None))
+    yield "ResNeXt: millions of instructions, one group a block", f"{before / 1e6:.1f}", None
+    yield "ResNeXt: millions of instructions, by default", f"{now / 1e6:.1f}", now <= before / 3
+
+
 def requests_inputs_early(kernel: Kernel) -> bool:
     """Whether the epilogue loads nothing after the last MMA, or only what was prefetched before it."""
     listing = instructions(kernel)
@@ -101,7 +123,7 @@ def defaults(gpu: str) -> Iterator[Row]:
     fitting = [facts_of(kernel).blocks_per_sm for kernel in kernels]
     yield share("blocks an SM are as modelled", [a == b for a, b in zip(fitting, modelled, strict=True)])
     yield "fewer blocks an SM than modelled", sum(a < b for a, b in zip(fitting, modelled, strict=True)), None
-    fused = [kernel for kernel in kernels if kernel.workload.inputs[2:] and kernel.config["split_k"] == 1]
+    fused = [kernel for kernel in kernels if kernel.workload.inputs[2:] and len(kernel.launches) == 1]
     if gpu in TILES:
         yield share("bias and residual are requested before the last MMA", list(map(requests_inputs_early, fused)))
     if gpu == "h100":
@@ -115,13 +137,13 @@ def defaults(gpu: str) -> Iterator[Row]:
 
 
 VARIANTS: dict[str, dict[str, Callable[[dict[str, int]], bool]]] = {
-    "t4": {"split-K": lambda config: config["split_k"] > 1},
+    "t4": {"split-K": lambda config: config.get("split_k", 1) > 1},
     "h100": {
         "ping-pong consumers": lambda config: config.get("tiles_in_flight", 1) > 1,
         "192 rows": lambda config: config["block_m"] == 192,
     },
 }
-SECTIONS = {"steps": steps, "loops": loops, "defaults": defaults}
+SECTIONS = {"steps": steps, "loops": loops, "groups": groups, "defaults": defaults}
 
 
 @click.command(help=__doc__)
