@@ -16,6 +16,7 @@ import time
 import click
 
 import tcsched
+from benchmarks.around_main_loop import RESNEXT
 from benchmarks.sass import count_cubin
 from tcsched._cli.common import print_table
 from tcsched._gpus import GPUS
@@ -30,8 +31,9 @@ SQUARE = "dense:m=4096,n=4096,k=4096"
 
 def build_seconds(template: str, count: int) -> tuple[str, list[float]]:
     gpu = GPUS[{"wgmma": "h100", "tcgen05": "b200"}.get(template, "a100")]
-    specs = dict.fromkeys(spec for suite in SUITES.values() for spec, _ in suite)
-    accepted = [spec for spec in specs if TEMPLATES[template].why_not(as_workload(spec), gpu) is None]
+    specs = dict.fromkeys([*(spec for suite in SUITES.values() for spec, _ in suite), RESNEXT])
+    accepted = [spec for spec in specs if TEMPLATES[template].accepts(as_workload(spec))]
+    accepted = [spec for spec in accepted if TEMPLATES[template].why_not(as_workload(spec), gpu) is None]
     count = min(count, len(accepted))
     seconds = []
     for index in range(count):

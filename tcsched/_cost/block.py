@@ -154,7 +154,7 @@ def _instructions_around_loop(kernels: Kernels, p: Parameters) -> np.ndarray:
 def _lone_step_cycles(gpu: Gpu) -> float:
     """Between two of a warp's instructions in the epilogue's steps, whose outputs do not wait for each other.
 
-    These are gelu's stall counts in the SASS, which benchmarks.around_main_loop reads. sm_80 has half the float32 lanes.
+    These are gelu's stall counts, as benchmarks.around_main_loop reads them. sm_80 has half the float32 lanes.
     """
     return 1.6 if gpu.capability <= 80 else 1.2
 

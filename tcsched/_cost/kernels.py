@@ -55,6 +55,7 @@ class Kernels:
     # Those below are 0 unless they are given.
     output_specials: np.ndarray = field(default_factory=_zero)  # instructions of one output that the SFU runs
     input_registers: np.ndarray = field(default_factory=_zero)  # that hold a bias or residual through the main loop
+    has_launch_bounds: np.ndarray = field(default_factory=_zero)  # 1 if ptxas is asked for the modelled occupancy
     inputs_from_l2: np.ndarray = field(default_factory=_zero)  # 1 if the epilogue loads prefetched inputs
     inputs_from_dram: np.ndarray = field(default_factory=_zero)  # 1 if it loads some that were not
     store_rounds: np.ndarray = field(default_factory=_zero)  # how often a warp hands a staging buffer to TMA

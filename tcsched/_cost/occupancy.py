@@ -12,6 +12,7 @@ SCHEDULERS = 4  # in an SM, each with its own tensor core
 _REGISTER_BYTES = 4
 _REGISTER_GRANULE = 8
 _LOOP_REGISTERS = 28
+_SMALL_ACCUMULATOR = 32
 _STREAMED_FRAGMENT_REGISTERS = 8  # where A is computed, B is loaded a fragment or two at a time
 INSTRUCTION_K_BYTES = 32
 
@@ -37,12 +38,14 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     )
     loads = copied_bytes / kernels.vector_bytes
     held = ((1 - kernels.is_async) * np.maximum(copied_bytes / _REGISTER_BYTES, loads)).sum(axis=0)
-    addresses = loads * (0.5 + 2 * kernels.is_gathered)
+    addresses = loads * (0.5 + kernels.is_gathered * (3 - kernels.is_async))  # through registers, also a mask
 
     # The compiler gives up the second set of fragments, and works addresses out again, before it spills. With one
     # stage, nothing is held across the multiplies, so it can also load in smaller batches.
     least = accumulator + fragments + held * (kernels.stages > 1) + kernels.input_registers + _LOOP_REGISTERS / 2
     wanted = least + fragments + held * (kernels.stages == 1) + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
+    # Asked to, ptxas fits a small warp tile into fewer. A larger one would spill.
+    wanted -= kernels.has_launch_bounds * (accumulator <= _SMALL_ACCUMULATOR) * (fragments + _REGISTER_GRANULE / 2)
     budget = np.minimum(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // threads)
     registers = np.ceil(np.minimum(wanted, budget) / _REGISTER_GRANULE) * _REGISTER_GRANULE
 

@@ -86,7 +86,11 @@ def checked_operator(op: object) -> str:
 
 def implementations_of(op: str) -> list[Implementation]:
     """The highest priority first. Within a level, the latest registered comes first, and the templates last."""
-    templates = [Implementation(name, template.priority) for name, template in TEMPLATES.items()]
+    templates = [
+        Implementation(name, template.priority)
+        for name, template in TEMPLATES.items()
+        if op == EVERY_OPERATOR or op in template.operators
+    ]
     return sorted([*reversed(_changed("register", op)), *templates], key=lambda one: -one.priority)
 
 

@@ -30,6 +30,7 @@ class Template(ABC):
     version: ClassVar[int]
     # Where no record matches, the highest that applies is taken. Among equals, the estimate decides.
     priority: ClassVar[int]
+    operators: ClassVar[tuple[str, ...]]  # of which it accepts some workloads
     keys: ClassVar[tuple[str, ...]]
     # Knobs that a release added, each with the value that gives the kernels of the records logged before it.
     added_knobs: ClassVar[Knobs] = {}

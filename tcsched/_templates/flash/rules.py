@@ -27,6 +27,7 @@ class FlashTemplate(Template):
     name = "flash"
     version = 1
     priority = 20
+    operators = ("attention",)
     keys = ("block_m", "block_n", "warps", "stages", "split_k")
 
     def accepts(self, workload: Workload) -> bool:

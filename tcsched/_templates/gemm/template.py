@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 
 class GemmTemplate(GemmRules, Template):
+    operators = ("dense", "batch_matmul", "conv1d", "conv2d", "conv3d", "conv2d_transpose")
+
     @abstractmethod
     def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
         """Kernels written in this template's manner, with any tile, whose shared memory holds only the stages."""
@@ -57,6 +59,7 @@ class GemmTemplate(GemmRules, Template):
         view = view_of(workload)
         return self.tiling_traits(view, gpu, configs).with_values(
             shared_bytes=[self.shared_bytes(view, config) for config in configs],
+            has_launch_bounds=1,
             group_rows=[self.group_rows(view, config) for config in configs],
         )
 

@@ -28,17 +28,18 @@ class GroupedTemplate(Template):
     name = "grouped"
     version = 1
     priority = 20
+    operators = ("conv1d", "conv2d", "conv3d")
     keys = ("block_m", "block_groups", "warps", "stages")
 
     def accepts(self, workload: Workload) -> bool:
-        return isinstance(workload, Conv) and workload.groups > 1
+        return isinstance(workload, Conv) and workload.groups > 1 and not workload.transposed
 
     def why_not(self, workload: Workload, gpu: Gpu) -> str | None:
         conv = _conv(workload)
         if gpu.capability < 80:
             return f"{self.name} needs cp.async and the m16n8k16 instruction, from sm_80; {gpu} is {gpu.arch}."
-        if conv.transposed or not conv.channels_last:
-            return f"{self.name} takes forward convolutions with their channels last."
+        if not conv.channels_last:
+            return f"{self.name} takes convolutions with their channels last."
         size = itemsize(conv.dtype)
         channels = tuple(nbytes // size for nbytes in _GROUP_BYTES)
         if conv.ci // conv.groups not in channels or conv.co // conv.groups not in _GROUP_COLUMNS:
