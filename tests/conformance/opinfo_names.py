@@ -9,7 +9,7 @@ _GROUPS = {
         F.pixel_shuffle F.pixel_unshuffle""",
     "padding": "constant_pad_nd F.pad.constant F.pad.reflect F.pad.replicate F.pad.replicate_negative F.pad.circular",
     "indexing": """__getitem__ gather index_select take take_along_dim F.embedding select slice narrow diagonal unfold
-        as_strided F.unfold masked_fill searchsorted bucketize""",
+        as_strided F.unfold masked_fill searchsorted bucketize nonzero masked_select F.embedding_bag""",
     "scatter": """index_put index_add index_copy index_fill index_reduce.mean put scatter scatter_add scatter_reduce.sum
         scatter_reduce.prod scatter_reduce.mean scatter_reduce.amin scatter_reduce.amax select_scatter slice_scatter
         diagonal_scatter masked_scatter""",

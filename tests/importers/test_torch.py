@@ -134,24 +134,24 @@ class Special(nn.Module):
 
 
 def test_every_unsupported_operator_is_named_with_its_node_module_and_line():
-    model = nn.Sequential(nn.ReLU(), Special(), nn.Dropout(), Function(lambda x: x[x > 0].i0()))
+    model = nn.Sequential(nn.ReLU(), Special(), nn.Dropout(), Function(lambda x: x.unique().i0()))
     with pytest.raises(Refused) as refusal:
         load_model(export(model, normal(3)))
-    first, lgamma, digamma, dropout, masked, bessel = str(refusal.value).splitlines()
+    first, lgamma, digamma, dropout, unique, bessel = str(refusal.value).splitlines()
     line = Special.forward.__code__.co_firstlineno + 1
     assert first == "cannot import 5 operators:"
     assert f"'aten.lgamma.default' (node 'lgamma') in module '1' at {__file__}:{line}, `gamma = torch" in lgamma
     assert f"'aten.digamma.default' (node 'digamma') in module '1' at {__file__}:{line + 1}" in digamma
     assert "in module '2'" in dropout
     assert "model.eval()" in dropout
-    assert "its shape depends on the model's data" in masked
+    assert "its shape depends on the model's data" in unique
     assert "'aten.i0.default'" in bessel
 
 
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (torch.nonzero, "depends on the model's data"),
+        (torch.unique, "depends on the model's data"),
         (lambda x: x[: x.argmax().item()], "depends on the model's data"),
         (lambda x: x + torch.randn(4), "random"),
         (lambda x: torch.fft.fft(x).abs(), "not supported"),

@@ -171,3 +171,12 @@ def test_tensors_with_no_elements(tmp_path):
         )
 
     check(tmp_path, function, normal(2, 3), normal(0, 3))
+
+
+def test_lengths_that_depend_on_data(tmp_path):
+    def function(x):
+        kept = x[x[:, 0] > 0]
+        return x.nonzero(), x.masked_select(x[0] > 0), kept @ x.T, kept.sum(0), x[:, x[0] > 0] * 2, *torch.where(x > 0)
+
+    x = normal(4, 3).round()
+    check(tmp_path, function, x, others=[(x * 0,), (abs(x) + 1,)])

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import onnx
-from tvm import relax, tirx
+from tvm import relax
 
 from tcsched._frontend.onnx.definitions import default_attributes
 from tcsched._frontend.onnx.extents import Extents, Value, as_tensor, dtype_of_value, is_small, moved
+from tcsched._frontend.ops.selection import read_back
 from tcsched._frontend.ops.tensors import HALVES, as_dtype, broadcast_shape
 from tcsched._frontend.relations import Relations
 from tcsched._frontend.values import same_extent
@@ -102,15 +103,7 @@ class Node:
         return [self.fitted(tensor, aligned(dims_of(tensor))) for tensor in emitted]
 
     def read_back(self, tensor: Expr) -> list[Dim]:
-        """A vector of integers from 0 up as new run-time extents. The host waits for the GPU to compute them."""
-        vector = self.cast(relax.op.reshape(self.emit(tensor), [-1]), "int64")
-        (count,) = dims_of(vector)
-        if not isinstance(count, int):
-            raise ValueError("the rank of its result depends on a dynamic axis")
-        shape = self.builder.emit(relax.op.tensor_to_shape(vector))
-        extents = [tirx.Var(self.builder.get_unique_name("extent"), "int64") for _ in range(count)]
-        self.builder.match_cast(shape, relax.ShapeType(extents))
-        return extents
+        return read_back(self.builder, tensor)
 
     def extents(self, index: int) -> list[Dim]:
         """An input that holds extents, which are read back if they depend on the model's data."""

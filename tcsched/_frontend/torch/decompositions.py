@@ -157,6 +157,28 @@ def _triangle(x: torch.Tensor, diagonal: int, compare: Callable[..., torch.Tenso
     return (is_kept & x if x.dtype == torch.bool else torch.where(is_kept, x, 0)).contiguous()
 
 
+@_decomposes("_embedding_bag _embedding_bag_forward_only")
+def _embedding_bag(
+    table: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    _scale_gradients: bool = False,
+    mode: int = 0,
+    _sparse: bool = False,
+    factors: torch.Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_index: int = -1,
+) -> tuple[torch.Tensor, ...]:
+    """Rows of padding go into one more bag, which is dropped. The other results are for gradients."""
+    count = offsets.shape[0] - include_last_offset
+    bags = _search_sorted(offsets, torch.arange(indices.shape[0], device=table.device), right=True) - 1
+    bags = torch.where(indices == padding_index, count, bags)
+    rows = _widened(table[indices]) if factors is None else _widened(table[indices]) * factors.unsqueeze(1)
+    zeros, how = rows.new_zeros(count + 1, table.shape[1]), ("sum", "mean", "amax")[mode]
+    result = zeros.scatter_reduce(0, bags.unsqueeze(1).expand_as(rows), rows, how, include_self=False)
+    return result[:count].to(table.dtype, copy=True), *(offsets.new_empty(0) for _ in range(3))
+
+
 @_decomposes("put")
 def _put(x: torch.Tensor, index: torch.Tensor, source: torch.Tensor, accumulate: bool = False) -> torch.Tensor:
     return x.flatten().index_put((index.flatten(),), source.flatten(), accumulate).view(x.shape)

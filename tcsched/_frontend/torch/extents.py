@@ -77,9 +77,11 @@ class Extents:
         return not isinstance(value, SYMBOLIC) or value.node.expr.free_symbols <= self.symbols.keys()
 
     def learn(self, size: Any, value: Dim) -> None:
-        """A size that PyTorch takes to depend on data is known after all where that data is a weight."""
+        """A size that PyTorch takes to depend on data is known once that data is a weight, or has been read back."""
         if not self.knows(size) and size.node.expr.is_Symbol:
             self.symbols[size.node.expr] = value
+            for variable in () if isinstance(value, int | float) else variables_in(value):
+                self.ranges.setdefault(variable, (0, None))
 
     def value(self, value: Any) -> Dim | float:
         if not isinstance(value, SYMBOLIC):

@@ -14,7 +14,7 @@ from tcsched._frontend.signature import Signature
 from tcsched._frontend.torch.call import dtype_name
 from tcsched._frontend.torch.extents import Extents
 from tcsched._frontend.values import same_extent
-from tcsched._graph.exprs import dims_of
+from tcsched._graph.exprs import dims_of, is_tensor
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.records import MAX_EXTENT
 
@@ -29,8 +29,8 @@ class RelatingBuilder(relax.BlockBuilder):
         super().__init__()
         self._relations = relations
 
-    def match_cast(self, value: Expr, wanted: relax.TensorType, name_hint: str = "") -> Expr:
-        for pair in zip(dims_of(value), wanted.shape.values, strict=True):
+    def match_cast(self, value: Expr, wanted: Any, name_hint: str = "") -> Expr:
+        for pair in zip(dims_of(value), wanted.shape.values, strict=True) if is_tensor(value) else ():
             with contextlib.suppress(ValueError):  # if they are equal at one size only, the cast checks that
                 self._relations.equate(*pair)
         return super().match_cast(value, wanted, name_hint)

@@ -50,6 +50,7 @@ def _imported(
         if spec.kind == InputKind.USER_INPUT and not hasattr(spec.arg, "value")
     }
     extents = declare_inputs(signature, examples, exported.range_constraints, shapes)
+    signature.conditions = conditions_of(original, examples, signature, extents)
     returned = [
         index
         for index, spec in enumerate(specs.output_specs)
@@ -77,7 +78,6 @@ def _imported(
             raise Refused(f"cannot import the program's outputs: {cause(error)}.") from error
 
     mod = build_main(list(signature.inputs.values()), emit_body, RelatingBuilder(signature.relations))
-    signature.conditions = conditions_of(original, examples, signature, extents)
     return signature.record(mod, ["output"] if len(returned) == 1 else [f"output_{n}" for n in range(len(returned))])
 
 

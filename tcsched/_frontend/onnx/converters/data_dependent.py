@@ -1,57 +1,23 @@
 """Operators whose result has a length that depends on data. It is counted on the GPU, and read back."""
 
 import numpy as np
-from tvm import relax, tirx
+from tvm import tirx
 from tvm.relax import op
 
 from tcsched._frontend.onnx.converters.shapes import reshape
 from tcsched._frontend.onnx.node import Converter, Node, axis_of
-from tcsched._frontend.ops.compute import as_index, clamped, compute
-from tcsched._frontend.ops.reductions import reduce, scan
+from tcsched._frontend.ops.compute import as_index, compute
+from tcsched._frontend.ops.selection import offsets_of_true
 from tcsched._frontend.ops.tensors import like, widened
-from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_float, op_name, simplified, size_of
+from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_float, size_of
 from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
-
-# The search for the k-th true element looks at the end of each block of this many, and then within one block.
-_BLOCK = 512
-
-
-def _offsets_of_true(node: Node, x: Expr) -> Expr:
-    """Where the elements that are not zero lie, as row-major offsets."""
-    builder, size = node.builder, size_of(dims_of(x))
-    if is_constant(x):
-        return as_constant(np.flatnonzero(x.value.numpy()), "int64")
-    if _is_filled_with_true(node, x):
-        return node.emit(op.arange(0, size, 1, "int64"))
-    flags = node.cast(node.cast(reshape(node, x, [size]), "bool"), "int64")
-    totals = scan(builder, "cumsum", flags, 0)
-    (count,) = node.read_back(reduce(builder, "sum", flags, [0]))
-
-    def is_before(offset: PrimExpr, number: PrimExpr, totals: Tensor) -> PrimExpr:
-        return tirx.Select(totals(clamped(offset, size)) <= number, as_index(1), as_index(0))
-
-    def whole_block(index: list[PrimExpr], totals: Tensor) -> PrimExpr:
-        return is_before(index[1] * _BLOCK + _BLOCK - 1, index[0], totals) * _BLOCK
-
-    def within_block(index: list[PrimExpr], totals: Tensor, starts: Tensor) -> PrimExpr:
-        return is_before(starts(index[0]) + index[1], index[0], totals)
-
-    starts = compute(builder, "nonzero_block", [count], whole_block, totals, over=[simplified(size // _BLOCK + 1)])
-    taps = min(size, _BLOCK) if isinstance(size, int) else _BLOCK
-    return node.emit(starts + compute(builder, "nonzero", [count], within_block, totals, starts, over=[taps]))
-
-
-def _is_filled_with_true(node: Node, x: Expr) -> bool:
-    """Opset 9 has no Range, and exporters write one as the NonZero of ones."""
-    call = node.builder.lookup_binding(x) if isinstance(x, relax.Var) else None
-    return op_name(call) == "broadcast_to" and is_constant(call.args[0]) and bool(call.args[0].value.numpy().all())
 
 
 def _non_zero(node: Node) -> Expr:
     x = node.tensor(0)
     if is_constant(x):
         return as_constant(np.array(np.nonzero(np.atleast_1d(x.value.numpy()))), "int64")
-    shape, offsets = dims_of(x) or [1], _offsets_of_true(node, x)
+    shape, offsets = dims_of(x) or [1], offsets_of_true(node.builder, x)
     if len(shape) == 1:
         return reshape(node, offsets, [1, *dims_of(offsets)])
 
@@ -70,7 +36,7 @@ def _along_axis(node: Node) -> tuple[Expr, int]:
 
 def _compress(node: Node) -> Expr:
     x, axis = _along_axis(node)
-    return op.take(x, _offsets_of_true(node, node.tensor(1)), axis, mode="wrap")
+    return op.take(x, offsets_of_true(node.builder, node.tensor(1)), axis, mode="wrap")
 
 
 def _unique(node: Node) -> list[Expr]:

@@ -8,9 +8,10 @@ from tvm import relax
 from tcsched._frontend.ops import indexing
 from tcsched._frontend.ops.compute import neutral
 from tcsched._frontend.ops.reductions import scan
-from tcsched._frontend.ops.tensors import expanded, like, reshaped, wide_dtype
+from tcsched._frontend.ops.selection import offsets_of_true
+from tcsched._frontend.ops.slicing import concatenate, slice_axis
+from tcsched._frontend.ops.tensors import broadcast_shape, expanded, like, reshaped, wide_dtype
 from tcsched._frontend.torch.call import Call, array_of, converts, is_value
-from tcsched._frontend.torch.extents import DataDependent
 from tcsched._frontend.values import same_extent
 from tcsched._graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_float, is_one, size_of
 from tcsched._tvm.aliases import Expr
@@ -48,20 +49,43 @@ def _gather(call: Call, x: Expr, axis: int, indices: Expr, sparse_grad: bool) ->
 
 @converts("index.Tensor")
 def _index(call: Call, x: Expr, indices: list[Expr | None]) -> Expr:
-    return indexing.index(call.builder, x, _as_integers(indices))
+    return indexing.index(call.builder, x, _as_integers(call, indices))
 
 
-def _as_integers(indices: list[Expr | None]) -> list[Expr | None]:
+def _as_integers(call: Call, indices: list[Expr | None]) -> list[Expr | None]:
     """A mask stands for the indices of its true elements, along each of its axes."""
     result = []
     for each in indices:
         if each is None or dtype_of(each) not in _MASKS:
             result.append(each)
-        elif (mask := array_of(each)) is None:
-            raise DataDependent
         else:
-            result += map(as_constant, np.nonzero(mask))
+            result += _coordinates(call, each)
     return result
+
+
+def _coordinates(call: Call, x: Expr) -> list[Expr]:
+    """Where the elements that are not zero lie, along each axis."""
+    if (array := array_of(x)) is not None:
+        return list(map(as_constant, np.nonzero(array)))
+    offsets, shape = offsets_of_true(call.builder, x), dims_of(x)
+    strides = (call.tensor(size_of(shape[axis + 1 :]), "int64") for axis in range(len(shape)))
+    return [
+        call.emit(relax.op.floor_mod(relax.op.floor_divide(offsets, stride), call.tensor(extent, "int64")))
+        for stride, extent in zip(strides, shape, strict=True)
+    ]
+
+
+@converts("nonzero")
+def _nonzero(call: Call, x: Expr) -> Expr:
+    columns = [call.emit(relax.op.expand_dims(each, 1)) for each in _coordinates(call, call.with_an_axis(x))]
+    return slice_axis(call.builder, concatenate(call.builder, columns, 1), 1, 0, x.ty.ndim)
+
+
+@converts("masked_select")
+def _masked_select(call: Call, x: Expr, mask: Expr) -> Expr:
+    shape = broadcast_shape([dims_of(x), dims_of(mask)])
+    x, mask = (reshaped(call.builder, expanded(call.builder, each, shape), [size_of(shape)]) for each in (x, mask))
+    return indexing.index(call.builder, x, [offsets_of_true(call.builder, mask)])
 
 
 @converts("index_put")
@@ -71,7 +95,7 @@ def _index_put(call: Call, x: Expr, indices: list[Expr | None], values: Expr, ac
     first = indices[given[0]]
     if len(given) == 1 and dtype_of(first) in _MASKS and (not is_constant(first) or not values.ty.ndim):
         return _put_where(call, x, given[0], call.tensor(first, "bool"), values, accumulate)
-    return indexing.index_put(call.builder, x, _as_integers(indices), values, "add" if accumulate else "none")
+    return indexing.index_put(call.builder, x, _as_integers(call, indices), values, "add" if accumulate else "none")
 
 
 def _put_where(call: Call, x: Expr, axis: int, mask: Expr, values: Expr, accumulate: bool) -> Expr:
