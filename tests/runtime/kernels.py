@@ -19,10 +19,10 @@ CASES = {
     "workspace": Case("dense:m=70,n=64,k=256,epilogue=bias+relu", "a100", {"template": "mma", "split_k": 2}),
     "extents": Case("batch_matmul:b=2,m=64,n=32,k=32,dynamic=b+m", "a100", {"template": "mma"}, {"b": 3, "m": 131}),
     "opt_in": Case(
-        "conv2d:n=1,h=9,w=9,ci=32,co=32,kernel=3x3,pad=1,dtype=int8,dynamic=n",
+        "conv2d:n=1,h=9,w=9,ci=32,co=32,kernel=3x3,stride=2,pad=1,dtype=int8,dynamic=n+h+w",
         "a100",
         {"template": "mma", "block_m": 128, "block_n": 128, "block_k": 64, "stages": 4},
-        {"n": 2},
+        {"n": 2, "h": 22, "w": 13},
     ),
     "wmma": Case("dense:m=40,n=24,k=64,out=float32", "a100", {"template": "wmma"}),
     "tensor_maps": Case("dense:m=136,n=72,k=256", "h100", {"template": "wgmma"}),

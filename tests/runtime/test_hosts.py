@@ -48,9 +48,9 @@ DEFINITIONS = {
         (("b", "m"), ("b",)),
     ),
     "opt_in": (
-        conv_3x3,
-        lambda x, w: op.nn.conv2d(x, w, padding=1, data_layout="NHWC", kernel_layout="HWIO", out_dtype="int32"),
-        (("n",),),
+        lambda x, w: conv_3x3(x, w)[:, ::2, ::2],
+        lambda x, w: op.nn.conv2d(x, w, 2, 1, data_layout="NHWC", kernel_layout="HWIO", out_dtype="int32"),
+        (("n", "h", "w"),),
     ),
     "wmma": (dense, lambda x, w: relax_dense(x, w, "float32"), ()),
     "tensor_maps": (dense, relax_dense, ()),
