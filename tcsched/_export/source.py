@@ -63,11 +63,15 @@ def source_text(name: str, kernels: Sequence[Kernel]) -> str:
     return "\n".join(parts)
 
 
+def _extent_parameters(kernel: Kernel) -> list[str]:
+    return ["width" if key == "w" else key for key in kernel.workload.dynamic]  # `w` is the weight
+
+
 def _signature(name: str, kernel: Kernel) -> str:
     parameters = [
         *(f"const void* {tensor.name}" for tensor in kernel.workload.inputs),
         "void* out",
-        *(f"int32_t {key}" for key in kernel.workload.dynamic),
+        *(f"int32_t {extent}" for extent in _extent_parameters(kernel)),
         "void* workspace",
         "void* stream",
     ]
@@ -91,7 +95,7 @@ def _definition(name: str, kernel: Kernel, table: str) -> str:
         f"{tables(kernel, table)}\n\n"
         f"{_signature(name, kernel)} {{\n"
         f"  const void* tensors[] = {braces(tensor.name for tensor in tensors_of(kernel))};\n"
-        f"  const int32_t extents[] = {braces(kernel.workload.dynamic)};\n"
+        f"  const int32_t extents[] = {braces(_extent_parameters(kernel))};\n"
         f"  return run(&{table}, tensors, extents, stream);\n"
         f"}}\n\n"
         f"PACKED_FUNCTION({function_name(name, kernel.workload)}_packed, &{table})\n"
