@@ -44,6 +44,8 @@ class _KIterator:
         offset = self.offset + self.iterator.of_sub_axes(K, increments)
         carry: PrimExpr = 0
         for level in range(len(sub_axes) - 1, 0, -1):
+            if not any(increments[level:]):  # a K tile is whole runs of this sub-axis
+                continue
             extent, register = known_factor(sub_axes[level].extent), self._inner_sub_axes[level - 1]
             value = self.kernel.let("sub_axis", total([register, increments[level], carry]))
             wraps = self.kernel.let("wraps", value >= extent)
