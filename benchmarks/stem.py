@@ -1,4 +1,4 @@
-"""ResNet-50's stem as a compiled model runs it, beside the same conv with only a fourth channel. None of this is a time.
+"""ResNet-50's stem as a compiled model runs it, beside the same conv with only a fourth channel. No figure is a time.
 
     python -m benchmarks.stem
 
