@@ -54,6 +54,7 @@ class Inventory:
             if kernels := self._compilation.kernels_by_function.get(name):
                 calls.append(self._tensor_core_call(name, binding.value, kernels[0]))
                 own += next(result_layers[name], ())
+            # A plain function is reported under its own name, once a launch. Another is `launch_KERNEL_digest`.
             elif waiting := reports[name] or reports[name.removeprefix("launch_").rpartition("_")[0]]:
                 launches = launches_of_plain[name] or 1
                 report, *_ = (waiting.popleft() for _ in range(launches))

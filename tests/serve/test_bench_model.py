@@ -204,6 +204,12 @@ def test_compare_exits_1_only_if_the_whole_model_is_slower(static, whole, launch
     assert ("slower" in text) == (min(whole, launch) < 1)
 
 
+def test_a_model_that_launches_nothing_has_every_form():
+    path = tcsched.compile(model(lambda x: x, ((4,), "float16")), "a100").path
+    bench(path, "-o", "old.json")
+    assert "Launches: 0." in bench(path, "--compare", "old.json", "-o", "r.csv", "-o", "r.md", "-o", "r.html")
+
+
 def test_bad_input_is_refused(static, dynamic, capsys):
     bench(dynamic.path, "-o", "other.json")
     results = load_results(Path("other.json"))

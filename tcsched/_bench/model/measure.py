@@ -88,9 +88,13 @@ def _time_each_function(session: GpuSession, inputs: list[Any]) -> list[tuple[st
 
     def before_and_after(function: Any, name: str, before: bool, _result: Any, *args: Any) -> None:
         launches = any(isinstance(arg, tvm.runtime.Tensor) and arg.device == on_gpu for arg in args)
-        if before and launches and not name.startswith("vm.builtin."):
+        if name.startswith("vm.builtin.") or not launches:
+            return
+        if before:
             begin_step(f"timing launch {len(timings) + 1}")
             timings.append((name, _time_alone(device, functools.partial(function, *args))))
+        else:
+            device.synchronize()  # the host may read the result next, by a copy that does not wait for our stream
 
     session.library.machine.set_instrument(before_and_after)
     session.library.run(inputs, device.stream)
