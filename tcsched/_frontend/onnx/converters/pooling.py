@@ -59,9 +59,17 @@ def _max_pool(node: Node) -> list[Expr]:
 
 
 def average_pool(node: Node) -> Expr:
-    return pooling.average_pool(
-        node.builder, node.tensor(0), _pool_windows(node), bool(node.attributes["count_include_pad"])
-    )
+    """As in PyTorch and onnxruntime, the taps that a ceil mode puts beyond the padding are not counted.
+
+    ONNX's reference counts them. PyTorch has no dilated pool to settle that case, so it is refused.
+    """
+    x, windows, counts_padding = node.tensor(0), _pool_windows(node), bool(node.attributes["count_include_pad"])
+    for extent, window in zip(dims_of(x)[2:], windows, strict=True):
+        last_tap = window.start(window.size - 1) + (window.kernel - 1) * window.dilation
+        is_disputed = counts_padding and window.dilation > 1 and node.attributes.get("ceil_mode")
+        if is_disputed and not node.relations.proves_not_negative(extent + window.after - 1 - last_tap):
+            raise ValueError("ONNX and onnxruntime disagree on the average of a dilated window that passes the padding")
+    return pooling.average_pool(node.builder, x, windows, counts_padding)
 
 
 def global_pool(kind: str, node: Node, x: Expr | None = None) -> Expr:
