@@ -77,7 +77,8 @@ def _roi_align(node: Node) -> Expr:
 
 CONVERTERS = {
     "GridSample": Converter(_grid_sample, "align_corners mode padding_mode"),
+    # TVM's "max" mode is not ONNX's.
     "RoiAlign": Converter(
-        _roi_align, "coordinate_transformation_mode mode output_height output_width sampling_ratio spatial_scale"
+        _roi_align, "coordinate_transformation_mode output_height output_width sampling_ratio spatial_scale"
     ),
 }
