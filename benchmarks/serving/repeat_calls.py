@@ -55,7 +55,7 @@ def on_mock_driver(library: Path) -> dict[str, Any]:
         cuda = model._session._cuda
         skipped = dict.fromkeys(("cuGraphLaunch", "cuMemcpyDtoDAsync"), lambda *_: (0,))
         model._session._cuda = SimpleNamespace(**{**vars(cuda), **skipped})
-        times = timeit.repeat(lambda: model(inputs, out), timer=time.thread_time, number=CALLS, repeat=15)
+        times = timeit.repeat(lambda: model(inputs, out), timer=time.thread_time, number=CALLS, repeat=51)
     return {
         "graph launches": counts["graph_launches"] / CALLS,
         "other launches and copies": sum(counts[key] for key in ("kernel_launches", "copies", "memsets")) / CALLS,
@@ -63,6 +63,7 @@ def on_mock_driver(library: Path) -> dict[str, Any]:
         "device growth, bytes": after["bytes_in_use"] - before["bytes_in_use"],
         "host growth, bytes": growth,
         "host µs": round(statistics.median(times) / CALLS * 1e6, 1),
+        "least host µs": round(min(times) / CALLS * 1e6, 1),
     }
 
 
