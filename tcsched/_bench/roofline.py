@@ -18,14 +18,17 @@ class Roofline:
     def seconds(self) -> float:
         return max(self.flops / self.peak_flops_per_s, self.moved_bytes / self.bytes_per_s)
 
+    @property
+    def bound(self) -> str:
+        return "compute" if self.flops / self.peak_flops_per_s == self.seconds else "memory"
+
     def fields(self, gpu: Gpu, seconds: float | None) -> dict[str, Any]:
         """For a row of results. A GPU with no published peaks has no roofline."""
         fields = {"flops_per_byte": self.flops / self.moved_bytes, "tflops": seconds and self.flops / seconds / 1e12}
         if not gpu.has_published_peaks:
             return fields
-        bound = "compute" if self.flops / self.peak_flops_per_s == self.seconds else "memory"
         share = seconds and self.seconds / seconds
-        return {**fields, "peak_tflops": self.peak_flops_per_s / 1e12, "bound": bound, "roofline_share": share}
+        return {**fields, "peak_tflops": self.peak_flops_per_s / 1e12, "bound": self.bound, "roofline_share": share}
 
 
 def tensor_bytes(workload: Workload) -> int:

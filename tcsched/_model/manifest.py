@@ -121,7 +121,7 @@ def read_manifest(path: Path) -> Manifest:
 
 def _from_format_1(fields: dict[str, Any]) -> dict[str, Any]:
     unknown_types = [{"dtype": None, "shape": None}] * len(fields["outputs"])
-    added = {"calls": [], "variants": {}, "storages": [], "weight_bytes": None, "checksum": UNSET}
+    added: dict[str, Any] = {"calls": [], "variants": {}, "storages": [], "weight_bytes": None, "checksum": UNSET}
     return {**fields, **added, "derived_axes": {}, "not_negative": [], "conditions": [], "output_types": unknown_types}
 
 

@@ -37,7 +37,7 @@ def row_of(manifest: Manifest, call: Call, sizes: Mapping[str, int], gpu: Gpu, t
         implementation=config["template"] if config else FALLBACK,
         config=config,
         seconds=seconds,
-        spread=timing and timing.spread,
+        spread=timing.spread if timing else None,
         accumulate=accumulate,
         **roofline.fields(gpu, seconds),
     )

@@ -18,8 +18,8 @@ from tcsched._tvm.aliases import Expr
 def compile_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     wanted = {workload: choice for each in compilation.placements for workload, choice in each.choices.items()}
     requests = ((workload, compilation.gpu, choice.config, choice.origin) for workload, choice in wanted.items())
-    requests = counted("building tensor-core kernels", requests, len(wanted))
-    compilation.kernels = dict(zip(wanted, build_kernels(requests), strict=True))
+    kernels = build_kernels(counted("building tensor-core kernels", requests, len(wanted)))
+    compilation.kernels = dict(zip(wanted, kernels, strict=True))
     return mod
 
 
@@ -53,6 +53,8 @@ def _result_layers(graph: Graph, var: Expr) -> set[int]:
     """Merged GEMMs have a layer for each slice. A variable that some pass has added is of its first operand's layer."""
     users = graph.users(var)
     is_merged = len(users) > 1 and all(op_name(graph.given(user)) == "strided_slice" for user in users)
-    while label_of(var) is None and op_name(value := graph.given(var)) and isinstance(value.args[0], relax.Var):
-        var = value.args[0]
+    while label_of(var) is None and (operands := getattr(graph.given(var), "args", ())):
+        if not isinstance(operands[0], relax.Var):
+            break
+        var = operands[0]
     return {label for each in (var, *(users if is_merged else ())) if (label := label_of(each)) is not None}
