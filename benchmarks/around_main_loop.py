@@ -110,8 +110,8 @@ def requests_inputs_early(kernel: Kernel) -> bool:
 def defaults(gpu: str) -> Iterator[Row]:
     """The kernels that the suites get with no log of the user's."""
     specs = dict.fromkeys(spec for suite in SUITES.values() for spec, _ in suite)
-    gemms = [spec for spec in specs if spec.startswith(("dense", "batch_matmul", "conv"))]
-    kernels = [tcsched.build(spec, gpu) for spec in (*gemms, *MORE_MODEL_SHAPES)]
+    offered = [spec for spec in specs if gpu in TILES or not spec.startswith("attention")]
+    kernels = [tcsched.build(spec, gpu) for spec in dict.fromkeys((*offered, *MORE_MODEL_SHAPES))]
 
     def share(what: str, holds: Sequence[bool]) -> Row:
         return what, f"{sum(holds)} of {len(holds)}", all(holds)
@@ -123,7 +123,8 @@ def defaults(gpu: str) -> Iterator[Row]:
     fitting = [facts_of(kernel).blocks_per_sm for kernel in kernels]
     yield share("blocks an SM are as modelled", [a == b for a, b in zip(fitting, modelled, strict=True)])
     yield "fewer blocks an SM than modelled", sum(a < b for a, b in zip(fitting, modelled, strict=True)), None
-    fused = [kernel for kernel in kernels if kernel.workload.inputs[2:] and len(kernel.launches) == 1]
+    gemms = [kernel for kernel in kernels if kernel.workload.op != "attention"]
+    fused = [kernel for kernel in gemms if kernel.workload.inputs[2:] and len(kernel.launches) == 1]
     if gpu in TILES:
         yield share("bias and residual are requested before the last MMA", list(map(requests_inputs_early, fused)))
     if gpu == "h100":
@@ -140,7 +141,7 @@ VARIANTS: dict[str, dict[str, Callable[[dict[str, int]], bool]]] = {
     "t4": {"split-K": lambda config: config.get("split_k", 1) > 1},
     "h100": {
         "ping-pong consumers": lambda config: config.get("tiles_in_flight", 1) > 1,
-        "192 rows": lambda config: config["block_m"] == 192,
+        "192 rows": lambda config: config.get("warps_m") == 12,
     },
 }
 SECTIONS = {"steps": steps, "loops": loops, "groups": groups, "defaults": defaults}

@@ -12,7 +12,8 @@ SCHEDULERS = 4  # in an SM, each with its own tensor core
 _REGISTER_BYTES = 4
 _REGISTER_GRANULE = 8
 _LOOP_REGISTERS = 28
-_SMALL_ACCUMULATOR = 32
+# Asked to, ptxas fits a small warp tile into fewer registers, as the suites' kernels show. A larger spills.
+_SMALL_ACCUMULATOR, _SPARED_REGISTERS = 32, 17
 _STREAMED_FRAGMENT_REGISTERS = 8  # where A is computed, B is loaded a fragment or two at a time
 INSTRUCTION_K_BYTES = 32
 
@@ -44,8 +45,8 @@ def occupancy_of(kernels: Kernels, gpu: Gpu) -> Occupancy:
     # stage, nothing is held across the multiplies, so it can also load in smaller batches.
     least = accumulator + fragments + held * (kernels.stages > 1) + kernels.input_registers + _LOOP_REGISTERS / 2
     wanted = least + fragments + held * (kernels.stages == 1) + addresses.sum(axis=0) + _LOOP_REGISTERS / 2
-    # Asked to, ptxas fits a small warp tile into fewer. A larger one would spill.
-    wanted -= kernels.has_launch_bounds * (accumulator <= _SMALL_ACCUMULATOR) * (fragments + _REGISTER_GRANULE / 2)
+    is_small = (accumulator <= _SMALL_ACCUMULATOR) * kernels.is_async.all(axis=0)
+    wanted -= kernels.has_launch_bounds * is_small * _SPARED_REGISTERS
     budget = np.minimum(MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM // threads)
     registers = np.ceil(np.minimum(wanted, budget) / _REGISTER_GRANULE) * _REGISTER_GRANULE
 
