@@ -238,3 +238,16 @@ def test_a_transposed_convolution_with_channels_last(tmp_path, filters):
     assert len(schedules(library)) == 1
     wanted = functional.conv_transpose2d(exact(x).permute(0, 3, 1, 2), exact(weight), stride=(2, 3), **options)
     assert_all_close(run(library, x), [wanted.permute(0, 2, 3, 1)], 1e-5)
+
+
+def test_a_plain_function_of_two_stages_takes_dynamic_sizes(tmp_path):
+    def doubled_sums(x):
+        sums = growing_window_sum(x)
+        return te.compute(x.shape, lambda i, j: 2 * sums[i, j])
+
+    library = compiled(
+        tmp_path, lambda x: relax.BlockBuilder.current().call_te(doubled_sums, x), (("m", "n"), "float32")
+    )
+    assert schedules(library) == ["plain"] * 2
+    x = np.arange(135, dtype=np.float32).reshape(5, 27)
+    np.testing.assert_array_equal(run(library, x)[0], 2 * x.cumsum(1))

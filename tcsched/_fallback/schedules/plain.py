@@ -27,12 +27,7 @@ def plain(function: PrimFunc, name: str) -> PrimFunc:
         return function
     body = function.body
     if isinstance(body, s_tir.SBlockRealize) and not body.block.iter_vars:
-        root = body.block
-        inner = _launched(root.body)
-        block = s_tir.SBlock(
-            [], root.reads, root.writes, root.name_hint, inner, None, root.alloc_buffers, root.match_buffers
-        )
-        body = s_tir.SBlockRealize([], True, block)
+        body = s_tir.SBlockRealize([], True, _launched_root(body.block))
     else:
         body = _launched(body)
     return function.with_body(body).with_attr("tirx.is_scheduled", True)
@@ -72,6 +67,21 @@ def _with_safe_names(function: PrimFunc) -> PrimFunc:
         return renamed.setdefault(var, tvm.ir.Var(_identifier("v", var.name), var.ty))
 
     return tvm_ffi.structural_map(function, (tvm.ir.Var, rename))
+
+
+def _launched_root(root: s_tir.SBlock) -> s_tir.SBlock:
+    """A buffer between launches becomes a view of a new one, which TVM then keeps whole.
+
+    It would otherwise shrink it to what is accessed, and with dynamic extents that size has threads' indices in it.
+    """
+    allocated, views = [], list(root.match_buffers)
+    for each in root.alloc_buffers:
+        is_global = each.scope() == "global"
+        allocated.append(tirx.decl_buffer(each.shape, each.dtype, f"{each.name}_whole") if is_global else each)
+        if is_global:
+            whole = tirx.BufferRegion(allocated[-1], [tvm.ir.Range(extent) for extent in each.shape])
+            views.append(s_tir.MatchBufferRegion(each, whole))
+    return s_tir.SBlock([], root.reads, root.writes, root.name_hint, _launched(root.body), None, allocated, views)
 
 
 def _launched(body: Stmt) -> Stmt:
