@@ -42,7 +42,7 @@ def slowest_table(results: ModelResults, count: int, width: int) -> Table:
             f"{sum(row.share for row in rows):.1%}",
             str(len(rows)),
             _cut(rows[0].workload, workload_room),
-            _layers([name for row in rows for name in row.layers], room - workload_room),
+            _layers(rows, room - workload_room),
         ]
         for rows in slowest
     ]
@@ -53,9 +53,10 @@ def _cut(text: str, room: int) -> str:
     return text if len(text) <= room else text[: room - 1] + "…"
 
 
-def _layers(names: list[str], room: int) -> str:
-    """The first, and how many follow. A name's end says the most."""
-    text = printable(names[0]) + f" +{len(names) - 1}" * (len(names) > 1) if names else NO_VALUE
+def _layers(rows: list[LaunchRow], room: int) -> str:
+    """The first call's middle one, since its ends are often casts and reshapes, and how many more there are."""
+    names, others = rows[0].layers, sum(len(row.layers) for row in rows) - 1
+    text = printable(names[(len(names) - 1) // 2]) + f" +{others}" * (others > 0) if names else NO_VALUE
     return text if len(text) <= room else "…" + text[1 - room :]
 
 
