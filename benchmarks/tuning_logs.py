@@ -1,4 +1,4 @@
-"""Rebuilds the shipped logs for ResNet-50 and MiniLM: `python -m benchmarks.tuning_logs [--gpu G]... [--model M]...`.
+"""Rebuilds the shipped logs: `python -m benchmarks.tuning_logs [--gpu G]... [--model M]...`.
 
 Estimates are made afresh, each config being compiled and checked in the emulator. Measured records are kept.
 """
@@ -6,7 +6,7 @@ Estimates are made afresh, each config being compiled and checked in the emulato
 import argparse
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.export_models import model_path
@@ -14,6 +14,7 @@ from tcsched._files import write_text
 from tcsched._gpus import Gpu, resolve_gpu
 from tcsched._log.read import SHIPPED_LOGS, read_log
 from tcsched._log.record import MEASURED, Record
+from tcsched._strategy.registry import shortlist
 from tcsched._targets import workloads_of
 from tcsched._tuning.loop import Budget
 from tcsched._tuning.runners import emulator_runner
@@ -35,7 +36,16 @@ def minilm(gpu: Gpu) -> Group:
     return found
 
 
-MODELS = {"resnet50": resnet50, "minilm": minilm}
+def suites(*names: str) -> Callable[[Gpu], Group]:
+    return lambda gpu: [pair for name in names for pair in workloads_of(name, gpu) if shortlist(pair[0], gpu).open]
+
+
+MODELS = {
+    "resnet50": resnet50,
+    "minilm": minilm,
+    "bert-base": suites("bert-base", "bert-base-batch32"),
+    "attention": suites("attention"),
+}
 
 
 def estimated_records(workloads: Group, gpu: Gpu) -> list[Record]:
@@ -67,11 +77,10 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=SHIPPED_LOGS.resolve(), help="the folder of logs")
     options = parser.parse_args()
     gpus = [resolve_gpu(name) for name in options.gpu or GPUS]
-    # A model's workloads are the same on every GPU, so it is imported once.
-    workloads = list(dict(pair for name in options.model or MODELS for pair in MODELS[name](gpus[0])).items())
     options.out.mkdir(parents=True, exist_ok=True)
     for gpu in gpus:
         started = time.monotonic()
+        workloads = list(dict(pair for name in options.model or MODELS for pair in MODELS[name](gpu)).items())
         records = estimated_records(workloads, gpu)
         rewrite(options.out / f"{gpu}.jsonl", records, keep_others=bool(options.model))
         failed = sum(record.seconds is None for record in records)

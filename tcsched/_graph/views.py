@@ -95,7 +95,8 @@ class View:
 
 def views_into(graph: Graph, expr: Expr, sizes: Sizes) -> Iterator[tuple[Expr, View | None]]:
     """Each tensor that `expr` comes from by VIEWS alone, the earliest first and itself last, with its view of it."""
-    tensors, calls = [expr], []
+    tensors = [expr]
+    calls: list[Expr] = []
     while (call := graph.call(tensors[0], *VIEWS)) is not None and shape_of(call.args[0]) is not None:
         tensors.insert(0, call.args[0])
         calls.insert(0, call)

@@ -133,7 +133,7 @@ def _filtered(strategy: Any, keep: Callable[[Any], bool]) -> Any:
 
 def _compute(workload: Workload, gpu: str, attrs: Any, inputs: Sequence[Any], out_type: Any) -> list[Any]:
     extents = {
-        size.names[0]: given
+        str(size): given
         for spec, tensor in zip(workload.inputs, inputs, strict=True)
         for size, given in zip(spec.shape, tensor.shape, strict=True)
         if isinstance(size, Symbolic)

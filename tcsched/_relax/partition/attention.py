@@ -166,7 +166,7 @@ def _sources(
     def storages(sizes: Sizes) -> Iterator[tuple[Expr, _Storage | None]]:
         for source, view in views_into(graph, tensor, sizes):
             view = view and view.broadcast([*map(sizes, whole)]).permuted(order).reshaped([*map(sizes, shape)])
-            yield source, view and _storage(view, math.prod(map(sizes, dims_of(source))))
+            yield source, _storage(view, math.prod(map(sizes, dims_of(source)))) if view else None
 
     copies = 0
     for (source, storage), *others in zip(*map(storages, samples), strict=True):

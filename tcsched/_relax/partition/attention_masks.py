@@ -126,7 +126,11 @@ def _constant_diagonal(array: np.ndarray, mask: Mask) -> int | None:
     if mask.fill is None and not (attends | (array * np.float64(mask.factor) <= MASKING_FILL)).all():
         return None
     diagonal = int(attends.reshape(-1, attends.shape[-1])[0].sum()) - 1
-    return diagonal if diagonal >= 0 and (attends == np.tri(*array.shape[-2:], diagonal, bool)).all() else None
+    return (
+        diagonal
+        if diagonal >= 0 and (attends == np.tri(array.shape[-2], array.shape[-1], diagonal, bool)).all()
+        else None
+    )
 
 
 def _compared_diagonal(graph: Graph, mask: Mask) -> Dim | None:

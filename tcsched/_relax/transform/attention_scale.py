@@ -44,7 +44,7 @@ def _unscaled(graph: Graph, expr: Expr) -> tuple[Expr, float]:
             return widening.args[0], factor
         return graph.emit(rebuilt(call, [source, *call.args[1:]])), factor
     for tensor, other in [call.args, list(call.args)[::-1]][: 2 if op_name(call) == "multiply" else 1]:
-        factor = graph.scalar(other)
+        factor = graph.scalar(other) or 0.0
         if factor and math.isfinite(factor) and same_shape(shape_of(tensor), shape_of(expr)):
             return tensor, factor if op_name(call) == "multiply" else 1 / factor
     return expr, 1.0

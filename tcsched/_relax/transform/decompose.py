@@ -1,6 +1,7 @@
 """Writing batch norm, attention and einsum as GEMMs and elementwise work, so that the matcher sees them."""
 
 import math
+from typing import Any
 
 import numpy as np
 import tvm
@@ -50,7 +51,7 @@ def _as_slice(split: Expr, index: int) -> Expr | None:
     """Later passes see through a slice, and so need not know a split."""
     shapes = [shape_of(relax.Var("part", field)) for field in split.ty.fields]
     axis = int(split.attrs.axis)
-    lengths = [None if shape is None else shape[axis] for shape in (shape_of(split.args[0]), *shapes)]
+    lengths: list[Any] = [None if shape is None else shape[axis] for shape in (shape_of(split.args[0]), *shapes)]
     if not is_static(lengths) or lengths[0] != sum(lengths[1:]):
         return None
     start = sum(lengths[1 : index + 1])

@@ -68,6 +68,7 @@ class StagingBuffers:
                 self._await_stores(still_reading=self.count - 1 if index else 0)
             return self._buffer(index)
         if index == 0 or index >= self.count:
+            assert self._parity is not None
             wait_for_phase(self.kernel, self._barrier, self._parity)
             self.kernel.assign(self._parity, self._parity ^ 1)
         if self.count <= index + 1 < len(self.boxes):

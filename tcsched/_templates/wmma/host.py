@@ -36,7 +36,7 @@ def host_function(problem: Problem, gpu: Gpu, config: Config, parameters: Sequen
     for name, access in accesses.items():
         for size, actual in zip(access.tensor.shape, buffers[name].shape, strict=True):
             if isinstance(size, Symbolic) and size.scale == 1 and len(size.names) == 1:
-                extent = extents.setdefault(size.names[0], actual.astype("int64"))
+                extent = extents.setdefault(str(size), actual.astype("int64"))
                 checks.append(_check(tirx.EQ(extent, actual.astype("int64")), f"{name} has the wrong shape"))
     for role in Role if extents else ():
         extent = bind(problem.view.extent(role), extents)

@@ -45,7 +45,7 @@ class Index:
             return self.start == 0 and moving in ([], [(limit, 1)])
         reaches = [step * (known_factor(axis.extent) - 1) for axis, step in self.terms.items()]
         low, high = sum(min(reach, 0) for reach in reaches), sum(max(reach, 0) for reach in reaches)
-        return self.start + low >= 0 and self.start + high < limit
+        return self.start + low >= 0 and self.start + high < known_factor(limit)
 
 
 @dataclass(frozen=True)
