@@ -1,25 +1,58 @@
 """PyTorch's OpInfo samples: none is wrong, none fails after import, and nearly all are right."""
 
+import functools
 from collections import Counter
 
+import numpy as np
 import pytest
+
+from tests.importers.support import normal
 
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # OpInfo imports it
 
+from tcsched._frontend.torch.call import CONVERTERS
+
 pytestmark = pytest.mark.conformance
 
-# As docs/importing.md gives them.
-COUNTS = {"float32": {"right": 0, "refused": 0}, "float16": {"right": 0, "refused": 0}}
+# As docs/importing.md gives them: operators, samples, and those of the samples that are right.
+COUNTS = {"float32": (0, 0, 0), "float16": (0, 0, 0)}
 
 
-@pytest.mark.parametrize("dtype", COUNTS)
-def test_opinfo_samples(dtype):
+@pytest.fixture
+def converted(monkeypatch):
+    """The overloads whose converters have been called."""
+    seen = set()
+
+    def noted(op, converter, /, *args, **kwargs):
+        seen.add(op)
+        return converter(*args, **kwargs)
+
+    for op, converter in list(CONVERTERS.items()):
+        monkeypatch.setitem(CONVERTERS, op, functools.partial(noted, op, converter))
+    return seen
+
+
+def check_samples(dtype):
     from tests.conformance.opinfo import run_samples
 
     samples = [sample for sample in run_samples(dtype) if sample.outcome != "not exported"]
-    counts = Counter(sample.outcome for sample in samples)
+    counts = len({sample.name for sample in samples}), len(samples), Counter(each.outcome for each in samples)["right"]
     assert [str(sample) for sample in samples if sample.outcome in ("wrong", "failed")] == []
-    assert len({sample.name for sample in samples}) >= 80
-    assert counts["right"] >= 0.95 * len(samples)
+    assert counts[0] >= 80
+    assert counts[2] >= 0.95 * len(samples)
     assert counts == COUNTS[dtype], [str(sample) for sample in samples if sample.outcome == "refused"]
+
+
+def test_samples_in_float16():
+    check_samples("float16")
+
+
+def test_samples_in_float32_and_every_converter(tmp_path, converted):
+    from tests.conformance.overloads import calls
+    from tests.importers.torch_support import check
+
+    check(tmp_path, calls, normal(2, 3, 4, 5, 6), np.arange(-7, 13).reshape(4, 5) % 17 - 4, tolerance=2e-5)
+    check_samples("float32")
+    # The kernels of attention do not all run on a CPU, and have tests of their own.
+    assert [str(op) for op in CONVERTERS if op not in converted and "_scaled_dot_product" not in str(op)] == []
