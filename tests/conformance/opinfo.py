@@ -26,7 +26,7 @@ from tcsched._frontend.load import load_model
 from tests.conformance.opinfo_names import NAMES, WITH_TIES
 from tests.importers.support import on_cpu
 
-SAMPLES = 4  # of each operator in each dtype
+SAMPLES = {"float32": 4, "float16": 6}  # of each operator
 _TOLERANCES = {"float16": 2e-3, "float32": 2e-5, "float64": 1e-9}
 _MOST_ELEMENTS = 20_000
 _BATCH = 16  # samples to a model
@@ -156,12 +156,12 @@ def through_llvm(program, arrays):
     return on_cpu(load_model(program))(*arrays)
 
 
-def run_samples(dtype, names=NAMES, count=SAMPLES, run=in_emulator):
+def run_samples(dtype, names=NAMES, count=None, run=in_emulator):
     """Yields the samples, each with its outcome."""
     logging.getLogger("torch").setLevel(logging.CRITICAL)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        samples = [sample for name in names for sample in samples_of(name, dtype, count)]
+        samples = [sample for name in names for sample in samples_of(name, dtype, count or SAMPLES.get(dtype, 4))]
         for start in range(0, len(samples), _BATCH):
             judge(batch := samples[start : start + _BATCH], run)
             yield from batch
@@ -170,7 +170,7 @@ def run_samples(dtype, names=NAMES, count=SAMPLES, run=in_emulator):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=NAMES)
-    parser.add_argument("--samples", type=int, default=SAMPLES)
+    parser.add_argument("--samples", type=int)
     parser.add_argument("--dtype", action="append")
     parser.add_argument("--cpu", action="store_true")
     options = parser.parse_args()

@@ -6,7 +6,7 @@ _GROUPS = {
         F.max_pool3d F.max_unpool2d""",
     "resizing": """F.interpolate.nearest F.interpolate.nearest-exact F.interpolate.linear F.interpolate.bilinear
         F.interpolate.bicubic F.interpolate.trilinear F.interpolate.area _upsample_bilinear2d_aa F.grid_sample
-        F.pixel_shuffle F.pixel_unshuffle""",
+        F.upsample_nearest F.pixel_shuffle F.pixel_unshuffle""",
     "padding": "constant_pad_nd F.pad.constant F.pad.reflect F.pad.replicate F.pad.replicate_negative F.pad.circular",
     "indexing": """__getitem__ gather index_select take take_along_dim F.embedding select slice narrow diagonal unfold
         as_strided F.unfold masked_fill searchsorted bucketize nonzero masked_select F.embedding_bag""",
@@ -28,7 +28,7 @@ _GROUPS = {
     "functions": """abs neg sign signbit sqrt rsqrt reciprocal exp expm1 log log1p log2 sin cos tan asin sinh erf floor
         ceil trunc round round.decimals_3 isnan isinf isfinite""",
     "views": """view reshape flatten permute transpose squeeze unsqueeze expand repeat flip roll cat stack split chunk
-        unbind tril triu clone contiguous float half long bool full_like zeros_like ones_like new_ones""",
+        unbind split_with_sizes meshgrid.variadic_tensors tril triu clone contiguous float half long bool full_like zeros_like ones_like new_ones""",
 }
 NAMES = [name.replace("F.", "nn.functional.") for names in _GROUPS.values() for name in names.split()]
 

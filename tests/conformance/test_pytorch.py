@@ -38,14 +38,15 @@ def check_samples(dtype):
 
     samples = [sample for sample in run_samples(dtype) if sample.outcome != "not exported"]
     counts = len({sample.name for sample in samples}), len(samples), Counter(each.outcome for each in samples)["right"]
+    print(*(sample for sample in samples if sample.outcome == "refused"), sep="\n")
     assert [str(sample) for sample in samples if sample.outcome in ("wrong", "failed")] == []
     assert counts[0] >= 80
     assert counts[2] >= 0.95 * len(samples)
-    assert counts == COUNTS[dtype], [str(sample) for sample in samples if sample.outcome == "refused"]
+    return counts
 
 
 def test_samples_in_float16():
-    check_samples("float16")
+    assert check_samples("float16") == COUNTS["float16"]
 
 
 def test_samples_in_float32_and_every_converter(tmp_path, converted):
@@ -53,6 +54,7 @@ def test_samples_in_float32_and_every_converter(tmp_path, converted):
     from tests.importers.torch_support import check
 
     check(tmp_path, calls, normal(2, 3, 4, 5, 6), np.arange(-7, 13).reshape(4, 5) % 17 - 4, tolerance=2e-5)
-    check_samples("float32")
+    counts = check_samples("float32")
     # The kernels of attention do not all run on a CPU, and have tests of their own.
     assert [str(op) for op in CONVERTERS if op not in converted and "_scaled_dot_product" not in str(op)] == []
+    assert counts == COUNTS["float32"]

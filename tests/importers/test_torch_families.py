@@ -24,7 +24,7 @@ DECODER = {**TEXT, "num_key_value_heads": 1, "use_cache": False}
 IMAGE = {**STACK, "image_size": 32, "patch_size": 8}
 TOKENS, PIXELS, STATE = ("input_ids", "attention_mask"), ("pixel_values",), "last_hidden_state"
 
-# By transformers' name: the settings, the inputs and the output.
+# By transformers' name: the settings, the inputs and the outputs.
 FAMILIES = {
     "gpt2": ({**TEXT, "use_cache": False}, TOKENS, STATE),
     "qwen2": (DECODER, TOKENS, STATE),
@@ -37,7 +37,7 @@ FAMILIES = {
     "clip": (
         {"text_config": TEXT, "vision_config": IMAGE, "projection_dim": 16},
         (*TOKENS, *PIXELS),
-        "logits_per_text",
+        "text_embeds image_embeds",
     ),
 }
 
@@ -53,17 +53,17 @@ def inputs_of(names, length):
     return [tensors[name] for name in names]
 
 
-def assert_right(folder, family, settings, names, output):
+def assert_right(folder, family, settings, names, outputs):
     """A text's length is dynamic, and is checked at another than the one that was traced."""
     torch.manual_seed(0)
     model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(family, **settings))
     axes = tuple(None if name in PIXELS else {1: torch.export.Dim.AUTO} for name in names)
     with torch.no_grad():
-        module = Selected(model.eval().half(), names, [output])
+        module = Selected(model.eval().half(), names, outputs.split())
         program = torch.export.export(module, tuple(inputs_of(names, 12)), dynamic_shapes=(axes,))
     arrays = dict(zip(program.graph_signature.user_inputs, (x.numpy() for x in inputs_of(names, 9)), strict=True))
     report = tcsched.compile(program, "a100", folder / "model.so", check=arrays).report
-    assert [output["ok"] for output in report["check"]["outputs"]] == [True]
+    assert {output["ok"] for output in report["check"]["outputs"]} == {True}
     return report
 
 

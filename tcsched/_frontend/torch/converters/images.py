@@ -125,8 +125,8 @@ def _nearest(centre: float, call: Call, x: Expr, _size: Any, *factors: Any) -> E
     return resize(call.builder, x, axes, Filter("floor"))
 
 
-@converts(_with_both_overloads("upsample_linear1d upsample_bilinear2d upsample_trilinear3d"), Filter("linear"))
-@converts(_with_both_overloads("upsample_bicubic2d"), Filter("cubic"))
+@converts(_with_both_overloads("upsample_linear1d upsample_trilinear3d") + " upsample_bilinear2d.vec", Filter("linear"))
+@converts("upsample_bicubic2d.vec", Filter("cubic"))
 @converts(_with_both_overloads("_upsample_bilinear2d_aa"), Filter("linear", exclude_outside=True))
 @converts(_with_both_overloads("_upsample_bicubic2d_aa"), Filter("cubic", -0.5, exclude_outside=True))
 def _interpolate(kernel: Filter, call: Call, x: Expr, _size: Any, align_corners: bool, *factors: Any) -> Expr:
