@@ -28,7 +28,8 @@ _GROUPS = {
     "functions": """abs neg sign signbit sqrt rsqrt reciprocal exp expm1 log log1p log2 sin cos tan asin sinh erf floor
         ceil trunc round round.decimals_3 isnan isinf isfinite""",
     "views": """view reshape flatten permute transpose squeeze unsqueeze expand repeat flip roll cat stack split chunk
-        unbind split_with_sizes meshgrid.variadic_tensors tril triu clone contiguous float half long bool full_like zeros_like ones_like new_ones""",
+        unbind split_with_sizes meshgrid.variadic_tensors tril triu clone contiguous
+        float half long bool full_like zeros_like ones_like new_ones""",
 }
 NAMES = [name.replace("F.", "nn.functional.") for names in _GROUPS.values() for name in names.split()]
 

@@ -23,7 +23,7 @@ def decode_inputs(past, total=None):
     return normal(total or past + 1), normal(2, past, 3), normal(2, 1, 3)
 
 
-@pytest.mark.parametrize("derived", [True, False])
+@pytest.mark.parametrize("derived", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_a_cache_grows_by_one(tmp_path, derived):
     past = Dim("past", max=64)
     dynamic = [{0: past + 1}, {1: past}, None] if derived else [{0: Dim.DYNAMIC}, {1: Dim.DYNAMIC}, None]
@@ -35,6 +35,7 @@ def test_a_cache_grows_by_one(tmp_path, derived):
         run(*decode_inputs(4, total=7))
 
 
+@pytest.mark.full
 def test_a_size_given_for_one_axis_settles_those_that_follow_from_it():
     past = Dim("past", max=64)
     program = exported(decode, *decode_inputs(4), dynamic=[{0: past + 1}, {1: past}, None])
@@ -97,6 +98,7 @@ def test_slices_of_a_short_axis_are_empty_or_cut_short(tmp_path, as_assertions):
     assert run(normal(1, 3))[0].shape == (0, 3)
 
 
+@pytest.mark.full
 def test_images_of_any_size(tmp_path):
     weight = torch.from_numpy(normal(2, 2, 3, 3))
 
@@ -129,6 +131,7 @@ def test_images_of_any_size(tmp_path):
     )
 
 
+@pytest.mark.full
 def test_indexing_sorting_and_masks_at_any_length(tmp_path):
     def function(x, at):
         length = x.shape[0]

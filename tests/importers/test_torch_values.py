@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import tcsched
 from tests.importers.support import assert_all_close, normal
 
 torch = pytest.importorskip("torch")
@@ -54,6 +55,7 @@ def test_indexing_and_index_assignment(tmp_path):
     np.testing.assert_array_equal(picked[0], x[0, -1])
 
 
+@pytest.mark.full
 def test_an_assignment_through_a_mask_takes_a_value_for_each_true_element(tmp_path):
     def function(x, mask, rows):
         return x.index_put((mask,), rows), x.masked_scatter(mask[:, None], rows)
@@ -115,7 +117,7 @@ def test_variance_does_not_cancel(tmp_path):
     assert_all_close(compiled(exported(function, x), tmp_path)(x), exact, 5e-3)  # float32 steps by 6e-5 at 1000
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", [pytest.param("float32", marks=pytest.mark.full), "float16"])
 def test_nan_and_infinities_pass_through(tmp_path, dtype):
     def function(x):
         pairs = x.view(1, 5, 2)
@@ -137,11 +139,20 @@ def test_an_overflow_under_cast_shows_as_nan(tmp_path):
     assert np.isnan(result).all()
 
 
+def test_a_bfloat16_linear_is_narrowed_under_cast(tmp_path):
+    layer, x = torch.nn.Linear(32, 16).bfloat16().requires_grad_(False), normal(4, 32)
+    program = exported(lambda x: layer(x.bfloat16()).float(), x)
+    for cast, share in ((None, 0), ("float16", 1)):
+        model = tcsched.compile(program, "a100", tmp_path / f"{cast}.so", cast=cast, check={"tensors_0": x})
+        assert (model.report["tensor_core_share"], model.report["check"]["outputs"][0]["ok"]) == (share, True)
+
+
 def test_padding_before_a_strided_convolution(tmp_path):
     weight = torch.from_numpy(normal(2, 1, 3, 3))
     check(tmp_path, lambda x: functional.conv2d(functional.pad(x, (0, 1, 0, 1)), weight, stride=2), normal(1, 1, 6, 6))
 
 
+@pytest.mark.full
 def test_numbers_taken_out_of_tensors(tmp_path):
     def function(x, count):
         return x * (x.max().item() + 1), x + count.item() // 2, x[count[0]], x[: torch.tensor(2).item()]
@@ -154,6 +165,7 @@ def test_operators_on_weights_alone_need_no_converter(tmp_path):
     check(tmp_path, lambda x: x @ torch.linalg.inv(weight) + weight.lgamma() + torch.hamming_window(2), normal(2, 2))
 
 
+@pytest.mark.full
 def test_recurrent_layers_are_unrolled(tmp_path):
     lstm, gru = torch.nn.LSTM(3, 2).requires_grad_(False), torch.nn.GRU(2, 2).requires_grad_(False)
     check(tmp_path, lambda x: gru(lstm(x)[0]), normal(2, 1, 3))

@@ -52,5 +52,5 @@ def offsets_of_true(builder: relax.BlockBuilder, x: Expr) -> Expr:
 
 def _is_filled_with_true(builder: relax.BlockBuilder, x: Expr) -> bool:
     """ONNX's opset 9 has no Range, and exporters write one as the NonZero of ones."""
-    call = builder.lookup_binding(x) if isinstance(x, relax.Var) else None
+    call: Expr = builder.lookup_binding(x) if isinstance(x, relax.Var) else None
     return op_name(call) == "broadcast_to" and is_constant(call.args[0]) and bool(call.args[0].value.numpy().all())

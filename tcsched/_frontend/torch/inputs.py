@@ -55,7 +55,7 @@ def declare_inputs(
         if not extents.knows(size):
             own[key] = axis if isinstance(axis, int) else signature.extent(axis)
             _solve(size.node.expr, own[key], extents)
-            if isinstance(own[key], tirx.Var) and own[key] not in extents.ranges:
+            if isinstance(axis, Dynamic) and isinstance(own[key], tirx.Var) and own[key] not in extents.ranges:
                 extents.ranges[own[key]] = (axis.low or 1, axis.high)
                 extents.examples.update({} if size.node.hint is None else {own[key]: int(size.node.hint)})
         if isinstance(axis, int) and not same_extent(extents.value(size), axis):

@@ -48,7 +48,7 @@ def _add(combine: Callable[..., Expr], call: Call, x: Any, y: Any, alpha: Any = 
 
 def _moved_range(combine: Callable[..., Expr], call: Call, x: Any, offset: Any) -> Expr | None:
     """`arange(n) + past` as one range, since a causal mask is recognised as a comparison of two."""
-    made = call.builder.lookup_binding(x) if isinstance(x, relax.Var) and is_value(x) else None
+    made: Expr = call.builder.lookup_binding(x) if isinstance(x, relax.Var) and is_value(x) else None
     if op_name(made) != "arange" or call.dtype != "int64" or is_value(offset):
         return None
     start, stop, step = map(simplified, made.args)

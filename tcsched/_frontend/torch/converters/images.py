@@ -141,7 +141,8 @@ def _interpolate(kernel: Filter, call: Call, x: Expr, _size: Any, align_corners:
 
         if not antialias:
             return Sampling(size, source)
-        step = _step(*(as_index(each).astype("float32") for each in (extent, size)), factor, align_corners)
+        old, new = (as_index(each).astype("float32") for each in (extent, size))
+        step = _step(old, new, factor, align_corners)
         return Sampling(size, source, step.value if isinstance(step, tirx.FloatImm) else step)
 
     resized = _resized_axes(call, x, factors, even_if_same=kernel.mode == "cubic" and not antialias)
