@@ -54,7 +54,7 @@ def _generate(workload: Workload, gpu: Gpu, config: Config) -> Program:
 
 def _compile(program: Program, workload: Workload, gpu: Gpu, config: Config, origin: str) -> Kernel:
     blocks = template_named(config["template"]).blocks_per_sm(workload, gpu, config)
-    source, binary = compile_for_occupancy(program.source, program.launches[0].name, program.arch or gpu.arch, blocks)
+    source, binary = compile_for_occupancy(program.source, program.launches[0], program.arch or gpu.arch, blocks)
     kernel = Kernel(
         workload=workload,
         gpu=gpu,

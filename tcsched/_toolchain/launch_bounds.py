@@ -1,18 +1,23 @@
 """Asking ptxas, through `__launch_bounds__`, to leave room for several blocks on an SM."""
 
+import math
 import re
 
+from tcsched._gpus import MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
+from tcsched._runtime.kernel import Launch
 from tcsched._toolchain.nvrtc import Binary, compile_cuda
 
 
-def compile_for_occupancy(source: str, function: str, arch: str, blocks: int) -> tuple[str, Binary]:
+def compile_for_occupancy(source: str, launch: Launch, arch: str, blocks: int) -> tuple[str, Binary]:
     """The source that asks for the most blocks, up to `blocks`, at which nothing spills, and its binary."""
-    while True:
-        bounded = with_min_blocks(source, function, blocks) if blocks > 1 else source
+    # So many fit whatever the registers. Asking for them would only make ptxas recompute addresses in the main loop.
+    certain = max(1, REGISTERS_PER_SM // (MAX_REGISTERS_PER_THREAD * math.prod(launch.block)))
+    for count in range(blocks, certain, -1):
+        bounded = with_min_blocks(source, launch.name, count)
         binary = compile_cuda(bounded, arch)
-        if blocks == 1 or not (binary.resources.spill_bytes or binary.resources.stack_bytes):
+        if not (binary.resources.spill_bytes or binary.resources.stack_bytes):
             return bounded, binary
-        blocks -= 1
+    return source, compile_cuda(source, arch)
 
 
 def with_min_blocks(source: str, function: str, blocks: int) -> str:
