@@ -9,6 +9,7 @@ from typing import Any
 from tcsched._errors import IllegalWorkload, Refused, unknown
 from tcsched._gpus import Gpu
 from tcsched._legality import why_illegal
+from tcsched._templates.registry import templates_for
 from tcsched._workloads.files import read_workload_file
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload
@@ -38,6 +39,15 @@ def workloads_of(
                 raise IllegalWorkload(f"{workload}: {reason}")
             counts[workload] += count
     return list(counts.items())
+
+
+def suites_for(gpu: Gpu) -> list[str]:
+    """The suites that `gpu` can run whole. sm_75 has no attention."""
+    return [name for name, suite in SUITES.items() if all(_has_template(as_workload(spec), gpu) for spec, _ in suite)]
+
+
+def _has_template(workload: Workload, gpu: Gpu) -> bool:
+    return any(template.why_not(workload, gpu) is None for template in templates_for(workload))
 
 
 def _as_list(targets: Any, shapes: Any, cast: str | None) -> list[Any]:
@@ -84,7 +94,7 @@ def _model_workloads(model: Any, gpu: Gpu, shapes: Any, cast: str | None) -> lis
 
 
 def _legal_part(found: list[tuple[Workload, int]], gpu: Gpu) -> list[tuple[Workload, int]]:
-    if legal := [(workload, count) for workload, count in found if not why_illegal(workload, gpu)]:
+    if legal := [pair for pair in found if not why_illegal(pair[0], gpu) and _has_template(pair[0], gpu)]:
         return legal
     if not found:
         raise Refused("the model has no matmul and no convolution.")

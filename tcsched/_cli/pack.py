@@ -43,20 +43,20 @@ def command(
 ) -> None:
     """Compile candidates into one file, for a GPU elsewhere.
 
-    With no TARGET, every benchmark suite is packed. On the other machine, `python3 pack.pyz --time 480 --out DIR` needs
-    only Python 3.10, NumPy and cuda-bindings.
+    With no TARGET, every suite that the GPU runs is packed. On the other machine,
+    `python3 pack.pyz --time 480 --out DIR` needs only Python 3.10, NumPy and cuda-bindings.
     """
     from tcsched._configs.space_files import spaces_to_search
     from tcsched._log.audit import gpu_for_log
     from tcsched._log.read import open_log
+    from tcsched._targets import suites_for
     from tcsched._tune import grouped_workloads
     from tcsched._tuning.pack.write import write_pack
     from tcsched._tuning.progress import counted
-    from tcsched._workloads.suites import SUITES
 
     device = gpu_for_log(gpu, log)
     spaces, known = spaces_to_search(space, template), open_log(log) if log else None
-    groups = grouped_workloads(list(targets or SUITES), device, shapes, cast, template)
+    groups = grouped_workloads(list(targets or suites_for(device)), device, shapes, cast, template)
     workloads = [pair for group in groups for pair in group]
     position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}
     report = write_pack(

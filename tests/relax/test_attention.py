@@ -7,6 +7,7 @@ import tcsched
 from tcsched._gpus import GPUS
 from tcsched._relax.partition.sites import find_sites
 from tcsched._relax.passes import prepare
+from tcsched._targets import suites_for, workloads_of
 from tests.relax.models import const, fused, model, named, nn, on_cpu, op, operators, reals, workloads
 
 B, H, S, D = 2, 4, 6, 8
@@ -95,6 +96,16 @@ def test_masks_made_from_positions(shift, least, keys):
     assert_computes(
         mod, [Q, K, V, padding], attention(mask=(np.arange(S) <= rows) & (rows >= least) & padding, scale=1)
     )
+
+
+def test_what_sm_75_declines_is_no_target_to_tune_or_pack():
+    found = workloads_of(model(eager, Q, K, V), GPUS["t4"])
+    assert [workload.op for workload, _ in found] == ["batch_matmul"] * 2
+    assert set(suites_for(GPUS["a100"])) - set(suites_for(GPUS["t4"])) == {
+        "attention",
+        "bert-base",
+        "bert-base-batch32",
+    }
 
 
 def test_a_row_that_a_finite_fill_hides_whole_gets_the_mean_of_the_values():
