@@ -23,7 +23,7 @@ TILE = {"block_m": 64, "block_n": 64, "warps_m": 2, "warps_n": 2}
 
 
 def build(spec, gpu="a100", **config):
-    return tcsched.build(spec, gpu, {"template": "wmma", **config})
+    return tcsched.build(spec, gpu, {"template": "wmma", "split_k": 1, **config})
 
 
 def counters_of(kernel):
@@ -106,7 +106,7 @@ def test_the_rules_give_the_shared_memory_that_the_kernel_needs(config):
         ({"block_k": 8}, "from 16 to 256"),
         ({"block_m": 48}, "power of two"),
         ({"stages": 1}, "from 2 to 8"),
-        ({"split_k": 2}, "has no split-K"),
+        ({"split_k": 257}, "above the limit of 256"),
     ],
 )
 def test_a_bad_config_is_refused_with_its_cause(config, message):
