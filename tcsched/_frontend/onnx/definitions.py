@@ -65,7 +65,7 @@ def dtype_named(code: int) -> str:
 
 
 def has_body(schema: onnx.defs.OpSchema | None) -> bool:
-    return schema is not None and (schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def function_body(node: onnx.NodeProto, schema: Any, types: Sequence[onnx.TypeProto]) -> tuple[onnx.FunctionProto, int]:

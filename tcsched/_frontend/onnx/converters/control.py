@@ -36,7 +36,8 @@ def _loop(node: Node) -> list[Value]:
     (limit,), carried = node.argument("M", 0) or [None], node.inputs[2:]
     if limit is not None and node.value(1) is None:
         require_few_steps(limit)
-    condition, steps = as_constant(np.array(True)) if node.value(1) is None else node.inputs[1], []
+    condition = as_constant(np.array(True)) if node.value(1) is None else node.inputs[1]
+    steps: list[list[Value]] = []
     while not (isinstance(limit, int) and len(steps) >= limit):
         if node.value(1) is not None and not is_constant(condition):
             raise ValueError("it is unrolled, so its condition must not depend on the model's data")

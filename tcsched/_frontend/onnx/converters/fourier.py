@@ -44,7 +44,7 @@ def _dft(node: Node) -> Expr:
 def _short_time(node: Node) -> Expr:
     x, window = node.tensor(0), node.tensor(2)
     batch, samples, *parts = dims_of(x)  # PyTorch's legacy exporter leaves the parts out
-    (step,) = node.argument("frame_step", 1) or ()
+    (step,) = node.argument("frame_step", 1) or []
     (length,) = node.argument("frame_length", 3) or ([samples] if window is None else dims_of(window))
     node.relations.require_not_negative(samples - length)
 

@@ -15,7 +15,6 @@ from tcsched._frontend.ops.compute import as_index, clamped, compute
 from tcsched._frontend.ops.tensors import expanded, like, positions, wide_dtype
 from tcsched._graph.exprs import (
     RESHAPES,
-    as_constant,
     dims_of,
     dtype_of,
     is_constant,
@@ -45,7 +44,7 @@ def _last_element(node: Node, x: Expr) -> Dim | None:
     if is_constant(x):
         array = x.value.numpy()
         return int(array.flat[-1]) if array.size and not is_float(dtype_of(x)) else None
-    call = node.builder.lookup_binding(x) if isinstance(x, relax.Var) else None
+    call: Expr = node.builder.lookup_binding(x) if isinstance(x, relax.Var) else None
     name = op_name(call)
     if name == "arange":
         return simplified(call.args[1] - 1) if is_one(simplified(call.args[2])) else None
@@ -63,7 +62,8 @@ def _gather(node: Node) -> Value:
     axis = axis_of(node.attributes["axis"], len(shape))
     require_within(node, indices, shape[axis])
     if (chosen := node.array(1)) is not None:
-        known = moved(node.inputs[0], lambda array: array[(*[slice(None)] * axis, chosen, ...)])
+        taken = [*shape[:axis], *chosen.shape, *shape[axis + 1 :]]
+        known = moved(node.inputs[0], lambda array: np.take(array, chosen.reshape(-1), axis).reshape(taken))
         if known is not None:
             return known
     return relax.op.take(node.tensor(0), indices, axis, mode="wrap")
@@ -84,7 +84,7 @@ def _components(node: Node, indices: Expr, extents: list[Dim]) -> list[Expr]:
     *shape, count = dims_of(indices)
     if not isinstance(count, int) or not 1 <= count <= len(extents):
         raise ValueError(f"its indices have {count} coordinates, for {len(extents)} axes")
-    call = node.builder.lookup_binding(indices) if isinstance(indices, relax.Var) else None
+    call: Expr = node.builder.lookup_binding(indices) if isinstance(indices, relax.Var) else None
     joined = list(call.args[0].fields) if op_name(call) == "concat" and call.attrs.axis == len(shape) else []
     parts = joined if len(joined) == count else [part(node, indices, len(shape), index, 1) for index in range(count)]
     components = [reshape(node, each, shape) for each in parts]
@@ -106,7 +106,8 @@ def _scattered(node: Node, write: Callable[[Expr, Expr, str], Expr], x: Expr, up
         return write(x, updates, _REDUCTIONS[reduction])
     wide = wide_dtype(dtype_of(x)) if is_float(dtype_of(x)) else "int64"
     total = write(node.cast(x, wide), node.cast(updates, wide), "add")
-    count = write(*(expanded(node.builder, like(total, 1), dims_of(each)) for each in (x, updates)), "add")
+    once, each_update = (expanded(node.builder, like(total, 1), dims_of(each)) for each in (x, updates))
+    count = write(once, each_update, "add")
     return node.cast(total / count if is_float(wide) else relax.op.floor_divide(total, count), dtype_of(x))
 
 
@@ -138,9 +139,7 @@ def _tensor_scatter(node: Node) -> Expr:
     length = dims_of(update)[axis]
     update = node.fitted(update, [*shape[:axis], length, *shape[axis + 1 :]])
     starts = (
-        expanded(node.builder, as_constant(np.int64(0)), shape[:1])
-        if starts is None
-        else node.fitted(starts, shape[:1])
+        expanded(node.builder, relax.const(0, "int64"), shape[:1]) if starts is None else node.fitted(starts, shape[:1])
     )
 
     def element(index: list[PrimExpr], cache: Tensor, update: Tensor, starts: Tensor) -> PrimExpr:

@@ -14,7 +14,7 @@ from tcsched._frontend.ops.compute import clamped, compute
 from tcsched._frontend.ops.reductions import reduce
 from tcsched._frontend.ops.tensors import expanded, like, widened
 from tcsched._graph.exprs import dims_of, dtype_of
-from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
 
 
 def _batch_norm(node: Node) -> list[Expr]:
@@ -28,7 +28,7 @@ def _batch_norm(node: Node) -> list[Expr]:
         node.cast(node.cast(old, dtype_of(new)) * like(new, momentum) + new * like(new, 1 - momentum), dtype_of(old))
         for old, new in zip((mean, variance), seen, strict=True)
     ]
-    return [norms.batch_norm(node.builder, x, scale, bias, *seen, epsilon), *running]
+    return [norms.batch_norm(node.builder, x, scale, bias, seen[0], seen[1], epsilon), *running]
 
 
 def _statistics(node: Node, x: Expr, axis: int) -> list[Expr | None]:
@@ -58,7 +58,7 @@ def _group_norm(node: Node) -> Expr:
     """Opset 18 has a scale and a bias for each group, and later ones for each channel."""
     x, scale, bias = node.tensors()
     channels = dims_of(x)[1]
-    groups = node.attributes.get("num_groups", channels)
+    groups: Dim = node.attributes.get("num_groups", channels)
     if not isinstance(channels, int) or channels % groups:
         raise ValueError(f"its channels must be a fixed multiple of its {groups} groups")
     if dims_of(scale) == [groups] != [channels]:

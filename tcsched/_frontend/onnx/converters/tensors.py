@@ -44,7 +44,7 @@ def _range(node: Node) -> Expr:
             else -((int(first) - int(end)) // int(delta))
         )
         return as_constant(np.arange(max(count, 0)).astype(dtype) * delta + first)
-    bounds = [_whole_number(node, index) for index in range(3)]
+    bounds: list[Dim] = [_whole_number(node, index) for index in range(3)]
     start, limit, step = bounds
     if any(bound is None for bound in bounds) or not isinstance(step, int) or not step:
         return _range_of_data(node, dtype)
