@@ -72,3 +72,9 @@ def test_any_network_is_transposed_twice_and_keeps_its_values(form, rank, dynami
 )
 def test_real_networks(name, transposes):
     assert operators(prepare(load_model(model_path(name)))).count("permute_dims") == transposes
+
+
+def test_a_layer_before_a_smooth_resize_still_stores_halves():
+    network = nn.Sequential(nn.Conv2d(8, 8, 1), nn.Upsample(scale_factor=2, mode="bilinear")).half()
+    names = operators(prepare(load_model(torch.export.export(network, (torch.zeros(1, 8, 4, 4).half(),)))))
+    assert "astype" not in names[: names.index("call_tir")]

@@ -51,10 +51,9 @@ def resize(builder: relax.BlockBuilder, x: Expr, axes: Mapping[int, Sampling], k
     if kernel.mode in _NEAREST:
         return _resampled(builder, x, axes, kernel)
     dtype = dtype_of(x)
-    x = as_dtype(builder, x, _real(dtype))
     plain = {axis: each for axis, each in axes.items() if isinstance(each.step, float) and each.step <= 1}
     for axis in sorted(axes.keys() - plain.keys(), reverse=True):
-        x = _antialiased(builder, x, axis, axes[axis], kernel)
+        x = _antialiased(builder, as_dtype(builder, x, _real(dtype)), axis, axes[axis], kernel)
     return as_dtype(builder, _resampled(builder, x, plain, kernel) if plain else x, dtype)
 
 
@@ -66,7 +65,8 @@ def _resampled(builder: relax.BlockBuilder, x: Expr, axes: Mapping[int, Sampling
 
         def sample(index: list[PrimExpr], left: list[int]) -> PrimExpr:
             if not left:
-                return x(*index)
+                # Widened here, since the layer before would otherwise take in the cast and store twice the bytes.
+                return x(*index) if kernel.mode in _NEAREST else x(*index).astype(_real(dtype))
             axis, at = left[0], sources[left[0]]
 
             def pixel(position: PrimExpr) -> PrimExpr:
