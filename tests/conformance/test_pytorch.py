@@ -11,12 +11,12 @@ from tests.importers.support import normal
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # OpInfo imports it
 
-from tcsched._frontend.torch.call import CONVERTERS
+from tcsched._frontend.torch.translator import CONVERTERS
 
 pytestmark = pytest.mark.conformance
 
 # As docs/importing.md gives them: operators, samples, and those of the samples that are right.
-COUNTS = {"float32": (0, 0, 0), "float16": (0, 0, 0)}
+COUNTS = {"float32": (217, 772, 771), "float16": (213, 1063, 1062)}
 
 
 @pytest.fixture

@@ -86,6 +86,11 @@ def test_a_layer_norm_gives_its_statistics(tmp_path):
     np.testing.assert_allclose([mean[:, 0], inverse[:, 0]], [x.mean(1), 1 / x.std(1)], rtol=1e-5)
 
 
+def test_a_half_batch_norm_whose_statistics_are_inputs(tmp_path):
+    arrays = normal(2, 3, 4), normal(3), abs(normal(3, seed=1)), normal(3, seed=2), normal(3, seed=3)
+    check(tmp_path, functional.batch_norm, *(array.astype("float16") for array in arrays), tolerance=2e-3)
+
+
 def test_attention_within_a_window(tmp_path):
     distance = torch.arange(8)[:, None] - torch.arange(8)
 

@@ -84,7 +84,8 @@ def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
             return folded
         result = cast(x, wide) * as_constant(scale, wide) + as_constant(shift, wide)
     else:
-        gamma, beta, mean, variance = (relax.op.reshape(cast(arg, wide), along_axis) for arg in call.args[1:])
+        widened = (graph.emit(cast(arg, wide)) for arg in call.args[1:])  # a reshape with −1 needs its operand's type
+        gamma, beta, mean, variance = (relax.op.reshape(each, along_axis) for each in widened)
         result = (cast(x, wide) - mean) / relax.op.sqrt(variance + relax.const(attrs.epsilon, wide))
         result = result * gamma if attrs.scale else result
         result = result + beta if attrs.center else result

@@ -17,7 +17,7 @@ from tcsched._graph.exprs import dims_of, is_float, is_one, is_static, simplifie
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
 
 
-@converts("alias clone lift_fresh_copy _to_copy")
+@converts("alias clone _to_copy")
 def _same(call: Call, x: Expr, non_blocking: bool = False) -> Expr:
     return x
 
