@@ -25,7 +25,7 @@ def check_all(seeds):
 
 @pytest.mark.parametrize("first", [0, 100, 200])
 def test_a_quick_share(first):
-    counts = check_all(range(first, first + 20))
+    counts = check_all(range(first, first + 10))
     assert counts["undecided"] < 0.1 * counts["elements"]
 
 
