@@ -67,13 +67,13 @@ def count(row: str, gpu: str, library: Path, *, check: bool, calls: bool) -> boo
 
 
 def workspace_is_linear(gpu: str, library: Path) -> bool:
-    """Of SmolLM2's prefill. Its boolean mask takes a byte for each pair of tokens, and is left out."""
+    """Of SmolLM2's prefill."""
     path, (inputs, *_) = exported("smollm2-prefill.pt2")
-    click.echo("\n| Tokens | Workspace, MB | Less the mask, KB a token |\n|---|---|---|")
+    click.echo("\n| Tokens | Workspace, MB | kB a token |\n|---|---|---|")
     each = []
     for length in LENGTHS:
         report = tcsched.compile(path, gpu, library, shapes=dict.fromkeys(inputs, (1, length))).report
-        each.append((report["memory"]["workspace"] - length**2) / length)
+        each.append(report["memory"]["workspace"] / length)
         click.echo(f"| {length:,} | {report['memory']['workspace'] / 1e6:.1f} | {each[-1] / 1e3:.1f} |")
     return each[-1] <= 1.1 * each[0]
 
