@@ -63,7 +63,7 @@ def test_lines_keep_their_numbers_after_a_quoted_line_break(tmp_path):
         f"bench {SPEC} --gpu a100 --compare /dev/zero",
         "compile /dev/zero --gpu a100",
         "measure /dev/zero --out results",
-        "run /dev/zero --inputs /dev/zero",
+        "run /dev/zero --inputs /dev/zero --outputs out.npz",
         "verify dense:m=16,n=16,k=2000000000 --gpu a100",
     ],
 )
@@ -118,7 +118,9 @@ def signalled_inside_tvm(tmp_path, monkeypatch):
         model = net.model(net.op("Relu", net.input("x", np.ones(4, "float32"))))
         (tmp_path / "net.onnx").write_bytes(model.SerializeToString())
 
-    return arrange
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
+    yield arrange
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

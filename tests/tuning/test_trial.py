@@ -55,7 +55,7 @@ def test_the_vendors_times_are_written_once_and_a_failure_is_noted(tmp_path, mon
     monkeypatch.setattr(vendor, "Worker", InProcess)
     monkeypatch.setattr(vendor, "why_no_torch", lambda: None)
     monkeypatch.setattr(vendor, "time_vendor", time_vendor)
-    workloads = [as_workload(DENSE + keys) for keys in (",epilogue=relu", ",accumulate=float16", "")]
+    workloads = [as_workload(DENSE + keys) for keys in (",epilogue=relu", ",accumulate=float16,out=float32", "")]
     for _ in range(2):
         (note,) = vendor.time_vendors(workloads, "h100", tmp_path / "vendor.jsonl", float("inf"))
         assert "epilogue=relu: out of memory" in note

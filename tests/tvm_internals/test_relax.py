@@ -18,6 +18,7 @@ def test_our_last_passes_are_those_of_tvms_cuda_pipeline():
         each.info.name for group in (stock.dataflow_lower_passes, stock.finalize_passes) for each in group(target)
     ]
     ours = [each.info.name for stage in STAGES for each in stage.passes if isinstance(each, tvm.transform.Pass)]
+    theirs.remove("RewriteDataflowReshape")  # the fallback has made reshapes views already
     assert ours[ours.index(theirs[0]) :] == theirs
 
 
