@@ -12,7 +12,7 @@ from tvm import relax
 from tcsched._frontend.onnx.definitions import default_attributes
 from tcsched._frontend.onnx.extents import Extents, Value, as_tensor, dtype_of_value, is_small, moved
 from tcsched._frontend.ops.selection import read_back
-from tcsched._frontend.ops.tensors import HALVES, as_dtype, broadcast_shape
+from tcsched._frontend.ops.tensors import HALVES, as_dtype, broadcast_shape, checked_shape
 from tcsched._frontend.relations import Relations
 from tcsched._frontend.values import same_extent
 from tcsched._graph.exprs import dims_of, dtype_of, is_constant, is_float, is_one
@@ -90,7 +90,7 @@ class Node:
         unequal = [(own, wanted) for own, wanted in pairs if not same_extent(own, wanted)]
         for own, wanted in unequal:
             self.relations.equate(own, wanted)
-        return self.builder.match_cast(tensor, relax.TensorType(list(shape), dtype_of(tensor))) if unequal else tensor
+        return checked_shape(self.builder, tensor, shape) if unequal else tensor
 
     def broadcastable(self, *tensors: Expr) -> list[Expr]:
         """The tensors, in a form in which TVM can tell that their shapes broadcast. A dynamic axis is not stretched."""

@@ -7,7 +7,7 @@ from tvm import relax
 
 from tcsched._frontend.ops.compute import as_index, compute
 from tcsched._frontend.values import same_extent
-from tcsched._graph.exprs import cast, dims_of, dtype_of, is_one, is_static, same_shape
+from tcsched._graph.exprs import cast, dims_of, dtype_of, is_one, is_static, same_shape, variables_of
 from tcsched._tvm.aliases import Dim, Expr
 
 HALVES = ("float16", "bfloat16")
@@ -80,7 +80,19 @@ def with_shape(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Ex
     pairs = zip(own, shape, strict=False)
     if len(own) != len(shape) or any(is_static(pair) and pair[0] != pair[1] for pair in pairs):
         raise ValueError(f"a tensor has the shape {own} where {list(shape)} is needed")
-    return builder.match_cast(x, relax.TensorType([*map(as_index, shape)], dtype_of(x)))
+    return checked_shape(builder, x, shape)
+
+
+def checked_shape(builder: relax.BlockBuilder, x: Expr, shape: Sequence[Dim]) -> Expr:
+    """`x` with this shape of the same rank, after a check when the model runs."""
+    checked, is_restated = [], False
+    for own, wanted in zip(dims_of(x), map(as_index, shape), strict=True):
+        # Matching 2 × (h // 2) to a bare h makes TVM substitute one for the other until its stack overflows.
+        is_circular = any(map(wanted.same_as, variables_of(as_index(own)))) and not same_extent(own, wanted)
+        checked.append(2 * wanted - own if is_circular else wanted)
+        is_restated |= is_circular
+    x = builder.match_cast(x, relax.TensorType(checked, dtype_of(x)))
+    return builder.emit(relax.op.reshape(x, [*map(as_index, shape)])) if is_restated else x
 
 
 def broadcast_shape(shapes: Sequence[Sequence[Dim]]) -> list[Dim]:
