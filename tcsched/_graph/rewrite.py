@@ -24,6 +24,10 @@ from tcsched._tvm.relax_nodes import dataflow_block
 Rule: TypeAlias = Callable[["Graph", Expr, Expr], Expr | None]
 
 
+def _keep(*_: object) -> None:
+    return None
+
+
 class Graph:
     """One dataflow block. Values are the rewritten ones so far; users are those of the block as it was given."""
 
@@ -100,14 +104,17 @@ class Graph:
         """A call on typed arguments, given its own type but not bound."""
         return self.builder.normalize(call)
 
-    def _rewritten(self, rule: Rule) -> relax.DataflowBlock:
-        return dataflow_block(self.builder, lambda: self._emit_bindings(rule))
+    def _rewritten(self, rule: Rule, cast_rule: Rule = _keep) -> relax.DataflowBlock:
+        return dataflow_block(self.builder, lambda: self._emit_bindings(rule, cast_rule))
 
-    def _emit_bindings(self, rule: Rule) -> None:
+    def _emit_bindings(self, rule: Rule, cast_rule: Rule) -> None:
         for binding in self.bindings:
             self._label = "" if label_of(binding.var) is None else binding.var.name
-            replacement = rule(self, binding.var, binding.value) if isinstance(binding, relax.VarBinding) else None
+            replacement = (rule if isinstance(binding, relax.VarBinding) else cast_rule)(
+                self, binding.var, binding.value
+            )
             if replacement is not None:
+                self._cast_variables.discard(binding.var)
                 binding = relax.VarBinding(binding.var, self.builder.normalize(replacement))
             self.builder.emit_normalized(binding)
 
@@ -117,9 +124,9 @@ def rewrite(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
     return tidy(rewrite_bindings(mod, rule))
 
 
-def rewrite_bindings(mod: tvm.IRModule, rule: Rule) -> tvm.IRModule:
-    """`rewrite`, leaving in what is no longer used."""
-    return _block_pass(lambda block: Graph(block)._rewritten(rule))(mod)
+def rewrite_bindings(mod: tvm.IRModule, rule: Rule, cast_rule: Rule = _keep) -> tvm.IRModule:
+    """`rewrite`, leaving in what is no longer used. `cast_rule` is offered each match_cast, and must keep its check."""
+    return _block_pass(lambda block: Graph(block)._rewritten(rule, cast_rule))(mod)
 
 
 def each_binding(rule: Rule) -> Pass:

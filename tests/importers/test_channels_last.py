@@ -43,7 +43,9 @@ def exported(network, x, form, dynamic):
 def check(form, rank, dynamic=None):
     torch.manual_seed(0)
     network, x = Everything(rank).eval(), torch.randn(2, 3, *[8, 6, 4][:rank])
-    mod = prepare(load_model(exported(network, x, form, dynamic)))
+    ranges = {"batch": "1..8x3x8x6", "image": "2x3x6..128x6"}  # which an ONNX file does not keep
+    shapes = {"x": ranges[dynamic]} if dynamic and form == "onnx" else None
+    mod = prepare(load_model(exported(network, x, form, dynamic), shapes))
     assert operators(mod).count("permute_dims") == 2
     return mod, x.numpy(), network(x).detach().numpy()
 

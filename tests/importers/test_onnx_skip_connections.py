@@ -8,10 +8,12 @@ import tcsched
 
 MODEL = """
 <ir_version: 8, opset_import: ["" : 18]>
-g (float[1, 2, h, w] x) => (float[1, 4, h, w] y) <float[4] scales = {1, 1, 2, 2}> {
-    small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x)
+g (float[1, 2, h, w] x) => (float[1, 4, h, w] y)
+<float[4] scales = {1, 1, 2, 2}, float[2, 2, 1, 1] identity = {1, 0, 0, 1}> {
+    skip = Conv(x, identity)
+    small = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(skip)
     large = Resize(small, , scales)
-    y = Concat<axis = 1>(x, large)
+    y = Concat<axis = 1>(skip, large)
 }
 """
 

@@ -45,7 +45,8 @@ _TENSOR_CORE_DTYPES = ("float16", "int8")
 
 def to_channels_last(mod: tvm.IRModule) -> tvm.IRModule:
     functions = ChannelsLastFunctions(mod)
-    return tidy(functions.added_to(rewrite_bindings(mod, _Sinking(functions).rule)))
+    sinking = _Sinking(functions)
+    return tidy(functions.added_to(rewrite_bindings(mod, sinking.rule, sinking.past_check)))
 
 
 class _Sinking:
@@ -63,6 +64,16 @@ class _Sinking:
         if (on_image or op_name(value) in ON_IMAGES) and op_name(result) == "permute_dims":
             self._images.add(var)
         return result
+
+    def past_check(self, graph: Graph, var: Expr, value: Expr) -> Expr | None:
+        """`var` is a match_cast, such as a skip connection needs if the image's size is dynamic."""
+        origin, shape = transposed_from(graph, value), shape_of(var)
+        if origin is None or shape is None or not self._is_image(graph, value):
+            return None
+        self._images.add(var)
+        source, axes = origin
+        kind = relax.TensorType([shape[axis] for axis in inverse(axes)], dtype_of(var))
+        return relax.op.permute_dims(graph.builder.match_cast(source, kind), axes)
 
     def _is_image(self, graph: Graph, expr: Expr) -> bool:
         origin = transposed_from(graph, expr)
