@@ -64,7 +64,7 @@ def test_lines_keep_their_numbers_after_a_quoted_line_break(tmp_path):
         "compile /dev/zero --gpu a100",
         "measure /dev/zero --out results",
         "run /dev/zero --inputs /dev/zero --outputs out.npz",
-        "verify dense:m=16,n=16,k=2000000000 --gpu a100",
+        "verify dense:m=16,n=16,k=2000000000 --gpu a100 --device emulator",
     ],
 )
 def test_what_has_no_end_is_refused(command, tmp_path, monkeypatch, capsys):

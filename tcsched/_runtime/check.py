@@ -93,7 +93,7 @@ def _compare(kernel: Kernel, device: str, extents: dict[str, int], *, exact: boo
     """Run once, and give the number of outputs that were compared. Raises Failed if one is wrong."""
     workload = kernel.workload.at(**extents)
     tiles = workload.tiles(kernel.config)
-    if tiles.macs_each > _MACS_IN_A_TILE:
+    if device == "emulator" and tiles.macs_each > _MACS_IN_A_TILE:
         raise Refused(
             f"{workload} is too large to check: one tile takes {tiles.macs_each:,} multiply-accumulates, "
             f"and the limit is {_MACS_IN_A_TILE:,}."
