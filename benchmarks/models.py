@@ -29,6 +29,7 @@ from tcsched._errors import TcschedError
 from tcsched._model.check import compare
 from tcsched._model.references import reference_outputs
 from tcsched._model.run import run_model
+from tcsched._workloads.spec import as_workload
 
 Inputs = dict[str, np.ndarray]
 
@@ -113,15 +114,19 @@ def has_its_share(row: Row, report: dict[str, Any]) -> bool:
     if row.least_share is not None:
         return report["tensor_core_share"] >= row.least_share
     placed = [op["workload"] for op in report["ops"] if op["config"]]
-    return all("dtype=int8" in workload for workload in placed) and len(placed) == _integer_products(row)
+    columns = sum(as_workload(workload).output_shape[-1] for workload in placed)
+    return all("dtype=int8" in workload for workload in placed) and columns == _integer_columns(row)
 
 
-def _integer_products(row: Row) -> int:
+def _integer_columns(row: Row) -> int:
+    """Of all int8 matmuls. Merging those that share an input leaves the sum as it is."""
     if row.dtype != "int8":
         return 0
     import onnx
 
-    return [node.op_type for node in onnx.load(model_path(row.file)).graph.node].count("MatMulInteger")
+    graph = onnx.load(model_path(row.file)).graph
+    columns = {weight.name: weight.dims[-1] for weight in graph.initializer if weight.dims}
+    return sum(columns[node.input[1]] for node in graph.node if node.op_type == "MatMulInteger")
 
 
 def same_best_classes(found: np.ndarray, wanted: np.ndarray, count: int) -> bool:
