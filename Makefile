@@ -32,14 +32,14 @@ test: .venv/.tests
 test-slow: .venv/.tests
 	$(PYTEST) -m 'slow and not full'
 
-test-full: .venv/.models
-	$(PYTEST) -m 'not (conformance or install or peers or relay)'
+test-full: .venv/.models .venv/.peers
+	$(PYTEST) -m 'not (conformance or install or (peers and not full) or relay)'
 
 test-conformance: .venv/.tests
 	$(PYTEST) -m conformance
 
 test-peers: .venv/.peers
-	$(PYTEST) -m peers
+	$(PYTEST) -m 'peers and not full'
 
 test-install: install
 	$(PYTEST) -m install tests/install

@@ -15,13 +15,14 @@ import click
 
 import tcsched
 from benchmarks.sass import Instruction, count_cubin, stall_cycles
-from tcsched._cli.common import print_table
-from tcsched._configs.rank import describe_kernels
-from tcsched._cost.occupancy import occupancy_of
-from tcsched._gpus import WARP
-from tcsched._inspect.facts import facts_of
-from tcsched._runtime.kernel import Kernel, TensorMap
-from tcsched._templates.gemm.fragments import MMA_M
+from tcsched._cuda.gpus import WARP
+from tcsched._kernels.configs.rank import describe_kernels
+from tcsched._kernels.cost.occupancy import occupancy_of
+from tcsched._kernels.hardware import MMA_M
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.program import TensorMap
+from tcsched._tools.cli.common import print_table
+from tcsched._tools.inspect.facts import facts_of
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.suites import SUITES
 
@@ -29,9 +30,11 @@ Row: TypeAlias = tuple[str, object, bool | None]  # what was counted, its value,
 
 MMA = {"template": "mma", "block_m": 128, "block_n": 128, "warps_m": 2, "warps_n": 2, "stages": 4, "split_k": 1}
 WGMMA = {"template": "wgmma", "block_m": 128, "block_n": 256, "warps_m": 8, "stages": 3, "split_k": 1}
+TCGEN05 = {"template": "tcgen05", "block_m": 128, "block_n": 256, "warps_n": 2, "stages": 3, "split_k": 1}
 ONE_GROUP_A_BLOCK = {**MMA, "block_n": 16, "block_k": 32, "warps_n": 1, "stages": 2}  # mma's best estimate
 TILES = {"a100": MMA, "h100": WGMMA}
-OUTPUTS_OF_A_THREAD = 128  # with either tile
+STEP_TILES = {**TILES, "b200": TCGEN05}
+OUTPUTS_OF_A_THREAD = 128  # with each of these tiles
 SQUARE = "dense:m=4096,n=4096,k=4096"
 STEM = "conv2d:n=32,h=224,w=224,ci=3,co=64,kernel=7,stride=2,pad=3"
 CONV = "conv2d:n=32,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OHWI"
@@ -60,14 +63,14 @@ def steps(gpu: str) -> Iterator[Row]:
     """The instructions that a step adds to a kernel, for each output."""
 
     def arithmetic(spec: str) -> int:
-        listing = instructions(tcsched.build(spec, gpu, TILES[gpu]))
+        listing = instructions(tcsched.build(spec, gpu, STEP_TILES[gpu]))
         return sum(not one.family.startswith(_NOT_ARITHMETIC) for one in listing)
 
     for step, most in MOST_INSTRUCTIONS.items():
         base = f"{SQUARE},dtype={'int8' if 'requantize' in step else 'float16'},epilogue=bias"
         each = (arithmetic(f"{base}+{step}") - arithmetic(base)) / OUTPUTS_OF_A_THREAD
         yield f"{step}: instructions an output", f"{each:.1f}", each <= most
-    plain, gelu = (tcsched.build(f"{SQUARE},epilogue={steps}", gpu, TILES[gpu]) for steps in ("bias", "bias+gelu"))
+    plain, gelu = (tcsched.build(f"{SQUARE},epilogue={steps}", gpu, STEP_TILES[gpu]) for steps in ("bias", "bias+gelu"))
     cycles = (stall_cycles(gelu.cubin) - stall_cycles(plain.cubin)) / OUTPUTS_OF_A_THREAD
     yield "gelu: a lone warp's cycles an output", f"{cycles:.1f}", None
 
@@ -124,7 +127,7 @@ def defaults(gpu: str) -> Iterator[Row]:
     yield share("blocks an SM are as modelled", [a == b for a, b in zip(fitting, modelled, strict=True)])
     yield "fewer blocks an SM than modelled", sum(a < b for a, b in zip(fitting, modelled, strict=True)), None
     gemms = [kernel for kernel in kernels if kernel.workload.op != "attention"]
-    fused = [kernel for kernel in gemms if kernel.workload.inputs[2:] and len(kernel.launches) == 1]
+    fused = [kernel for kernel in gemms if kernel.workload.inputs[2:] and kernel.config.get("split_k", 1) == 1]
     if gpu in TILES:
         yield share("bias and residual are requested before the last MMA", list(map(requests_inputs_early, fused)))
     if gpu == "h100":
@@ -145,17 +148,20 @@ VARIANTS: dict[str, dict[str, Callable[[dict[str, int]], bool]]] = {
     },
 }
 SECTIONS = {"steps": steps, "loops": loops, "groups": groups, "defaults": defaults}
+ONLY_SECTION = {"t4": "defaults", "b200": "steps"}
 
 
 @click.command(help=__doc__)
-@click.option("--gpu", "gpus", multiple=True, type=click.Choice(["t4", *TILES]), default=[*TILES, "t4"])
+@click.option(
+    "--gpu", "gpus", multiple=True, type=click.Choice([*TILES, *ONLY_SECTION]), default=[*TILES, *ONLY_SECTION]
+)
 @click.option("--only", multiple=True, type=click.Choice(list(SECTIONS)), default=list(SECTIONS))
 def main(gpus: tuple[str, ...], only: tuple[str, ...]) -> None:
     rows = [
         (gpu, *row)
         for gpu in gpus
         for name in only
-        if gpu in TILES or name == "defaults"
+        if ONLY_SECTION.get(gpu, name) == name
         for row in SECTIONS[name](gpu)
     ]
     verdicts = {True: "met", False: "missed", None: ""}

@@ -18,9 +18,9 @@ import click
 import tcsched
 from benchmarks.around_main_loop import RESNEXT
 from benchmarks.sass import count_cubin
-from tcsched._cli.common import print_table
-from tcsched._gpus import GPUS
-from tcsched._templates.registry import TEMPLATES
+from tcsched._cuda.gpus import GPUS
+from tcsched._kernels.templates.registry import TEMPLATES
+from tcsched._tools.cli.common import print_table
 from tcsched._workloads.spec import as_workload
 from tcsched._workloads.suites import SUITES
 
@@ -58,7 +58,7 @@ def wmma_square_is_lean() -> bool:
 @click.option("--template", "templates", multiple=True, type=click.Choice(list(TEMPLATES)))
 def main(count: int, templates: tuple[str, ...]) -> None:
     start = time.process_time()
-    importlib.import_module("tcsched._templates.gemm.problem")
+    importlib.import_module("tcsched._kernels.templates.gemm.problem")
     click.echo(f"Importing TVM took {time.process_time() - start:.1f} s of CPU.")
     rows, met = [], True
     with tempfile.TemporaryDirectory() as empty:

@@ -114,8 +114,8 @@ def compile_from_memory(name: str, nbytes: int) -> None:
 
     import tcsched
     from benchmarks.large_models import torch_model
-    from tcsched._dynamo import backend
-    from tcsched._frontend.load import load_model
+    from tcsched._compiler.frontend.load import load_model
+    from tcsched._tools.dynamo import backend
 
     case = CASES[name]
     if case.form in ("ModelProto", "Relax"):

@@ -8,12 +8,12 @@ Registers and spills are ptxas's. Conflicts and sectors are the emulator's model
 import click
 
 import tcsched
-from tcsched._cli.common import cast_option, gpu_option, print_table, shape_option, targets_argument
-from tcsched._configs.complete import describe
-from tcsched._gpus import resolve_gpu
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._kernels.configs.complete import describe
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.kernel import Kernel
-from tcsched._targets import workloads_of
+from tcsched._tools.cli.common import cast_option, gpu_option, print_table, shape_option, targets_argument
+from tcsched._tools.targets import workloads_of
 from tcsched._workloads.samples import sample_inputs
 
 SECTOR_BYTES = 32

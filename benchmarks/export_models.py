@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import platformdirs
 
-from tcsched._files import atomic_write
+from tcsched._base.files import atomic_write
 
 RESNET = "microsoft/resnet-50"
 VIT = "google/vit-base-patch16-224"

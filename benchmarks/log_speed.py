@@ -5,11 +5,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from tcsched._configs.space import legal_configs
-from tcsched._gpus import resolve_gpu
-from tcsched._log.append import append_records
-from tcsched._log.record import MEASURED, OK, Record, now
-from tcsched._strategy.choice import choose
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._kernels.configs.space import legal_configs
+from tcsched._search.log.append import append_records
+from tcsched._search.log.record import MEASURED, OK, Record, now
+from tcsched._search.strategy.choice import choose
 from tcsched._workloads.spec import as_workload
 
 RECORDS = 100_000

@@ -21,10 +21,10 @@ import numpy as np
 
 import tcsched
 from benchmarks.export_models import model_path, models_dir, sentences
-from tcsched._files import atomic_write
-from tcsched._model.check import compare
-from tcsched._model.references import reference_outputs
-from tcsched._relax.emitted import MISSED
+from tcsched._base.files import atomic_write
+from tcsched._compiler.check.outputs import compare
+from tcsched._compiler.check.references import reference_outputs
+from tcsched._compiler.codegen.emitted import MISSED
 
 Inputs = dict[str, np.ndarray]
 

@@ -26,10 +26,10 @@ import numpy as np
 from benchmarks.export_models import RESNET, VIT, images, model_path, prompt, sentences
 from benchmarks.model_families import has_share
 from benchmarks.stock_tvm import stock_share
-from tcsched._errors import TcschedError
-from tcsched._model.check import compare
-from tcsched._model.references import reference_outputs
-from tcsched._model.run import run_model
+from tcsched._base.errors import TcschedError
+from tcsched._compiler.check.outputs import compare
+from tcsched._compiler.check.references import reference_outputs
+from tcsched._runtime.model.run import run_model
 from tcsched._workloads.spec import as_workload
 
 Inputs = dict[str, np.ndarray]

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 import tcsched
-from tcsched._cuda import NoGpu, local_device
-from tcsched._operators.dispatch import PLANS
+from tcsched._cuda.driver import NoGpu, local_device
+from tcsched._tools.operators.dispatch import PLANS
 
 TARGET_MICROSECONDS = 10
 CALLS, REPEATS = 2000, 25
@@ -56,8 +56,8 @@ def calls(make: Callable[[np.ndarray], Any], device: str) -> dict[str, Callable[
 
 def microseconds(call: Callable[[], Any]) -> list[float]:
     call()
-    for key, plan in PLANS.items():
-        PLANS[key] = dataclasses.replace(plan, launch=lambda addresses, stream: None)
+    for key, plan in list(PLANS.items()):
+        PLANS[key] = dataclasses.replace(plan, launch=lambda addresses, stream, extents: None)
     return [
         seconds / CALLS * 1e6 for seconds in timeit.repeat(call, timer=time.thread_time, number=CALLS, repeat=REPEATS)
     ]

@@ -8,23 +8,23 @@ python -m benchmarks.peer_kernels [--only TEXT] [--json]
 
 import importlib.metadata
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import click
 
 from benchmarks.peers.entrants import WARP_SPECIALIZED, Entrant, Tile, attention_entrants, entrants
-from benchmarks.sass import count_cubin
-from tcsched._cli.common import print_json, print_table, tracker
-from tcsched._cuda import NoGpu, local_device
-from tcsched._gpus import GPUS, Gpu, resolve_gpu
+from benchmarks.sass import Instruction, KernelCounts, count_cubin, innermost_loops
+from tcsched._cuda.driver import NoGpu, local_device
+from tcsched._cuda.gpus import GPUS, WARP, Gpu, resolve_gpu
 from tcsched._runtime.check import check_kernel, large_inputs
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.staged import StagedKernel
 from tcsched._runtime.vendor import time_vendor
+from tcsched._tools.cli.common import print_json, print_table, tracker
 from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
@@ -54,6 +54,8 @@ def attention_cases() -> Iterator[Case]:
         for kind, (length, keys) in {**kinds, " ragged": (2001, "")}.items():
             spec = f"attention:b=2,heads=16,seq_q={length},seq_kv={length},head_dim={width}{keys}"
             yield Case(f"attention {length}²×{width}{kind}", spec, Tile((128, 64, width), (warps, 1), 3))
+            yield Case(f"Hopper attention {length}²×{width}{kind}", spec, Tile((128, 128, width), (8, 1), 2), "h100")
+            yield Case(f"Blackwell attention {length}²×{width}{kind}", spec, Tile((128, 128, width), (4, 1), 2), "b200")
 
 
 def cases() -> Iterator[Case]:
@@ -79,11 +81,19 @@ def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
     workload = as_workload(case.spec)
     heading = {"case": case.label, "gpu": gpu.name, "tile": str(case.tile)}
     if isinstance(workload, Attention):
-        found = attention_entrants(workload, gpu, case.tile)
+        found = attention_entrants(workload, gpu, case.tile, warp_specialized=case.is_warp_specialized)
     else:
         found = entrants(workload, gpu, case.tile, warp_specialized=case.is_warp_specialized, timed=timed)
     for entrant in found:
         counts = count_cubin(entrant.cubin)
+        if isinstance(workload, Attention) and case.is_warp_specialized:
+            yield {
+                **heading,
+                "kernel": entrant.name,
+                **_tile_of_keys(counts, case.tile),
+                **_measured(entrant, workload, timed),
+            }
+            continue
         yield {
             **heading,
             "kernel": entrant.name,
@@ -94,10 +104,43 @@ def rows_of(case: Case, gpu: Gpu, *, timed: bool) -> Iterator[dict[str, Any]]:
             "registers": counts.registers,
             "stack bytes": counts.stack_bytes,
             **({"bank conflicts": _bank_conflicts(entrant.kernel)} if isinstance(workload, Attention) else {}),
-            **(_measured(entrant, workload) if timed else {}),
+            **_measured(entrant, workload, timed),
         }
     if timed and (vendor := time_vendor(workload, budget_seconds=_SECONDS_TO_TIME)):
         yield {**heading, "tile": "its own", "kernel": vendor.library, **_speed(workload, vendor.timing.seconds)}
+
+
+def _tile_of_keys(counts: KernelCounts, tile: Tile) -> dict[str, Any]:
+    """What all of a block's warps run for a tile that needs no edge, both sides of each branch included.
+
+    The warps of the softmax run one loop. Any other loop that issues MMAs or TMA loads is one warp's.
+    """
+
+    def loads(body: Sequence[Instruction]) -> bool:
+        return any(each.family == "UTMALDG" for each in body)
+
+    def others(body: Sequence[Instruction]) -> int:
+        return sum(not each.is_mma for each in body)
+
+    def is_softmax(body: Sequence[Instruction]) -> bool:
+        return sum(each.opcode == "MUFU.EX2" for each in body) >= tile.block[0] * tile.block[1] // (
+            WARP * tile.warps[0]
+        )
+
+    softmax = min(map(others, innermost_loops(counts.instructions, is_softmax)))
+    issuing = 0 if is_softmax(counts.loop) else counts.others
+    # Of the loops that load, the longest two stand for K's and V's.
+    loading = sorted(map(others, innermost_loops(counts.instructions, loads)))[-2:]
+    # ptxas serializes wgmma by waiting for each one, which makes more groups than the two matmuls.
+    groups = sum(each.family == "HGMMA" and "gsb0" in each.operands for each in counts.loop)
+    return {
+        "other for a tile of keys": softmax * tile.warps[0] + issuing + sum(loading),
+        "other": softmax,
+        "MMA": counts.mmas,
+        "serialized": "yes" if groups > 2 else "no",
+        "registers": counts.registers,
+        "stack bytes": counts.stack_bytes,
+    }
 
 
 def _bank_conflicts(kernel: Kernel) -> int:
@@ -107,8 +150,8 @@ def _bank_conflicts(kernel: Kernel) -> int:
     return run.counters.bank_conflicts
 
 
-def _measured(entrant: Entrant, workload: Workload) -> dict[str, Any]:
-    if entrant.kernel is None:
+def _measured(entrant: Entrant, workload: Workload, timed: bool) -> dict[str, Any]:
+    if entrant.kernel is None or not timed:
         return {}
     check = check_kernel(entrant.kernel, "gpu")
     if check.failure:

@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -87,8 +87,8 @@ class KernelCounts:
         )
 
 
-def count_cubin(cubin: bytes) -> KernelCounts:
-    """The counts of the cubin's kernel that has the most MMA instructions."""
+def count_cubin(cubin: bytes, wanted: str | None = None) -> KernelCounts:
+    """The counts of the cubin's kernel of that name, or else of the one that has the most MMA instructions."""
     listing = _cuobjdump(cubin)
     usage = {match["name"]: match for match in _USAGE.finditer(listing)}
     kernels = []
@@ -97,7 +97,7 @@ def count_cubin(cubin: bytes) -> KernelCounts:
         instructions = parse_instructions(section)
         registers, stack = int(usage[name]["registers"]), int(usage[name]["stack"])
         kernels.append(KernelCounts(name, registers, stack, instructions, main_loop(instructions)))
-    return max(kernels, key=lambda kernel: _count_mmas(kernel.instructions))
+    return max(kernels, key=lambda kernel: (kernel.name == wanted, _count_mmas(kernel.instructions)))
 
 
 def stall_cycles(cubin: bytes) -> int:
@@ -114,7 +114,14 @@ def parse_instructions(listing: str) -> tuple[Instruction, ...]:
 
 
 def main_loop(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
-    """Of the innermost loops that hold an MMA, the one that holds most. A loop is the span of a backward branch."""
+    """Of the innermost loops that hold an MMA, the one that holds most."""
+    return max(innermost_loops(instructions, _count_mmas), key=_count_mmas, default=())
+
+
+def innermost_loops(
+    instructions: Sequence[Instruction], is_wanted: Callable[[Sequence[Instruction]], object]
+) -> list[tuple[Instruction, ...]]:
+    """The wanted loops that hold no other wanted one. A loop is the span of a backward branch."""
     loop_ends = {}
     for position, branch in enumerate(instructions):
         target = re.search(r"0x[0-9a-f]+$", branch.operands)
@@ -122,9 +129,8 @@ def main_loop(instructions: Sequence[Instruction]) -> tuple[Instruction, ...]:
         if start < branch.address and not _returns_from_wait(instructions, position):
             loop_ends[start] = branch.address
     bodies = [tuple(i for i in instructions if start <= i.address <= end) for start, end in loop_ends.items()]
-    bodies = [body for body in bodies if _count_mmas(body)]
-    innermost = [body for body in bodies if not any(set(other) < set(body) for other in bodies)]
-    return max(innermost, key=_count_mmas, default=())
+    bodies = [body for body in bodies if is_wanted(body)]
+    return [body for body in bodies if not any(set(other) < set(body) for other in bodies)]
 
 
 def _returns_from_wait(instructions: Sequence[Instruction], position: int) -> bool:

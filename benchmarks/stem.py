@@ -18,9 +18,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tcsched
 from benchmarks.sass import Instruction, count_cubin
-from tcsched._cli.common import print_table
-from tcsched._gpus import WARP
+from tcsched._cuda.gpus import WARP
+from tcsched._kernels.templates.gemm.grid import output_tiles
 from tcsched._runtime.kernel import Kernel
+from tcsched._tools.cli.common import print_table
+from tcsched._workloads.gemm.views import view_of
 
 FOURTH_CHANNEL = "conv2d:n={},h=224,w=224,ci=4,co=64,kernel=7,stride=2,pad=3,kernel_layout=OHWI,epilogue=bias+relu"
 MOST_OTHER_PER_MMA = 2  # on an A100
@@ -46,19 +48,19 @@ def issued(kernel: Kernel) -> int:
     listing = [one for one in count_cubin(kernel.cubin).instructions if one.family != "NOP"]
     config, launch = kernel.config, kernel.launches[0]
     blocks, warps = math.prod(launch.grid), math.prod(launch.block) // WARP
-    k_tiles = math.ceil(kernel.workload.view.shape[-1] / config["block_k"])
-    if not launch.persistent_tiles:
+    k_tiles = math.ceil(view_of(kernel.workload).shape[-1] / config["block_k"])
+    if not kernel.program.launches[0].is_persistent:
         return blocks * warps * (len(listing) + _loop_lengths(listing)[0] * (k_tiles - 1))
     # Each role starts by setting its registers. It has a loop over tiles, and within that one over K.
     consumer, producer = (index for index, one in enumerate(listing) if one.family == "USETMAXREG")
-    total = blocks * warps * consumer
+    total, tiles = blocks * warps * consumer, output_tiles(view_of(kernel.workload), config) * config["split_k"]
     for role, all_warps, warps_a_tile in (
         (listing[consumer:producer], warps - _PRODUCER_WARPS, config["warps_m"] * config["warps_n"]),
         (listing[producer:], _PRODUCER_WARPS, _PRODUCER_WARPS),
     ):
         over_k, over_tiles = _loop_lengths(role)
         total += blocks * all_warps * (len(role) - over_tiles)
-        total += launch.persistent_tiles * warps_a_tile * (over_tiles + over_k * (k_tiles - 1))
+        total += tiles * warps_a_tile * (over_tiles + over_k * (k_tiles - 1))
     return total
 
 

@@ -18,9 +18,9 @@ import tvm_ffi
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline
 
-from tcsched._frontend.load import load_model
-from tcsched._frontend.signature import CONVERSION_ERRORS
-from tcsched._gpus import resolve_gpu
+from tcsched._compiler.frontend.load import load_model
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS
+from tcsched._cuda.gpus import resolve_gpu
 
 # What a dynamic axis counts as.
 NOMINAL_EXTENT = 128
@@ -56,7 +56,7 @@ def _imported(path: Path, shapes: dict[str, str]) -> tvm.IRModule:
     if path.suffix == ".pt2":
         from tvm.relax.frontend.torch import from_exported_program
 
-        from tcsched._frontend.torch.program import read_program
+        from tcsched._compiler.frontend.torch.program import read_program
 
         return from_exported_program(read_program(path))
     import onnx

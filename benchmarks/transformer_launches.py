@@ -19,7 +19,7 @@ import click
 import tcsched
 from benchmarks.export_models import model_path, sentences
 from benchmarks.model_families import FORMS, Inputs, cast_of, exported, has_share, least_share, shapes_of
-from tcsched._model.manifest import Call, Manifest, read_manifest
+from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
 
 ENCODERS = ("minilm", "minilm-eager", "minilm-dynamic", "bert", "bert-dynamic", "vit", "vit-dynamic")
 HUB_MINILM, QUANTIZED_MINILM, WORKSPACE = "minilm.onnx", "minilm_quantized.onnx", "workspace"

@@ -10,15 +10,15 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from benchmarks.export_models import model_path
-from tcsched._files import write_text
-from tcsched._gpus import Gpu, resolve_gpu
-from tcsched._log.read import SHIPPED_LOGS, read_log
-from tcsched._log.record import MEASURED, Record
-from tcsched._strategy.registry import shortlist
-from tcsched._targets import workloads_of
-from tcsched._tuning.loop import Budget
-from tcsched._tuning.runners import emulator_runner
-from tcsched._tuning.session import Group, TuningFailed, run_session
+from tcsched._base.files import write_text
+from tcsched._cuda.gpus import Gpu, resolve_gpu
+from tcsched._search.log.read import SHIPPED_LOGS, read_log
+from tcsched._search.log.record import MEASURED, Record
+from tcsched._search.strategy.registry import shortlist
+from tcsched._search.tuner.loop import Budget
+from tcsched._search.tuner.runners import emulator_runner
+from tcsched._search.tuner.session import Group, TuningFailed, run_session
+from tcsched._tools.targets import workloads_of
 
 GPUS = ("t4", "a100", "rtx4090", "h100", "b200")
 TRIALS = 2

@@ -3,22 +3,22 @@
 import importlib
 from typing import Any
 
-from tcsched._errors import IllegalWorkload, TcschedError
-from tcsched._version import VERSION as __version__
+from tcsched._base.errors import IllegalWorkload, TcschedError
+from tcsched._base.version import VERSION as __version__
 
 # Each name is imported on first use, so that `import tcsched` loads neither TVM nor NumPy.
 _FUNCTIONS = {
-    "build": "_api",
-    "space": "_api",
-    "compile": "_model.compile",
-    "load": "_model.serve.model",
-    "pipeline": "_model.pipeline",
-    "tune": "_tune",
-    "dense": "_operators.functions",
-    "batch_matmul": "_operators.functions",
-    "conv2d": "_operators.functions",
-    "attention": "_operators.functions",
-    "estimate": "_api",
+    "build": "_tools.api",
+    "space": "_tools.api",
+    "compile": "_compiler.compile",
+    "load": "_runtime.serve.model",
+    "pipeline": "_compiler.pipeline",
+    "tune": "_tools.tune",
+    "dense": "_tools.operators.functions",
+    "batch_matmul": "_tools.operators.functions",
+    "conv2d": "_tools.operators.functions",
+    "attention": "_tools.operators.functions",
+    "estimate": "_tools.api",
 }
 _MODULES = ("emulator", "relay", "strategy", "topi")
 

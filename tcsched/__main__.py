@@ -1,5 +1,5 @@
 import sys
 
-from tcsched._cli.main import main
+from tcsched._tools.cli.main import main
 
 sys.exit(main())

@@ -1,14 +1,14 @@
 """The registry of each operator's implementations.
 
-An implementation has a name, a condition and a priority level. The templates `wgmma` and `mma` stand at level 20 and
-`wmma` at 10. Of those whose condition holds, the highest level serves, unless the log has a measurement.
+An implementation has a name, a condition and a priority level. The `wmma` template has level 10, and the others
+have 20. Of those whose condition holds, the highest level serves, unless the log has a measurement.
 
 `op` is an operator's name, such as "dense", or "*" for all. Each change returns a handle: call its `undo()`, or use it
 in a `with` block.
 """
 
-from tcsched._errors import Refused, unknown
-from tcsched._strategy import registry as _registry
+from tcsched._base.errors import Refused, unknown
+from tcsched._search.strategy import registry as _registry
 
 __all__ = ["bar", "implementations", "pin", "register"]
 

@@ -14,9 +14,9 @@ import numpy as np
 from benchmarks.cost.data import read_rows
 from benchmarks.cost.fit import DATA_ARGUMENT
 from benchmarks.cost.vendor import AICONFIGURATOR_GPUS
-from tcsched._configs.rank import rank
-from tcsched._configs.space import legal_configs
-from tcsched._gpus import GPUS, Gpu
+from tcsched._cuda.gpus import GPUS, Gpu
+from tcsched._kernels.configs.rank import rank
+from tcsched._kernels.configs.space import legal_configs
 from tcsched._workloads.attention.operands import HEADS_LAST
 from tcsched._workloads.attention.workload import TOP_LEFT, Attention
 

@@ -10,13 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from tcsched._configs.rank import describe_kernels, describe_tilings
-from tcsched._cost.kernels import Kernels
-from tcsched._gpus import GPUS, Gpu
-from tcsched._log.read import read_log, workload_of
-from tcsched._log.record import MEASURED, OK, config_key
+from tcsched._cuda.gpus import GPUS, Gpu
+from tcsched._kernels.configs.rank import describe_kernels, describe_tilings
+from tcsched._kernels.cost.kernels import Kernels
+from tcsched._kernels.templates.registry import TEMPLATES
 from tcsched._runtime.kernel import Config
-from tcsched._templates.registry import TEMPLATES
+from tcsched._search.log.read import read_log, workload_of
+from tcsched._search.log.record import MEASURED, OK, config_key
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.records import Workload
 

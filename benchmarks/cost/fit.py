@@ -1,6 +1,6 @@
 """Fit the cost model's constants to measured times.
 
-python -m benchmarks.cost.fit DATA [--log measured.jsonl]... [--out tcsched/_cost/fitted.json]
+python -m benchmarks.cost.fit DATA [--log measured.jsonl]... [--out tcsched/_kernels/cost/fitted.json]
 """
 
 from collections import defaultdict
@@ -14,11 +14,11 @@ from scipy.optimize import least_squares
 
 from benchmarks.cost.data import Sweep, all_sweeps
 from benchmarks.cost.vendor import VendorTable, vendor_tables
-from tcsched._cost.kernels import Kernels
-from tcsched._cost.model import SHIPPED_MODEL, CostModel
-from tcsched._cost.parameters import GpuParameters, Parameters
-from tcsched._files import write_text
-from tcsched._gpus import OLDEST_CAPABILITY, Gpu
+from tcsched._base.files import write_text
+from tcsched._cuda.gpus import OLDEST_CAPABILITY, Gpu
+from tcsched._kernels.cost.kernels import Kernels
+from tcsched._kernels.cost.model import SHIPPED_MODEL, CostModel
+from tcsched._kernels.cost.parameters import GpuParameters, Parameters
 
 # Errors are logarithms of estimated over measured time. One beyond this counts in proportion, not as its square.
 _OUTLIER = 0.1

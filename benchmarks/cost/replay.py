@@ -14,11 +14,11 @@ import numpy as np
 from benchmarks.cost.data import TOPI_WORKLOAD, V100, cutlass_sweeps, describe_topi, topi_trials
 from benchmarks.cost.fit import DATA_ARGUMENT, fit
 from benchmarks.cost.vendor import vendor_tables
-from tcsched._configs.rank import describe_tilings
-from tcsched._cost.model import CostModel
-from tcsched._log.record import config_key
+from tcsched._kernels.configs.rank import describe_tilings
+from tcsched._kernels.cost.model import CostModel
 from tcsched._runtime.kernel import Config
-from tcsched._tuning.search import Search
+from tcsched._search.log.record import config_key
+from tcsched._search.tuner.search import Search
 
 BUDGETS = (8, 16, 32, 64)
 Trial = tuple[Config, float | None]

@@ -14,7 +14,7 @@ from benchmarks.cost.data import Sweep, all_sweeps
 from benchmarks.cost.fit import DATA_ARGUMENT, LOG_OPTION, fit
 from benchmarks.cost.regret import CHOICES, regret
 from benchmarks.cost.vendor import VendorTable, vendor_tables
-from tcsched._cost.model import CostModel
+from tcsched._kernels.cost.model import CostModel
 
 Regrets = dict[str, dict[Sweep, list[float]]]  # by method, then by sweep: one for each of CHOICES
 

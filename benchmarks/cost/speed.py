@@ -10,10 +10,10 @@ from typing import Any
 
 import click
 
-from tcsched._configs.rank import rank
-from tcsched._configs.space import legal_configs
-from tcsched._gpus import GPUS, Gpu
-from tcsched._tuning.search import Search
+from tcsched._cuda.gpus import GPUS, Gpu
+from tcsched._kernels.configs.rank import rank
+from tcsched._kernels.configs.space import legal_configs
+from tcsched._search.tuner.search import Search
 from tcsched._workloads.spec import as_workload
 
 TARGET_SECONDS = 0.5

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.cost.data import V100, read_rows, tiling
-from tcsched._configs.rank import describe_tilings
-from tcsched._cost.kernels import Kernels
-from tcsched._cost.model import CostModel
-from tcsched._gpus import GPUS, Gpu
+from tcsched._cuda.gpus import GPUS, Gpu
+from tcsched._kernels.configs.rank import describe_tilings
+from tcsched._kernels.cost.kernels import Kernels
+from tcsched._kernels.cost.model import CostModel
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.gemm.matmul import Matmul
 

@@ -17,9 +17,9 @@ from benchmarks.export_models import model_path
 from benchmarks.fallback.ours import Part, fallback_parts, traffic_of
 from benchmarks.fallback.stock import stock_traffic
 from benchmarks.fallback.traffic import Traffic
-from tcsched._fallback.cuda.memory import VECTOR_BYTES
-from tcsched._frontend.load import load_model
-from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._compiler.fallback.cuda.memory import VECTOR_BYTES
+from tcsched._compiler.frontend.load import load_model
+from tcsched._cuda.gpus import Gpu, resolve_gpu
 
 _TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), "1x128")
 MODELS: dict[str, tuple[str, dict[str, Any]]] = {

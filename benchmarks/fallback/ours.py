@@ -10,16 +10,16 @@ import tvm_ffi
 from tvm import relax
 
 from benchmarks.fallback.traffic import Traffic, measure
-from tcsched._fallback.cuda.syntax import PRELUDE
-from tcsched._fallback.kernels import FallbackKernel
-from tcsched._fallback.report import FallbackLaunch
-from tcsched._gpus import Gpu
-from tcsched._graph.exprs import dims_of, dtype_of, is_constant
-from tcsched._graph.layers import bindings_of
-from tcsched._relax.compilation import Compilation
-from tcsched._relax.passes import STAGES, run_stages
-from tcsched._toolchain.codegen import cuda_target
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.fallback.cuda.syntax import PRELUDE
+from tcsched._compiler.fallback.kernels import Fusion
+from tcsched._compiler.fallback.report import FallbackLaunch
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_constant
+from tcsched._compiler.graph.layers import bindings_of
+from tcsched._compiler.passes import STAGES, run_stages
+from tcsched._cuda.gpus import Gpu
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._kernels.toolchain.codegen import cuda_target
 from tcsched._tvm.aliases import Expr
 
 
@@ -45,7 +45,7 @@ class Part:
         return min(whole, sum(launch.least_bytes for launch in self.launches))
 
 
-def fallback_parts(mod: tvm.IRModule, gpu: Gpu) -> tuple[list[Part], dict[str, FallbackKernel]]:
+def fallback_parts(mod: tvm.IRModule, gpu: Gpu) -> tuple[list[Part], dict[str, Fusion]]:
     """The distinct parts in the model's order, and the kernels by name. Shapes must be static."""
     compilation = Compilation(gpu, cuda_target(gpu.arch).with_host("llvm"), None)
     stages = [stage.name for stage in STAGES if not stage.is_for_cpu]
@@ -72,7 +72,7 @@ def fallback_parts(mod: tvm.IRModule, gpu: Gpu) -> tuple[list[Part], dict[str, F
         else:
             own = [binding for binding in bindings if binding.var.name in names]
             parts[key] = Part(group, _as_module(mod, own, [each.var for each in own if is_stored(each.var.name)]))
-    return list(parts.values()), compilation.fallback_kernels
+    return list(parts.values()), compilation.fusions
 
 
 def _with_unique_names(mod: tvm.IRModule) -> tvm.IRModule:
@@ -117,7 +117,7 @@ def _as_module(whole: tvm.IRModule, bindings: list[relax.Binding], outputs: list
     return builder.get()
 
 
-def traffic_of(kernel: FallbackKernel, gpu: Gpu) -> Traffic:
-    arrays = [np.zeros(tensor.size.constant, tensor.dtype) for tensor in (*kernel.inputs, *kernel.outputs)]
-    ptx = compile_cuda(PRELUDE + kernel.source, gpu.arch).ptx
-    return measure(ptx, kernel.name, [kernel.blocks.constant], [kernel.threads], arrays)
+def traffic_of(fusion: Fusion, gpu: Gpu) -> Traffic:
+    arrays = [np.zeros(tensor.size.constant, tensor.dtype) for tensor in (fusion.inputs | fusion.outputs).values()]
+    ptx, (launch,) = compile_cuda(PRELUDE + fusion.program.source, gpu.arch).ptx, fusion.program.launches
+    return measure(ptx, launch.name, [launch.grid[0]], [launch.block[0]], arrays)

@@ -11,13 +11,13 @@ from tvm import relax, tirx
 from tvm.relax.backend.cuda import pipeline
 
 from benchmarks.fallback.traffic import Traffic, measure
-from tcsched._frontend.signature import CONVERSION_ERRORS
-from tcsched._gpus import Gpu
-from tcsched._graph.exprs import op_name
-from tcsched._graph.layers import bindings_of
-from tcsched._toolchain.codegen import cuda_source, cuda_target
-from tcsched._toolchain.nvrtc import compile_cuda
-from tcsched._toolchain.scheduled import device_function
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS
+from tcsched._compiler.graph.exprs import op_name
+from tcsched._compiler.graph.layers import bindings_of
+from tcsched._cuda.gpus import Gpu
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._kernels.toolchain.codegen import cuda_source, cuda_target
+from tcsched._kernels.toolchain.scheduled import device_function
 from tcsched._tvm.aliases import PrimFunc
 
 

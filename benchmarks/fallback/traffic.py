@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 
 import numpy as np
 
-from tcsched._fallback.cuda.memory import VECTOR_BYTES
+from tcsched._compiler.fallback.cuda.memory import VECTOR_BYTES
 from tcsched.emulator._run import run
 
 _SECTOR_BYTES = 32

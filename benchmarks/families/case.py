@@ -30,24 +30,31 @@ def in_dtype(inputs: Inputs, dtype: str) -> Inputs:
     return {name: array.astype(dtype) if array.dtype.kind == "f" else array for name, array in inputs.items()}
 
 
-def export(case: Case, form: str, path: Path) -> None:
-    dtype = dtype_of(form)
-    module, names = case.module.eval().to(getattr(torch, dtype)), list(case.runs[0])
+def _module_and_example(case: Case, dtype: str) -> tuple[torch.nn.Module, tuple[torch.Tensor, ...]]:
     example = tuple(map(torch.from_numpy, in_dtype(case.runs[0], dtype).values()))
+    return case.module.eval().to(getattr(torch, dtype)), example
+
+
+def exported_program(case: Case, dtype: str) -> torch.export.ExportedProgram:
+    module, example = _module_and_example(case, dtype)
+    shapes = _dynamic_shapes(case, example)
+    # Of a cache's strides, PyTorch cannot prove what is true for every length, so it is told to check at run time.
+    return torch.export.export(module, example, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True)
+
+
+def export(case: Case, form: str, path: Path) -> None:
+    dtype, names = dtype_of(form), list(case.runs[0])
     with torch.no_grad():
         if form == "legacy.onnx":
             axes = {
                 name: {axis: label.replace("+1", "_and_one") for axis, label in labels.items()}
                 for name, labels in case.dynamic_axes.items()
             }
-            torch.onnx.export(module, example, path, input_names=names, dynamic_axes=axes, dynamo=False)
+            torch.onnx.export(
+                *_module_and_example(case, dtype), path, input_names=names, dynamic_axes=axes, dynamo=False
+            )
             return
-        # Of a cache's strides, PyTorch cannot prove what is true for every length, so it is told to check at run time.
-        options = {
-            "dynamic_shapes": _dynamic_shapes(case, example),
-            "prefer_deferred_runtime_asserts_over_guards": True,
-        }
-        program = torch.export.export(module, example, **options)
+        program = exported_program(case, dtype)
         if form == "pt2":
             torch.export.save(program, path)
         else:

@@ -14,8 +14,8 @@ from cuda.bindings import nvrtc
 from cuda.core import Program, ProgramOptions
 
 from benchmarks.peers.kernel import PeerKernel
-from tcsched._toolchain import cache
-from tcsched._toolchain.nvrtc import compiler_version
+from tcsched._base import cache
+from tcsched._cuda.nvrtc import compiler_version
 
 _COMMON_TYPES = Template("""
 // Under NVRTC, CuTe declares std::tuple_size in a way that CUDA 13's headers reject. These kernels do not need it.

@@ -9,12 +9,11 @@ import tvm_ffi
 from tvm import te, tirx
 from tvm.s_tir import dlight
 
-from tcsched._gpus import Gpu
-from tcsched._runtime.kernel import Launch, Pointer
-from tcsched._templates.base import Program
-from tcsched._templates.gemm.compute import define, placeholders
-from tcsched._toolchain.codegen import cuda_source, cuda_target
-from tcsched._toolchain.scheduled import device_function
+from tcsched._cuda.gpus import Gpu
+from tcsched._kernels.templates.gemm.compute import define, placeholders
+from tcsched._kernels.toolchain.codegen import cuda_source, cuda_target
+from tcsched._kernels.toolchain.scheduled import device_function
+from tcsched._runtime.program import Launch, Pointer, Program
 from tcsched._workloads.gemm.matmul import Matmul
 
 

@@ -10,11 +10,13 @@ from benchmarks.peers.dlight_gemm import dlight_gemm
 from benchmarks.peers.kernel import PeerKernel
 from benchmarks.peers.triton_attention import triton_attention
 from benchmarks.peers.triton_gemm import triton_gemm
-from tcsched._build import build_kernel
-from tcsched._configs.complete import complete_config
-from tcsched._gpus import Gpu
-from tcsched._runtime.kernel import Kernel, Launch, Resources
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.binary import Resources
+from tcsched._cuda.gpus import Gpu
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._kernels.build import build_kernel
+from tcsched._kernels.configs.complete import complete_config
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.program import Launch, Program
 from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
@@ -64,12 +66,17 @@ def entrants(workload: Workload, gpu: Gpu, tile: Tile, *, warp_specialized: bool
         yield _dlight(workload, gpu)
 
 
-def attention_entrants(workload: Attention, gpu: Gpu, tile: Tile) -> Iterator[Entrant]:
-    """The tile is queries × keys × head size."""
+def attention_entrants(
+    workload: Attention, gpu: Gpu, tile: Tile, *, warp_specialized: bool = False
+) -> Iterator[Entrant]:
+    """The tile is queries × keys × head size, and its warps are those that do the softmax."""
     options = {"warps": tile.warps[0], "stages": tile.stages}
-    config = {"template": "flash", "block_m": tile.block[0], "block_n": tile.block[1], "split_k": 1, **options}
+    template = f"flash_{WARP_SPECIALIZED[gpu.capability]}" if warp_specialized else "flash"
+    config = {"template": template, "block_m": tile.block[0], "block_n": tile.block[1], "split_k": 1, **options}
+    if warp_specialized:
+        del config["warps"]
     kernel = build_kernel(workload, gpu, config)
-    yield Entrant("tcsched flash", kernel.cubin, kernel)
+    yield Entrant(f"tcsched {template}", kernel.cubin, kernel)
     peer = triton_attention(workload, capability=gpu.capability, tile=tile.block[:2], **options)
     theirs = _of_peer("Triton", peer, workload, gpu)
     # A check reads the tile from the config.
@@ -103,11 +110,9 @@ def _launchable(name: str, ptx: str, cubin: bytes, launch: Launch, workload: Wor
         gpu=gpu,
         config={"template": name, "split_k": 1},
         origin="given",
-        source="",
+        program=Program("", (launch,)),
         ptx=ptx,
         cubin=cubin,
-        launches=(launch,),
-        workspace_bytes=0,
         resources=Resources(0, 0, 0),  # the benchmark reads these from the cubin
     )
     return Entrant(name, cubin, kernel)

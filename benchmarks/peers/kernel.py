@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._runtime.kernel import Argument, Pointer
+from tcsched._runtime.program import Argument, Pointer
 
 POINTERS = (Pointer("x"), Pointer("w"), Pointer("out"))
 

@@ -15,7 +15,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.peers.kernel import PeerKernel
-from tcsched._runtime.kernel import Pointer
+from tcsched._runtime.program import Pointer
 from tcsched._workloads.attention.workload import TOP_LEFT, Attention
 
 _LOG2_E = tl.constexpr(math.log2(math.e))

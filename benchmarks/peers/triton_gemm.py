@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.peers.kernel import POINTERS, PeerKernel
-from tcsched._runtime.kernel import Argument, Pointer, TensorMap
+from tcsched._runtime.program import Argument, Pointer, TensorMap
 from tcsched.emulator._tensor_map import encode_tensor_map
 
 _TYPES = {"float16": ("fp16", "fp32"), "int8": ("i8", "i32")}

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 import tcsched
-from tcsched._model.manifest import read_manifest
+from tcsched._runtime.model.manifest import read_manifest
 from tcsched.emulator._driver import call_on_mock_driver, driver_counts
 from tutorials import generate_text as tutorial
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tcsched
 from benchmarks.export_models import model_path
-from tcsched._bench.model.run import ModelBenchmark
+from tcsched._tools.bench.model.run import ModelBenchmark
 
 BATCHES = (1, 8, 32)
 # Milliseconds on an A100 in float16, at each batch size. docs/benchmarks.md names the sources.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import bind
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.sizes import bind
 
 ALIGNMENT = 16  # of every tensor's address, in bytes
 POISON = 0xFF  # what outputs and workspaces start as: NaN in float16 and float32
@@ -29,6 +29,15 @@ def check_arrays(workload: Workload, inputs: Sequence[np.ndarray]) -> dict[str, 
                 f"unasked: if the change of values is acceptable, pass {tensor.name}.astype('{tensor.dtype}')."
             )
     return extents_of(workload, [array.shape for array in inputs])
+
+
+def require_extents_in_shapes(workload: Workload) -> None:
+    """Only an operator, which sees the views, knows the length of a tensor that has a pitch and its heads first."""
+    dims = {str(size) for tensor in workload.inputs for size in tensor.shape}
+    for key in (key for key in workload.dynamic if key not in dims):
+        raise Refused(
+            f"no tensor's shape gives {key} in {workload}: with a pitch, a run-time length needs layout=BSHD."
+        )
 
 
 def extents_of(workload: Workload, shapes: Sequence[Sequence[int]]) -> dict[str, int]:

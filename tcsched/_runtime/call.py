@@ -4,14 +4,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcsched._cuda import NoGpu
-from tcsched._errors import Refused, unknown
+from tcsched._base.errors import Refused, unknown
+from tcsched._cuda.driver import NoGpu
 from tcsched._runtime.arguments import check_arrays
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.staged import StagedKernel
 
 DEVICES = ("gpu", "emulator")
+
+
+class CallableKernel(Kernel):
+    """Compiled code for one workload on one GPU. Call it with NumPy arrays."""
+
+    def __call__(self, *inputs: np.ndarray, device: str = "gpu") -> np.ndarray:
+        """Run on `device`, which is "gpu" or "emulator". The inputs are the operands, then the epilogue's tensors."""
+        return call_kernel(self, inputs, device)
 
 
 def call_kernel(kernel: Kernel, inputs: Sequence[np.ndarray], device: str = "gpu", ordinal: int = 0) -> np.ndarray:

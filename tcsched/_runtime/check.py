@@ -10,20 +10,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsched._cuda import CudaError
-from tcsched._errors import Failed, Refused
+from tcsched._base.dtypes import is_integer
+from tcsched._base.errors import Failed, Refused
+from tcsched._base.sizes import bind
+from tcsched._cuda.driver import CudaError
 from tcsched._runtime.arguments import POISON
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.kernel import Kernel
-from tcsched._workloads.dtypes import is_integer
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.samples import Draw, outside_range, sample_inputs
+from tcsched._workloads.samples import Draw, outside_range, reference_of, sample_inputs
 
 # About a second of the emulator or of NumPy, for each input.
 MACS_AT_MOST = 2**30
 _ELEMENTS_AT_MOST = 2**23
 _MACS_IN_A_TILE = 2**36  # a sample is of whole tiles, whose operands the reference holds in float64
 _SAMPLE_SIDE = 256  # on a GPU, the square of this many outputs are compared
+_DOUBLINGS = 15  # of the extents, which turn a single row into more tiles than a GPU splits K for
 _PERIOD = 1_000_003  # a prime, so that no slip of a power of two lands on the same values
 
 
@@ -53,7 +55,7 @@ def check_kernel(
     """
     total = _elements(kernel.workload.at().output)
     checked, sampled = total, False
-    for extents, exact in _trials(kernel.workload):
+    for extents, exact in _trials(kernel):
         try:
             count = _compare(kernel, device, extents, exact=exact, seed=seed, macs=macs, ordinal=ordinal)
         except CudaError:
@@ -78,13 +80,23 @@ def _repeating(shape: tuple[int, ...], dtype: str, draw: Draw) -> np.ndarray:
     return np.resize(draw(min(math.prod(shape), _PERIOD)), shape)
 
 
-def _trials(workload: Workload) -> Iterator[tuple[dict[str, int], bool]]:
-    """The run-time extents and the kind of input of each run. Extents are tried at their least and past the typical."""
+def _trials(kernel: Kernel) -> Iterator[tuple[dict[str, int], bool]]:
+    """The run-time extents and the kind of input of each run.
+
+    Extents are tried at their least, past the typical, and at the first doubling that each other config takes.
+    """
+    workload = kernel.workload
     yield workload.extents, True
     yield workload.extents, False
     if workload.dynamic:
         yield workload.least_extents, True
-        yield {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}, True
+        ragged = {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}
+        yield ragged, True
+        doubled = [{key: value << step for key, value in workload.extents.items()} for step in range(1, _DOUBLINGS)]
+        for condition, _ in kernel.program.other_configs:
+            taken = [extents for extents in doubled if bind(condition, extents)]
+            if taken and not bind(condition, ragged):
+                yield taken[0], True
 
 
 def _elements(tensor: TensorSpec) -> int:
@@ -95,8 +107,8 @@ def _compare(
     kernel: Kernel, device: str, extents: dict[str, int], *, exact: bool, seed: int, macs: int, ordinal: int
 ) -> int:
     """Run once, and give the number of outputs that were compared. Raises Failed if one is wrong."""
-    workload = kernel.workload.at(**extents)
-    tiles = workload.tiles(kernel.config)
+    workload, kernel = kernel.workload.at(**extents), kernel.running_at(extents)
+    tiles = reference_of(workload).tiles(kernel.config).as_built_for(kernel.workload)
     if device == "emulator" and tiles.macs_each > _MACS_IN_A_TILE:
         raise Refused(
             f"{workload} is too large to check: one tile takes {tiles.macs_each:,} multiply-accumulates, "
@@ -116,7 +128,7 @@ def _compare(
         inputs = sample_inputs(workload, exact=exact, seed=seed, make=lazy_random)
         sample = run_sample(kernel, tiles, extents, inputs, macs=macs, seed=seed + exact)
         output, points = sample.output, sample.points
-        low, high = workload.allowed_range_at(inputs, points, exact=exact)
+        low, high = reference_of(workload).allowed_range_at(inputs, points, exact=exact)
     else:
         inputs, points, low, high = _sampled_case(workload, exact, seed)
         output = call_kernel(kernel, inputs, device, ordinal)
@@ -129,7 +141,7 @@ def _compare(
 @functools.lru_cache(maxsize=4)
 def _whole_case(workload: Workload, exact: bool, seed: int) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
     inputs = sample_inputs(workload, exact=exact, seed=seed)
-    return inputs, *workload.allowed_range(inputs, exact=exact)
+    return inputs, *reference_of(workload).allowed_range(inputs, exact=exact)
 
 
 @functools.lru_cache(maxsize=2)
@@ -137,8 +149,8 @@ def _sampled_case(
     workload: Workload, exact: bool, seed: int
 ) -> tuple[list[np.ndarray], np.ndarray, np.ndarray, np.ndarray]:
     inputs = large_inputs(workload, exact=exact, seed=seed)
-    points = workload.sample_points(_SAMPLE_SIDE, seed + exact)
-    return inputs, points, *workload.allowed_range_at(inputs, points, exact=exact)
+    points = reference_of(workload).sample_points(_SAMPLE_SIDE, seed + exact)
+    return inputs, points, *reference_of(workload).allowed_range_at(inputs, points, exact=exact)
 
 
 def _require_written(output: np.ndarray) -> None:

@@ -6,11 +6,11 @@ the ends are demanded: the first and the last tile must be among them.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 from tcsched._runtime.emulated import Emulation, emulate
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Kernel
 from tcsched._workloads.tiles import OutputTiles
@@ -39,7 +39,7 @@ def run_sample(
     slots = np.union1d(sample_blocks(tiles.grid[::-1], count, seed), [0, tiles.count - 1])
     kernel = _with_short_blocks(kernel, tiles, extents, macs // count)
     if tiles.splits == 1:
-        emulation = _emulate(kernel, inputs, slots)
+        emulation = _emulate(kernel, inputs, slots * tiles.blocks_each)
         found = tiles.holding_outputs(emulation.runs[0].written(emulation.output))
     else:
         emulation, found = _emulate_split(kernel, tiles, inputs, slots)
@@ -56,13 +56,13 @@ def run_sample(
 def _with_short_blocks(kernel: Kernel, tiles: OutputTiles, extents: Mapping[str, int], macs_a_block: int) -> Kernel:
     """A persistent kernel strides over the tiles by its grid's size, so in a wider grid each block has less to do.
 
-    The widest grid still gives its first block two tiles, so the step from one tile to the next is run.
+    The widest grid still gives its first cluster two turns, so the step from one tile to the next is run.
     """
-    launch, parts = kernel.launches[0], tiles.count * tiles.splits
-    blocks = math.prod(launch.grid_at(extents))
-    if blocks >= parts or not launch.persistent_tiles or tiles.count * tiles.macs_each <= blocks * macs_a_block:
+    launch, parts = kernel.program.launches[0], tiles.count * tiles.splits * tiles.blocks_each
+    blocks = math.prod(kernel.program.launches_at(extents, kernel.gpu.sms)[0].grid)
+    if blocks >= parts or not launch.is_persistent or tiles.count * tiles.macs_each <= blocks * macs_a_block:
         return kernel
-    return replace(kernel, launches=(replace(launch, grid=(parts - 1, 1, 1), tiling=()), *kernel.launches[1:]))
+    return kernel.with_first_launch(grid=((parts - 1) // launch.cluster * launch.cluster, 1, 1))
 
 
 def _emulate(

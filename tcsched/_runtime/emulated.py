@@ -1,4 +1,4 @@
-"""The emulator as a device: a kernel's launches run on the CPU, with every check on."""
+"""The emulator as the Python host's device: a kernel's launches run on the CPU, with every check on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 from tcsched._runtime.arguments import POISON, check_arrays
-from tcsched._runtime.kernel import WORKSPACE, Argument, Extent, Kernel, Pointer
+from tcsched._runtime.host import Enqueue, Host
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.program import COUNTER_BYTES, COUNTERS, WORKSPACE, Argument, Launch, Pointer, Scalar
 from tcsched.emulator._arrays import lazy_zeros
 from tcsched.emulator._run import Run, run
+from tcsched.emulator._stream import Stream
 from tcsched.emulator._tensor_map import encode_tensor_map
 
 _ALLOCATION_ALIGNMENT = 256  # as on a GPU, so that counts of sectors repeat
 
-# Given a launch's index and its grid: the linear indices of the blocks to run, or None for all.
+# Given a launch's index and its grid: the linear indices of the blocks to run, each with its cluster, or None for all.
 BlockChoice = Callable[[int, tuple[int, int, int]], Sequence[int] | None]
 
 
@@ -27,41 +30,74 @@ class Emulation:
 
 
 def emulate(
-    kernel: Kernel, inputs: Sequence[np.ndarray], *, blocks: BlockChoice | None = None, threads: int = 0
+    kernel: Kernel,
+    inputs: Sequence[np.ndarray],
+    *,
+    blocks: BlockChoice | None = None,
+    threads: int = 0,
+    extents: dict[str, int] | None = None,
 ) -> Emulation:
-    """Run `kernel`. With `blocks`, the output and workspace start as zeros that cost memory only where touched."""
-    extents = check_arrays(kernel.workload, inputs)
+    """Run `kernel`. With `blocks`, the output and workspace start as zeros that cost memory only where touched.
+
+    The inputs' shapes are checked, and give the run-time extents, unless the caller has checked them and gives those.
+    """
+    extents = extents or check_arrays(kernel.workload, inputs)
     spec = kernel.workload.output
     output = lazy_zeros(spec.shape_at(extents), spec.dtype)
-    workspace = lazy_zeros((max(kernel.workspace_bytes, 1),), "uint8")
+    partial_bytes = kernel.workspace.nbytes_at(extents) - kernel.program.counters * COUNTER_BYTES
+    workspace = lazy_zeros((max(partial_bytes, 1),), "uint8")
     if blocks is None:
         output.view(np.uint8).fill(POISON)
         workspace.fill(POISON)
-    tensors = {spec.name: output, WORKSPACE: workspace}
+    # They are an allocation of their own, so that an overrun of the partial sums is caught, and one of the counters.
+    counters = lazy_zeros((max(kernel.program.counters, 1),), "uint32")
+    tensors = {spec.name: output, WORKSPACE: workspace, COUNTERS: counters}
     for tensor, array in zip(kernel.workload.inputs, inputs, strict=True):
         tensors[tensor.name] = _as_allocation(array, list(tensors.values()))
+    host = _EmulatedKernel(kernel, tensors, blocks, threads)
+    host.launch([tensors[tensor.name].ctypes.data for tensor in kernel.tensors], extents=tuple(extents.values()))
+    # No poison is sure to differ from a right integer, so ask the emulator.
+    if blocks is None and (missing := output.size - host.runs[-1].written_count(output)):
+        raise Failed(f"the kernel for {kernel.workload} left {missing} of its {output.size} outputs unwritten.")
+    if blocks is None and counters.any():
+        raise Failed(f"the kernel for {kernel.workload} did not take its counters back to zero.")
+    return Emulation(output, workspace, tuple(host.runs))
 
-    runs = []
-    for index, launch in enumerate(kernel.launches):
-        grid = launch.grid_at(extents)
-        runs.append(
-            run(
-                kernel.ptx,
+
+class _EmulatedKernel(Host):
+    """The emulator plays the GPU that the kernel was built for. It is given whole arrays, to know their bounds."""
+
+    def __init__(
+        self, kernel: Kernel, tensors: Mapping[str, np.ndarray], blocks: BlockChoice | None, threads: int
+    ) -> None:
+        super().__init__(kernel, kernel.gpu.sms)
+        self._tensors, self._blocks, self._threads = tensors, blocks, threads
+        self._stream = Stream()
+        self.runs: list[Run] = []
+
+    def _clear_counters(self, address: int, stream: int) -> None:
+        self._tensors[COUNTERS].fill(0)
+
+    def _prepare(self, launch: Launch[int]) -> Enqueue:
+        def enqueue(_addresses: Sequence[int], _stream: int) -> None:
+            finished = run(
+                self.kernel.ptx,
                 name=launch.name,
-                grid=grid,
+                grid=launch.grid,
                 block=launch.block,
                 shared_bytes=launch.shared_bytes,
-                max_shared_bytes=kernel.gpu.shared_bytes_per_block,
-                args=[_value(argument, tensors, extents) for argument in launch.args],
-                memory=list(tensors.values()),
-                blocks=blocks(index, grid) if blocks else None,
-                threads=threads,
+                cluster=launch.cluster if launch.cluster > 1 else None,
+                stream=self._stream,
+                programmatic=launch.programmatic,
+                args=[_value(argument, self._tensors) for argument in launch.args],
+                memory=list(self._tensors.values()),
+                max_shared_bytes=self.kernel.gpu.shared_bytes_per_block,
+                blocks=self._blocks(len(self.runs), launch.grid) if self._blocks else None,
+                threads=self._threads,
             )
-        )
-    # No poison is sure to differ from a right integer, so ask the emulator.
-    if blocks is None and (missing := output.size - runs[-1].written_count(output)):
-        raise Failed(f"the kernel for {kernel.workload} left {missing} of its {output.size} outputs unwritten.")
-    return Emulation(output, workspace, tuple(runs))
+            self.runs.append(finished)
+
+        return enqueue
 
 
 def _as_allocation(array: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
@@ -76,15 +112,15 @@ def _as_allocation(array: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarra
     return allocation
 
 
-def _value(argument: Argument, tensors: Mapping[str, np.ndarray], extents: Mapping[str, int]) -> Any:
-    if isinstance(argument, Extent):
-        return np.int32(extents[argument.key])
+def _value(argument: Argument, tensors: Mapping[str, np.ndarray]) -> Any:
+    if isinstance(argument, Scalar):
+        return np.dtype(argument.dtype).type(argument.value)
     array = tensors[argument.tensor]
     if isinstance(argument, Pointer):
         return array
     return encode_tensor_map(
         argument.dtype,
-        array.ctypes.data,
+        array.ctypes.data + argument.offset_bytes,
         argument.dims,
         argument.stride_bytes,
         argument.box,

@@ -1,12 +1,16 @@
 """A GPU as a device: its primary context, which PyTorch, CuPy and TVM also use, a stream and memory."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from tcsched._cuda import CudaError, checked, driver, local_device
+from tcsched._base.locks import ForkSafeLock
+from tcsched._cuda.driver import CudaError, checked, driver, local_device
+
+_COLLECTOR_LOCK = ForkSafeLock()
 
 
 class Device:
@@ -92,21 +96,35 @@ class Device:
         """What `enqueue` puts on `stream`, as an executable CUDA graph. None of it has run. The caller destroys it."""
         cuda = self.cuda
         mode = cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
-        checked(cuda.cuStreamBeginCapture(stream, mode), "starting a graph")
-        try:
-            enqueue()
-        finally:
-            ended = cuda.cuStreamEndCapture(stream)
-        graph = checked(ended, "capturing a graph")
-        try:
+        with contextlib.ExitStack() as held:
+            with _collector_paused():
+                checked(cuda.cuStreamBeginCapture(stream, mode), "starting a graph")
+                try:
+                    enqueue()
+                finally:
+                    status, graph = cuda.cuStreamEndCapture(stream)
+                    if not status:
+                        held.callback(cuda.cuGraphDestroy, graph)
+            checked((status,), "capturing a graph")
             return checked(cuda.cuGraphInstantiate(graph, 0), "building a graph")
-        finally:
-            cuda.cuGraphDestroy(graph)
 
     def synchronize(self, stream: int | None = None) -> None:
         """Waits for our stream, or the given one. This is where a kernel's fault shows."""
         with self.current():
             checked(self.cuda.cuStreamSynchronize(self.stream if stream is None else stream), "running on the GPU")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Freeing some other tensor would end a capture. Threads take turns, since they share Python's collector."""
+    with _COLLECTOR_LOCK:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 _DEVICES: dict[int, Device] = {}

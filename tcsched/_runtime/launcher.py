@@ -1,17 +1,18 @@
-"""Launching a kernel on raw device addresses. A repeat launch only rewrites a few words and calls the driver."""
+"""A GPU's driver as the Python host's device. A repeat launch only rewrites a few words and calls the driver."""
 
 import ctypes
 import functools
 import struct
-import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tcsched._cuda import DRIVER_LIBRARY, LocalDevice, checked, error_of, why_driver_too_old
-from tcsched._errors import Refused
-from tcsched._runtime.arguments import ALIGNMENT
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import bind
+from tcsched._cuda.driver import DRIVER_LIBRARY, LocalDevice, checked, error_of, why_driver_too_old
 from tcsched._runtime.gpu import Device
-from tcsched._runtime.kernel import WORKSPACE, Extent, Kernel, Pointer, TensorMap
+from tcsched._runtime.host import Enqueue, Host
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.program import COUNTERS, Argument, Launch, Pointer, Scalar, TensorMap
 
 # The driver's CUtensorMapDataType, CUtensorMapSwizzle and CUtensorMapL2promotion. A copy has no use for a sign.
 TENSOR_MAP_DTYPES = {"int8": 0, "uint8": 0, "int32": 3, "float16": 6, "float32": 7}
@@ -20,12 +21,6 @@ TENSOR_MAP_L2_PROMOTION = 2
 _TENSOR_MAP_BYTES = 128  # also its alignment
 _REMEMBERED_ADDRESSES = 256
 _TEGRA_CAPABILITIES = (87, 88, 110)  # Orin, its relative, and Thor
-
-
-def tensor_names(kernel: Kernel) -> list[str]:
-    """The tensors whose addresses a launch takes, in order."""
-    names = [tensor.name for tensor in (*kernel.workload.inputs, kernel.workload.output)]
-    return [*names, WORKSPACE] if kernel.workspace_bytes else names
 
 
 def capabilities_that_run(kernel: Kernel) -> list[int]:
@@ -42,7 +37,7 @@ def capabilities_that_run(kernel: Kernel) -> list[int]:
 def require_fit(kernel: Kernel, device: LocalDevice) -> None:
     if too_old := why_driver_too_old(kernel.cuda, device.driver_version):
         raise Refused(too_old)
-    shared_bytes = max(launch.shared_bytes for launch in kernel.launches)
+    shared_bytes = max(launch.shared_bytes for launch in kernel.program.launches)
     if device.capability not in capabilities_that_run(kernel):
         reason = f"is for {kernel.arch}, and the {device.name} is sm_{device.capability}"
     elif shared_bytes > device.shared_bytes_per_block:
@@ -55,22 +50,21 @@ def require_fit(kernel: Kernel, device: LocalDevice) -> None:
     raise Refused(f"this kernel, built for {kernel.gpu}, {reason}. Build it with gpu='local'.")
 
 
-class LoadedKernel:
-    """A kernel's code on one GPU, until `unload`. Threads may share it."""
+class LoadedKernel(Host):
+    """A kernel's code on one GPU, until `unload`."""
 
     def __init__(self, device: Device, kernel: Kernel) -> None:
         require_fit(kernel, device.info)
-        self.device, self.kernel = device, kernel
-        cuda = device.cuda
+        super().__init__(kernel, device.info.sms)
+        self.device, cuda = device, device.cuda
         # The mock driver checks the cubin, but can run only PTX.
         if give_ptx := getattr(ctypes.CDLL(DRIVER_LIBRARY), "tcsched_mock_driver_give_ptx_of_next_cubin", None):
             give_ptx(kernel.ptx.encode())
         with device.current():
             self._module = checked(cuda.cuModuleLoadData(kernel.cubin), f"loading the kernel for {kernel.workload}")
-            self._functions = [self._function(launch.name, launch.shared_bytes) for launch in kernel.launches]
-        self._context = int(device.context)
-        self._get_context, self._launch = cuda.cuCtxGetCurrent, cuda.cuLaunchKernel
-        self._of_thread = threading.local()
+            launches = kernel.program.launches
+            self._functions = {each.name: self._function(each.name, each.shared_bytes) for each in launches}
+        self._context, self._get_context = int(device.context), cuda.cuCtxGetCurrent
 
     def _function(self, name: str, shared_bytes: int) -> Any:
         cuda = self.device.cuda
@@ -80,77 +74,88 @@ class LoadedKernel:
             checked(cuda.cuFuncSetAttribute(function, attribute, shared_bytes), f"giving {name} its shared memory")
         return function
 
-    def launch(self, addresses: Sequence[int], stream: int = 0, extents: Sequence[int] = ()) -> None:
-        """Enqueue the kernel. `addresses` follows `tensor_names`, and `extents` follows `workload.dynamic`."""
-        if int(self._get_context()[1] or 0) != self._context:
+    def launch(
+        self, addresses: Sequence[int], stream: int = 0, extents: Sequence[int] = (), *, again: bool = False
+    ) -> None:
+        if int(self._get_context()[1] or 0) == self._context:
+            super().launch(addresses, stream, extents, again=again)
+        else:
             with self.device.current():
-                self.launch(addresses, stream, extents)
-            return
-        try:
-            parameters = self._of_thread.parameters
-        except AttributeError:
-            parameters = self._of_thread.parameters = _Parameters(self.kernel, self._functions, self.device.info.sms)
-        parameters.write(addresses, extents)
-        for head, table in parameters.calls:
-            (status,) = self._launch(*head, stream, table, 0)
+                super().launch(addresses, stream, extents, again=again)
+
+    def _clear_counters(self, address: int, stream: int) -> None:
+        count = self.kernel.program.counters
+        checked(self.device.cuda.cuMemsetD32Async(address, 0, count, stream), "clearing a kernel's counters")
+
+    def _prepare(self, launch: Launch[int]) -> Enqueue:
+        parameters, launch_kernel = _Parameters(self.kernel, launch.args), self.device.cuda.cuLaunchKernelEx
+        function, config = self._functions[launch.name], _launch_config(self.device.cuda, launch)
+
+        def enqueue(addresses: Sequence[int], stream: int) -> None:
+            config.hStream = stream
+            (status,) = launch_kernel(config, function, parameters.table_for(addresses), 0)
             if status:
                 raise error_of(status, f"launching the kernel for {self.kernel.workload}")
+
+        return enqueue
 
     def unload(self) -> None:
         """Call it once the kernel's launches have finished."""
         self.device.release(self.device.cuda.cuModuleUnload, self._module)
 
 
+def _launch_config(cuda: Any, launch: Launch[int]) -> Any:
+    """A CUlaunchConfig, but for its stream. A GPU before sm_90 may refuse either attribute even at its default."""
+    config, attributes = cuda.CUlaunchConfig(), []
+    config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = launch.block
+    config.sharedMemBytes = launch.shared_bytes
+    if launch.cluster > 1:
+        attributes.append(cluster := cuda.CUlaunchAttribute())
+        cluster.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        cluster.value.clusterDim.x, cluster.value.clusterDim.y, cluster.value.clusterDim.z = launch.cluster, 1, 1
+    if launch.programmatic:
+        attributes.append(programmatic := cuda.CUlaunchAttribute())
+        programmatic.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        programmatic.value.programmaticStreamSerializationAllowed = 1
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
 class _Parameters:
-    """One thread's launch arguments. The driver copies them during the call, so the next launch may reuse them."""
+    """A launch's arguments in host memory. The driver copies them during the call, so the next may rewrite them."""
 
-    def __init__(self, kernel: Kernel, functions: Sequence[Any], sms: int) -> None:
-        self._kernel, self._functions = kernel, functions
-        self._launches = [launch.for_sms(sms) for launch in kernel.launches]
-        self._names = tensor_names(kernel)
-        self._layout = struct.Struct(f"{len(self._names)}Q{len(kernel.workload.dynamic)}i")
-        self._values = (ctypes.c_uint64 * (len(self._names) + len(kernel.workload.dynamic)))()
+    def __init__(self, kernel: Kernel, args: Sequence[Argument]) -> None:
+        names = [tensor.name for tensor in kernel.tensors]
+        names += [COUNTERS] * (Pointer(COUNTERS) in args)
+        self._layout, self._addresses = struct.Struct(f"{len(names)}Q"), (ctypes.c_uint64 * len(names))()
+        self._scalars = (ctypes.c_int64 * len(args))()  # on a little-endian CPU, each serves as an int32 too
         self._maps: list[tuple[int, _EncodedMap]] = []
-        self._tables = [
-            (ctypes.c_void_p * len(launch.args))(*map(self._host_address_of, launch.args)) for launch in kernel.launches
-        ]
-        self._set_extents(tuple(kernel.workload.extents.values()))
+        self._table = (ctypes.c_void_p * len(args))()
+        for place, arg in enumerate(args):
+            if isinstance(arg, Scalar):
+                self._scalars[place] = arg.value
+                self._table[place] = ctypes.addressof(self._scalars) + 8 * place
+            elif isinstance(arg, Pointer):
+                self._table[place] = ctypes.addressof(self._addresses) + 8 * names.index(arg.tensor)
+            else:
+                encoded = _EncodedMap(arg, bind(arg.bits_to_clear(kernel.gpu), {}))
+                self._maps.append((names.index(arg.tensor), encoded))
+                self._table[place] = encoded.host_address
 
-    def _host_address_of(self, argument: Pointer | Extent | TensorMap) -> int:
-        values = ctypes.addressof(self._values)
-        if isinstance(argument, Extent):
-            return values + 8 * len(self._names) + 4 * self._kernel.workload.dynamic.index(argument.key)
-        index = self._names.index(argument.tensor)
-        if isinstance(argument, Pointer):
-            return values + 8 * index
-        self._maps.append((index, _EncodedMap(argument, argument.bits_to_clear(self._kernel.gpu))))
-        return self._maps[-1][1].host_address
-
-    def _set_extents(self, extents: Sequence[int]) -> None:
-        named = dict(zip(self._kernel.workload.dynamic, extents, strict=True))
-        self.calls = [
-            ((function, *launch.grid_at(named), *launch.block, launch.shared_bytes), ctypes.addressof(table))
-            for function, launch, table in zip(self._functions, self._launches, self._tables, strict=True)
-        ]
-        self._extents = tuple(extents)
-
-    def write(self, addresses: Sequence[int], extents: Sequence[int]) -> None:
-        self._layout.pack_into(self._values, 0, *addresses, *extents)
-        for address in addresses:
-            if address % ALIGNMENT or not address:
-                name = self._names[addresses.index(address)]
-                raise Refused(f"{name} is at {address:#x}; a kernel needs an address aligned to {ALIGNMENT} bytes.")
+    def table_for(self, addresses: Sequence[int]) -> int:
+        """The address of what `cuLaunchKernelEx` calls `kernelParams`."""
+        self._layout.pack_into(self._addresses, 0, *addresses[: len(self._addresses)])
         for index, encoded in self._maps:
             encoded.point_at(addresses[index])
-        if extents != self._extents:
-            self._set_extents(extents)
+        return ctypes.addressof(self._table)
 
 
 class _EncodedMap:
     """A CUtensorMap at `host_address`. ctypes encodes it, so we choose its alignment and convert its shape once."""
 
-    def __init__(self, spec: TensorMap, bits_to_clear: int) -> None:
-        self._bits_to_clear = bits_to_clear
+    def __init__(self, spec: TensorMap[int], bits_to_clear: int) -> None:
+        self._bits_to_clear, self._offset_bytes = bits_to_clear, spec.offset_bytes
         storage = ctypes.create_string_buffer(2 * _TENSOR_MAP_BYTES)
         padding = -ctypes.addressof(storage) % _TENSOR_MAP_BYTES
         self._bytes = (ctypes.c_char * _TENSOR_MAP_BYTES).from_buffer(storage, padding)
@@ -175,7 +180,7 @@ class _EncodedMap:
         self._bytes.raw = self._encoded(address)
 
     def _encode(self, address: int) -> bytes:
-        if status := _encode_tiled()(*self._before, ctypes.c_void_p(address), *self._after):
+        if status := _encode_tiled()(*self._before, ctypes.c_void_p(address + self._offset_bytes), *self._after):
             raise error_of(status, "encoding a tensor map")
         (ctypes.c_uint64 * 2).from_buffer(self._bytes)[1] &= ~self._bits_to_clear
         return self._bytes.raw

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
+from tcsched._base.sizes import round_up
 from tcsched._runtime.arguments import POISON, check_arrays
 from tcsched._runtime.gpu import Device
 from tcsched._runtime.kernel import Kernel
-from tcsched._runtime.launcher import LoadedKernel, tensor_names
+from tcsched._runtime.launcher import LoadedKernel
 from tcsched._runtime.timing import Call, Timing, time_calls, wall_time
-from tcsched._workloads.sizes import round_up
 
 _GUARD_BYTES = 256  # at least this much poison follows each tensor, and each starts on a multiple of it
 
@@ -24,9 +24,8 @@ class StagedKernel(contextlib.ExitStack):
         super().__init__()
         self._device, self._kernel, self._inputs = device, kernel, inputs
         self._extents = check_arrays(kernel.workload, inputs)
-        self._names = tensor_names(kernel)
-        self._sizes = [array.nbytes for array in inputs] + [kernel.workload.output.nbytes_at(self._extents)]
-        self._sizes += [kernel.workspace_bytes] if kernel.workspace_bytes else []
+        self._names = [tensor.name for tensor in kernel.tensors]
+        self._sizes = [tensor.nbytes_at(self._extents) for tensor in kernel.tensors]
         self._offsets = [0]
         for size in self._sizes:
             self._offsets.append(round_up(self._offsets[-1] + size + _GUARD_BYTES, _GUARD_BYTES))
@@ -56,15 +55,19 @@ class StagedKernel(contextlib.ExitStack):
         return self._device.download(output, spec.shape_at(self._extents), spec.dtype)
 
     def time(self, budget_seconds: float = 0.05) -> Timing:
-        """The time of one call with a cold L2, from about `budget_seconds` of samples."""
+        """The time of one call with a cold L2, from about `budget_seconds` of samples.
+
+        Counters are cleared only beforehand, as a model clears them once for all its kernels.
+        """
         with contextlib.ExitStack() as copies:
 
             def call_on_copy(index: int) -> Call:
-                if index == 0:
-                    return self._call_at(self._base)
-                base = self._allocate(copies)
-                self._device.copy(base, self._base, self._total_bytes)
-                return self._call_at(base)
+                base = self._allocate(copies) if index else self._base
+                if index:
+                    self._device.copy(base, self._base, self._total_bytes)
+                elif self._kernel.program.counters:
+                    self._call_at(base)()
+                return self._call_at(base, again=True)
 
             return time_calls(self._device, call_on_copy, budget_seconds=budget_seconds)
 
@@ -76,6 +79,7 @@ class StagedKernel(contextlib.ExitStack):
         held.callback(self._device.free, base)
         return base
 
-    def _call_at(self, base: int) -> Call:
+    def _call_at(self, base: int, *, again: bool = False) -> Call:
         addresses = [base + offset for offset in self._offsets]
-        return functools.partial(self._loaded.launch, addresses, self._device.stream, tuple(self._extents.values()))
+        extents = tuple(self._extents.values())
+        return functools.partial(self._loaded.launch, addresses, self._device.stream, extents, again=again)

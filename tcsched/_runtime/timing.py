@@ -16,8 +16,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tcsched._cuda import DRIVER_LIBRARY, checked
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
+from tcsched._cuda.driver import DRIVER_LIBRARY, checked
 from tcsched._runtime.gpu import Device
 
 Call: TypeAlias = Callable[[], object]  # enqueues the work once, on the device's stream

@@ -23,6 +23,8 @@ def why_no_vendor(workload: Workload) -> str | None:
     if isinstance(workload, Attention):
         if workload.masked_fill:
             return "PyTorch's SDPA adds its mask, and replaces no scores"
+        if workload.soft_cap:
+            return "PyTorch's SDPA has no soft cap"
         return None if workload.out == workload.dtype else f"PyTorch would round the output to {workload.dtype}"
     if not isinstance(workload, GemmWorkload):
         return f"no PyTorch call is known for {workload.op}"
@@ -120,11 +122,13 @@ def _attention(attention: Attention, tensors: Sequence[Any]) -> Call:
     views: Any = (operand.view(tensor) for operand, tensor in zip(attention.operands, tensors, strict=False))
     q, k, v = (view.expand(attention.b, *view.shape[1:]) for view in views)
     mask = tensors[3] if attention.mask else None
-    visible = attention.visible_keys(np.arange(attention.seq_q))
+    first, end = attention.visible_keys(np.arange(attention.seq_q))
     # SDPA's own diagonal runs through the top left corner, and gives NaN unless the scale is positive.
-    is_causal = mask is None and visible[0] == 1 < attention.seq_kv and attention.score_scale > 0
-    if not is_causal and visible[0] < attention.seq_kv:
-        seen = torch.arange(attention.seq_kv, device=q.device) < torch.tensor(visible[:, None], device=q.device)
+    is_triangle = attention.causal and end[0] == 1 < attention.seq_kv and not first.any()
+    is_causal = mask is None and is_triangle and attention.score_scale > 0
+    if not is_causal and (first.any() or end[0] < attention.seq_kv):
+        keys = np.arange(attention.seq_kv)
+        seen = torch.tensor((first[:, None] <= keys) & (keys < end[:, None]), device=q.device)
         mask = seen if mask is None else mask.where(seen, -torch.inf if attention.adds_mask else False)
     options = {"is_causal": bool(is_causal), "scale": attention.scale, "enable_gqa": attention.group > 1}
     sdpa = functools.partial(_functional().scaled_dot_product_attention, q, k, v, mask, **options)

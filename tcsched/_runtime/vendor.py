@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed, first_line
 from tcsched._runtime.check import large_inputs
 from tcsched._runtime.gpu import Device, open_device
 from tcsched._runtime.timing import Call, Timing, time_calls
@@ -62,7 +62,7 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
                 timing = min(timing, timed(workload, fused=True), key=lambda each: each.seconds)
     # The first is the base of PyTorch's errors. The others say that it is too old for an argument or a setting.
     except (RuntimeError, TypeError, AttributeError) as error:
-        raise Failed(f"PyTorch could not run {workload}: {str(error).strip().splitlines()[0]}") from error
+        raise Failed(f"PyTorch could not run {workload}: {first_line(error)}") from error
     finally:
         torch.cuda.empty_cache()
     library = "SDPA" if isinstance(workload, Attention) else "cuDNN" if isinstance(workload, Conv) else "cuBLAS"

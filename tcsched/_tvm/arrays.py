@@ -10,7 +10,7 @@ import numpy as np
 import tvm
 import tvm_ffi
 
-from tcsched._tvm.tensors import dltensor_address, writable_alias
+from tcsched._tvm.tensors import dltensor_address
 from tcsched._tvm.vm import view_as
 
 _DEVICE_OFFSET = 8  # in a DLTensor, it follows the address
@@ -20,7 +20,9 @@ def tensor_over(array: np.ndarray) -> tvm.runtime.Tensor:
     """`array` must be contiguous."""
     if array.dtype == ml_dtypes.bfloat16:
         return view_as(tensor_over(array.view(np.uint16)), array.shape, "bfloat16")
-    return tvm_ffi.from_dlpack(writable_alias(array))
+    # Before 2.1, NumPy exports no read-only array through DLPack.
+    writable = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return tvm_ffi.from_dlpack(np.asarray(SimpleNamespace(__array_interface__=writable, owner=array)))
 
 
 def tensor_at(address: int, shape: tuple[int, ...], dtype: str, device: Any) -> tvm.runtime.Tensor:

@@ -10,24 +10,15 @@ import tvm_ffi
 from tvm import tirx
 from tvm.tirx.build import codegen_build
 
-from tcsched._locks import ForkSafeLock
+from tcsched._base.locks import ForkSafeLock
 from tcsched._tvm.aliases import PrimFunc, RuntimeModule, Target
 
 _BUILD_CUDA = "target.build.cuda"
 _FORCE_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
 _COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 _SOURCE_CALLBACK = "tvm_callback_cuda_postproc"
-# The order in which a launch's sizes follow its arguments. TVM opts in to more than 48 KiB of shared memory by itself.
-_LAUNCH_SIZES = (
-    *(f"{index}.{axis}" for index in ("blockIdx", "threadIdx") for axis in "xyz"),
-    "tirx.use_dyn_shared_memory",
-)
 _environment_lock, _callback_lock = ForkSafeLock(), ForkSafeLock()
-_tvms_build_cuda = tvm.get_global_func(_BUILD_CUDA)
-
-
-def build_cuda(device_functions: tvm.IRModule, target: Target) -> RuntimeModule:
-    return _tvms_build_cuda(device_functions, target)
+build_cuda = tvm.get_global_func(_BUILD_CUDA)  # of a module of device functions and a target
 
 
 def after_each_cuda_build(finish: Callable[[RuntimeModule, Target], None]) -> None:
@@ -58,20 +49,21 @@ def _storage_type(kind: tvm.ir.PrimType) -> tvm.ir.PrimType:
     return tvm.ir.PrimType("uint16") if str(kind.dtype) == "bfloat16" else kind
 
 
-def cuda_module(source: str | bytes, parameter_types: Mapping[str, Sequence[Any]], target: Target) -> RuntimeModule:
-    """A module of ready-made source, given the parameter types of each of its kernels.
+def cuda_module(
+    source: str | bytes, signatures: Mapping[str, tuple[Sequence[Any], Sequence[str]]], target: Target
+) -> RuntimeModule:
+    """A module of ready-made source, given each kernel's parameter types and the tags of its launch parameters.
 
-    A kernel is called with its arguments, its grid, its block and its bytes of dynamic shared memory. The code
-    generator is the only maker of CUDA modules, so it is given empty functions, and their text is replaced.
+    The code generator is the only maker of CUDA modules, so it is given empty functions, and their text is replaced.
     """
-    stubs = tvm.IRModule({name: _stub(name, types) for name, types in parameter_types.items()})
+    stubs = tvm.IRModule({name: _stub(name, *signature) for name, signature in signatures.items()})
     with _callback(_SOURCE_CALLBACK, lambda *_: source):
         return build_cuda(stubs, target)
 
 
-def _stub(name: str, types: Sequence[Any]) -> PrimFunc:
+def _stub(name: str, types: Sequence[Any], launch_sizes: Sequence[str]) -> PrimFunc:
     params = [tirx.Var(f"arg{index}", kind) for index, kind in enumerate(types)]
-    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(kernel_attributes(name, _LAUNCH_SIZES))
+    return tirx.PrimFunc(params, tirx.Evaluate(0)).with_attr(kernel_attributes(name, launch_sizes))
 
 
 def kernel_attributes(name: str, launch_sizes: Sequence[str]) -> dict[str, Any]:

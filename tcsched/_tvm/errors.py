@@ -2,7 +2,7 @@
 
 import tvm_ffi
 
-from tcsched._errors import TcschedError
+from tcsched._base.errors import TcschedError
 
 
 def let_errors_through() -> None:

@@ -7,7 +7,7 @@ import gc
 from pathlib import Path
 from typing import Any
 
-from tcsched._tvm.startup import CUDA_RUNTIME_LIBRARY
+CUDA_RUNTIME_LIBRARY = Path("lib", "libtvm_runtime_cuda.so")  # within TVM's package
 
 
 def never_free(value: Any) -> None:

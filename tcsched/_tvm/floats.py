@@ -7,6 +7,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tcsched._tvm.aliases import PrimExpr, PrimFunc
+from tcsched._tvm.walks import nodes_in
 
 C_FLOATS = {"float16": "half", "float32": "float", "float64": "double"}
 _ARITHMETIC = (tirx.Add, tirx.Sub, tirx.Mul, tirx.Div, tirx.Min, tirx.Max)
@@ -26,7 +27,7 @@ def opaque_on_host(value: PrimExpr) -> PrimExpr:
     return tirx.call_intrin(dtype, "tirx.reinterpret", bits)
 
 
-def with_floats_as_written(function: PrimFunc, hide: Callable[[PrimExpr], PrimExpr]) -> PrimFunc:
+def with_floats_as_written(code: PrimFunc | PrimExpr, hide: Callable[[PrimExpr], PrimExpr]) -> PrimFunc | PrimExpr:
     """`hide` is `opaque` or `opaque_on_host`."""
 
     def as_written(operation: PrimExpr) -> PrimExpr:
@@ -35,11 +36,16 @@ def with_floats_as_written(function: PrimFunc, hide: Callable[[PrimExpr], PrimEx
         # The operands must not look alike either, or x − x would become 0, and x == x true.
         return type(operation)(hide(operation.a), hide(hide(operation.b)))
 
-    return tvm_ffi.structural_map(function, [(kind, as_written) for kind in _ARITHMETIC + _COMPARISONS], order="post")
+    return tvm_ffi.structural_map(code, [(kind, as_written) for kind in _ARITHMETIC + _COMPARISONS], order="post")
+
+
+def is_tensor_read(call: PrimExpr) -> bool:
+    """In a te.compute, an element of a tensor is a call."""
+    return getattr(call.op, "name", None) == "te.tensor_load"
 
 
 def _depends_on_data(expr: PrimExpr) -> bool:
     """Arithmetic on sizes alone may be in a shape or a grid, which the host computes."""
-    leaves: list[PrimExpr] = []
-    tvm_ffi.structural_walk(expr, [(tvm.ir.TensorLoad, leaves.append), (tvm.ir.Var, leaves.append)])
-    return any(isinstance(each, tvm.ir.TensorLoad) or str(getattr(each.ty, "dtype", "")) in C_FLOATS for each in leaves)
+    if nodes_in(expr, tvm.ir.TensorLoad) or any(map(is_tensor_read, nodes_in(expr, tvm.ir.Call))):
+        return True
+    return any(str(getattr(each.ty, "dtype", "")) in C_FLOATS for each in nodes_in(expr, tvm.ir.Var))

@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 import tvm_ffi
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 from tcsched._tvm.aliases import RuntimeModule
 from tcsched._tvm.codegen import cuda_module, stopping_at_source
 

@@ -6,7 +6,7 @@ import resource
 import signal
 import warnings
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 from tcsched._tvm.aliases import RuntimeModule
 
 

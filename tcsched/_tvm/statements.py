@@ -20,10 +20,10 @@ def require(condition: PrimExpr, message: str) -> Stmt:
     return tirx.AssertStmt(tvm.runtime.convert(condition), tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
 
 
-def clear_bits(pointer: PrimExpr, word: int, bits: int) -> list[Stmt]:
+def clear_bits(pointer: PrimExpr, word: int, bits: PrimExpr) -> list[Stmt]:
     """Clears bits of one 64-bit word of an opaque object, such as a tensor map."""
     words = tirx.decl_buffer((word + 1,), "int64", "words", data_alignment=8, layout=None)
-    cleared = words[word] & tirx.IntImm("int64", ~bits)
+    cleared = words[word] & ~bits
     return [
         tirx.DeclBuffer(words, data=tirx.reinterpret(words.data.ty, pointer)),
         tirx.BufferStore(words, cleared, [word]),

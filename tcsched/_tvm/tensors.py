@@ -1,14 +1,13 @@
 """Reaching a tensor's memory without a copy, and past TVM's Python wrappers, which cost more than a launch does."""
 
-from collections.abc import Callable, Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-_OBJECT_HEADER_BYTES = 24  # by the ffi's C ABI, a tensor's DLTensor follows it
+OBJECT_HEADER_BYTES = 24  # by the ffi's C ABI, an object's fields follow it, such as a tensor's DLTensor
 
 
 def dltensor_address(tensor: Any) -> int:
-    return tensor.__chandle__() + _OBJECT_HEADER_BYTES
+    return tensor.__chandle__() + OBJECT_HEADER_BYTES
 
 
 def allocator_like(shape: Sequence[int], dtype: str) -> Callable[[Any], Any]:
@@ -20,9 +19,10 @@ def allocator_like(shape: Sequence[int], dtype: str) -> Callable[[Any], Any]:
     return lambda like: allocate(own_shape, own_dtype, like.device, None)
 
 
-def writable_alias(array: Any) -> Any:
-    """A NumPy array over the same memory. Before 2.1, NumPy exports no read-only one through DLPack."""
-    import numpy as np
-
-    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+def flattened(result: Any) -> Iterator[Any]:
+    """The tensors and numbers that a function of the virtual machine returned, perhaps in nested tuples."""
+    if isinstance(result, int | float) or hasattr(result, "__dlpack__"):
+        yield result
+    elif result is not None:
+        for part in result:
+            yield from flattened(part)

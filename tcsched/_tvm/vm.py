@@ -8,7 +8,7 @@ import _ctypes
 import ctypes
 import math
 import threading
-from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ import tvm
 import tvm_ffi
 
 from tcsched._tvm.aliases import RuntimeModule
+from tcsched._tvm.tensors import OBJECT_HEADER_BYTES
 
 _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
@@ -24,18 +25,62 @@ _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
 _FreeWorkspace = ctypes.CFUNCTYPE(_INT, _INT, _INT, _POINTER)
 _CUDA, _BYTE = tvm.cuda().dlpack_device_type(), tvm_ffi.dtype("uint8")
+_GPU_INDEX, _HOST_INDEX = 0, 1  # among a machine's devices
 
 _registry_lock = threading.Lock()
 _alloc_storage = tvm.get_global_func(_ALLOC_STORAGE)
 _create_view = tvm.get_global_func("runtime.TVMTensorCreateView")
+_free = ctypes.CFUNCTYPE(None, _POINTER)(("free", ctypes.CDLL(None)))
+
+
+class _StorageFields(ctypes.Structure):
+    """`StorageObj`, from TVM's memory_manager.h. One with no allocator frees nothing."""
+
+    _fields_ = (
+        ("data", _POINTER),
+        ("size", ctypes.c_size_t),
+        ("device_type", _INT),
+        ("device_id", _INT),
+        ("allocator_type", _INT),
+        ("allocator", _POINTER),
+    )
+
+
+def _fields_of(storage: Any) -> _StorageFields:
+    return _StorageFields.from_address(storage.__chandle__() + OBJECT_HEADER_BYTES)
+
+
+def storage_address(storage: Any) -> int:
+    return _fields_of(storage).data or 0
+
+
+@dataclass
+class Allocator:
+    """Makes storage on a running machine's GPU."""
+
+    machine: Any
+    device: Any
+    scope: str
+
+    def allocate(self, nbytes: int) -> Any:
+        return _alloc_storage(self.machine, tvm_ffi.Shape([nbytes]), _GPU_INDEX, _BYTE, self.scope)
+
+    def borrow(self, address: int, nbytes: int) -> Any:
+        """Over memory that it does not own. TVM makes storage only by allocating, so this redirects a host byte's."""
+        storage = _alloc_storage(self.machine, tvm_ffi.Shape([1]), _HOST_INDEX, _BYTE, self.scope)
+        fields = _fields_of(storage)
+        fields.allocator = None
+        _free(fields.data)
+        fields.data, fields.size, fields.device_type, fields.device_id = address, nbytes, _CUDA, self.device.index
+        return storage
 
 
 class Memory(Protocol):
     def is_in_use_here(self) -> bool:
         """Whether this thread is running the machine that the memory belongs to."""
 
-    def storage(self, nbytes: int, make: Callable[[int], Any]) -> Any:
-        """Storage for the machine's tensors. `make` gives new storage of any size."""
+    def storage(self, nbytes: int, allocator: Allocator) -> Any:
+        """Storage for the machine's tensors."""
 
     def push_workspace(self, nbytes: int) -> int | None:
         """The address of a buffer that one function needs until it returns, or None if there is no room."""
@@ -78,10 +123,10 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
 
     def allocate(machine: Any, shape: Any, device_index: int, dtype: Any, scope: str) -> Any:
         # Another thread may have made a machine of its own in the meantime.
-        if device_index != 0 or not memory.is_in_use_here():
+        if device_index != _GPU_INDEX or not memory.is_in_use_here():
             return _alloc_storage(machine, shape, device_index, dtype, scope)
         nbytes = math.prod(shape) * tvm_ffi.dtype(dtype).itemsize  # an instrumented machine passes its name
-        return memory.storage(nbytes, lambda size: _alloc_storage(machine, tvm_ffi.Shape([size]), 0, _BYTE, scope))
+        return memory.storage(nbytes, Allocator(machine, device, scope))
 
     with _registry_lock:
         tvm.register_global_func(_ALLOC_STORAGE, allocate, override=True)

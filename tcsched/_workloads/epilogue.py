@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._errors import Refused, unknown
+from tcsched._base.dtypes import is_integer
+from tcsched._base.errors import Refused, unknown
 from tcsched._workloads import step_math
-from tcsched._workloads.dtypes import is_integer
-from tcsched._workloads.step_math import Bounded, Constants, ErrorBound, Reference
+from tcsched._workloads.step_math import Bounded, Constants, ErrorBound, StepFunction
 
 MAX_STEPS = 16
 MAX_ACTIVATIONS = 3  # each one uses its input several times, so the expression grows as their power
@@ -69,11 +69,12 @@ DYNAMIC_SCALE = Operand(None, per_channel=True, is_multiplier=True, has_factor=T
 
 @dataclass(frozen=True)
 class StepKind:
-    reference: Reference
+    reference: StepFunction
     error: ErrorBound
     # For one output, in the cost model: the SASS instructions, and how many of them the special function unit runs.
     instructions: float = 1
     specials: int = 0
+    paired: int = 0  # of those instructions, how many have an f32x2 form that serves two outputs
     is_activation: bool = False
     operand: Operand | None = None
     # The dtype rule: the domains that it may follow, and the one that it moves the value to.
@@ -88,13 +89,14 @@ class StepKind:
 
 
 def _smooth(
-    function: Callable[[np.ndarray], np.ndarray], instructions: int, specials: int, *, saturates: bool
+    function: Callable[[np.ndarray], np.ndarray], instructions: int, specials: int, paired: int, *, saturates: bool
 ) -> StepKind:
     return StepKind(
         reference=lambda value, *_: function(value),
         error=step_math.smooth_error(_GELU_SLOPE, saturates=saturates),
         instructions=instructions,
         specials=specials,
+        paired=paired,
         is_activation=True,
         accepts=(Domain.FLOAT32,),
     )
@@ -114,9 +116,9 @@ def _check_divisor(constants: Constants) -> str | None:
 
 
 STEP_KINDS: dict[str, StepKind] = {
-    "bias": StepKind(lambda value, bias, _: value + bias, step_math.add_error, operand=BIAS),
+    "bias": StepKind(lambda value, bias, _: value + bias, step_math.add_error, paired=1, operand=BIAS),
     "residual": StepKind(
-        lambda value, residual, _: value + residual, step_math.add_error, instructions=2, operand=RESIDUAL
+        lambda value, residual, _: value + residual, step_math.add_error, instructions=2, paired=1, operand=RESIDUAL
     ),
     "quantized_residual": StepKind(
         lambda value, residual, constants: value + step_math.dequantize(residual, constants),
@@ -130,11 +132,13 @@ STEP_KINDS: dict[str, StepKind] = {
     "relu": StepKind(
         lambda value, *_: np.maximum(value, 0), step_math.clamp_error, is_activation=True, accepts=tuple(Domain)
     ),
-    "gelu": _smooth(step_math.gelu, instructions=11, specials=1, saturates=False),
-    "gelu_tanh": _smooth(step_math.gelu_tanh, instructions=7, specials=2, saturates=False),
-    "silu": _smooth(lambda value: value * step_math.sigmoid(value), instructions=5, specials=2, saturates=False),
-    "sigmoid": _smooth(step_math.sigmoid, instructions=4, specials=2, saturates=True),
-    "tanh": _smooth(np.tanh, instructions=16, specials=2, saturates=True),
+    "gelu": _smooth(step_math.gelu, instructions=10, specials=1, paired=6, saturates=False),
+    "gelu_tanh": _smooth(step_math.gelu_tanh, instructions=7, specials=2, paired=5, saturates=False),
+    "silu": _smooth(
+        lambda value: value * step_math.sigmoid(value), instructions=5, specials=2, paired=3, saturates=False
+    ),
+    "sigmoid": _smooth(step_math.sigmoid, instructions=4, specials=2, paired=2, saturates=True),
+    "tanh": _smooth(np.tanh, instructions=16, specials=2, paired=0, saturates=True),
     "clip": StepKind(
         lambda value, _, bounds: np.clip(value, bounds[0], bounds[1]),
         step_math.clamp_error,

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from decimal import Decimal
 from pathlib import Path
 
-from tcsched._errors import Refused, TcschedWarning, unknown
-from tcsched._text import read_text
+from tcsched._base.errors import Refused, TcschedWarning, unknown
+from tcsched._base.text import read_text
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import OPERATORS, as_workload, from_keys
 

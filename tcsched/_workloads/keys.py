@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tcsched._errors import Refused
-from tcsched._workloads.dtypes import canonical_dtype
+from tcsched._base.dtypes import canonical_dtype
+from tcsched._base.errors import Refused
 from tcsched._workloads.records import Workload
 
 Reader: TypeAlias = Callable[[str, str], Any]  # takes the key, for its message, and the text

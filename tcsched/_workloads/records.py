@@ -1,26 +1,22 @@
-"""The interface of a workload: all that checking, tuning, packing and exporting know about an operator.
+"""The interface of a workload: all that tuning, packing and exporting know about an operator.
 
-A workload is frozen and well formed. Whether it may run on tensor cores is `_legality`'s question.
+A workload is frozen and well formed. Whether it may run on tensor cores is `legality.py`'s question.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, TypeAlias, TypeVar
+from typing import Any, ClassVar, TypeVar
 
-import numpy as np
-
-from tcsched._errors import Refused
-from tcsched._workloads.dtypes import itemsize
-from tcsched._workloads.sizes import Size, Symbolic, bind
-from tcsched._workloads.tiles import OutputTiles
+from tcsched._base.dtypes import itemsize
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import Size, bind, symbol
 
 # Kernels count rows, columns and the reduction in 32 bits, with room to round them up to whole tiles.
 MAX_EXTENT = 2**31 - 2**16
 MAX_ELEMENTS = 2**38
 
-Range: TypeAlias = tuple[np.ndarray, np.ndarray]  # the lowest and the highest right values, in the output's dtype
 _Self = TypeVar("_Self", bound="Workload")
 
 
@@ -81,6 +77,11 @@ class Workload(ABC):
             keys["dynamic"] = "+".join(self.dynamic)
         return f"{self.op}:" + ",".join(f"{key}={value}" for key, value in keys.items())
 
+    def spec_without_extents(self) -> str:
+        """Workloads that differ only in their typical extents have the same one."""
+        keys = {key: "?" if key in self.dynamic else value for key, value in self._spec_keys().items()}
+        return f"{self.op}:" + ",".join(f"{key}={value}" for key, value in keys.items())
+
     def _spec_keys(self) -> dict[str, object]:
         keys = self._shape_keys()
         for field, default in {"dtype": "float16", **self._dtype_defaults()}.items():
@@ -100,7 +101,7 @@ class Workload(ABC):
     @property
     @abstractmethod
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """In the order in which a kernel takes them. Each run-time extent is one whole dimension of at least one."""
+        """In the order that a kernel takes them. A run-time extent is a whole dimension of one, or within a pitch."""
 
     @property
     @abstractmethod
@@ -116,7 +117,7 @@ class Workload(ABC):
         return self.DYNAMIC_KEYS
 
     def size(self, key: str) -> Size:
-        return Symbolic(1, (key,)) if key in self.dynamic else self._typical(key)
+        return symbol(key) if key in self.dynamic else self._typical(key)
 
     def _typical(self, key: str) -> int:
         return int(getattr(self, key))
@@ -147,13 +148,13 @@ class Workload(ABC):
         """Multiply-accumulates, not counting what a kernel spends on the ragged edges of its tiles."""
 
     @property
-    def least_bytes(self) -> float:
-        """The memory traffic if each element that is needed is moved once."""
+    def tensor_bytes(self) -> int:
         return sum(tensor.nbytes_at(self.extents) for tensor in (*self.inputs, self.output))
 
-    @abstractmethod
-    def tiles(self, config: Mapping[str, Any]) -> OutputTiles:
-        """How a kernel with this config divides the output among its blocks."""
+    @property
+    def least_bytes(self) -> float:
+        """The memory traffic if each element that is needed is moved once."""
+        return self.tensor_bytes
 
     # Legality and numerics
 
@@ -171,33 +172,9 @@ class Workload(ABC):
         applies = {
             "tensor core": True,
             "reduced-precision reduction": self.accumulate == "float16",
-            "split reduction": self.tiles(config).splits > 1,
+            "split reduction": config.get("split_k", 1) > 1,
         }
         return tuple(note for note in applies if applies[note])
-
-    # The reference, for a static workload. `exact` says that the inputs are small integers.
-
-    @abstractmethod
-    def sample_values(
-        self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
-    ) -> np.ndarray:
-        """Values for some or all of one input, such that a wrong kernel shows in the output."""
-
-    @abstractmethod
-    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        """The correctly rounded output."""
-
-    @abstractmethod
-    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-        """The range of each output."""
-
-    @abstractmethod
-    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
-        """`allowed_range` at these flat indices of the output, at a cost that does not grow with the output."""
-
-    @abstractmethod
-    def sample_points(self, side: int, seed: int) -> np.ndarray:
-        """At most `side`² sorted flat indices of the output, its first and last among them."""
 
 
 def check_extents(**extents: Any) -> None:

@@ -1,4 +1,4 @@
-"""Seeded inputs for checking a kernel, and the check itself."""
+"""Each workload's reference, seeded inputs for checking a kernel, and the comparison of its output."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,9 +6,26 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tcsched._workloads.attention.reference import AttentionReference
+from tcsched._workloads.attention.workload import Attention
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.conv_reference import ConvReference
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.matmul_reference import MatmulReference
 from tcsched._workloads.records import Workload
+from tcsched._workloads.reference import Reference
 
 Draw: TypeAlias = Callable[..., np.ndarray]  # from a shape or a count to that many values
+
+
+@functools.singledispatch
+def reference_of(workload: Workload) -> Reference:
+    raise NotImplementedError(f"{workload.op} has no reference.")
+
+
+reference_of.register(Matmul, MatmulReference)
+reference_of.register(Conv, ConvReference)
+reference_of.register(Attention, AttentionReference)
 
 
 def sample_inputs(
@@ -25,14 +42,14 @@ def sample_inputs(
     generator = np.random.default_rng([seed, exact])
     inputs = []
     for tensor in workload.inputs:
-        draw = functools.partial(workload.sample_values, tensor, generator=generator, exact=exact)
+        draw = functools.partial(reference_of(workload).sample_values, tensor, generator=generator, exact=exact)
         inputs.append(make(tensor.shape_at(workload.extents), tensor.dtype, draw))
     return inputs
 
 
 def mismatch(workload: Workload, inputs: Sequence[np.ndarray], output: np.ndarray, *, exact: bool) -> str | None:
     """What is wrong with `output`, or None if every element is right."""
-    return outside_range(output, *workload.allowed_range(inputs, exact=exact))
+    return outside_range(output, *reference_of(workload).allowed_range(inputs, exact=exact))
 
 
 def outside_range(

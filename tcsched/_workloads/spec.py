@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Mapping
 
-from tcsched._errors import Refused, unknown
+from tcsched._base.errors import Refused, unknown
 from tcsched._workloads.attention.keys import attention_operator
 from tcsched._workloads.gemm.operators import conv_operator, matmul_operator
 from tcsched._workloads.keys import Operator

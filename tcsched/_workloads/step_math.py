@@ -22,7 +22,7 @@ class Bounded(NamedTuple):
 
 Constants: TypeAlias = tuple[float, ...]
 # Each takes the running value, the step's operand and its constants.
-Reference: TypeAlias = Callable[[np.ndarray, np.ndarray, Constants], np.ndarray]
+StepFunction: TypeAlias = Callable[[np.ndarray, np.ndarray, Constants], np.ndarray]
 ErrorBound: TypeAlias = Callable[[Bounded, np.ndarray, Constants], np.ndarray]
 
 

@@ -5,6 +5,8 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
+from tcsched._workloads.records import Workload
+
 
 class OutputTiles(ABC):
     """The tiles of one workload under one config, numbered in row-major order of `grid`.
@@ -32,9 +34,18 @@ class OutputTiles(ABC):
         """What one tile costs, its ragged edges included."""
 
     @property
+    def blocks_each(self) -> int:
+        """A cluster's blocks count as one, and so do their tiles."""
+        return 1
+
+    @property
     def may_be_empty(self) -> bool:
         """Whether a tile may lie wholly outside the output."""
         return False
+
+    def as_built_for(self, workload: Workload) -> "OutputTiles":
+        """The tiles here of a kernel that was built for `workload`, whose typical extents may have shaped them."""
+        return self
 
     @abstractmethod
     def outputs_of(self, tiles: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched.emulator._arrays import lazy_zeros
 from tcsched.emulator._library import Allocation
 from tcsched.emulator._ptx import Program

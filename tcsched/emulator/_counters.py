@@ -18,9 +18,10 @@ _CLASSES = {
     "memory": ("ld", "st", "ldmatrix", "stmatrix", "wmma", "cp", "atom", "red", "prefetch", "tcgen05.ld", "tcgen05.st"),
     "warp": ("shfl", "vote", "redux", "elect", "activemask"),
     "control": ("bra", "call", "ret", "exit", "trap", "setmaxnreg", "nanosleep", "griddepcontrol"),
-    "move": ("mov", "cvta", "ld.param", "st.param"),
+    "move": ("mov", "cvta", "mapa", "getctarank", "ld.param", "st.param"),
 }
 _CLASS_OF_PREFIX = {prefix: name for name, prefixes in _CLASSES.items() for prefix in prefixes}
+_SECTOR_BYTES = 32
 
 
 class LineCounters(NamedTuple):
@@ -47,6 +48,7 @@ class Counters:
     bank_conflicts: int  # the wavefronts beyond the fewest possible
     global_sectors: int  # of 32 bytes, counted for each request
     global_bytes: int  # the bytes of those sectors that were asked for
+    l2_read_bytes: int  # of the sectors that loads ask for; a multicast asks once for all its blocks
     lines: tuple[LineCounters, ...] = field(repr=False)
 
 
@@ -55,6 +57,10 @@ def _class_of(opcode: str) -> str:
     while prefix and prefix not in _CLASS_OF_PREFIX:
         prefix = prefix.rpartition(".")[0]
     return _CLASS_OF_PREFIX.get(prefix, "arithmetic")
+
+
+def _is_store(opcode: str) -> bool:
+    return opcode.startswith(("st.", "wmma.store")) or "bulk_group" in opcode
 
 
 def gather_counters(sources: Sequence[Source], counts: np.ndarray) -> Counters:
@@ -74,4 +80,5 @@ def gather_counters(sources: Sequence[Source], counts: np.ndarray) -> Counters:
     for opcode, executed in by_opcode.items():
         instructions[_class_of(opcode)] += executed
     _, macs, wavefronts, conflicts, sectors, used = per_source.sum(axis=0).tolist()
-    return Counters(instructions, macs, wavefronts, conflicts, sectors, used, lines)
+    loaded = _SECTOR_BYTES * sum(line.global_sectors for line in lines if not _is_store(line.opcode))
+    return Counters(instructions, macs, wavefronts, conflicts, sectors, used, loaded, lines)

@@ -5,7 +5,7 @@ from ctypes import POINTER, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
 from pathlib import Path
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 
 PATH = Path(__file__).with_name("_libtcemu.so")
 MESSAGE_BYTES = 8192
@@ -25,6 +25,9 @@ class LaunchArgs(ctypes.Structure):
     _fields_ = (
         ("grid", c_uint32 * 3),
         ("block", c_uint32 * 3),
+        ("cluster", c_uint32 * 3),
+        ("programmatic", c_uint32),
+        ("stream", c_void_p),
         ("shared_bytes", c_uint64),
         ("max_shared_bytes", c_uint64),
         ("params", c_char_p),
@@ -38,6 +41,7 @@ class LaunchArgs(ctypes.Structure):
         ("threads", c_uint32),
         ("counts", c_void_p),
         ("stop", POINTER(c_uint32)),
+        ("blocks_run", POINTER(c_uint64)),
     )
 
 
@@ -53,6 +57,9 @@ def core() -> ctypes.CDLL:
     library.tcemu_load.restype = c_void_p
     library.tcemu_unload.argtypes = (c_void_p,)
     library.tcemu_unload.restype = None
+    library.tcemu_create_stream.restype = c_void_p
+    library.tcemu_destroy_stream.argtypes = (c_void_p,)
+    library.tcemu_destroy_stream.restype = None
     library.tcemu_launch.argtypes = (c_void_p, POINTER(LaunchArgs), c_char_p, c_size_t)
     library.tcemu_encode_tensor_map.argtypes = (
         c_char_p,

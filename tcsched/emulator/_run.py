@@ -11,16 +11,30 @@ from functools import lru_cache
 
 import numpy as np
 
-from tcsched._errors import Failed, Refused
+from tcsched._base.errors import Failed, Refused
 from tcsched.emulator._arguments import Argument, Memory, pack_params
 from tcsched.emulator._counters import FIELDS, Counters, gather_counters
-from tcsched.emulator._fault import KernelFault
 from tcsched.emulator._library import MESSAGE_BYTES, Allocation, LaunchArgs, core
 from tcsched.emulator._ptx import decode
+from tcsched.emulator._stream import Stream
 
 Dimensions = int | Sequence[int]
 
 LARGEST_SHARED_BYTES = 227 * 1024  # of any GPU, for one block
+
+
+class KernelFault(Failed):
+    """A kernel did something that a GPU would refuse, or might get wrong.
+
+    The message names the kernel, the block, the thread and the PTX line.
+    """
+
+    __module__ = "tcsched.emulator"
+
+    @property
+    def kind(self) -> str:
+        """What went wrong, such as "out of bounds", "race" or "deadlock"."""
+        return str(self).partition(":")[0]
 
 
 @dataclass(frozen=True)
@@ -87,6 +101,9 @@ def run(
     args: Sequence[Argument],
     shared_bytes: int = 0,
     name: str | None = None,
+    cluster: Dimensions | None = None,
+    stream: Stream | None = None,
+    programmatic: bool = False,
     blocks: Iterable[int] | None = None,
     memory: Iterable[np.ndarray] = (),
     max_shared_bytes: int = LARGEST_SHARED_BYTES,
@@ -96,12 +113,16 @@ def run(
 ) -> Run:
     """`launch`, with the choices that tcemu_launch_args describes.
 
-    `blocks` are linear indices. `memory` lists arrays that the kernel reaches only through addresses inside bytes.
+    `blocks` are linear indices, and each one's whole cluster runs. `memory` lists arrays that the kernel reaches only
+    through addresses inside bytes.
     """
     if not isinstance(ptx, str):
         raise Refused(f"ptx must be a str, not {type(ptx).__name__}")
     if not isinstance(shared_bytes, int | np.integer) or not 0 <= shared_bytes < 2**63:
         raise Refused(f"shared_bytes must be a count of bytes, not {shared_bytes!r}")
+    if not (isinstance(stream, Stream) or (stream is None and not programmatic)):
+        raise Refused(f"stream must be the tcsched.emulator.Stream of the earlier launches, not {stream!r}")
+    cluster_shape = (0, 0, 0) if cluster is None else _three("cluster", cluster)
     loaded = _load(ptx, name)
     arrays = Memory()
     params = pack_params(loaded.program, args, arrays)
@@ -109,9 +130,13 @@ def run(
         arrays.add(array)
     chosen = None if blocks is None else np.array(sorted(set(blocks)), np.uint64)
     counts = np.zeros((len(loaded.program.ops), FIELDS), np.uint64)
+    blocks_run = ctypes.c_uint64()
     request = LaunchArgs(
         grid=_three("grid", grid),
         block=_three("block", block),
+        cluster=cluster_shape,
+        programmatic=bool(programmatic),
+        stream=stream._enter(arrays) if stream else None,
         shared_bytes=shared_bytes,
         max_shared_bytes=max_shared_bytes,
         params=params,
@@ -124,12 +149,14 @@ def run(
         checks=checks,
         threads=threads,
         counts=counts.ctypes.data,
+        blocks_run=ctypes.pointer(blocks_run),
     )
     message = ctypes.create_string_buffer(MESSAGE_BYTES)
     if _launch_interruptibly(loaded, request, message):
         raise _fault(message.value.decode(errors="replace"), ptx)
-    total = math.prod(request.grid)
-    return Run(gather_counters(loaded.program.sources, counts), total if chosen is None else chosen.size, total, arrays)
+    if stream and not programmatic:
+        stream._forget_earlier_launches()
+    return Run(gather_counters(loaded.program.sources, counts), blocks_run.value, math.prod(request.grid), arrays)
 
 
 def launch(
@@ -140,11 +167,27 @@ def launch(
     args: Sequence[Argument],
     shared_bytes: int = 0,
     name: str | None = None,
+    cluster: Dimensions | None = None,
+    stream: Stream | None = None,
+    programmatic: bool = False,
 ) -> Counters:
     """Runs one kernel on the CPU with every check on, and returns what it counted.
 
     `args` holds a NumPy array for each pointer, which is changed in place, a number for each scalar, and bytes for
     each struct. `name` picks the kernel if the PTX has several. A faulty kernel raises `KernelFault`. PTX or arguments
     that the emulator cannot take raise `TcschedError`.
+
+    `cluster` is a cluster's size in blocks, unless the kernel has `.reqnctapercluster`. A `programmatic` launch is
+    checked as if it might start before the earlier launches of its `stream` end.
     """
-    return run(ptx, grid=grid, block=block, args=args, shared_bytes=shared_bytes, name=name).counters
+    return run(
+        ptx,
+        grid=grid,
+        block=block,
+        args=args,
+        shared_bytes=shared_bytes,
+        name=name,
+        cluster=cluster,
+        stream=stream,
+        programmatic=programmatic,
+    ).counters

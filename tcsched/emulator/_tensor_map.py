@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from tcsched._errors import Refused, unknown
+from tcsched._base.errors import Refused, unknown
 from tcsched.emulator._library import core
 
 # CUtensorMapDataType. It has no signed byte, and a copy does not care.

@@ -4,7 +4,6 @@ This package needs only the standard library and that TVM. The kernels come from
 environment, since today's TVM cannot share one with a Relay-era TVM.
 """
 
-from tcsched.relay._registration import Registration, register, unregister
-from tcsched.relay._workloads import workloads
+from tcsched.relay._registration import Registration, register, unregister, workloads
 
 __all__ = ["Registration", "register", "unregister", "workloads"]

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._errors import Failed, Refused
-from tcsched._version import VERSION
+from tcsched._base.errors import Failed, Refused
+from tcsched._base.version import VERSION
 from tcsched.relay._settings import logger
 
 # These would lead the other environment to this one's Python packages or TVM.

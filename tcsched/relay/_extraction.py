@@ -8,9 +8,9 @@ import tvm
 from tvm import relay, te
 from tvm.relay.backend import te_compiler
 
-from tcsched._errors import Refused
-from tcsched._gpus import resolve_gpu
-from tcsched._legality import require_legal
+from tcsched._base.errors import Refused
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._workloads.legality import require_legal
 from tcsched.relay._operators import OPERATORS, workload_of
 from tcsched.relay._settings import Settings
 from tcsched.relay._strategies import IMPLEMENTATION_SUFFIX, active_settings, wrapping_strategies

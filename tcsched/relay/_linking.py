@@ -17,7 +17,7 @@ import tvm
 from tvm import tir
 from tvm.contrib import cc
 
-from tcsched._files import write_text
+from tcsched._base.files import write_text
 from tcsched.relay._command import Command
 from tcsched.relay._settings import logger
 

@@ -1,12 +1,13 @@
 """Relay's operators as workloads."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tvm
 from tvm.topi.nn.utils import get_pad_tuple
 
-from tcsched._errors import IllegalWorkload
+from tcsched._base.errors import IllegalWorkload
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.records import Workload
@@ -29,7 +30,9 @@ def _shape(operand: Any) -> Shape:
     return [int(size) if isinstance(size, tvm.tir.IntImm) else None for size in operand.shape]
 
 
-def _gemm(x: Shape, w: Shape, rank: int, transpose_a: bool, transpose_b: bool, dtypes: dict[str, Any]) -> Workload:
+def _matmul(rank: int, attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
+    # nn.dense has neither attribute.
+    transpose_a, transpose_b = bool(getattr(attrs, "transpose_a", False)), bool(getattr(attrs, "transpose_b", True))
     if len(x) != rank or len(w) != rank:
         raise IllegalWorkload(f"the operands must have {rank} axes each.")
     if x[:-2] != w[:-2] or None in x[:-2]:
@@ -41,18 +44,6 @@ def _gemm(x: Shape, w: Shape, rank: int, transpose_a: bool, transpose_b: bool, d
     dynamic = tuple(key for key in extents if extents[key] is None)
     batch = x[0] if rank == 3 else None
     return Matmul(b=batch, transpose_a=transpose_a, transpose_b=transpose_b, dynamic=dynamic, **sizes, **dtypes)
-
-
-def _dense(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _gemm(x, w, 2, False, True, dtypes)
-
-
-def _matmul(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _gemm(x, w, 2, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
-
-
-def _batch_matmul(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
-    return _gemm(x, w, 3, bool(attrs.transpose_a), bool(attrs.transpose_b), dtypes)
 
 
 def _conv2d(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
@@ -88,8 +79,8 @@ def _conv2d(attrs: Any, x: Shape, w: Shape, dtypes: dict[str, Any]) -> Workload:
 
 
 OPERATORS: dict[str, Callable[[Any, Shape, Shape, dict[str, Any]], Workload]] = {
-    "nn.dense": _dense,
-    "nn.matmul": _matmul,
-    "nn.batch_matmul": _batch_matmul,
+    "nn.dense": functools.partial(_matmul, 2),
+    "nn.matmul": functools.partial(_matmul, 2),
+    "nn.batch_matmul": functools.partial(_matmul, 3),
     "nn.conv2d": _conv2d,
 }

@@ -1,33 +1,25 @@
-"""Turning the adapter on and off."""
+"""The public functions. Each imports TVM only once that is known to have Relay."""
 
 import contextlib
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
-from tcsched._cuda import CUDA_VERSIONS
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
+from tcsched._cuda.driver import CUDA_VERSIONS
 from tcsched.relay._command import Command
 from tcsched.relay._settings import Settings
 
 _active: list["Registration"] = []
 
 
-class Registration:
+class Registration(contextlib.ExitStack):
     """What `register` did. `undo()`, or the end of a `with` block, puts TVM back as it was."""
 
-    def __init__(self, changes: contextlib.ExitStack) -> None:
-        self._changes = changes
-
     def undo(self) -> None:
-        self._changes.close()
-
-    def __enter__(self) -> "Registration":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.undo()
+        self.close()
 
 
 def register(
@@ -52,7 +44,7 @@ def register(
 
     It replaces an earlier registration.
     """
-    require_relay()
+    _require_relay()
     if from_cpu and gpu is None:
         raise Refused("from_cpu needs gpu=, such as gpu='a100': a CPU target names no GPU.")
     if log is not None and not Path(log).is_file():
@@ -66,10 +58,10 @@ def register(
     from tcsched.relay._strategies import wrapping_strategies
 
     unregister()
-    with contextlib.ExitStack() as changes:
+    with Registration() as changes:
         changes.enter_context(linking_kernels(exporter))
         changes.enter_context(wrapping_strategies(settings))
-        _active.append(Registration(changes.pop_all()))
+        _active.append(changes.pop_all())
     return _active[0]
 
 
@@ -79,7 +71,19 @@ def unregister() -> None:
         _active.pop().undo()
 
 
-def require_relay() -> None:
+def workloads(mod: Any, target: Any = None, params: Mapping[str, Any] | None = None) -> list[str]:
+    """The specs that building a Relay module or function looks up in the log, sorted and each once, for `tcsched tune`.
+
+    `target` and `params` are those of `relay.build`. The default target is the current one, or else CUDA. The current
+    PassContext and registration apply, as they do to a build. No registration is needed.
+    """
+    _require_relay()
+    from tcsched.relay._extraction import specs_of
+
+    return specs_of(mod, target, params)
+
+
+def _require_relay() -> None:
     if importlib.util.find_spec("tvm") is None:
         raise Refused("tcsched.relay needs a TVM with Relay (0.19 or older), and this environment has no TVM.")
     if importlib.util.find_spec("tvm.relay") is None:

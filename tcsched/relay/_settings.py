@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
-from tcsched._errors import IllegalWorkload
-from tcsched._gpus import resolve_gpu
+from tcsched._base.errors import IllegalWorkload
+from tcsched._cuda.gpus import resolve_gpu
 
 logger = logging.getLogger("tcsched.relay")
 

@@ -10,10 +10,10 @@ from tvm import relay, te, topi
 from tvm.relay.backend import te_compiler
 from tvm.relay.op.strategy.generic import wrap_compute_conv2d, wrap_topi_schedule
 
-from tcsched._errors import Refused
-from tcsched._legality import require_legal
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import Symbolic, bind
+from tcsched._workloads.legality import require_legal
 from tcsched._workloads.records import Workload
-from tcsched._workloads.sizes import Symbolic, bind
 from tcsched.relay._linking import kernel_call
 from tcsched.relay._operators import OPERATORS, workload_of
 from tcsched.relay._settings import Settings, logger

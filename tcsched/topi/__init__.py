@@ -4,7 +4,7 @@ out = topi.dense(data, weight, bias, "float16")
 library = tvm.compile(topi.schedule_dense(out), target)
 """
 
-from tcsched._tvm.startup import prepare_tvm
+from tcsched._cuda.tvm_runtime import prepare_tvm
 
 prepare_tvm()
 

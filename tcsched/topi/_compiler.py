@@ -7,10 +7,10 @@ keeps the text for whichever process loads the library, so our kernels' machine 
 
 import tvm
 
-from tcsched._gpus import resolve_gpu
-from tcsched._templates.wmma.copies import BLOCK_BARRIER
-from tcsched._toolchain.fatbin import fatbin
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.fatbin import fatbin
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._kernels.templates.wmma.copies import BLOCK_BARRIER
 from tcsched._tvm.aliases import RuntimeModule, Target
 from tcsched._tvm.codegen import add_compiler, after_each_cuda_build
 from tcsched._tvm.machine_code import put_machine_code

@@ -8,7 +8,7 @@ output channel. `out_dtype` is float16 (the default) or float32 for float16 oper
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from tcsched.topi._operands import define_conv, define_matmul
+from tcsched.topi._operands import conv_of, defined, matmul_of
 
 _Window: TypeAlias = int | Sequence[int]
 
@@ -24,7 +24,8 @@ def dense(
     transpose_b: bool = True,
 ) -> Any:
     """data[m, k] × weight[n, k]. With `transpose_a` data is [k, m], and without `transpose_b` weight is [k, n]."""
-    return define_matmul("dense", data, weight, bias, out_dtype, activation, transpose_a, transpose_b)
+    matmul = matmul_of("dense", data, weight, transpose_a, transpose_b)
+    return defined(matmul, data, weight, bias, out_dtype, activation)
 
 
 def batch_matmul(
@@ -38,7 +39,8 @@ def batch_matmul(
     transpose_b: bool = True,
 ) -> Any:
     """data[b, m, k] × weight[b, n, k]: `dense` for each b."""
-    return define_matmul("batch_matmul", data, weight, bias, out_dtype, activation, transpose_a, transpose_b)
+    matmul = matmul_of("batch_matmul", data, weight, transpose_a, transpose_b)
+    return defined(matmul, data, weight, bias, out_dtype, activation)
 
 
 def conv1d(
@@ -57,7 +59,8 @@ def conv1d(
 ) -> Any:
     """As `conv2d`. NWC takes WIO weights and NCW takes OIW, unless `kernel_layout` says otherwise."""
     window = {"stride": strides, "pad": padding, "dilation": dilation, "groups": groups}
-    return define_conv("conv1d", data, weight, bias, out_dtype, activation, layout, kernel_layout, window)
+    conv = conv_of("conv1d", data, weight, layout, kernel_layout, window)
+    return defined(conv, data, weight, bias, out_dtype, activation)
 
 
 def conv2d(
@@ -79,7 +82,8 @@ def conv2d(
     `padding` is one number, one for each axis, or (top, left, bottom, right).
     """
     window = {"stride": strides, "pad": padding, "dilation": dilation, "groups": groups}
-    return define_conv("conv2d", data, weight, bias, out_dtype, activation, layout, kernel_layout, window)
+    conv = conv_of("conv2d", data, weight, layout, kernel_layout, window)
+    return defined(conv, data, weight, bias, out_dtype, activation)
 
 
 def conv3d(
@@ -98,7 +102,8 @@ def conv3d(
 ) -> Any:
     """As `conv2d`. NDHWC takes DHWIO weights and NCDHW takes OIDHW, unless `kernel_layout` says otherwise."""
     window = {"stride": strides, "pad": padding, "dilation": dilation, "groups": groups}
-    return define_conv("conv3d", data, weight, bias, out_dtype, activation, layout, kernel_layout, window)
+    conv = conv_of("conv3d", data, weight, layout, kernel_layout, window)
+    return defined(conv, data, weight, bias, out_dtype, activation)
 
 
 def conv2d_transpose(
@@ -118,4 +123,5 @@ def conv2d_transpose(
 ) -> Any:
     """NHWC takes HWOI weights and NCHW takes IOHW, unless `kernel_layout` says otherwise. I counts all groups."""
     window = {"stride": strides, "pad": padding, "output_pad": output_padding, "dilation": dilation, "groups": groups}
-    return define_conv("conv2d_transpose", data, weight, bias, out_dtype, activation, layout, kernel_layout, window)
+    conv = conv_of("conv2d_transpose", data, weight, layout, kernel_layout, window)
+    return defined(conv, data, weight, bias, out_dtype, activation)

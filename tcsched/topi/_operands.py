@@ -6,12 +6,13 @@ from typing import Any
 
 from tvm import te, tirx
 
-from tcsched._errors import IllegalWorkload, Refused
-from tcsched._legality import require_legal
-from tcsched._templates.gemm.compute import define
+from tcsched._base.dtypes import canonical_dtype
+from tcsched._base.errors import IllegalWorkload, Refused
+from tcsched._kernels.templates.gemm.compute import define
 from tcsched._workloads.epilogue import Step, parse_epilogue
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._workloads.legality import require_legal
 from tcsched._workloads.spec import from_keys
 
 # A config is chosen for these values of an extent that is a variable. The kernel serves any value.
@@ -20,16 +21,7 @@ _TYPICAL_BATCH, _TYPICAL_SIDE = 8, 1024
 _BIAS_DTYPES = {"float16": ("float16", "float32"), "int8": ("int8", "int16", "int32")}
 
 
-def define_matmul(
-    op: str,
-    data: Any,
-    weight: Any,
-    bias: Any,
-    out_dtype: str | None,
-    activation: str | None,
-    transpose_a: bool,
-    transpose_b: bool,
-) -> Any:
+def matmul_of(op: str, data: Any, weight: Any, transpose_a: bool, transpose_b: bool) -> GemmWorkload:
     batch = "" if op == "dense" else "b"
     extents = _named_shape(op, "data", data, batch + ("km" if transpose_a else "mk"))
     for key, extent in _named_shape(op, "weight", weight, batch + ("nk" if transpose_b else "kn")).items():
@@ -37,20 +29,12 @@ def define_matmul(
             raise Refused(f"{op}: data has {key}={extents[key]}, and weight has {key}={extent}.")
     typical = {key: _TYPICAL_BATCH if key == "b" else _TYPICAL_SIDE for key in extents}
     keys = {**_extent_keys(op, extents, typical), "transpose_a": bool(transpose_a), "transpose_b": bool(transpose_b)}
-    return _defined(_workload(op, keys, data, weight, out_dtype), data, weight, bias, activation)
+    return _workload(op, keys, data, weight)
 
 
-def define_conv(
-    op: str,
-    data: Any,
-    weight: Any,
-    bias: Any,
-    out_dtype: str | None,
-    activation: str | None,
-    layout: str,
-    kernel_layout: str | None,
-    window: Mapping[str, Any],
-) -> Any:
+def conv_of(
+    op: str, data: Any, weight: Any, layout: str, kernel_layout: str | None, window: Mapping[str, Any]
+) -> GemmWorkload:
     # The smallest conv of this kind checks the layouts and fills in their defaults.
     layouts = {"layout": layout, "kernel_layout": kernel_layout or ""}
     ones = dict.fromkeys(("n", "ci", "co", "kernel", *"dhw"[-int(op[len("conv")]) :]), "1")
@@ -63,13 +47,13 @@ def define_conv(
     keys.update(layouts, **window, kernel=[taps[letter] for letter in kind.spatial])
     groups = window["groups"] if isinstance(window["groups"], int) and window["groups"] > 0 else 1
     keys["co"] = taps["O"] * (groups if kind.transposed else 1)
-    conv = _workload(op, keys, data, weight, out_dtype)
+    conv = _workload(op, keys, data, weight)
     if conv.operand_shapes[1] != tuple(taps.values()):
         raise Refused(
             f"{op}: data has {keys['ci']} channels and groups={groups}, so the {kind.kernel_layout} weight "
             f"must be {list(conv.operand_shapes[1])}, not {list(taps.values())}."
         )
-    return _defined(conv, data, weight, bias, activation)
+    return conv
 
 
 def _named_shape(op: str, role: str, tensor: Any, letters: str) -> dict[str, Any]:
@@ -97,20 +81,21 @@ def _extent_keys(op: str, extents: Mapping[str, Any], typical: Mapping[str, int]
     return keys
 
 
-def _workload(op: str, keys: Mapping[str, Any], data: Any, weight: Any, out_dtype: str | None) -> GemmWorkload:
+def _workload(op: str, keys: Mapping[str, Any], data: Any, weight: Any) -> GemmWorkload:
     def text(value: Any) -> str:
         return "x".join(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str) else str(value)
 
-    dtypes = {"dtype": data.dtype, "weight_dtype": weight.dtype, **({"out": out_dtype} if out_dtype else {})}
+    dtypes = {"dtype": data.dtype, "weight_dtype": weight.dtype}
     workload = from_keys(op, {**{key: text(keys[key]) for key in keys}, **{key: str(dtypes[key]) for key in dtypes}})
     assert isinstance(workload, GemmWorkload)
     return workload
 
 
-def _defined(workload: GemmWorkload, data: Any, weight: Any, bias: Any, activation: str | None) -> Any:
-
+def defined(
+    workload: GemmWorkload, data: Any, weight: Any, bias: Any, out_dtype: str | None, activation: str | None
+) -> Any:
     steps = (*([] if bias is None else [Step("bias")]), *_activation_steps(workload.op, activation))
-    workload = replace(workload, epilogue=steps)
+    workload = replace(workload, epilogue=steps, out=canonical_dtype(str(out_dtype)) if out_dtype else workload.out)
     require_legal(workload)
     if bias is None:
         return define(workload, [data, weight])

@@ -8,16 +8,16 @@ from typing import Any
 import tvm
 from tvm import te
 
-from tcsched._configs.complete import complete_config
-from tcsched._errors import IllegalConfig, Refused, TcschedWarning
-from tcsched._gpus import OLDEST_CAPABILITY, Gpu
-from tcsched._log.audit import gpu_for_log
-from tcsched._log.read import Log, LogPath, open_log
+from tcsched._base.errors import IllegalConfig, Refused, TcschedWarning
+from tcsched._cuda.gpus import OLDEST_CAPABILITY, Gpu
+from tcsched._kernels.configs.complete import complete_config
+from tcsched._kernels.templates.gemm.problem import Problem, problem_of
+from tcsched._kernels.templates.registry import TOPI_TEMPLATE, template_named
+from tcsched._kernels.templates.wmma.standalone import standalone_function
 from tcsched._runtime.kernel import Config
-from tcsched._strategy.choice import USER_LOG, choose
-from tcsched._templates.gemm.problem import Problem, problem_of
-from tcsched._templates.registry import TOPI_TEMPLATE, template_named
-from tcsched._templates.wmma.host import host_function
+from tcsched._search.log.audit import gpu_for_log
+from tcsched._search.log.read import Log, LogPath, open_log
+from tcsched._search.strategy.choice import USER_LOG, choose
 from tcsched._workloads.records import Workload
 
 
@@ -46,26 +46,15 @@ def schedule_gemm(
     workload, partial = problem.view.workload, _of_topi_template(config)
     own = None if log is None else open_log(log)
     complete = complete_config(workload, device, partial) if len(partial) > 1 else _chosen(workload, device, own)
-    return tvm.IRModule({"main": host_function(problem, device, complete, _parameters(problem, tensors))})
+    return tvm.IRModule({"main": standalone_function(problem, device, complete, _parameters(problem, tensors))})
 
 
 def _chosen(workload: Workload, gpu: Gpu, log: Log | None) -> Config:
     choice = choose(workload, gpu, log, template=TOPI_TEMPLATE.name)
     if log is not None and choice.log != USER_LOG:
-        command = [
-            "tcsched",
-            "tune",
-            str(workload),
-            "--gpu",
-            gpu.name,
-            "--template",
-            TOPI_TEMPLATE.name,
-            "--log",
-            str(log.path),
-        ]
-        message = (
-            f"{log.path} has no {TOPI_TEMPLATE.name} config for this operator on {gpu}. Run: {shlex.join(command)}"
-        )
+        name, spec, path = TOPI_TEMPLATE.name, shlex.quote(str(workload)), shlex.quote(str(log.path))
+        command = f"tcsched tune {spec} --gpu {shlex.quote(gpu.name)} --template {name} --log {path}"
+        message = f"{log.path} has no {name} config for this operator on {gpu}. Run: {command}"
         warnings.warn(message, TcschedWarning, stacklevel=3)
     return choice.config
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tcsched._gpus import GPUS
+from tcsched._cuda.gpus import GPUS
 from tcsched._runtime.check import check_kernel
 from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import call_on_mock_driver

@@ -17,6 +17,9 @@ _LIMITED_COPY = re.compile(r"(cp\.async\.c[ag][\w.:]*\s+\[[^;\]]*\],\s*\[[^;\]]*
 _BRANCH = re.compile(r"@!?%\w+\s+bra(?:\.uni)?\s+([$\w]+);")
 _END_OF_STRAIGHT_CODE = re.compile(r"\bbra\b|\bret;")
 _SHARED_MEMORY_USE = r"[a-z][\w.]*\.shared[\w.:]*|wgmma\.mma_async"
+_CLUSTER_BARRIER = re.compile(r"barrier\.cluster\.arrive[\w.]*;((?s:.*?))barrier\.cluster\.wait[\w.]*;")
+_ORDERED_ACCESS = re.compile(r"(\b(?:atom|red|ld|st)\.(?:\w+\.)*?)(?:acq_rel|acquire|release)\b")
+_GPU_FENCE = re.compile(r"\b(?:fence\.(?:\w+\.)?gpu|membar\.gl);")
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,10 @@ class Mutant:
     @property
     def line(self):
         return self.original.count("\n", 0, self.start) + 1
+
+    @property
+    def function(self):
+        return re.findall(r"\.entry (\w+)", self.original[: self.start])[-1]
 
     def __str__(self):
         return f"{self.kind} at line {self.line}: {' '.join(self.original[self.start : self.end].split())}"
@@ -60,6 +67,21 @@ def mutants(ptx):
     return sorted(found, key=lambda mutant: mutant.start)
 
 
+def mutants_between_blocks(ptx):
+    """Each drops both halves of a cluster barrier, a fence or an mbarrier's wait, or makes an access relaxed."""
+    changes = [
+        ("cluster barrier", _CLUSTER_BARRIER, r"\1"),
+        ("relaxed", _ORDERED_ACCESS, r"\1relaxed"),
+        ("fence", _GPU_FENCE, ""),
+        ("wait", _MBARRIER_WAIT, r"mov.pred \2, 1;"),
+    ]
+    return [
+        Mutant(kind, *match.span(), match.expand(replacement), ptx)
+        for kind, pattern, replacement in changes
+        for match in pattern.finditer(ptx)
+    ]
+
+
 def next_uses_of_shared_memory(mutant):
     """The opcodes with which the mutant's thread can next touch shared memory."""
     return next_opcodes(mutant, _SHARED_MEMORY_USE)
@@ -74,8 +96,9 @@ def next_opcodes(mutant, pattern):
         seen.add(start)
         for step in steps.finditer(ptx, start):
             guard, label, use = step.groups()
-            if label and (target := ptx.find(f"{label}:")) not in seen:
-                starts.append(target)
+            if label:  # inline assembly repeats its labels, and jumps back to the nearest
+                target = max(ptx.rfind(f"{label}:", 0, step.start()), ptx.find(f"{label}:"))
+                starts += {target} - seen
             if use:
                 found.add(use)
             if not guard:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.nvrtc import compile_cuda
 from tcsched.emulator import launch
 
 

@@ -5,7 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
 from tcsched.emulator import KernelFault, launch
 from tcsched.emulator._run import run
 from tests.emulator.support import kernel, wait_for
@@ -148,6 +148,7 @@ CASES = {
 def run_body(body):
     args = [np.arange(1, 129, dtype=np.uint32), np.zeros(256, np.uint32)]
     run(kernel(PROLOGUE + body), grid=2, block=128, args=args, shared_bytes=8192, max_steps=200_000)
+    return args[1]
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -161,18 +162,22 @@ def test_one_edit_makes_the_fault(case):
 
 
 def test_threads_may_write_one_value_to_one_place():
-    run_body("st.shared.u32 [%s], 7; bar.sync 0; ld.shared.u32 %r3, [%s]; st.global.u32 [%a1], %r3;")
+    written = run_body("st.shared.u32 [%s], 7; bar.sync 0; ld.shared.u32 %r3, [%s]; st.global.u32 [%a1], %r3;")
+    assert (written == 7).all()
 
 
 def test_a_compare_and_swap_may_start_from_a_plain_read():
-    run_body("""
+    counts = run_body("""
         st.shared.u32 [%r0], 0; bar.sync 0; ld.shared.u32 %r3, [%s];
         again: add.u32 %r4, %r3, 1; atom.shared.cas.b32 %r5, [%s], %r3, %r4;
-        setp.ne.u32 %p1, %r5, %r3; mov.u32 %r3, %r5; @%p1 bra again;""")
+        setp.ne.u32 %p1, %r5, %r3; mov.u32 %r3, %r5; @%p1 bra again; st.global.u32 [%a1], %r4;""")
+    assert sorted(counts[:128]) == sorted(counts[128:]) == list(range(1, 129))
 
 
 def test_the_thread_that_sets_up_an_mbarrier_may_arm_it_without_a_fence():
-    run_body(BULK_LOAD.replace("%p1, %t, 1", "%p1, %t, 0").replace("fence.mbarrier_init.release.cluster;", ""))
+    armer, fence = "%p1, %t, 1", "fence.mbarrier_init.release.cluster;"
+    assert armer in BULK_LOAD and fence in BULK_LOAD
+    run_body(BULK_LOAD.replace(armer, "%p1, %t, 0").replace(fence, ""))
 
 
 def test_a_warp_waits_for_registers_that_nobody_gives_up():

@@ -7,7 +7,7 @@ import threading
 import numpy as np
 import pytest
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched.emulator import KernelFault, launch
 from tcsched.emulator._arrays import lazy_random, lazy_zeros
 from tcsched.emulator._run import run

@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from tcsched import TcschedError
-from tcsched._errors import Refused
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._base.errors import Refused
+from tcsched._cuda.nvrtc import compile_cuda
 from tcsched.emulator import launch
 from tcsched.emulator._library import core
 from tcsched.emulator._ptx import decode
 from tcsched.emulator._run import run
 from tcsched.emulator._tensor_map import encode_tensor_map
-from tests.emulator import test_compiled, test_faults
+from tests.emulator import test_clusters, test_compiled, test_faults
 from tests.emulator.support import kernel, registers
 
 FOUR, EIGHT = registers(10, 4), registers(10, 8)
@@ -56,7 +56,7 @@ ODD_TOKENS = [
         ("add.weird.u32 %r0, %r1, %r2;", "unknown modifier .weird"),
         ("ld.global.u32.u32 %r0, [%a0];", "unknown modifier .u32"),
         ("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 %r0, %r0, %r0, %r0;", "tf32"),
-        ("barrier.cluster.arrive 0, 32;", "unknown modifier .cluster"),
+        ("barrier.cluster.arrive.acquire;", "unknown modifier .acquire"),
         ("add.u32 %r0, %r1;", "takes 3 operands"),
         ("add.u32 %r0, %r1, %d1;", "%d1 has 64 bits"),
         ("mov.u32 %r0, %clock;", "unknown register %clock"),
@@ -101,7 +101,7 @@ def test_the_core_refuses_a_blob_that_is_cut_off_or_of_another_version():
     blob, message = decode(kernel(test_faults.PROLOGUE)).blob, ctypes.create_string_buffer(200)
     for length in range(len(blob)):
         assert not core().tcemu_load(blob, length, message, 200)
-    assert not core().tcemu_load(blob[:7] + b"\2" + blob[8:], len(blob), message, 200)
+    assert not core().tcemu_load(blob[:7] + b"\1" + blob[8:], len(blob), message, 200)
     assert b"version" in message.value
 
 
@@ -119,14 +119,35 @@ def sort_of(token):
     return "0" if token.isdigit() else token[:2] if token.startswith("%") else "a" if token.isalpha() else token[:1]
 
 
+def vocabulary_of(text):
+    vocabulary = {}
+    for token in sorted(set(TOKEN.findall(text))):
+        vocabulary.setdefault(sort_of(token), []).append(token)
+    return vocabulary
+
+
+@pytest.mark.parametrize("count", [300, pytest.param(6000, marks=pytest.mark.full)])
+def test_garbled_clusters_run_or_raise(count):
+    generator = random.Random(count)
+    texts = [kernel(test_clusters.PROLOGUE + body) for body in test_clusters.BODIES.values()]
+    texts.append(test_clusters.pair_matmul(128)[0])
+    vocabulary, data, finished = vocabulary_of("".join(texts)), np.zeros(8192, np.uint32), 0
+    shape = {"grid": 2, "cluster": 2, "shared_bytes": 8192, "max_steps": 5000}
+    for _ in range(count):
+        text = generator.choice(texts)
+        garbled = garble(text, text.index("%cluster_ctarank"), vocabulary, generator)
+        with contextlib.suppress(TcschedError):
+            run(garbled, block=128 if "tcgen05" in text else 64, args=[data, data.copy()], **shape)
+            finished += 1
+    assert 0.02 * count < finished < 0.9 * count
+
+
 @pytest.mark.parametrize("count", [2000, pytest.param(40000, marks=pytest.mark.full)])
 def test_garbled_kernels_run_or_raise(count):
     generator = random.Random(count)
     texts = [kernel(test_faults.PROLOGUE + body, tensor_map=True) for body in BODIES]
     compiled = compile_cuda(test_compiled.MODULE, "sm_75").ptx
-    vocabulary = {}
-    for token in sorted(set(TOKEN.findall("".join(texts) + compiled))):
-        vocabulary.setdefault(sort_of(token), []).append(token)
+    vocabulary = vocabulary_of("".join(texts) + compiled)
     data, finished = np.zeros(4096, np.uint32), 0
     tensor_map = encode_tensor_map("uint32", data.ctypes.data, [8, 8], [32], [8, 2])
     for attempt in range(count):

@@ -5,10 +5,8 @@ import re
 import numpy as np
 import pytest
 
-from tcsched._templates.tcgen05.mma import DESCRIPTOR_HIGH_WORD, instruction_descriptor
-from tcsched._templates.warp_specialized.block import descriptor_low_word
-from tcsched._workloads.gemm.matmul import Matmul
-from tcsched._workloads.gemm.views import view_of
+from tcsched._kernels.templates.tirx.ptx import tcgen05
+from tcsched._kernels.templates.tirx.shared_tiles import MatrixDescriptor, OperandTile
 from tcsched.emulator._arrays import lazy_zeros
 from tcsched.emulator._run import run
 
@@ -81,11 +79,13 @@ def test_triton_on_blackwell_with_the_descriptors_of_our_template(dtype, is_narr
     kernel = triton_gemm(SIZES, dtype=dtype, tile=tile, capability=100, tma=True, **layout)
     check_matmul(kernel, dtype, transpose_a, transpose_b, ["tcgen05.mma"])
 
-    view = view_of(Matmul(m=SIZES[0], n=SIZES[1], k=SIZES[2], dtype=dtype, **layout))
-    ours = {instruction_descriptor(view, {"block_n": width}), DESCRIPTOR_HIGH_WORD}
+    a, b = OperandTile(dtype, 128, k_major=not transpose_a), OperandTile(dtype, width, k_major=transpose_b)
+    start = MatrixDescriptor(b, start=0)
+    accumulate = "int32" if dtype == "int8" else "float32"
+    ours = {tcgen05.instruction_descriptor(accumulate, a, b), tcgen05.DESCRIPTOR_HIGH_WORD}
     # The leading offset counts only where K is not contiguous, and the operand has more than one box.
     if not transpose_b and not is_narrow:
-        ours |= {int(descriptor_low_word(0, 0, step, k_major=False, itemsize=view.a.itemsize)) for step in range(4)}
+        ours |= {int(start.at(step).low_word) for step in b.k_steps}
     constants = {int(digits) for digits in re.findall(r"\b\d+\b", kernel.ptx)}
     assert ours <= {word for constant in constants for word in divmod(constant, 1 << 32)}
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched.emulator import KernelFault, launch
 from tests.emulator.support import kernel, per_thread, registers, small_integers, wait_for
 
@@ -196,6 +196,19 @@ def test_a_store_must_be_waited_for_before_its_columns_are_loaded():
         run(with_tensor_memory(f"{STORE} {WAIT_LD} {load} {WAIT_LD} {WAIT_ST}", 1), NUMBERED)
 
 
+def test_the_a_of_an_mma_in_flight_may_be_overwritten_by_the_next_mma_alone():
+    a, b = small_integers((128, 16), "float16"), small_integers((N, 16), "float16")
+    ptx, image = matmul_kernel(a, b)
+    mma = "@%first tcgen05.mma.cta_group::1.kind::f16"
+    store = f"tcgen05.st.sync.aligned.32x32b.x8.b32 [%r191], {registers(0, 8)}; {WAIT_ST}"
+    reading = f"{store} {BEFORE} bar.sync 0; {AFTER} add.u32 %r194, %r190, 32; {mma} [%r194], [%r190], %d2, {PLAIN}, 0;"
+    out = np.zeros((128, N), np.float32)
+    run(ptx.replace(mma, f"{reading} {mma}", 1), image, out)
+    np.testing.assert_array_equal(out, 2 * a.astype(float) @ b.T)
+    with pytest.raises(KernelFault, match="without having waited for the MMA"):
+        run(ptx.replace(mma, f"{reading} bar.sync 0; {store} {mma}", 1), image, out)
+
+
 def test_a_kernel_with_no_tcgen05_fences_is_still_held_to_its_waits():
     ptx, image = plain_matmul()
     bare, out = ptx.replace(BEFORE, "").replace(AFTER, ""), np.zeros((128, N), np.uint32)
@@ -205,7 +218,7 @@ def test_a_kernel_with_no_tcgen05_fences_is_still_held_to_its_waits():
 
 
 @pytest.mark.parametrize(
-    ("right", "other"), [("cta_group::1", "cta_group::2"), ("kind::f16", "kind::tf32"), ("x32.b32", "x16.b32")]
+    ("right", "other"), [("mma.cta_group::1", "mma.cta_group::2"), ("kind::f16", "kind::tf32"), ("x32.b32", "x16.b32")]
 )
 def test_other_forms_are_refused_before_the_launch(right, other):
     ptx, image = plain_matmul()

@@ -11,11 +11,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 import tcsched
-from tcsched._gpus import resolve_gpu
+from tcsched._cuda.fatbin import fatbin
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._cuda.nvrtc import compiler_version, supports
+from tcsched._kernels.templates.registry import TEMPLATES
 from tcsched._runtime.check import check_kernel
-from tcsched._templates.registry import TEMPLATES
-from tcsched._toolchain.fatbin import fatbin
-from tcsched._toolchain.nvrtc import compiler_version, supports
 
 WORKLOADS = {
     "wmma": ("dense:m=40,n=24,k=64,epilogue=bias+gelu", "t4"),
@@ -24,6 +24,8 @@ WORKLOADS = {
     "tcgen05": ("dense:m=136,n=72,k=256", "b200"),
     "grouped": ("conv2d:n=1,h=6,w=6,ci=32,co=32,groups=8,kernel=3,pad=1", "a100"),
     "flash": ("attention:b=1,heads=2,seq_q=40,seq_kv=72,head_dim=64", "a100"),
+    "flash_wgmma": ("attention:b=1,heads=2,seq_q=40,seq_kv=72,head_dim=64", "h100"),
+    "flash_tcgen05": ("attention:b=1,heads=2,seq_q=40,seq_kv=72,head_dim=64", "b200"),
 }
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tcsched._cuda import DRIVER_LIBRARY
+from tcsched._cuda.driver import DRIVER_LIBRARY
 from tcsched.emulator._driver import mock_driver_environment
 from tcsched.emulator._driver.environment import FOLDER
 from tests.install.support import CUDA_LIBRARY, cuda_floors, new_environment, run, without_toolkit
@@ -50,7 +50,7 @@ ENTRANCES = (
     "import tcsched; tcsched.build('dense:m=16,n=16,k=48')",
     "from tvm import rpc",
     # A checkout that is only on the path has no hook at `import tvm`.
-    "sys.modules['tcsched._backend'] = None; import numpy, tvm, tcsched; "
+    "sys.modules['tcsched._tools.tvm_backend'] = None; import numpy, tvm, tcsched; "
     "x = tvm.runtime.tensor(numpy.ones((16, 16), 'float16')); tcsched.dense(x, x, device='emulator')",
 )
 
@@ -78,12 +78,12 @@ def test_beside_the_packages_of_a_cuda_12_or_a_cuda_13_pytorch(wheel, tmp_path):
 
 
 def test_with_the_oldest_cuda_packages_that_are_allowed(wheel, tmp_path):
-    floors = cuda_floors()
+    floors, blackwell = cuda_floors(), ["flash_tcgen05", "tcgen05"]  # it came with CUDA 12.8
     pins = [f"{package}=={version}" for package, version in floors.items()]
     programs = new_environment(tmp_path, f"tcsched[cuda12,onnx] @ {wheel}", *pins)
     assert json.loads(run(programs / "python", JOB, 13, 12, cwd=tmp_path)) == {
         "13": {"nvrtc": floors["nvidia-cuda-nvrtc"], "unchecked": []},
-        "12": {"nvrtc": floors["nvidia-cuda-nvrtc-cu12"], "unchecked": ["tcgen05"]},  # Blackwell came with 12.8
+        "12": {"nvrtc": floors["nvidia-cuda-nvrtc-cu12"], "unchecked": blackwell},
     }
     run(programs / "tcsched", "pack", "dense:m=64,n=64,k=64", "--gpu=a100", "--trials=1", "--cuda=12", cwd=tmp_path)
     for driver_version, printed in ((12020, "12 64.0"), (13000, "13 64.0")):

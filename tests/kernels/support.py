@@ -2,9 +2,17 @@
 
 import math
 import random
+from dataclasses import replace
+
+import pytest
 
 import tcsched
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._kernels.configs.space import legal_configs
+from tcsched._kernels.configs.space_files import shipped_space
+from tcsched._runtime.emulated import emulate
+from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
 
@@ -51,12 +59,50 @@ INT8_ENDINGS = (
 
 def assert_right(kernel, **extents):
     """The kernel's real PTX, in the emulator with its checks on, against NumPy."""
+    for exact in (True, False):
+        _assert_matches(kernel, extents, exact)
+
+
+def assert_exact(kernel, **extents):
+    """As `assert_right`, on small integers alone."""
+    _assert_matches(kernel, extents, exact=True)
+
+
+def assert_exact_at_three_sizes(kernel, rng):
+    """The least run-time extents, ragged ones and large ones."""
+    workload, typical = kernel.workload, kernel.workload.extents
+    # Steps of 16 keep a pitch aligned, so that the config's own kernel meets ragged sizes too.
+    step = 1 if isinstance(workload, Conv) else rng.choice((1, 16, 16))
+    ragged = {key: size + (1 if key == "b" else step) * rng.randint(0, 3) for key, size in typical.items()}
+    grown = rng.choice([key for key in typical if key != "k"] or ["k"])
+    large = {**typical, grown: typical[grown] * min(40, max(3, int(1e8) // workload.macs))}
+    for extents in (workload.least_extents, ragged, large):
+        assert_exact(kernel, **extents)
+
+
+def with_run_time_extents(static, rng):
+    keys = [key for key in static.dynamic_keys if key != "b" or static.op == "batch_matmul"]
+    keys = [key for key in keys if key != "k" or static.dtype == "float16"]
+    return replace(static, dynamic=tuple(rng.sample(keys, rng.randint(1, len(keys)))))
+
+
+def _assert_matches(kernel, extents, exact):
     assert INSTRUCTIONS[kernel.config["template"]] in kernel.ptx
     workload = kernel.workload.at(**extents)
-    for exact in (True, False):
-        inputs = sample_inputs(workload, exact=exact)
-        fault = mismatch(workload, inputs, kernel(*inputs, device="emulator"), exact=exact)
-        assert fault is None, f"{workload} with {kernel.config} on {kernel.gpu}: {fault}"
+    inputs = sample_inputs(workload, exact=exact)
+    fault = mismatch(workload, inputs, emulate(kernel, inputs).output, exact=exact)
+    assert fault is None, f"{workload} with {kernel.config} on {kernel.gpu}: {fault}"
+
+
+def on_few_sms(gpu):
+    """So that at small shapes a persistent block takes several tiles, and tiles soon are too many to split K."""
+    return replace(resolve_gpu(gpu), sms=6)
+
+
+def sampled(quick, slow, count, *before):
+    """Parameters that end in a seed: so many for the quick tests, then for the slow ones, and the rest for `full`."""
+    marks = [[]] * quick + [[pytest.mark.slow]] * (slow - quick) + [[pytest.mark.full]] * (count - slow)
+    return [pytest.param(*before, seed, marks=mark) for seed, mark in enumerate(marks)]
 
 
 def build(spec, template, **config):
@@ -69,7 +115,7 @@ def random_pair(template, seed, wanted=lambda spec, config: True):
     while True:
         spec, gpu = _random_spec(rng, aligned=template in ("wgmma", "tcgen05")), rng.choice(GPUS[template])
         try:
-            configs = [config for config in tcsched.space(spec, gpu) if config["template"] == template]
+            configs = legal_configs(as_workload(spec), resolve_gpu(gpu), [shipped_space(template)])
         except Refused:  # no output is left, or the rule declines it
             continue
         configs = [config for config in configs if wanted(spec, config)]

@@ -7,8 +7,8 @@ After raising a version: `pytest tests/kernels/test_golden.py --update-golden`. 
 import pytest
 
 import tcsched
-from tcsched._templates.registry import TEMPLATES
-from tcsched._toolchain.nvrtc import compiler_version
+from tcsched._cuda.nvrtc import compiler_version
+from tcsched._kernels.templates.registry import TEMPLATES
 from tests.kernels import golden
 
 CASES = golden.load()

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched._runtime.check import check_kernel
 from tcsched._runtime.emulated import emulate
 from tcsched._workloads.samples import sample_inputs

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._configs.space_files import shipped_space
+from tcsched._kernels.configs.space_files import shipped_space
 from tcsched._runtime.check import check_kernel
-from tcsched._workloads.gemm.reference import reference
+from tcsched._workloads.samples import reference_of
 from tests.kernels.support import GPUS, assert_right, build
 
 every_template = pytest.mark.parametrize("template", GPUS)
@@ -158,7 +158,7 @@ def test_an_infinity_reaches_only_its_own_window_of_a_transposed_convolution(tem
     kernel = build(f"conv2d_transpose:n=1,h=4,w=4,co=16,{keys}", template)
     x, w = (np.ones(tensor.shape, np.float16) for tensor in kernel.workload.inputs)
     x[0, 1, 1, 1] = np.inf
-    np.testing.assert_array_equal(kernel(x, w, device="emulator"), reference(kernel.workload, [x, w]))
+    np.testing.assert_array_equal(kernel(x, w, device="emulator"), reference_of(kernel.workload).output([x, w]))
     assert_right(kernel)
 
 

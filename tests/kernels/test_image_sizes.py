@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched._runtime.kernel import kernel_from_json, kernel_to_json
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.spec import as_workload
@@ -50,7 +50,7 @@ def test_the_least_extent_is_the_first_that_leaves_an_output(op):
 
 def test_a_kernel_with_derived_extents_survives_json_and_refuses_too_small_an_image():
     kernel = build("conv2d:n=1,h=9,w=9,ci=8,co=8,kernel=3,stride=2,dynamic=h+w", "mma")
-    assert kernel_from_json(json.loads(json.dumps(kernel_to_json(kernel)))) == kernel
+    assert vars(kernel_from_json(json.loads(json.dumps(kernel_to_json(kernel))))) == vars(kernel)
     with pytest.raises(Refused, match="leaves no output"):
         kernel(np.ones((1, 2, 9, 8), np.float16), np.ones((3, 3, 8, 8), np.float16), device="emulator")
 

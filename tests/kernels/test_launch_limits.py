@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched import _build
-from tcsched._errors import IllegalConfig
-from tcsched._gpus import GPUS
-from tcsched._runtime.kernel import Launch, TensorMap
+from tcsched._base.errors import IllegalConfig
+from tcsched._cuda.gpus import GPUS
+from tcsched._cuda.tvm_runtime import prepare_tvm
+from tcsched._kernels import build as build_module
+from tcsched._kernels.templates.registry import TEMPLATES
+from tcsched._kernels.templates.wgmma import rules
 from tcsched._runtime.launch_limits import why_cannot_launch
-from tcsched._templates.registry import TEMPLATES
-from tcsched._templates.wgmma import rules
-from tcsched._tvm.startup import prepare_tvm
+from tcsched._runtime.program import Launch, TensorMap
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload
 
@@ -25,13 +25,16 @@ GEMMS = (
     "batch_matmul:b=70000,m=512,n=256,k=256,dtype=int8",
     "conv2d:n=8,h=28,w=28,ci=64,co=256,kernel=3,pad=1",
 )
+ATTENTION = "attention:b=70000,heads=2,seq_q=512,seq_kv=512,head_dim=16"
 CASES = {
     "wmma": ("t4", GEMMS),
     "mma": ("rtx4090", GEMMS),
     "wgmma": ("h100", GEMMS),
     "tcgen05": ("b200", GEMMS),
     "grouped": ("a100", ["conv2d:n=8,h=28,w=28,ci=512,co=512,kernel=3,pad=1,groups=64"]),
-    "flash": ("a10", ["attention:b=70000,heads=2,seq_q=512,seq_kv=512,head_dim=16"]),
+    "flash": ("a10", [ATTENTION]),
+    "flash_wgmma": ("h100", [ATTENTION]),
+    "flash_tcgen05": ("b200", [ATTENTION]),
 }
 SIZES, COUNTS = (16, 32, 64, 128, 192, 256, 384, 512), (1, 2, 4, 8, 12, 16)
 
@@ -41,7 +44,7 @@ def test_a_tile_of_more_rows_than_a_tma_box_is_refused(monkeypatch):
         with pytest.raises(IllegalConfig, match="block_m=384 must be at most 256"):
             tcsched.build(f"dense:m=768,n=64,k=256,dtype={dtype}", "h100", TALL)
     monkeypatch.setattr(rules, "MAX_TMA_BOX", 512)
-    monkeypatch.setattr(_build.cache, "load", lambda *_: None)
+    monkeypatch.setattr(build_module.cache, "load", lambda *_: None)
     with pytest.raises(IllegalConfig, match=r"the TMA box of x is \(64, 384\)"):
         tcsched.build("dense:m=768,n=64,k=256", "h100", TALL)
 
@@ -89,5 +92,5 @@ def test_the_rules_refuse_what_could_not_be_launched(name):
         assert len(legal) > 10
         for key in template.keys[:2]:
             config = max(legal, key=lambda each: each[key])
-            for launch in template.generate(workload, gpu, config, "kernel").launches:
+            for launch in template.generate(workload, gpu, config, "kernel").launches_at(workload.extents, gpu.sms):
                 assert why_cannot_launch(launch, gpu) is None, config

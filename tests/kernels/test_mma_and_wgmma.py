@@ -1,15 +1,17 @@
 """What is particular to the templates that are written in TIRx."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tcsched
 from benchmarks.sass import count_cubin
-from tcsched._gpus import resolve_gpu
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._kernels.templates.gemm.grid import output_tiles
 from tcsched._runtime.emulated import emulate
-from tcsched._runtime.kernel import TensorMap
-from tcsched._strategy.choice import choose
-from tcsched._templates.gemm.grid import output_tiles
+from tcsched._runtime.program import TensorMap
+from tcsched._search.strategy.choice import choose
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.samples import sample_inputs
 from tcsched._workloads.spec import as_workload
@@ -22,9 +24,8 @@ RESNET_3X3 = "conv2d:n=1,h=14,w=14,ci=256,co=256,kernel=3,pad=1,kernel_layout=OH
 def test_a_split_reduction_repeats_bit_for_bit(template):
     kernel = build("dense:m=24,n=80,k=1000,epilogue=bias+gelu", template, split_k=3)
     assert "split reduction" in kernel.notes
-    assert len(kernel.launches) == 2
-    assert "atom" not in kernel.ptx
-    assert "red." not in kernel.ptx.replace("shared.", "").replace("pred.", "")
+    assert len(kernel.launches) == (2 if template == "wmma" else 1)
+    assert set(re.findall(r"\s((?:atom|red)\.\S+)", kernel.ptx)) <= {"atom.acq_rel.gpu.global.inc.u32"}  # no sums
     assert_right(kernel)
     inputs = sample_inputs(kernel.workload, exact=False)
     assert np.array_equal(emulate(kernel, inputs, threads=1).output, emulate(kernel, inputs, threads=2).output)

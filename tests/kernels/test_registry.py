@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._configs.rank import describe_kernels
-from tcsched._gpus import GPUS
+from tcsched._cuda.gpus import GPUS
+from tcsched._kernels.configs.rank import describe_kernels
+from tcsched._kernels.templates.registry import TEMPLATES
 from tcsched._runtime.emulated import emulate
-from tcsched._templates.registry import TEMPLATES
 from tcsched._workloads.spec import OPERATORS, as_workload
-from tests.log import records
+from tests.search.log import records
 
 PACKAGE = Path(tcsched.__file__).parent
 
@@ -27,10 +27,10 @@ def strings_in(path):
 def test_only_its_own_folder_holds_a_templates_name(name):
     # The emulator knows the PTX instructions that templates are named after.
     files = [path for path in PACKAGE.rglob("*.py") if "emulator" not in path.parts]
-    naming = {path.parent for path in files if "_templates" in path.parts and name in strings_in(path)}
-    assert naming == {PACKAGE / "_templates" / name}
+    naming = {path.parent for path in files if "templates" in path.parts and name in strings_in(path)}
+    assert naming == {PACKAGE / "_kernels" / "templates" / name}
     is_operator = name in OPERATORS
-    assert is_operator or not [path for path in files if "_templates" not in path.parts and name in strings_in(path)]
+    assert is_operator or not [path for path in files if "templates" not in path.parts and name in strings_in(path)]
 
 
 def test_an_old_record_keeps_its_meaning_when_a_knob_is_added(tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from scipy.special import expit, ndtr
 
 from tcsched._runtime.emulated import emulate
 from tcsched._workloads.epilogue import STEP_KINDS
+from tcsched._workloads.samples import reference_of
 from tcsched._workloads.step_math import Bounded
 from tests.kernels.support import GPUS, assert_right, build
 
@@ -68,6 +69,13 @@ def test_an_activation_is_within_its_bound_everywhere(step, template):
     assert_within_bound(kernel, step, whole_range(ROWS * COLUMNS, dense_within=8))
     for seed, signs in enumerate([(1, 1), (1, -1), (-1, 1), (-1, -1)], 1):
         assert_within_bound(with_errors(kernel, signs), step, whole_range(ROWS * COLUMNS, dense_within=8, seed=seed))
+
+
+@pytest.mark.parametrize("step", [pytest.param(one, marks=[pytest.mark.slow] * (one != "gelu")) for one in ACTIVATIONS])
+def test_an_activation_has_the_same_bits_in_pairs(step):
+    assert ".f32x2" in activation_kernel(step, "tcgen05").ptx
+    values = whole_range(ROWS * COLUMNS, dense_within=20)
+    np.testing.assert_array_equal(*(after_a_residual(step, template, values) for template in ("tcgen05", "mma")))
 
 
 @pytest.mark.parametrize("step", ACTIVATIONS)
@@ -129,7 +137,7 @@ def test_int32_steps_wrap_around(template):
     expected = np.maximum(np.int32(32) + bias + residual, 0)
     assert 0 < np.count_nonzero(expected) < expected.size
     np.testing.assert_array_equal(kernel(x, w, bias, residual, device="emulator"), expected, strict=True)
-    np.testing.assert_array_equal(kernel.workload.reference([x, w, bias, residual]), expected, strict=True)
+    np.testing.assert_array_equal(reference_of(kernel.workload).output([x, w, bias, residual]), expected, strict=True)
 
 
 @pytest.mark.parametrize("template", GPUS)

@@ -1,25 +1,26 @@
 """What is particular to Blackwell's template. Functions named `child_...` run in a process on the mock driver."""
 
-import dataclasses
 import sys
 
 import pytest
 
 import tcsched
 from benchmarks.sass import count_cubin
-from tcsched._cli.main import main
-from tcsched._errors import IllegalConfig, Refused
-from tcsched._export.write import write_kernels
-from tcsched._gpus import resolve_gpu
+from tcsched._base.errors import IllegalConfig, Refused
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._kernels.templates.gemm.grid import output_tiles
 from tcsched._runtime.gpu import open_device
-from tcsched._runtime.kernel import TensorMap
-from tcsched._strategy.choice import choose
+from tcsched._runtime.program import TensorMap
+from tcsched._search.strategy.choice import choose
+from tcsched._tools.cli.main import main
+from tcsched._tools.export.write import write_kernels
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.spec import as_workload
 from tcsched.emulator._driver import call_on_mock_driver, run_on_mock_driver
-from tests.export.test_functions import PlainCall, compile_library
 from tests.kernels.support import assert_right, build
-from tests.log.records import lines
 from tests.runtime.kernels import inputs_of, kernel_of
+from tests.search.log.records import lines
+from tests.tools.export.test_functions import PlainCall, compile_library
 
 WRONG_GPU = -5
 # At batch 32, with 128 tokens.
@@ -72,7 +73,6 @@ def test_every_part_with_the_instruction_gets_it(gpu):
         ("dense:m=512,n=512,k=512", "rtx5090", "rtx5090 is sm_120"),
         ("dense:m=512,n=512,k=512,dtype=int8", "sm_103", "int8 on sm_100 and sm_110"),
         ("dense:m=512,n=512,k=516", "b200", "pitch of x"),
-        ("dense:m=512,n=512,k=512,dynamic=m", "b200", "at run time"),
         ("conv2d:n=1,h=56,w=56,ci=64,co=64,kernel=3,layout=NCHW", "b200", "plain matrices"),
     ],
 )
@@ -108,9 +108,9 @@ def test_a_config_that_the_hardware_lacks_is_refused(config, why):
 def test_a_grid_of_any_size_is_right(spec, config):
     """Blocks take an odd or an even number of tiles, or none, so the two accumulators end in every state."""
     kernel = build(spec, "tcgen05", stages=2, **config)
-    first, *rest = kernel.launches
-    for blocks in (1, 4, first.persistent_tiles + 1):
-        assert_right(dataclasses.replace(kernel, launches=(dataclasses.replace(first, grid=(blocks, 1, 1)), *rest)))
+    tiles = output_tiles(view_of(kernel.workload), kernel.config) * kernel.config["split_k"]
+    for blocks in (1, 4, tiles + 1):
+        assert_right(kernel.with_first_launch(grid=(blocks, 1, 1)))
 
 
 @pytest.mark.parametrize(("rows", "gpu", "bits"), [(1023, "b200", 1 << 21), (1024, "b200", 0), (1023, "h100", 0)])

@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 
 import tcsched
-from tcsched._templates.gemm.copies import copy_kind
-from tcsched._templates.mma.registers import held_inputs
-from tcsched._templates.warp_specialized.plan import staged_residual
-from tcsched._templates.wgmma.plan import output_boxes, shared_layout
+from tcsched._kernels.templates.gemm.copies import copy_kind
+from tcsched._kernels.templates.mma.registers import held_inputs
+from tcsched._kernels.templates.warp_specialized.plan import staged_residual
+from tcsched._kernels.templates.wgmma.plan import output_boxes, shared_layout
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.spec import as_workload
 from tests.kernels.support import assert_right, random_pair
 
@@ -16,7 +17,7 @@ QUICK, FULL = 1, 20
 
 
 def reloads_its_staging_buffers(view, config):
-    buffers = shared_layout(view, config).staging_buffers
+    buffers = shared_layout(view, config).buffers
     return staged_residual(view, config) and len(output_boxes(view, config)) > buffers
 
 
@@ -48,9 +49,9 @@ def test_a_random_pair_of_a_variant_matches_numpy(variant, seed):
 
     def wanted(spec, config):
         if spec not in views:
-            views[spec] = as_workload(spec).view
+            views[spec] = view_of(as_workload(spec))
         return is_one(views[spec], config)
 
     kernel = tcsched.build(*random_pair(template, f"{variant} {seed}", wanted))
     # On a few SMs, a persistent block takes several tiles even of a small shape.
-    assert_right(replace(kernel, launches=tuple(launch.for_sms(1 + seed % 3) for launch in kernel.launches)))
+    assert_right(replace(kernel, gpu=replace(kernel.gpu, sms=(1 + seed % 3) * kernel.launches[0].cluster)))

@@ -96,7 +96,7 @@ def test_an_exported_library_holds_the_logged_kernel_and_matches_numpy(tmp_path)
     )
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), expected)
     ran = dict(line.split() for line in done.stdout.decode().strip().splitlines())
-    assert [ran.pop(name) for name in launches] == ["1", "1"]
+    assert [ran.pop(name) for name in launches] == ["1"]
     assert {name.split("_")[1] for name in ran} == {"conv2d"}
 
     failed = run_on_mock_driver([sys.executable, "-c", DEPLOYED], "t4", cwd=tmp_path, capture_output=True, text=True)

@@ -40,7 +40,7 @@ def _options_of(name, command):
             yield f"{name}: argument {position} may be repeated"
         if argument["required"]:
             yield f"{name}: requires argument {position}"
-    for option in (each for each in command["params"] if each not in arguments):
+    for option in (each for each in command["params"] if each not in arguments and not each["hidden"]):
         for flag in option["opts"]:
             yield f"{name}: takes {flag}" + ("" if option["is_flag"] else " with a value")
         flag = max(option["opts"], key=len)

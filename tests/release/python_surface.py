@@ -11,6 +11,7 @@ _CONVS = ("conv1d", "conv2d", "conv3d", "conv2d_transpose")
 _OPERATORS = ("dense", "batch_matmul", *_CONVS)
 _FUNCTIONS = (
     *("build", "space", "estimate", "dense", "batch_matmul", "conv2d", "compile", "tune", "pipeline"),
+    *("attention", "load", "relay.workloads"),
     *(f"strategy.{name}" for name in ("register", "pin", "bar", "implementations")),
     *(f"topi.{prefix}{name}" for prefix in ("", "schedule_") for name in _OPERATORS),
     *("relay.register", "relay.unregister", "emulator.launch"),

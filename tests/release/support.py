@@ -5,6 +5,7 @@ import io
 import json
 import runpy
 import sys
+import zipfile
 from pathlib import Path
 from unittest import mock
 
@@ -58,6 +59,12 @@ def space_sizes(space, log):
 def short_name(path):
     """A test's id: a release, or a file within one."""
     return str(path.relative_to(FIRST_RELEASE.parent))
+
+
+def manual_of(release):
+    """The text of its pages and tutorials, by path. A checkout may have no history to read them from."""
+    with zipfile.ZipFile(release / "manual.zip") as archive:
+        return {name: archive.read(name).decode() for name in archive.namelist()}
 
 
 def read_json(path):

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 import tcsched
+from tcsched._runtime.model.manifest import read_manifest
+from tcsched._runtime.model.usage import variant_of
 from tcsched.emulator._driver import run_on_mock_driver
 from tests.release.command_surface import json_keys
 from tests.release.models import MODELS, whole_numbers
@@ -121,6 +123,14 @@ def test_an_archive_of_objects_keeps_its_conditions_on_axes(tmp_path):
         for refused, cause in (({"x": x, "y": x}, "needs 5"), ({"x": x[:3], "y": y[:4]}, "% 2 == 0")):
             with pytest.raises(tcsched.TcschedError, match=cause):
                 model(refused)
+
+
+def test_a_stored_manifest_chooses_its_variant_by_the_product_of_the_extents(tmp_path):
+    (stored,) = (path for path in LIBRARIES if path.match("2f6508d/models/h100-attention.xz"))
+    manifest = read_manifest(unpacked(stored, tmp_path / "model.so"))
+    (call,) = (call for call in manifest.calls if not call.schedule)
+    for length, typical in ((32, 16), (33, 64), (181, 64), (182, 512)):  # it switches at 1,024 and 32,768
+        assert f"seq_q={typical}," in variant_of(manifest, call, {"n": length})["workload"]
 
 
 @on_x86_64

@@ -79,7 +79,8 @@ def test_a_build_uses_the_logged_split_k_config_and_is_right(log, gpu):
     spec = "dense:m=72,n=48,k=1024,epilogue=bias+relu"
     (logged,) = (row["config"] for row in log.best if (row["workload"], row["gpu"]) == (spec, gpu))
     kernel = tcsched.build(spec, gpu, log=log.path)
-    assert (narrowed(kernel.config, logged), kernel.origin, len(kernel.launches)) == (logged, "measured", 2)
+    assert (narrowed(kernel.config, logged), kernel.origin) == (logged, "measured")
+    assert "split reduction" in kernel.notes
     x, w, bias = whole_numbers((72, 1024)), whole_numbers((48, 1024), seed=1), whole_numbers(48, seed=2)
     expected = np.maximum(x.astype(np.float64) @ w.T + bias, 0)
     np.testing.assert_array_equal(kernel(x, w, bias, device="emulator"), expected)

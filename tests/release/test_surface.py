@@ -1,10 +1,10 @@
-"""Whatever the release's manual lists is still there: names, parameters, values, flags, JSON keys and C functions."""
+"""Whatever the releases' manuals list is still there: names, parameters, values, flags, JSON keys and C functions."""
 
 import pytest
 
 from tests.release.command_surface import json_keys
 from tests.release.python_surface import parameters
-from tests.release.surface import PARTS, breaks, breaks_of
+from tests.release.surface import PARTS, breaks, breaks_of, is_promised
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -43,3 +43,10 @@ def test_a_signature_may_only_widen(today, is_break):
 def test_a_report_may_only_gain_keys(op, is_break):
     released = json_keys("c", {"ops": [{"origin": "given", "seconds": 1}]})
     assert bool(breaks(released, json_keys("c", {"ops": [op]}))) == is_break
+
+
+def test_only_what_a_manual_names_is_promised():
+    assert is_promised("explain: has .ops[].implementation")
+    assert is_promised("build: gpu defaults to 'a100'")
+    assert not is_promised("explain: has .ops[].limited_by")
+    assert not is_promised("explain: .ops[].passed_over[].name is of type string")

@@ -24,6 +24,7 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+from tests.examples import pages_of, tutorials_of
 from tests.release.models import MODELS, related_axes, whole_numbers
 from tests.release.support import (
     PARTIAL_SPACE_WORKLOADS,
@@ -63,7 +64,7 @@ GROUPED = "conv2d:n=1,h=8,w=8,ci=64,co=64,kernel=3,pad=1,groups=16"
 
 
 def write_log(checkout):
-    from tcsched._build import build_kernel
+    from tcsched._build import build_kernel  # noqa: I001 (ruff cannot find the release's modules)
     from tcsched._configs.space_files import load_spaces
     from tcsched._errors import Failed
     from tcsched._gpus import resolve_gpu
@@ -218,6 +219,20 @@ def _unpacked(name, content):
                 yield from _unpacked(member, archive.read(member))
 
 
+def write_manual(checkout):
+    with zipfile.ZipFile(FIXTURES / "manual.zip", "w") as archive:
+        for file in (*pages_of(checkout), *tutorials_of(checkout)):
+            archive.writestr(zipfile.ZipInfo(str(file.relative_to(checkout))), file.read_bytes(), zipfile.ZIP_LZMA)
+
+
+def write_surface(checkout):
+    from tests.release.surface import PARTS
+
+    (FIXTURES / "surface").mkdir(exist_ok=True)
+    for part in ("names", "options"):
+        (FIXTURES / "surface" / f"{part}.txt").write_text("".join(f"{fact}\n" for fact in PARTS[part]()), "utf-8")
+
+
 def _require_no_local_path(folders):
     for path in filter(Path.is_file, FIXTURES.rglob("*")):
         for content in _unpacked(path.name, path.read_bytes()):
@@ -227,7 +242,16 @@ def _require_no_local_path(folders):
 
 STEPS = {
     step.__name__.removeprefix("write_"): step
-    for step in (write_archive, write_log, write_spaces, write_packs, write_bench, write_models)
+    for step in (
+        write_archive,
+        write_log,
+        write_spaces,
+        write_packs,
+        write_bench,
+        write_models,
+        write_manual,
+        write_surface,
+    )
 }
 
 

@@ -2,9 +2,11 @@
 
 import ctypes
 
-from tcsched._cuda import checked
+import pytest
+
+from tcsched._cuda.driver import checked
 from tcsched._runtime.gpu import open_device
-from tcsched.emulator._driver import mock_driver_environment
+from tcsched.emulator._driver import MockProcess, mock_driver_environment
 from tcsched.emulator._driver.child import call_in_environment
 
 STORE_SEVEN = b"""
@@ -24,6 +26,18 @@ STORE_SEVEN = b"""
 
 def on_mock(function, *args, gpu="a100", **options):
     return call_in_environment(mock_driver_environment(gpu, **options), function, *args)
+
+
+def mock_gpu_fixture(gpu, **options):
+    """A fixture that calls functions in one process on the mock driver, which a module's tests share."""
+
+    @pytest.fixture(scope="module")
+    def fixture():
+        process = MockProcess(environment=mock_driver_environment(gpu, **options))
+        yield process.call
+        process.stop()
+
+    return fixture
 
 
 def status_of(result):

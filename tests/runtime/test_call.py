@@ -1,6 +1,5 @@
 """Calling a kernel with NumPy arrays, on the emulator."""
 
-import dataclasses
 import pickle
 
 import numpy as np
@@ -8,22 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tcsched._cuda import NoGpu, local_device
-from tcsched._errors import Failed, Refused
+from tcsched._base.errors import Failed, Refused
+from tcsched._cuda.driver import NoGpu, local_device
 from tcsched._runtime.emulated import emulate
-from tcsched._runtime.kernel import Extent, Pointer, TensorMap
+from tcsched._runtime.program import Pointer, Scalar, TensorMap
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched.emulator import KernelFault
 from tests.runtime.kernels import CASES, assert_right, inputs_of, kernel_of
 
 
-def with_launch(kernel, **changes):
-    return dataclasses.replace(kernel, launches=(dataclasses.replace(kernel.launches[0], **changes),))
-
-
 def test_the_cases_cover_every_kind_of_launch():
     launches = [launch for name in CASES for launch in kernel_of(name).launches]
-    assert {type(argument) for launch in launches for argument in launch.args} == {Pointer, Extent, TensorMap}
+    assert {type(argument) for launch in launches for argument in launch.args} == {Pointer, Scalar, TensorMap}
     assert kernel_of("opt_in").launches[0].shared_bytes > 48 * 1024
     assert kernel_of("workspace").workspace_bytes and kernel_of("tensor_maps_split").workspace_bytes
 
@@ -103,12 +98,12 @@ def test_without_a_gpu_the_error_points_to_the_emulator():
 def test_outputs_that_no_block_writes_are_reported():
     kernel = kernel_of("extents")
     with pytest.raises(Failed, match="outputs unwritten"):
-        with_launch(kernel, tiling=(), grid=(1, 1, 1))(*inputs_of("extents"), device="emulator")
+        kernel.with_first_launch(grid=(1, 1, 1))(*inputs_of("extents"), device="emulator")
 
 
 def test_the_gpus_shared_memory_limit_applies():
     with pytest.raises((KernelFault, Refused), match="shared"):
-        with_launch(kernel_of("plain"), shared_bytes=200 * 1024)(*inputs_of("plain"), device="emulator")
+        kernel_of("plain").with_first_launch(shared_bytes=200 * 1024)(*inputs_of("plain"), device="emulator")
 
 
 def test_chosen_blocks_run_alone_and_are_counted():

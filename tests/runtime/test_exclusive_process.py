@@ -9,21 +9,21 @@ from unittest import mock
 import pytest
 
 import tcsched
-from tcsched._cuda import CudaError
+from tcsched._cuda.driver import CudaError
 from tcsched._runtime.gpu import open_device
-from tcsched._tuning.pack import vendor
-from tcsched._tuning.pack.run import VENDOR_FILE, run_pack
-from tcsched._tuning.progress import Silent
-from tcsched._tuning.runners import LocalRunner, gpu_runner
-from tcsched._tuning.trial import open_gpu
+from tcsched._search.pack import vendor
+from tcsched._search.pack.run import VENDOR_FILE, run_pack
+from tcsched._search.tuner.progress import Progress
+from tcsched._search.tuner.runners import LocalRunner, gpu_runner
+from tcsched._search.tuner.trial import open_gpu
 from tcsched.emulator._driver import MockProcess, mock_driver_environment
-from tests.relax.models import model
+from tests.compiler.passes.models import model
 from tests.runtime.kernels import kernel_of
 from tests.runtime.on_mock import on_mock
-from tests.serve.models import two_layers
-from tests.tuning.fakes import DENSE, PRETEND_A100
-from tests.tuning.test_pack import pack_of
-from tests.tuning.workers import has_torch, timed_trial, vendor_row
+from tests.runtime.serve.models import two_layers
+from tests.search.tuner.fakes import DENSE, PRETEND_A100
+from tests.search.tuner.test_pack import pack_of
+from tests.search.tuner.workers import has_torch, timed_trial, vendor_row
 
 
 @pytest.mark.slow
@@ -33,7 +33,7 @@ def test_a_pack_hands_the_gpu_to_pytorch_and_takes_it_back(tmp_path, monkeypatch
     monkeypatch.setattr(vendor, "_vendor_row", vendor_row)
     runner = LocalRunner(timed_trial, PRETEND_A100, prepare=open_gpu)
     with mock.patch.dict("os.environ", mock_driver_environment("a100", exclusive_locks=tmp_path), clear=True):
-        summary = run_pack(tmp_path / "pack.pyz", tmp_path, None, Silent(), lambda: runner)
+        summary = run_pack(tmp_path / "pack.pyz", tmp_path, None, Progress(), lambda: runner)
     assert (summary["notes"], summary["failures"], summary["workloads"][0]["untried"]) == ([], {}, 0)
     assert json.loads((tmp_path / VENDOR_FILE).read_text())["workload"] == DENSE
 

@@ -2,15 +2,17 @@
 
 import ctypes
 import dataclasses
+import gc
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from tcsched._cuda import CudaError, NoGpu, local_device
-from tcsched._errors import Failed, Refused
-from tcsched._gpus import GPUS, resolve_gpu
+from tcsched._base.errors import Failed, Refused
+from tcsched._cuda.driver import CudaError, NoGpu, local_device
+from tcsched._cuda.gpus import GPUS, resolve_gpu
 from tcsched._runtime import timing
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.launcher import LoadedKernel
@@ -97,7 +99,7 @@ def child_refusals(plain, inputs, hopper, greedy):
 
 def test_misfits_are_refused_before_a_launch_and_a_later_minor_arch_runs():
     plain = kernel_of("plain")
-    greedy = dataclasses.replace(plain, launches=(dataclasses.replace(plain.launches[0], shared_bytes=2**17),))
+    greedy = plain.with_first_launch(shared_bytes=2**17)
     output = call_on_mock_driver("a10", child_refusals, plain, inputs_of("plain"), kernel_of("tensor_maps"), greedy)
     assert_right("plain", output)
 
@@ -196,3 +198,28 @@ def test_a_timing_is_the_median_of_its_samples_after_the_warm_up(monkeypatch):
     found = timing.time_calls(device, lambda copy: lambda: None, budget_seconds=0)
     assert (found.seconds, found.spread) == pytest.approx((3e-3, (4 - 2) / 3))
     assert found.samples < asked[-1]
+
+
+def child_captures_in_two_threads():
+    """The second thread tries to begin during the first's capture, and looks at the collector once that has ended."""
+    device, second_began, first_ended, collecting = open_device(), threading.Event(), threading.Event(), []
+
+    def capture(enqueue):
+        with device.current():
+            _, stream = device.cuda.cuStreamCreate(device.cuda.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            device.cuda.cuGraphExecDestroy(device.capture(int(stream), enqueue))
+
+    def second():
+        second_began.set()
+        first_ended.wait(10)
+        collecting.append(gc.isenabled())
+
+    other = threading.Thread(target=capture, args=(second,))
+    capture(lambda: (other.start(), second_began.wait(0.2)))
+    first_ended.set()
+    other.join()
+    return [*collecting, gc.isenabled()]
+
+
+def test_the_end_of_one_threads_capture_does_not_let_the_collector_into_anothers():
+    assert call_on_mock_driver("a100", child_captures_in_two_threads) == [False, True]

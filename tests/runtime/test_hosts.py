@@ -1,4 +1,4 @@
-"""Four hosts read the launch record: the emulator, the driver, TVM and C. One table of launches goes through each.
+"""Three hosts read a program: Python's, on the driver or the emulator, TVM's and C's. One table goes through each.
 
 Functions named `child_...` run in a process on the mock driver.
 """
@@ -11,12 +11,12 @@ import pytest
 from tvm import relax
 
 import tcsched
-from tcsched._export.write import write_kernels
 from tcsched._runtime.gpu import open_device
+from tcsched._tools.export.write import write_kernels
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts
-from tests.export.test_functions import PlainCall, compile_library
-from tests.relax.models import model
+from tests.compiler.passes.models import model
 from tests.runtime.kernels import CASES, inputs_of, kernel_of, names_for
+from tests.tools.export.test_functions import PlainCall, compile_library
 
 op = relax.op
 
@@ -124,6 +124,8 @@ def test_every_host_runs_every_kind_of_launch_as_numpy_does(host, gpu, tmp_path)
         expected = in_numpy(*(array.astype("float64") for array in inputs_of(name)))
         assert expected.any()
         np.testing.assert_array_equal(output, expected.astype(kernel.workload.output.dtype), name, strict=True)
+        if host is through_tvm and kernel.program.counters:  # a model clears them with a kernel
+            launches.pop(next(each for each in launches if each.startswith("elementwise")))
         if host is through_tvm and kernel.workload.dynamic:  # a model builds it for other typical sizes
             assert launches.total() == len(kernel.launches), name
         elif host is not in_the_emulator:

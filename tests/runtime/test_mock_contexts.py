@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from tcsched._cuda import DRIVER_LIBRARY, CudaError, checked
+from tcsched._cuda.driver import DRIVER_LIBRARY, CudaError, checked
 from tcsched._runtime.gpu import open_device
 from tcsched.emulator._driver import MockProcess, mock_driver_environment
 from tests.runtime.on_mock import current_context, launch, new_stream, on_mock, status_of, store_seven

@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 
-from tcsched._cuda import MOCK_DRIVER_VARIABLE, checked
-from tcsched._errors import Failed
+from tcsched._base.errors import Failed
+from tcsched._cuda.driver import MOCK_DRIVER_VARIABLE, checked
+from tcsched._cuda.fatbin import fatbin
 from tcsched._runtime.gpu import open_device
-from tcsched._toolchain.fatbin import fatbin
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts, mock_driver_environment
 from tcsched.emulator._driver.child import call_in_environment
 from tests.runtime.kernels import assert_right, inputs_of, kernel_of
@@ -57,7 +57,10 @@ def child_breaks_rules(cubin, hopper_fatbin):
     checked(launch(cuda, function, address, shared_bytes=49153, stream=stream), "capturing")
     graph = checked(cuda.cuStreamEndCapture(stream), "capturing")
     assert not launch_counts()
-    cuda.cuGraphLaunch(checked(cuda.cuGraphInstantiate(graph, 0), "building"), stream)
+    runnable = checked(cuda.cuGraphInstantiate(graph, 0), "building")
+    cuda.cuGraphLaunch(runnable, stream)
+    cuda.cuGraphExecDestroy(runnable)  # while it is in flight
+    assert status_of(cuda.cuMemcpyDtoDAsync(address + 1, address, 2, stream)) == "INVALID_VALUE"
     assert device.download(address, (1,), "int32") == 7 and launch_counts() == {"store": 1}
 
     cuda.cuModuleUnload(module)
@@ -75,7 +78,7 @@ def child_uses_tvm():
     import tvm
     from tvm import s_tir, te
 
-    from tcsched._toolchain.nvrtc import compile_cuda
+    from tcsched._cuda.nvrtc import compile_cuda
 
     @tvm.register_global_func("tvm_callback_cuda_compile", override=True)
     def compile_to_fatbin(source, *_):
@@ -129,7 +132,7 @@ def test_files_in_the_working_folder_are_not_imported(tmp_path, monkeypatch):
 
 
 def test_a_child_that_dies_is_reported():
-    with pytest.raises(Failed, match="ended early, with status 3"):
+    with pytest.raises(Failed, match="the process on the mock driver exited with 3"):
         call_on_mock_driver("t4", os._exit, 3)
 
 

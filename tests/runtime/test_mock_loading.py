@@ -6,9 +6,9 @@ import struct
 
 import pytest
 
-from tcsched._cuda import DRIVER_LIBRARY
-from tcsched._toolchain.fatbin import fatbin
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.driver import DRIVER_LIBRARY
+from tcsched._cuda.fatbin import fatbin
+from tcsched._cuda.nvrtc import compile_cuda
 from tests.runtime.on_mock import STORE_SEVEN, on_mock
 
 SOURCE = 'extern "C" __global__ void store(int* target) { *target = 7; }'

@@ -4,18 +4,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsched._export.source import function_name
-from tcsched._export.write import write_kernels
-from tcsched._gpus import GPUS
-from tcsched._log.read import read_log
-from tcsched._runtime.kernel import Extent, Kernel, Launch, Pointer
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.gpus import GPUS
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._runtime.call import CallableKernel
+from tcsched._runtime.program import Launch, Pointer, Program, Scalar
+from tcsched._search.log.read import read_log
+from tcsched._tools.export.source import function_name
+from tcsched._tools.export.write import write_kernels
 from tcsched._workloads.keys import Operator, read_integer, read_names
 from tcsched._workloads.records import TensorSpec, Workload, check_extents
 from tcsched._workloads.spec import OPERATORS
 from tcsched.emulator._driver import call_on_mock_driver
-from tests.export.test_functions import child_calls_plainly, compile_library
-from tests.log.records import record, write
+from tests.search.log.records import record, write
+from tests.tools.export.test_functions import child_calls_plainly, compile_library
 
 SOURCE = """
 extern "C" __global__ void choose(const bool* mask, const float* yes, const float* no, float* out, int seq_kv) {
@@ -35,7 +36,7 @@ class Select(Workload):
 
     DYNAMIC_KEYS = ("seq_q", "seq_kv")
     op, macs = "select", 0
-    tiles = check_legality = sample_values = reference = allowed_range = allowed_range_at = sample_points = None
+    check_legality = None
 
     def _check_shape(self):
         check_extents(seq_q=self.seq_q, seq_kv=self.seq_kv)
@@ -58,12 +59,12 @@ class Select(Workload):
 
 def select_kernel():
     workload, gpu = Select(seq_q=4, seq_kv=4, dtype="float32", dynamic=Select.DYNAMIC_KEYS), GPUS["a100"]
-    args = (*map(Pointer, ("mask", "yes", "no", "out")), Extent("seq_kv"))
-    launch = Launch(
-        "choose", (16, 1, 1), (32, 1, 1), 0, args, tuple((workload.size(key), 1) for key in workload.dynamic)
-    )
+    args = (*map(Pointer, ("mask", "yes", "no", "out")), Scalar(workload.size("seq_kv")))
+    launch = Launch.over_tiles("choose", [(workload.size(key), 1) for key in workload.dynamic], (32, 1, 1), 0, args)
     built = compile_cuda(SOURCE, gpu.arch)
-    return Kernel(workload, gpu, {}, "given", SOURCE, built.ptx, built.cubin, (launch,), 0, built.resources)
+    return CallableKernel(
+        workload, gpu, {}, "given", Program(SOURCE, (launch,)), built.ptx, built.cubin, built.resources
+    )
 
 
 def child_calls_three_ways(library, kernel, inputs, extents):

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._export.source import function_name
-from tcsched._export.write import write_kernels
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.gpu import open_device
+from tcsched._tools.export.source import function_name
+from tcsched._tools.export.write import write_kernels
 from tcsched.emulator._driver import MockProcess, driver_counts, mock_driver_environment
-from tests.export.test_functions import compile_library
-from tests.relax.models import integers, model, op
+from tests.compiler.passes.models import integers, model, op
+from tests.tools.export.test_functions import compile_library
 
 SPEC = "dense:m=768,n=176,k=64"  # 132 tiles
 CONFIG = {"template": "wgmma", "block_m": 64, "block_n": 16, "warps_m": 4, "stages": 2, "split_k": 1}

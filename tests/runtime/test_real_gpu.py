@@ -6,22 +6,24 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._cuda import NoGpu, local_device
-from tcsched._errors import Refused
-from tcsched._gpus import resolve_gpu
+from tcsched._base.errors import Refused
+from tcsched._cuda.driver import NoGpu, local_device
+from tcsched._cuda.gpus import resolve_gpu
 from tcsched._runtime.check import check_kernel
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.staged import StagedKernel
 from tcsched._workloads.samples import mismatch, sample_inputs
-from tests.attention import support as attention
 from tests.kernels import support as gemms
 from tests.kernels import test_grouped as grouped
+from tests.kernels.attention import support as attention
+from tests.kernels.attention import test_warp_specialized as specialized
 from tests.runtime.kernels import CASES
 
 pytestmark = pytest.mark.gpu
 RANDOM_PAIRS = {
     **{template: functools.partial(gemms.random_pair, template) for template in gemms.GPUS},
     "flash": attention.random_pair,
+    **{template: functools.partial(specialized.random_pair, template) for template in specialized.GPUS},
     "grouped": grouped.random_pair,
 }
 

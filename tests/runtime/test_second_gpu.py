@@ -12,18 +12,18 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._errors import Refused
-from tcsched._export.source import function_name
-from tcsched._export.write import write_kernels
-from tcsched._model.serve.model import why_no_gpu
+from tcsched._base.errors import Refused
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.gpu import open_device
+from tcsched._runtime.serve.model import why_no_gpu
+from tcsched._tools.export.source import function_name
+from tcsched._tools.export.write import write_kernels
 from tcsched.emulator._driver import mock_driver_environment
-from tests.export.test_functions import WRONG_GPU, PlainCall, compile_library
-from tests.operators import producers
-from tests.operators.support import K, M, N, integers, matmul
 from tests.runtime.kernels import assert_right, inputs_of, kernel_of
 from tests.runtime.on_mock import current_context, new_stream, on_mock
+from tests.tools.export.test_functions import WRONG_GPU, PlainCall, compile_library
+from tests.tools.operators import producers
+from tests.tools.operators.support import K, M, N, integers, matmul
 
 
 def from_every_kind_of_thread(run):

@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-from tcsched._cuda import DRIVER_LIBRARY
+from tcsched._cuda.driver import DRIVER_LIBRARY
 from tcsched.emulator._driver.environment import FOLDER
 
 # Users lack libcudart at first. A machine with a toolkit has it, so here it is the driver that comes late.

@@ -42,6 +42,14 @@ def with_stock_stages_after_it(x, w, bias, skip, counts):
     return [run(library, (x[:count], w, bias, skip[:count]), skip[:count].shape, "float32") for count in counts]
 
 
+def split_with_run_time_extents(x, w, sizes):
+    rows, depth = te.var("rows"), te.var("depth")
+    out = topi.dense(te.placeholder((rows, depth), "float16"), te.placeholder((len(w), depth), "float16"))
+    config = {"block_m": 16, "block_n": 16, "split_k": 2}
+    library = tvm.compile(topi.schedule_dense(out, "t4", config), AMPERE)
+    return [run(library, (x[:m, :k].copy(), w[:, :k].copy()), (m, len(w)), "float16") for m, k in sizes]
+
+
 def with_stages_that_cancel_among_reals(x, w):
     product = topi.dense(*(te.placeholder(array.shape, "float16") for array in (x, w)), None, "float32")
     out = te.compute(product.shape, lambda i, j: ((product[i, j] / 7.0 + 12582912.0) - 12582912.0) / 41.0)

@@ -7,7 +7,7 @@ from tvm import te
 
 import tcsched
 from tcsched import topi
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._cuda.nvrtc import compile_cuda
 from tcsched._tvm.codegen import stopping_at_source
 from tcsched._workloads.samples import mismatch, sample_inputs
 from tcsched._workloads.spec import as_workload

@@ -6,11 +6,11 @@ from tvm import te
 
 import tcsched
 from tcsched import topi
-from tcsched._cli.main import main
-from tcsched._configs.rank import rank
-from tcsched._errors import TcschedWarning
-from tcsched._gpus import GPUS
-from tcsched._log.read import read_log
+from tcsched._base.errors import TcschedWarning
+from tcsched._cuda.gpus import GPUS
+from tcsched._kernels.configs.rank import rank
+from tcsched._search.log.read import read_log
+from tcsched._tools.cli.main import main
 from tcsched._workloads.spec import as_workload
 
 SPEC = "dense:m=48,n=64,k=96"

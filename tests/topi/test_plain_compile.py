@@ -55,6 +55,7 @@ RANDOM = np.random.default_rng(0)
 X, W, BIAS = (RANDOM.integers(-3, 4, shape).astype("float16") for shape in ((150, 72), (100, 72), 100))
 SKIP = RANDOM.integers(-9, 10, (150, 100)).astype("float32")
 ROW_COUNTS = (1, 37, 150)
+SPLIT_SIZES = ((1, 72), (150, 64), (17, 71))  # few tiles, too many to split K, and unaligned rows
 BYTES = RANDOM.integers(-128, 128, (40, 48), dtype="int8")
 STARTS = {(0, 256, 512): None, (1, 264, 520): "x must be 16-byte aligned", (0, 256, 504): "must not overlap w"}
 
@@ -63,6 +64,7 @@ STARTS = {(0, 256, 512): None, (1, 264, 520): "x must be 16-byte aligned", (0, 2
 def results():
     calls = {operator[2]: ("operator", *operator) for operator in OPERATORS}
     calls["stages"] = ("with_stock_stages_after_it", X, W, BIAS, SKIP, ROW_COUNTS)
+    calls["split"] = ("split_with_run_time_extents", X, W, SPLIT_SIZES)
     calls["as written"] = ("with_stages_that_cancel_among_reals", X, W)
     calls["itself"] = ("times_itself_with_the_output_first", BYTES)
     calls["starts"] = ("calls_at_these_starts", list(STARTS))
@@ -73,6 +75,11 @@ def results():
 def test_an_operator_matches_numpy(results, spec):
     workload = as_workload(spec)
     assert mismatch(workload, sample_inputs(workload, exact=True), results[spec], exact=True) is None
+
+
+def test_split_k_takes_run_time_extents(results):
+    for (m, k), output in zip(SPLIT_SIZES, results["split"], strict=True):
+        np.testing.assert_array_equal(output, X[:m, :k].astype("float32") @ W[:, :k].T.astype("float32"))
 
 
 def test_stock_elementwise_stages_are_fused_for_any_number_of_rows(results):

@@ -9,13 +9,15 @@ import pytest
 import tvm
 from tvm import tirx
 
-from tcsched._toolchain.codegen import cuda_source
-from tcsched._toolchain.fatbin import fatbin
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._compiler.codegen.host import launch_parameters
+from tcsched._cuda.fatbin import fatbin
+from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._cuda.tvm_runtime import CUDA_RUNTIME_LIBRARY
+from tcsched._kernels.toolchain.codegen import cuda_source
+from tcsched._runtime.program import Launch
 from tcsched._tvm import codegen, library
 from tcsched._tvm.machine_code import put_machine_code
 from tcsched._tvm.preamble import LIGHT_PREAMBLE, with_light_preamble
-from tcsched._tvm.startup import CUDA_RUNTIME_LIBRARY
 from tcsched._tvm.statements import addresses_of, require, sm_count
 from tcsched._tvm.tensors import allocator_like, dltensor_address
 from tcsched._tvm.weights import Weights
@@ -39,13 +41,16 @@ def _image(source):
     return fatbin(binary.ptx, binary.cubin, CUDA["arch"])
 
 
+SIGNATURES = {"sizes": ([POINTER], list(launch_parameters(Launch("sizes", SIZES[:3], SIZES[3:6], SIZES[6], ()))))}
+
+
 def _launcher():
     """A host function that launches `sizes`, with the CUDA module imported."""
     out = tirx.decl_buffer((len(SIZES),), "int32", "out", layout=None)
     launch = tirx.PrimFunc([out], tirx.Evaluate(tirx.call_packed("sizes", out.data, *SIZES)))
     host = codegen.build_host({"launch": launch.with_attr("global_symbol", "launch")}, TARGET)
     with codegen.stopping_at_source():
-        host.import_module(codegen.cuda_module(SOURCE, {"sizes": [POINTER]}, TARGET))
+        host.import_module(codegen.cuda_module(SOURCE, SIGNATURES, TARGET))
     return host
 
 
@@ -80,7 +85,7 @@ def _compilers_asked():
     asked = []
 
     def build(source):
-        codegen.cuda_module(source, {"sizes": [POINTER]}, TARGET)
+        codegen.cuda_module(source, SIGNATURES, TARGET)
 
     with codegen.compiling_with(lambda source: asked.append(f"first: {source}") or b"image"):
         with codegen.stopping_at_source():

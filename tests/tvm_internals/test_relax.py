@@ -4,8 +4,7 @@ import tvm
 from tvm import relax
 from tvm.relax.backend.cuda import pipeline as stock
 
-from tcsched._relax.passes import STAGES
-from tcsched._tvm.onnx_converters import convert_node
+from tcsched._compiler.passes import STAGES
 from tcsched._tvm.pipelines import register_pipeline_once
 from tcsched._tvm.relax_nodes import dataflow_block, discard_open_block, replace_attrs
 
@@ -54,11 +53,3 @@ def test_type_info_lists_every_field_of_an_operators_attributes():
         return relax.op.nn.conv2d(X, X, strides=2, padding=padding, groups=3, out_dtype="int32").attrs
 
     tvm.ir.assert_structural_equal(replace_attrs(attrs(0), {"padding": [1, 2, 3, 4]}), attrs([1, 2, 3, 4]))
-
-
-def test_onnx_get_convert_map_converters_take_inputs_and_attributes():
-    builder = relax.BlockBuilder()
-    with builder.function("main", [X]):
-        result = builder.normalize(convert_node(builder, "Gelu", 20, [X], {"approximate": b"tanh"}))
-        builder.emit_func_output(result)
-    assert result.op.name == "relax.nn.gelu_tanh"

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._configs.complete import complete_config
-from tcsched._configs.space import legal_configs
-from tcsched._configs.space_files import load_spaces
-from tcsched._errors import Refused
-from tcsched._gpus import GPUS
+from tcsched._base.errors import Refused
+from tcsched._cuda.gpus import GPUS
+from tcsched._kernels.configs.complete import complete_config
+from tcsched._kernels.configs.space import legal_configs
+from tcsched._kernels.configs.space_files import load_spaces
 from tcsched._workloads.spec import as_workload
 
 LARGE, A100 = as_workload("dense:m=4096,n=4096,k=4096"), GPUS["a100"]

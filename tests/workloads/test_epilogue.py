@@ -7,12 +7,12 @@ import pytest
 import tvm
 from tvm import te
 
-from tcsched._errors import Refused
-from tcsched._legality import why_illegal
+from tcsched._base.errors import Refused
+from tcsched._kernels.templates.gemm.compute import TIR_STEPS, define, placeholders
 from tcsched._runtime.torch_calls import TORCH_STEPS, torch_call
-from tcsched._templates.gemm.compute import TIR_STEPS, define, placeholders
 from tcsched._workloads.epilogue import STEP_KINDS, Domain, Step
-from tcsched._workloads.samples import mismatch, sample_inputs
+from tcsched._workloads.legality import why_illegal
+from tcsched._workloads.samples import mismatch, reference_of, sample_inputs
 from tcsched._workloads.spec import as_workload
 from tcsched._workloads.step_math import Bounded
 
@@ -44,7 +44,7 @@ def test_tir_computes_the_reference_within_its_bound(step):
         out = tvm.runtime.empty(workload.output_shape, workload.out)
         on_cpu(*map(tvm.runtime.tensor, inputs), out)
         assert mismatch(workload, inputs, out.numpy(), exact=exact) is None
-        without_step = replace(workload, epilogue=()).reference(inputs[:2])
+        without_step = reference_of(replace(workload, epilogue=())).output(inputs[:2])
         assert mismatch(workload, inputs, without_step, exact=exact) or (exact and step.name == "round")
 
 
@@ -53,7 +53,9 @@ def test_pytorch_computes_the_reference(step):
     pytest.importorskip("torch")
     workload = workload_with(step)
     inputs = sample_inputs(workload, exact=True)
-    np.testing.assert_allclose(torch_call(workload, inputs, "cpu")().numpy(), workload.reference(inputs), 2e-3, 1e-5)
+    np.testing.assert_allclose(
+        torch_call(workload, inputs, "cpu")().numpy(), reference_of(workload).output(inputs), 2e-3, 1e-5
+    )
 
 
 @pytest.mark.parametrize("step", STEPS, ids=str)

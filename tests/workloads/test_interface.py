@@ -1,20 +1,23 @@
-"""A workload that is no GEMM needs only the interface and an entry in the table of operators."""
+"""A workload that is no GEMM needs only the interface, a reference and an entry in the table of operators."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
 
-from tcsched._bench.roofline import roofline_of
-from tcsched._errors import Refused
-from tcsched._gpus import GPUS
-from tcsched._legality import why_illegal
+from tcsched._base.errors import Refused
+from tcsched._cuda.gpus import GPUS
+from tcsched._cuda.nvrtc import compile_cuda
 from tcsched._runtime.check import check_kernel
-from tcsched._runtime.kernel import Kernel, Launch, Pointer, kernel_from_json, kernel_to_json
+from tcsched._runtime.kernel import Kernel, kernel_from_json, kernel_to_json
+from tcsched._runtime.program import Launch, Pointer, Program
 from tcsched._runtime.torch_calls import why_no_vendor
-from tcsched._toolchain.nvrtc import compile_cuda
+from tcsched._tools.bench.roofline import roofline_of
 from tcsched._workloads.keys import Operator, read_dtype, read_integer
+from tcsched._workloads.legality import why_illegal
 from tcsched._workloads.records import TensorSpec, Workload, check_extents
+from tcsched._workloads.reference import Reference
+from tcsched._workloads.samples import reference_of
 from tcsched._workloads.spec import OPERATORS, as_workload
 from tcsched._workloads.tiles import OutputTiles
 from tcsched.emulator._driver import call_on_mock_driver
@@ -77,27 +80,30 @@ class Fma(Workload):
     def _shape_keys(self):
         return {"length": self.length}
 
-    def tiles(self, config):
-        return FmaTiles(self.length)
-
     def check_legality(self):
         return "the length must fill whole blocks." if self.length % BLOCK else None
 
+
+@reference_of.register(Fma)
+class FmaReference(Reference):
     def sample_values(self, tensor, shape, generator, *, exact):
         return (generator.integers(-3, 4, shape) if exact else generator.standard_normal(shape)).astype(tensor.dtype)
 
-    def reference(self, inputs):
+    def output(self, inputs):
         a, b, c = (array.astype(np.float64) for array in inputs)
-        return (a * b + c).astype(np.float32).astype(self.out)
+        return (a * b + c).astype(np.float32).astype(self.workload.out)
 
     def allowed_range(self, inputs, *, exact):
-        return self.reference(inputs), self.reference(inputs)
+        return self.output(inputs), self.output(inputs)
 
     def allowed_range_at(self, inputs, points, *, exact):
         return self.allowed_range([array[points] for array in inputs], exact=exact)
 
     def sample_points(self, side, seed):
-        return np.unique(np.linspace(0, self.length - 1, side).astype(int))
+        return np.unique(np.linspace(0, self.workload.length - 1, side).astype(int))
+
+    def tiles(self, config):
+        return FmaTiles(self.workload.length)
 
 
 @pytest.fixture(autouse=True)
@@ -109,7 +115,8 @@ def kernel_of(source=SOURCE, blocks=BLOCKS):
     gpu = GPUS["a100"]
     binary = compile_cuda(source, gpu.arch)
     launch = Launch("multiply_add", (blocks, 1, 1), (BLOCK, 1, 1), 0, tuple(map(Pointer, ("a", "b", "c", "out"))))
-    return Kernel(as_workload(SPEC), gpu, {}, "given", source, binary.ptx, binary.cubin, (launch,), 0, binary.resources)
+    program = Program(source, (launch,))
+    return Kernel(as_workload(SPEC), gpu, {}, "given", program, binary.ptx, binary.cubin, binary.resources)
 
 
 def test_its_spec_is_read_written_and_judged():

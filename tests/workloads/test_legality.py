@@ -4,7 +4,7 @@ import pytest
 import tvm
 
 import tcsched
-from tcsched._gpus import resolve_gpu
+from tcsched._cuda.gpus import resolve_gpu
 
 OPERATORS = [
     "dense:m=16,n=16,k=16",

@@ -5,9 +5,8 @@ import pytest
 import tvm
 from tvm import te
 
-from tcsched._templates.gemm.compute import define, placeholders
-from tcsched._workloads.gemm.reference import reference
-from tcsched._workloads.samples import mismatch, sample_inputs
+from tcsched._kernels.templates.gemm.compute import define, placeholders
+from tcsched._workloads.samples import mismatch, reference_of, sample_inputs
 from tcsched._workloads.spec import as_workload
 
 
@@ -35,7 +34,7 @@ def test_the_compute_definition_agrees_with_numpy(spec):
 def test_a_transposed_conv_by_hand():
     workload = as_workload("conv2d_transpose:n=1,h=1,w=2,ci=1,co=1,kernel=1x3,stride=2,pad=0x1x0x0,layout=NCHW")
     x, w = np.float16([[[[1, 10]]]]), np.float16([[[[1, 2, 3]]]])
-    assert reference(workload, [x, w]).ravel().tolist() == [2, 13, 20, 30]
+    assert reference_of(workload).output([x, w]).ravel().tolist() == [2, 13, 20, 30]
 
 
 @pytest.mark.parametrize(
@@ -45,10 +44,10 @@ def test_a_transposed_conv_by_hand():
 def test_the_check_sees_one_dropped_term(ending, exact):
     workload = as_workload("dense:m=32,n=32,k=256" + ending)
     inputs = sample_inputs(workload, exact=exact)
-    assert mismatch(workload, inputs, reference(workload, inputs), exact=exact) is None
+    assert mismatch(workload, inputs, reference_of(workload).output(inputs), exact=exact) is None
     short = inputs[0].copy()
     short[:, -1] = 0
-    assert "wrong" in mismatch(workload, inputs, reference(workload, [short, *inputs[1:]]), exact=exact)
+    assert "wrong" in mismatch(workload, inputs, reference_of(workload).output([short, *inputs[1:]]), exact=exact)
 
 
 def test_the_check_sees_a_float16_accumulator():
@@ -63,6 +62,6 @@ def test_the_check_sees_a_float16_accumulator():
 def test_the_check_sees_one_nan():
     workload = as_workload("dense:m=4,n=4,k=4")
     inputs = sample_inputs(workload, exact=False)
-    output = reference(workload, inputs)
+    output = reference_of(workload).output(inputs)
     output[3, 1] = np.nan
     assert "1 of 16 outputs are wrong; the first, at [3, 1]" in mismatch(workload, inputs, output, exact=False)

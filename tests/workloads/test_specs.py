@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched._workloads.spec import as_workload
 from tests.kernels.support import random_pair
 

@@ -1,6 +1,6 @@
 """The spec keys of attention."""
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched._workloads.attention.workload import TOP_LEFT, Attention
 from tcsched._workloads.keys import Operator, Reader, read_dtype, read_flag, read_integer, read_integers, read_names
 from tcsched._workloads.records import check_extents
@@ -10,8 +10,8 @@ _CAUSAL_FLAGS = {"0": "", "false": "", "no": "", "1": TOP_LEFT, "true": TOP_LEFT
 
 def attention_operator() -> Operator:
     optional: dict[str, Reader] = {
-        **dict.fromkeys(("kv_heads", "value_dim"), _read_extent),
-        "scale": _read_real,
+        **dict.fromkeys(("kv_heads", "value_dim", "window"), _read_extent),
+        **dict.fromkeys(("scale", "soft_cap"), _read_real),
         "causal": lambda _, text: _CAUSAL_FLAGS.get(text.lower(), text.lower()),
         "mask": read_dtype,
         "mask_axes": lambda _, text: "" if text.lower() == "none" else text.lower(),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcsched._errors import Refused, unknown
-from tcsched._workloads.sizes import Size, product
+from tcsched._base.errors import Refused, unknown
+from tcsched._base.sizes import Size, product
 
 HEADS_FIRST, HEADS_LAST = LAYOUTS = ("BHSD", "BSHD")
 
@@ -47,15 +47,21 @@ class Operand:
     def elements(self) -> Size:
         return product((self.batch, self.heads, self.length, self.width))
 
+    @property
+    def length_limit(self) -> tuple[Size, int] | None:
+        """A run-time length that lies within the pitch, and the greatest that fits there."""
+        if self.pitch and not isinstance(self._axes[1], int):
+            return self.length, (self.pitch - self.offset) // self.width
+        return None
+
     def check(self) -> None:
         if self.layout not in LAYOUTS:
             raise Refused(unknown("attention layout", self.layout, LAYOUTS))
         if not (self.pitch or self.offset):
             return
         columns = self._axes[1] * self.width
-        if not isinstance(columns, int):
-            raise Refused(f"{self.name} has a pitch and a run-time length, which needs layout={HEADS_LAST}.")
-        if not 0 <= self.offset <= self.pitch - columns:
+        least_columns = columns if isinstance(columns, int) else self.width  # with a run-time length
+        if not 0 <= self.offset <= self.pitch - least_columns:
             raise Refused(
                 f"the {columns} columns of {self.name} do not fit at offset={self.offset} in pitch={self.pitch}."
             )

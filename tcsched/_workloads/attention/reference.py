@@ -1,43 +1,90 @@
 """What attention computes, in NumPy and float64, and how far from it a right kernel may land."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from tcsched._workloads.attention.tiles import coordinates_of
-from tcsched._workloads.records import Range
-
-if TYPE_CHECKING:
-    from tcsched._workloads.attention.workload import Attention
+from tcsched._workloads.attention.tiles import QueryTiles, coordinates_of
+from tcsched._workloads.attention.workload import SMALL_SOFT_CAP, Attention
+from tcsched._workloads.records import TensorSpec
+from tcsched._workloads.reference import Range, Reference, Shape, rounded
 
 _ACCUMULATOR_ERROR = 2.0**-20  # per unit of √terms × Σ|terms|, as for a GEMM
 _SCALING_ERROR = 2.0**-21  # of a score, from its scale and the change to base 2
+_TANH_ERROR = 2.0**-21  # absolute under a small soft cap, and relative under a large one
 _EXPONENTIAL_ERROR = 2.0**-16  # of a probability: ex2.approx, and the rounding of its argument
 _FLOAT16_ROUNDING = 2.0**-11
 _FLOAT16_UNDERFLOW = 2.0**-23  # half a subnormal's step, beside a greatest probability of at least 1/4
 _NEGLIGIBLE = 110.0  # a score this far below its row's greatest has a probability of zero in float32
 _SCORES_AT_ONCE = 2**18
+# The sample scores' standard deviation. A few keys then carry each row, so that a wrong key is not averaged away.
+_SCORE_SPREAD = 2.0
+_MASKED_SHARE = 0.25
 
 
-def reference(workload: Attention, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    value, _ = _rows(workload, inputs, _every_row(workload), exact=True)
-    return _rounded(value, workload.out).reshape(workload.output_shape)
+class AttentionReference(Reference[Attention]):
+    def sample_values(
+        self, tensor: TensorSpec, shape: Shape, generator: np.random.Generator, *, exact: bool
+    ) -> np.ndarray:
+        values = (
+            generator.integers(-3, 4, shape, dtype=np.int8) if exact else generator.standard_normal(shape, np.float32)
+        )
+        if tensor.name == "mask":
+            keys = tensor.shape_at(self.workload.extents)[-1]
+            return _sample_mask(tensor.dtype, values, keys, generator, has_padding=exact)
+        if tensor.name == "filled":
+            return generator.random(shape, np.float32) < _MASKED_SHARE
+        if tensor.name == "q" and not exact:
+            spread = abs(self.workload.score_scale) * math.sqrt(self.workload.head_dim)
+            values = values * (_SCORE_SPREAD / min(max(spread, 2**-6), 2**6))
+        return values.astype(tensor.dtype)
+
+    def output(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        workload = self.workload
+        value, _ = _rows(workload, inputs, _every_row(workload), exact=True)
+        return rounded(value, workload.out).reshape(workload.output_shape)
+
+    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
+        workload = self.workload
+        rows = _rows(workload, inputs, _every_row(workload), exact=exact)
+        value, error = (part.reshape(workload.output_shape) for part in rows)
+        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+
+    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
+        workload = self.workload
+        rows, which = np.unique(points // workload.value_dim, return_inverse=True)
+        value, error = (part[which, points % workload.value_dim] for part in _rows(workload, inputs, rows, exact=exact))
+        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+
+    def sample_points(self, side: int, seed: int) -> np.ndarray:
+        workload = self.workload
+        generator = np.random.default_rng(seed)
+
+        def spread(count: int) -> np.ndarray:
+            return np.union1d(generator.choice(count, min(count, max(side - 2, 0)), replace=False), [0, count - 1])
+
+        rows = spread(workload.b * workload.heads * workload.seq_q)
+        return (rows[:, None] * workload.value_dim + spread(workload.value_dim)).ravel()
+
+    def tiles(self, config: Mapping[str, Any]) -> QueryTiles:
+        return QueryTiles(self.workload, config)
 
 
-def allowed_range(workload: Attention, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-    rows = _rows(workload, inputs, _every_row(workload), exact=exact)
-    value, error = (part.reshape(workload.output_shape) for part in rows)
-    return _rounded(value - error, workload.out), _rounded(value + error, workload.out)
-
-
-def allowed_range_at(workload: Attention, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
-    rows, which = np.unique(points // workload.value_dim, return_inverse=True)
-    value, error = (part[which, points % workload.value_dim] for part in _rows(workload, inputs, rows, exact=exact))
-    return _rounded(value - error, workload.out), _rounded(value + error, workload.out)
+def _sample_mask(
+    dtype: str, values: np.ndarray, keys: int, generator: np.random.Generator, *, has_padding: bool
+) -> np.ndarray:
+    draws = generator.random(values.size, np.float32)
+    if has_padding:  # whole tiles to skip. They lie in the middle, so that the ragged end still counts
+        draws[keys // 8 : keys * 5 // 8] *= _MASKED_SHARE
+    if values.size >= 4 * keys:
+        draws[keys : 2 * keys + keys * 3 // 4] = 0  # a row with no keys, and one whose first tiles have none
+    draws = draws.reshape(values.shape)
+    if dtype == "bool":
+        return draws >= _MASKED_SHARE
+    masked = np.where(draws < _MASKED_SHARE / 2, -np.inf, np.finfo(dtype).min)
+    return np.where(draws < _MASKED_SHARE, masked, values).astype(dtype)
 
 
 def _every_row(workload: Attention) -> np.ndarray:
@@ -74,17 +121,21 @@ def _scores(
     if not exact:
         growth = math.sqrt(workload.head_dim) + 4
         error += growth * _ACCUMULATOR_ERROR * abs(workload.score_scale) * (abs(q) @ abs(k).T)
+    if cap := workload.soft_cap:  # tanh is steepest at zero, so an error toward zero moves it most
+        scores, reach = cap * np.tanh(scores / cap), cap * np.tanh((abs(scores) - error) / cap)
+        error = abs(scores) - reach + _TANH_ERROR * (cap if cap <= SMALL_SOFT_CAP else 2 * abs(scores))
     mask = masks[0] if masks else None
     if workload.masked_fill:
         scores, error = (np.where(masks[1], 0, each) for each in (scores, error))
-    attends = np.arange(workload.seq_kv) < workload.visible_keys(queries)[:, None]
+    keys, (first, end) = np.arange(workload.seq_kv), workload.visible_keys(queries[:, None])
+    attends = (first <= keys) & (keys < end)
     if mask is not None and mask.dtype == bool:
         attends &= mask
     elif mask is not None:
         # The sum is a float32, as in PyTorch. So finfo.min absorbs a score, and its error too.
         attends &= mask != -np.inf
         sums = scores + np.where(attends, mask, 0)
-        low, scores, high = (_rounded(sums + side * error, "float32").astype(np.float64) for side in (-1, 0, 1))
+        low, scores, high = (rounded(sums + side * error, "float32").astype(np.float64) for side in (-1, 0, 1))
         error = np.maximum(high - scores, scores - low)
     if workload.nan_rows == "zero":
         attends &= (~attends | (scores < np.inf)).all(axis=1, keepdims=True)
@@ -115,8 +166,3 @@ def _weighted_sums(
     relative = _FLOAT16_ROUNDING + 2 * (math.sqrt(len(v)) + 4) * _ACCUMULATOR_ERROR
     from_rounding = (relative * highest + np.minimum(highest, _FLOAT16_UNDERFLOW)) @ abs(v)
     return np.where(is_empty, if_empty, probabilities @ v), from_scores + from_rounding
-
-
-def _rounded(value: np.ndarray, dtype: str) -> np.ndarray:
-    with np.errstate(over="ignore"):
-        return value.astype(dtype)

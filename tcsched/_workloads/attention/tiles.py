@@ -1,19 +1,15 @@
 """How a config's tiles cover attention's output."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from tcsched._base.sizes import bind, ceil_div, round_up
 from tcsched._workloads.attention.operands import HEADS_FIRST
-from tcsched._workloads.sizes import bind, ceil_div, round_up
+from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.tiles import OutputTiles
-
-if TYPE_CHECKING:
-    from tcsched._workloads.attention.workload import Attention
 
 STATISTICS = 4  # after a partial result's values: its row's maximum and sum, padded to 16 bytes
 

@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._errors import Refused, unknown
-from tcsched._workloads.attention import reference, samples
+from tcsched._base.dtypes import itemsize
+from tcsched._base.errors import Refused, unknown
+from tcsched._base.sizes import bind
 from tcsched._workloads.attention.operands import HEADS_FIRST, Operand
-from tcsched._workloads.attention.tiles import QueryTiles
-from tcsched._workloads.dtypes import itemsize
-from tcsched._workloads.records import Range, TensorSpec, Workload, check_extents
-from tcsched._workloads.sizes import bind
+from tcsched._workloads.records import TensorSpec, Workload, check_extents
 
 TOP_LEFT, BOTTOM_RIGHT = ALIGNMENTS = ("top_left", "bottom_right")
 MASK_DTYPES = ("bool", "float16", "float32")
 MASK_AXES = "bhqk"
-MAX_HEAD_DIM = 128
+MAX_HEAD_DIM = 256
+SOFT_CAPS = 2.0**-20, 2.0**30  # the least and the greatest
+SMALL_SOFT_CAP = 64  # up to here, a kernel's tanh needs only a small absolute error
 VECTOR = 8  # float16 values in one 16-byte copy
 _OPERANDS = ("q", "k", "v")
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -38,6 +38,8 @@ class Attention(Workload):
     value_dim: int = 0  # by default, head_dim
     scale: float | None = None  # rounded to float32; None is 1 / √head_dim
     causal: str = ""  # one of ALIGNMENTS: the corner of the scores through which the diagonal runs
+    window: int = 0  # if given, a query sees only the keys that lie fewer than this many places from the diagonal
+    soft_cap: float = 0.0  # if given, a scaled score s becomes soft_cap × tanh(s / soft_cap), before any mask
     mask: str = ""  # its dtype. True attends, and a real number is added to the scaled score.
     mask_axes: str = MASK_AXES  # the mask is [b, heads, seq_q, seq_kv], with 1 for each axis left out here
     masked_fill: bool = False  # if so, the mask replaces the score where the bool tensor `filled` is true
@@ -56,6 +58,7 @@ class Attention(Workload):
             "kv_heads": self.kv_heads or self.heads,
             "value_dim": self.value_dim or self.head_dim,
             "scale": self._canonical_scale(),
+            "soft_cap": self._canonical_soft_cap(),
             "mask_axes": "".join(axis for axis in MASK_AXES if axis in self.mask_axes),
             "broadcast": tuple(name for name in _OPERANDS if name in self.broadcast),
         }
@@ -94,7 +97,16 @@ class Attention(Workload):
         rounded = np.float32(self.scale + 0.0)
         return None if rounded == np.float32(self.head_dim**-0.5) else float(rounded)
 
+    def _canonical_soft_cap(self) -> float:
+        least, greatest = SOFT_CAPS
+        if self.soft_cap and not least <= self.soft_cap <= greatest:
+            raise Refused(f"soft_cap={self.soft_cap} must be from {least:.2g} to {greatest:.2g}, or 0 for none.")
+        if self.soft_cap and abs(self.score_scale) / self.soft_cap > _FLOAT32_MAX / 4:
+            raise Refused(f"scale={self.scale} divided by soft_cap={self.soft_cap} is too large for float32.")
+        return float(np.float32(self.soft_cap + 0.0))
+
     def _check_shape(self) -> None:
+        check_extents(window=self.window or 1)
         check_extents(**{key: getattr(self, key) for key in (*self.DYNAMIC_KEYS, "heads", "kv_heads", "value_dim")})
         if self.heads % self.kv_heads:
             raise Refused(f"heads={self.heads} must be a multiple of kv_heads={self.kv_heads}.")
@@ -113,6 +125,8 @@ class Attention(Workload):
             "value_dim": (self.value_dim, self.head_dim),
             "scale": (None if self.scale is None else str(np.float32(self.scale)), None),
             "causal": (self.causal, ""),
+            "window": (self.window, 0),
+            "soft_cap": (str(np.float32(self.soft_cap)).removesuffix(".0"), "0"),
             "mask": (self.mask, ""),
             "mask_axes": (self.mask_axes or "none", MASK_AXES),
             "masked_fill": (int(self.masked_fill), 0),
@@ -135,6 +149,11 @@ class Attention(Workload):
         return self.heads // self.kv_heads
 
     @property
+    def is_banded(self) -> bool:
+        """Whether the keys that a query sees depend on its place."""
+        return bool(self.causal or self.window)
+
+    @property
     def adds_mask(self) -> bool:
         return self.mask not in ("", "bool")
 
@@ -155,37 +174,57 @@ class Attention(Workload):
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        tensors = tuple(TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands)
+        return (*(TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands), *self.masks)
+
+    @cached_property
+    def masks(self) -> tuple[TensorSpec, ...]:
+        if not self.mask:
+            return ()
         sizes = zip(MASK_AXES, (self.size("b"), self.heads, self.size("seq_q"), self.size("seq_kv")), strict=True)
         mask = TensorSpec("mask", tuple(size if axis in self.mask_axes else 1 for axis, size in sizes), self.mask)
-        masks = (mask, TensorSpec("filled", mask.shape, "bool")) if self.masked_fill else (mask,)
-        return (*tensors, *masks) if self.mask else tensors
+        return (mask, TensorSpec("filled", mask.shape, "bool")) if self.masked_fill else (mask,)
 
     @property
     def output_shape(self) -> tuple[Any, ...]:
         return self.result.shape
 
-    def visible_keys(self, queries: np.ndarray) -> np.ndarray:
-        """How many keys, from the first on, the causal mask leaves each of these queries."""
-        if not self.causal:
-            return np.full_like(queries, self.seq_kv)
-        return np.clip(queries + 1 + (self.seq_kv - self.seq_q if self.causal == BOTTOM_RIGHT else 0), 0, self.seq_kv)
+    @property
+    def band(self) -> tuple[int, int]:
+        """Query i sees key j if j − i is at least the first of these, and less than the second."""
+        diagonal = self.seq_kv - self.seq_q if self.causal == BOTTOM_RIGHT else 0
+        reach = self.window or self.seq_q + self.seq_kv
+        return diagonal + 1 - reach, diagonal + (1 if self.causal else reach)
+
+    def visible_keys(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The first key that the diagonal and the window leave each of these queries, and the one after the last."""
+        first, end = (np.clip(queries + bound, 0, self.seq_kv) for bound in self.band)
+        return first, end
 
     @property
     def macs(self) -> int:
-        side, scores = min(self.seq_q, self.seq_kv), self.seq_q * self.seq_kv
-        if self.causal:  # a triangle, and beside it a rectangle that is either all visible or all masked
-            has_rectangle = (self.causal == TOP_LEFT) == (self.seq_q > self.seq_kv)
-            scores = math.comb(side + 1, 2) + has_rectangle * (scores - side * side)
-        return self.b * self.heads * scores * (self.head_dim + self.value_dim)
+        def triangle(side: int) -> int:
+            return math.comb(max(side + 1, 0), 2)
+
+        def scores_below(bound: int) -> int:
+            """Those with j − i < bound: a triangle, less its parts above the first query and past the last key."""
+            corner = self.seq_q + bound - 1
+            above, past = triangle(corner - self.seq_q), triangle(corner - self.seq_kv)
+            return triangle(corner) - above - past + triangle(corner - self.seq_q - self.seq_kv)
+
+        low, high = self.band
+        return self.b * self.heads * (scores_below(high) - scores_below(low)) * (self.head_dim + self.value_dim)
+
+    @property
+    def operand_bytes(self) -> tuple[float, ...]:
+        """What is read of Q, K and V. No query may see the keys outside a window."""
+        first, end = self.visible_keys(np.array([0, self.seq_q - 1]))
+        seen = int(end[1] - first[0]) / self.seq_kv if self.window else 1
+        q, k, v = (bind(operand.elements, self.extents) * itemsize(self.dtype) for operand in self.operands)
+        return q, seen * k, seen * v
 
     @property
     def least_bytes(self) -> float:
-        operands = sum(bind(operand.elements, self.extents) for operand in self.operands) * itemsize(self.dtype)
-        return operands + sum(tensor.nbytes_at(self.extents) for tensor in (*self.inputs[3:], self.output))
-
-    def tiles(self, config: Mapping[str, Any]) -> QueryTiles:
-        return QueryTiles(self, config)
+        return sum(self.operand_bytes) + sum(tensor.nbytes_at(self.extents) for tensor in (*self.masks, self.output))
 
     def check_legality(self) -> str | None:
         if (self.dtype, self.accumulate) != ("float16", "float32"):
@@ -203,23 +242,6 @@ class Attention(Workload):
 
     def notes(self, config: Mapping[str, Any]) -> tuple[str, ...]:
         return *super().notes(config), "float16 probabilities"
-
-    def sample_values(
-        self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
-    ) -> np.ndarray:
-        return samples.sample_values(self, tensor, shape, generator, exact=exact)
-
-    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        return reference.reference(self, inputs)
-
-    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-        return reference.allowed_range(self, inputs, exact=exact)
-
-    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
-        return reference.allowed_range_at(self, inputs, points, exact=exact)
-
-    def sample_points(self, side: int, seed: int) -> np.ndarray:
-        return samples.sample_points(self, side, seed)
 
 
 def _joined(values: Sequence[object], separator: str) -> str:

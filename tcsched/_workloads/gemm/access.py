@@ -11,9 +11,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tcsched._workloads.dtypes import itemsize
+from tcsched._base.dtypes import itemsize
+from tcsched._base.sizes import Size, Symbolic, bind, known_factor, product
 from tcsched._workloads.records import TensorSpec
-from tcsched._workloads.sizes import Size, Symbolic, bind, known_factor, product
 
 VECTOR_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it
 

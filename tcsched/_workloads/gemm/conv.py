@@ -1,20 +1,14 @@
 """The convolution workloads, plain and transposed, of one to three dimensions."""
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
-
-from tcsched._errors import Refused
-from tcsched._workloads.gemm import conv_reference
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import GemmView, conv_view
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import Size, bind, ceil_div, product
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import check_extents
-from tcsched._workloads.sizes import Size, bind, ceil_div, derived, product
 
 SPATIAL_LETTERS = {1: "W", 2: "HW", 3: "DHW"}
 
@@ -112,9 +106,7 @@ class Conv(GemmWorkload):
     @cached_property
     def output_sizes(self) -> tuple[Size, ...]:
         return tuple(
-            derived(size, stride, self.output_offset(axis))
-            if self.transposed
-            else derived(size, 1, self.output_offset(axis), stride)
+            size * stride + self.output_offset(axis) if self.transposed else (size + self.output_offset(axis)) // stride
             for axis, (size, stride) in enumerate(zip(self.image_sizes, self.stride, strict=True))
         )
 
@@ -125,10 +117,6 @@ class Conv(GemmWorkload):
 
     def _image_shape(self, image: tuple[Size, ...], channels: int) -> tuple[Size, ...]:
         return (self.size("n"), *image, channels) if self.channels_last else (self.size("n"), channels, *image)
-
-    @property
-    def view(self) -> GemmView:
-        return conv_view(self)
 
     @property
     def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
@@ -165,9 +153,6 @@ class Conv(GemmWorkload):
         share_read = math.prod(min(1, windows * taps / size) for windows, taps, size in sides)
         return super().least_bytes - self.inputs[0].nbytes_at(self.extents) * (1 - share_read)
 
-    def tiles(self, config: Mapping[str, Any]) -> Tiles:
-        return Tiles(self.view, config, is_cropped=self.transposed)
-
     def check_legality(self) -> str | None:
         if reason := super().check_legality():
             return reason
@@ -186,17 +171,6 @@ class Conv(GemmWorkload):
     def window_of(self, w: Any) -> Any:
         """The weight, an array of any framework, without the end of its pitch."""
         return w[tuple(slice(self.kernel[-1] if letter == "W" else None) for letter in self.kernel_layout)]
-
-    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return conv_reference.accumulators(self, x, w)
-
-    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
-        return channels // (self.co // self.groups)
-
-    def gather_operands(
-        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        return conv_reference.gather_operands(self, x, w, rows, channels)
 
     def _shape_keys(self) -> dict[str, object]:
         keys: dict[str, object] = {"n": self.n, **self._image_keys}

@@ -1,22 +1,49 @@
 """A convolution's accumulators in NumPy, whole and at chosen outputs."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.reference import GemmReference
 
 
-def accumulators(conv: Conv, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    x = np.moveaxis(x, conv.channel_axis, -1)
-    w = w.transpose([conv.kernel_layout.index(letter) for letter in conv.spatial + "IO"])
-    out = _scatter(conv, x, w) if conv.transposed else _gather(conv, x, w)
-    return np.moveaxis(out, -1, conv.channel_axis)
+class ConvReference(GemmReference[Conv]):
+    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        conv = self.workload
+        x = np.moveaxis(x, conv.channel_axis, -1)
+        w = w.transpose([conv.kernel_layout.index(letter) for letter in conv.spatial + "IO"])
+        out = _scatter(conv, x, w) if conv.transposed else _gather(conv, x, w)
+        return np.moveaxis(out, -1, conv.channel_axis)
+
+    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
+        return channels // (self.workload.co // self.workload.groups)
+
+    def gather_operands(
+        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        conv = self.workload
+        ci, co = conv.ci // conv.groups, conv.co // conv.groups
+        group = channels[0] // co
+        group_inputs = slice(group * ci, (group + 1) * ci)
+        x = np.moveaxis(x, conv.channel_axis, -1)[..., group_inputs]
+        w = w.transpose([conv.kernel_layout.index(letter) for letter in conv.spatial + "OI"])
+        image, *spatial = np.unravel_index(rows, (conv.n, *conv.output_image))
+        stride, pad, dilation, size = (
+            np.array(values[: conv.rank])[:, None] for values in (conv.stride, conv.pad, conv.dilation, conv.image)
+        )
+        for tap in np.ndindex(*conv.kernel):
+            shift = np.array(tap)[:, None] * dilation - pad
+            if conv.transposed:
+                source, between = np.divmod(np.array(spatial) - shift, stride)
+                weights = w[tap][channels % co, group_inputs]
+            else:
+                source = np.array(spatial) * stride + shift
+                between, weights = np.zeros_like(source), w[tap][channels]
+            inside = ((source >= 0) & (source < size) & (between == 0)).all(axis=0)
+            pixels = (image, *np.where(inside, source, 0))
+            yield x[pixels] * inside[:, None], weights
 
 
 def _windows(conv: Conv, counts: Sequence[int]) -> Iterator[tuple[tuple[int, ...], tuple[slice, ...]]]:
@@ -46,28 +73,3 @@ def _scatter(conv: Conv, x: np.ndarray, w: np.ndarray) -> np.ndarray:
 def _grouped_matmul(pixels: np.ndarray, weights: list[np.ndarray]) -> np.ndarray:
     groups = zip(np.split(pixels, len(weights), axis=-1), weights, strict=True)
     return np.concatenate([np.tensordot(part, weight, axes=1) for part, weight in groups], axis=-1)
-
-
-def gather_operands(
-    conv: Conv, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    ci, co = conv.ci // conv.groups, conv.co // conv.groups
-    group = channels[0] // co
-    group_inputs = slice(group * ci, (group + 1) * ci)
-    x = np.moveaxis(x, conv.channel_axis, -1)[..., group_inputs]
-    w = w.transpose([conv.kernel_layout.index(letter) for letter in conv.spatial + "OI"])
-    image, *spatial = np.unravel_index(rows, (conv.n, *conv.output_image))
-    stride, pad, dilation, size = (
-        np.array(values[: conv.rank])[:, None] for values in (conv.stride, conv.pad, conv.dilation, conv.image)
-    )
-    for tap in np.ndindex(*conv.kernel):
-        shift = np.array(tap)[:, None] * dilation - pad
-        if conv.transposed:
-            source, between = np.divmod(np.array(spatial) - shift, stride)
-            weights = w[tap][channels % co, group_inputs]
-        else:
-            source = np.array(spatial) * stride + shift
-            between, weights = np.zeros_like(source), w[tap][channels]
-        inside = ((source >= 0) & (source < size) & (between == 0)).all(axis=0)
-        pixels = (image, *np.where(inside, source, 0))
-        yield x[pixels] * inside[:, None], weights

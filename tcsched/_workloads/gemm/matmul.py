@@ -1,17 +1,11 @@
 """The dense and batch_matmul workloads."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-import numpy as np
-
-from tcsched._errors import Refused
-from tcsched._workloads.gemm.views import GemmView, matmul_view
+from tcsched._base.errors import Refused
+from tcsched._base.sizes import Size
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import check_extents
-from tcsched._workloads.sizes import Size
-
-_REDUCTION_AT_ONCE = 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,10 +24,6 @@ class Matmul(GemmWorkload):
     @property
     def op(self) -> str:
         return "dense" if self.b is None else "batch_matmul"
-
-    @property
-    def view(self) -> GemmView:
-        return matmul_view(self)
 
     @property
     def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
@@ -56,22 +46,6 @@ class Matmul(GemmWorkload):
     @property
     def macs(self) -> int:
         return (self.b or 1) * self.m * self.n * self.k
-
-    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        return (x.swapaxes(-1, -2) if self.transpose_a else x) @ (w.swapaxes(-1, -2) if self.transpose_b else w)
-
-    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
-        return rows // self.m
-
-    def gather_operands(
-        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        if self.b is not None:
-            x, w = x[rows[0] // self.m], w[rows[0] // self.m]
-        x, w = x.T if self.transpose_a else x, w if self.transpose_b else w.T
-        for start in range(0, self.k, _REDUCTION_AT_ONCE):
-            part = slice(start, start + _REDUCTION_AT_ONCE)
-            yield x[rows % self.m, part], w[channels, part]
 
     def _shape_keys(self) -> dict[str, object]:
         keys: dict[str, object] = {key: getattr(self, key) for key in ("mnk" if self.b is None else "bmnk")}

@@ -1,73 +1,149 @@
 """What a GEMM workload computes, in NumPy and float64, and how far from it a right kernel may land."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
-from tcsched._workloads.dtypes import is_integer
+from tcsched._base.dtypes import is_integer
 from tcsched._workloads.epilogue import Domain
-from tcsched._workloads.records import Range
+from tcsched._workloads.gemm.pixel_boxes import tiled_view
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import view_of
+from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._workloads.records import TensorSpec
+from tcsched._workloads.reference import Range, Reference, Shape, rounded
 from tcsched._workloads.step_math import Bounded, wrapped_to_int32
-
-if TYPE_CHECKING:
-    from tcsched._workloads.gemm.workload import GemmWorkload
 
 # An accumulator's error after K terms, per unit of √K × Σ|x·w|. Tensor cores truncate as they add, so float32 gets
 # eight ulps; a float16 accumulator is rounded only once in eight or more terms.
 _ACCUMULATOR_ERROR = {"float32": 2.0**-20, "float16": 2.0**-12, "int32": 0.0}
 _FLOAT16_TINY = 2.0**-24
+_INT8_SPREAD = 74  # the standard deviation of uniform int8 values
+_ROWS_AT_ONCE = 256
+
+_Gemm = TypeVar("_Gemm", bound=GemmWorkload)
 
 
-def reference(workload: GemmWorkload, inputs: Sequence[np.ndarray]) -> np.ndarray:
-    start = Bounded(_accumulators(workload, inputs[0], inputs[1]), np.zeros(()), exact=True)
-    return _rounded(_apply_epilogue(workload, start, broadcast_epilogue(workload, inputs)).value, workload.out)
+class GemmReference(Reference[_Gemm]):
+    @abstractmethod
+    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        """The GEMM alone, from float64 operands. Like the two below, it shares no indexing with the view."""
+
+    @abstractmethod
+    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
+        """Outputs of one group come from one pair of matrices. A row is a flat index over all axes but the channel."""
+
+    @abstractmethod
+    def gather_operands(
+        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For outputs of one group: [row, k] and [channel, k] matrices, whose pairs cover the reduction once."""
+
+    def sample_values(
+        self, tensor: TensorSpec, shape: Shape, generator: np.random.Generator, *, exact: bool
+    ) -> np.ndarray:
+        workload = self.workload
+        if tensor.dtype == "int8" or (tensor.dtype == "int32" and tensor.name.endswith("_factor")):
+            return generator.integers(-128, 128, shape, dtype=np.int8).astype(tensor.dtype)
+        if tensor.dtype == "int32":
+            return generator.integers(-20_000, 20_000, shape, dtype=np.int32)
+        multipliers = [spec.name for spec, operand in workload.epilogue_tensors() if operand.is_multiplier]
+        if tensor.name in multipliers:
+            # The first brings int32 to about ±40, so that neither saturation nor an activation's flat end hides a bug.
+            spread = _INT8_SPREAD**2 * math.sqrt(workload.reduction_length)
+            typical = 40 / spread if is_integer(workload.dtype) and tensor.name == multipliers[0] else 1
+            return (typical * generator.uniform(0.5, 1.5, shape)).astype(tensor.dtype)
+        if exact:
+            reach = 1 if workload.accumulate == "float16" else 3  # float16 holds whole numbers only up to 2048
+            return generator.integers(-reach, reach + 1, shape, dtype=np.int8).astype(tensor.dtype)
+        return generator.standard_normal(shape, dtype=np.float32).astype(tensor.dtype)
+
+    def output(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
+        start = Bounded(self._whole_accumulators(inputs[0], inputs[1]), np.zeros(()), exact=True)
+        return rounded(self._apply_epilogue(start, self._epilogue_tensors(inputs)).value, self.workload.out)
+
+    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
+        x, w = inputs[:2]
+        adds_exactly = exact or is_integer(self.workload.dtype)
+        magnitude = np.zeros(()) if adds_exactly else self._whole_accumulators(abs(x), abs(w))
+        extras = self._epilogue_tensors(inputs)
+        return self._range(self._whole_accumulators(x, w), magnitude, extras, exact=exact)
+
+    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
+        """It is cheapest when the points share rows and channels, as the outputs of a tile do."""
+        workload = self.workload
+        shape = workload.output.shape_at({})
+        where = np.unravel_index(points, shape)
+        channels = where[workload.channel_axis]
+        rows = np.ravel_multi_index(self._without_channel(where), self._without_channel(shape))
+        total, magnitude = np.zeros(len(points)), np.zeros(len(points))
+        for members in _clusters(self.group_of(rows, channels), rows):
+            some_rows, row_of = np.unique(rows[members], return_inverse=True)
+            some_channels, column_of = np.unique(channels[members], return_inverse=True)
+            for x, w in self.gather_operands(inputs[0], inputs[1], some_rows, some_channels):
+                x, w = x.astype(np.float64), w.astype(np.float64)
+                total[members] += (x @ w.T)[row_of, column_of]
+                if not (exact or is_integer(workload.dtype)):
+                    magnitude[members] += (abs(x) @ abs(w).T)[row_of, column_of]
+        extras = [np.broadcast_to(extra, shape)[where] for extra in self._epilogue_tensors(inputs)]
+        return self._range(total, magnitude, extras, exact=exact)
+
+    def sample_points(self, side: int, seed: int) -> np.ndarray:
+        """At most `side` rows by `side` channels of the output: both ends of each, and a seeded rest. Sorted."""
+        generator = np.random.default_rng(seed)
+        shape, channel_axis = self.workload.output.shape_at({}), self.workload.channel_axis
+        others = self._without_channel(shape)
+
+        def spread(extent: int) -> np.ndarray:
+            if extent <= side:
+                return np.arange(extent)
+            ends = np.arange(side // 8)
+            return np.unique([*ends, *(extent - 1 - ends), *generator.integers(extent, size=side - 2 * len(ends))])
+
+        where = [index[:, None] for index in np.unravel_index(spread(math.prod(others)), others)]
+        where.insert(channel_axis, spread(shape[channel_axis])[None, :])
+        return np.sort(np.ravel_multi_index(where, shape), axis=None)
+
+    def tiles(self, config: Mapping[str, Any]) -> Tiles:
+        return Tiles(tiled_view(view_of(self.workload), config), config)
+
+    def _range(self, total: np.ndarray, magnitude: np.ndarray, extras: Sequence[np.ndarray], *, exact: bool) -> Range:
+        """`allowed_range` for any set of outputs, given their Σx·w, their Σ|x·w| and the epilogue's values there."""
+        workload = self.workload
+        growth = math.sqrt(workload.reduction_length) + 4
+        error = growth * _ACCUMULATOR_ERROR[workload.accumulate] * magnitude
+        if workload.accumulate == "float16" and not exact:
+            error = error + growth * _FLOAT16_TINY
+        value, error, _ = self._apply_epilogue(Bounded(total, error, exact or is_integer(workload.dtype)), extras)
+        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+
+    def _epilogue_tensors(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """The epilogue's tensors, shaped to broadcast against the output."""
+        trailing = (1,) * (len(self.workload.output_shape) - 1 - self.workload.channel_axis)
+        return [extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in inputs[2:]]
+
+    def _whole_accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        """float64 holds every int32 accumulator exactly."""
+        return self.accumulators(x.astype(np.float64), w.astype(np.float64))
+
+    def _apply_epilogue(self, running: Bounded, extras: Sequence[np.ndarray]) -> Bounded:
+        tensors = iter(extras)
+        for step, domain in zip(self.workload.epilogue, self.workload.domains[1:], strict=True):
+            running = step.apply(running, step.read(tensors))
+            if domain == Domain.INT32:
+                running = running._replace(value=wrapped_to_int32(running.value))
+        return running
+
+    def _without_channel(self, per_axis: Sequence) -> tuple:
+        return tuple(value for axis, value in enumerate(per_axis) if axis != self.workload.channel_axis)
 
 
-def allowed_range(workload: GemmWorkload, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-    x, w = inputs[:2]
-    magnitude = np.zeros(()) if exact or is_integer(workload.dtype) else _accumulators(workload, abs(x), abs(w))
-    extras = broadcast_epilogue(workload, inputs)
-    return range_from_accumulators(workload, _accumulators(workload, x, w), magnitude, extras, exact=exact)
-
-
-def range_from_accumulators(
-    workload: GemmWorkload, total: np.ndarray, magnitude: np.ndarray, extras: Sequence[np.ndarray], *, exact: bool
-) -> Range:
-    """`allowed_range` for any set of outputs, given their Σx·w, their Σ|x·w| and the epilogue's values there."""
-    growth = math.sqrt(workload.reduction_length) + 4
-    error = growth * _ACCUMULATOR_ERROR[workload.accumulate] * magnitude
-    if workload.accumulate == "float16" and not exact:
-        error = error + growth * _FLOAT16_TINY
-    value, error, _ = _apply_epilogue(workload, Bounded(total, error, exact or is_integer(workload.dtype)), extras)
-    return _rounded(value - error, workload.out), _rounded(value + error, workload.out)
-
-
-def broadcast_epilogue(workload: GemmWorkload, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """The epilogue's tensors, shaped to broadcast against the output."""
-    trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
-    return [extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in inputs[2:]]
-
-
-def _accumulators(workload: GemmWorkload, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-    """float64 holds every int32 accumulator exactly."""
-    return workload.accumulators(x.astype(np.float64), w.astype(np.float64))
-
-
-def _apply_epilogue(workload: GemmWorkload, running: Bounded, extras: Sequence[np.ndarray]) -> Bounded:
-    tensors = iter(extras)
-    for step, domain in zip(workload.epilogue, workload.domains[1:], strict=True):
-        running = step.apply(running, step.read(tensors))
-        if domain == Domain.INT32:
-            running = running._replace(value=wrapped_to_int32(running.value))
-    return running
-
-
-def _rounded(value: np.ndarray, dtype: str) -> np.ndarray:
-    if is_integer(dtype):
-        return np.clip(value, np.iinfo(dtype).min, np.iinfo(dtype).max).astype(dtype)
-    with np.errstate(over="ignore"):
-        return value.astype(dtype)
+def _clusters(groups: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
+    """The points' numbers, in clusters that share a group and have few rows."""
+    rank = np.unique(rows, return_inverse=True)[1]
+    labels = groups * (len(rows) + 1) + rank // _ROWS_AT_ONCE
+    order = np.argsort(labels, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []

@@ -7,9 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tcsched._base.sizes import bind, ceil_div
 from tcsched._workloads.gemm.access import Axis, Index, Role
-from tcsched._workloads.gemm.views import GemmView
-from tcsched._workloads.sizes import bind, ceil_div
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.pixel_boxes import boxed_view, tiled_view
+from tcsched._workloads.gemm.views import GemmView, view_of
+from tcsched._workloads.records import Workload
 from tcsched._workloads.tiles import OutputTiles
 
 _OUTPUT_ROLES = (Role.BATCH, Role.ROW, Role.COLUMN)
@@ -24,13 +27,16 @@ class Tiles(OutputTiles):
 
     view: GemmView
     config: Mapping[str, Any]
-    is_cropped: bool = False  # the GEMM has cells outside the output, as a transposed convolution's has
 
     @property
     def size(self) -> tuple[int, int, int]:
         """A config that does not tile the columns or K takes them whole."""
         columns = self.config.get("block_n", self.view.shape[Role.COLUMN])
-        return self.config.get("block_groups", 1), self.config["block_m"], columns
+        return self.config.get("block_groups", 1), self.config["block_m"] * self.blocks_each, columns
+
+    @property
+    def blocks_each(self) -> int:
+        return self.config.get("cluster_m", 1)
 
     @property
     def grid(self) -> tuple[int, ...]:
@@ -42,12 +48,17 @@ class Tiles(OutputTiles):
 
     @property
     def may_be_empty(self) -> bool:
-        return self.is_cropped
+        """A transposed convolution's GEMM has cells outside the output."""
+        return isinstance(self.view.workload, Conv) and self.view.workload.transposed
 
     @property
     def macs_each(self) -> int:
         step = self.config.get("block_k", 1) * self.splits
         return math.prod(self.size) * ceil_div(self.view.shape[Role.REDUCTION], step) * step
+
+    def as_built_for(self, workload: Workload) -> "Tiles":
+        box = tiled_view(view_of(workload), self.config).pixel_box
+        return Tiles(boxed_view(view_of(self.view.workload), box), self.config) if box else self
 
     def outputs_of(self, tiles: np.ndarray) -> np.ndarray:
         return self.outputs_at(self.cells_of(tiles))
@@ -77,7 +88,7 @@ class Tiles(OutputTiles):
         return tuple(cells[:, (cells < np.array(self.view.shape[:3])[:, None]).all(axis=0)])
 
     def outputs_at(self, cells: tuple[np.ndarray, ...]) -> np.ndarray:
-        """The cells' flat indices in the output, sorted. A transposed convolution has cells that lie outside it."""
+        """The cells' flat indices in the output, sorted. A transposed convolution or a ragged box has others."""
         coordinates: dict[Axis, np.ndarray] = {}
         for role, index in zip(_OUTPUT_ROLES, cells, strict=True):
             if axes := self.view.axes[role]:

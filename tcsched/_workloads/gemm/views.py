@@ -3,23 +3,18 @@
 out[batch, row, column] is the sum over k of a[batch, row, k] × b[batch, column, k].
 """
 
-from __future__ import annotations
-
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from tcsched._workloads.dtypes import is_integer, itemsize
+from tcsched._base.dtypes import is_integer, itemsize
+from tcsched._base.sizes import Size, bind, ceil_div, known_factor, product, round_up, symbol
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
+from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.sizes import Size, bind, ceil_div, derived, known_factor, product, round_up
-
-if TYPE_CHECKING:
-    from tcsched._workloads.gemm.conv import Conv
-    from tcsched._workloads.gemm.matmul import Matmul
-    from tcsched._workloads.gemm.workload import GemmWorkload
 
 MIN_ASYNC_BYTES = 4  # the narrowest cp.async
 
@@ -33,6 +28,9 @@ class GemmView:
     a: Access
     b: Access
     out_indices: tuple[Index, ...]
+    # Run-time extents that the view takes to be multiples of some number, each as such a product: `8 * (k // 8)`.
+    assumed_sizes: Mapping[str, Size] = field(default_factory=dict)
+    pixel_box: tuple[int, ...] = ()  # its sides, if a convolution's rows run box by box
 
     def extent(self, role: Role) -> Size:
         return product(axis.extent for axis in self.axes[role])
@@ -44,7 +42,7 @@ class GemmView:
 
     @functools.cached_property
     def out(self) -> Access:
-        return make_access(self.workload.output, self.out_indices, self.axes)
+        return _access(self.workload.output, self.out_indices, self.axes, self.assumed_sizes)
 
     @functools.cached_property
     def epilogue_inputs(self) -> tuple[Access, ...]:
@@ -57,7 +55,12 @@ class GemmView:
 
     def beside_output(self, tensor: TensorSpec, dims: Sequence[int | None]) -> Access:
         """An epilogue's tensor. `dims` gives the output dimension that each of its own follows; None stays at 0."""
-        return make_access(tensor, [Index({}) if dim is None else self.out_indices[dim] for dim in dims], self.axes)
+        indices = [Index({}) if dim is None else self.out_indices[dim] for dim in dims]
+        return _access(tensor, indices, self.axes, self.assumed_sizes)
+
+
+def _access(tensor: TensorSpec, indices: Sequence[Index], axes: _Axes, assumed_sizes: Mapping[str, Size]) -> Access:
+    return make_access(tensor, indices, axes, shape=[assumed_sizes.get(str(size), size) for size in tensor.shape])
 
 
 def followed_dims(workload: GemmWorkload, tensor: TensorSpec) -> Sequence[int | None]:
@@ -67,31 +70,44 @@ def followed_dims(workload: GemmWorkload, tensor: TensorSpec) -> Sequence[int | 
     return [None if tensor.shape == (1,) else workload.channel_axis]
 
 
+@functools.lru_cache(maxsize=2048)
 def view_of(workload: Workload) -> GemmView:
     """For code that is handed GEMM workloads only, as a GEMM template is."""
-    return cast("GemmWorkload", workload).view
+    if isinstance(workload, Matmul):
+        return _matmul_view(workload)
+    assert isinstance(workload, Conv)
+    return _conv_view(workload)
 
 
-@functools.lru_cache(maxsize=1024)
-def conv_view(conv: Conv) -> GemmView:
+def _conv_view(conv: Conv) -> GemmView:
     view = _transposed_conv_view(conv) if conv.transposed else _forward_conv_view(conv)
     # Templates store vectors along columns, so the output's contiguous axis must be one.
     return view if conv.channels_last else _swapped(view)
 
 
-@functools.lru_cache(maxsize=1024)
-def matmul_view(matmul: Matmul) -> GemmView:
+def _matmul_view(matmul: Matmul) -> GemmView:
+    assumed = _aligned_pitches(matmul)
     batch = () if matmul.b is None else (Axis(matmul.size("b")),)
-    m, n, k = (Axis(matmul.size(key)) for key in "mnk")
+    m, n, k = (Axis(assumed.get(key, matmul.size(key))) for key in "mnk")
     axes = (batch, (m,), (n,), (k,))
     x, w = matmul.inputs[:2]
 
     def indices(*order: Axis) -> tuple[Index, ...]:
         return tuple(Index({axis: 1}) for axis in (*batch, *order))
 
-    a = make_access(x, indices(k, m) if matmul.transpose_a else indices(m, k), axes)
-    b = make_access(w, indices(n, k) if matmul.transpose_b else indices(k, n), axes)
-    return GemmView(matmul, axes, a, b, indices(m, n))
+    a = _access(x, indices(k, m) if matmul.transpose_a else indices(m, k), axes, assumed)
+    b = _access(w, indices(n, k) if matmul.transpose_b else indices(k, n), axes, assumed)
+    return GemmView(matmul, axes, a, b, indices(m, n), assumed)
+
+
+def _aligned_pitches(matmul: Matmul) -> dict[str, Size]:
+    """A run-time extent that is a tensor's pitch is taken to be as aligned as its typical value, up to a vector."""
+    tensors, assumed = (*matmul.inputs, matmul.output), {}
+    for key, typical in matmul.extents.items():
+        vectors = [VECTOR_BYTES // itemsize(each.dtype) for each in tensors if each.shape[-1] == symbol(key)]
+        if (multiple := math.gcd(typical, max(vectors, default=1))) > 1:
+            assumed[key] = symbol(key) // multiple * multiple
+    return assumed
 
 
 class _ConvAxes:
@@ -183,7 +199,7 @@ def _transposed_conv_view(conv: Conv) -> GemmView:
         stride, dilation, pad = conv.stride[dim], conv.dilation[dim], conv.pad[dim]
         first = ceil_div(pad - (stride - 1) * dilation, stride)
         past_input = (conv.output_offset(dim) - 1 + pad) // stride  # the last pixel, less the input's size
-        pixel = Axis(derived(size, offset=past_input - first + 1))
+        pixel = Axis(size + (past_input - first + 1))
         phase, tap = Axis(stride), Axis(ceil_div(conv.kernel[dim], stride))
         phases.append(phase)
         pixels.append(pixel)

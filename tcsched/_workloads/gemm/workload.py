@@ -1,26 +1,20 @@
 """What the workloads that are one implicit GEMM share."""
 
 import itertools
-import math
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
-import numpy as np
+from tcsched._base.dtypes import is_integer
+from tcsched._base.sizes import Size
+from tcsched._workloads.epilogue import STEP_KINDS, Domain, Operand, Step, check_limits
+from tcsched._workloads.records import TensorSpec, Workload
 
-from tcsched._workloads.dtypes import is_integer
-from tcsched._workloads.epilogue import Domain, Operand, Step, check_limits
-from tcsched._workloads.gemm import legality, reference
-from tcsched._workloads.gemm.points import allowed_range_at, spread_points
-from tcsched._workloads.gemm.tiles import Tiles
-from tcsched._workloads.gemm.views import GemmView
-from tcsched._workloads.records import Range, TensorSpec, Workload
-from tcsched._workloads.sizes import Size
-
-_INT8_SPREAD = 74  # the standard deviation of uniform int8 values
+# The longest int8 reduction that fits an int32 accumulator whatever the values: each term can be (−128)².
+MAX_INT8_REDUCTION = (2**31 - 1) // 128**2
+_INTEGER_LIMITS = {Domain.INT32: 2**31, Domain.INT8: 128}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +23,6 @@ class GemmWorkload(Workload):
 
     weight_dtype: str = ""
     epilogue: tuple[Step, ...] = ()
-
-    @property
-    @abstractmethod
-    def view(self) -> GemmView: ...
 
     @property
     @abstractmethod
@@ -47,20 +37,6 @@ class GemmWorkload(Workload):
     @abstractmethod
     def reduction_length(self) -> int:
         """The most multiply-accumulates that go into one output."""
-
-    @abstractmethod
-    def accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        """The GEMM alone, from float64 operands. Like the two below, it shares no indexing with the view."""
-
-    @abstractmethod
-    def group_of(self, rows: np.ndarray, channels: np.ndarray) -> np.ndarray:
-        """Outputs of one group come from one pair of matrices. A row is a flat index over all axes but the channel."""
-
-    @abstractmethod
-    def gather_operands(
-        self, x: np.ndarray, w: np.ndarray, rows: np.ndarray, channels: np.ndarray
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """For outputs of one group: [row, k] and [channel, k] matrices, whose pairs cover the reduction once."""
 
     def __post_init__(self) -> None:
         check_limits(self.epilogue)
@@ -98,42 +74,49 @@ class GemmWorkload(Workload):
                 if operand.has_factor:
                     yield TensorSpec(f"{name}_factor", (1,), operand.dtype(domain, self.out)), operand
 
-    def tiles(self, config: Mapping[str, Any]) -> Tiles:
-        return Tiles(self.view, config)
-
     @property
     def operand_dtypes(self) -> tuple[str, str]:
         return self.dtype, self.weight_dtype
 
     def check_legality(self) -> str | None:
-        return legality.check_epilogue(self) or legality.check_output(self) or legality.check_overflow(self)
+        return self._check_epilogue() or self._check_output() or self._check_overflow()
 
-    def sample_values(
-        self, tensor: TensorSpec, shape: int | tuple[int, ...], generator: np.random.Generator, *, exact: bool
-    ) -> np.ndarray:
-        if tensor.dtype == "int8" or (tensor.dtype == "int32" and tensor.name.endswith("_factor")):
-            return generator.integers(-128, 128, shape, dtype=np.int8).astype(tensor.dtype)
-        if tensor.dtype == "int32":
-            return generator.integers(-20_000, 20_000, shape, dtype=np.int32)
-        multipliers = [spec.name for spec, operand in self.epilogue_tensors() if operand.is_multiplier]
-        if tensor.name in multipliers:
-            # The first brings int32 to about ±40, so that neither saturation nor an activation's flat end hides a bug.
-            spread = _INT8_SPREAD**2 * math.sqrt(self.reduction_length)
-            typical = 40 / spread if is_integer(self.dtype) and tensor.name == multipliers[0] else 1
-            return (typical * generator.uniform(0.5, 1.5, shape)).astype(tensor.dtype)
-        if exact:
-            reach = 1 if self.accumulate == "float16" else 3  # float16 holds whole numbers only up to 2048
-            return generator.integers(-reach, reach + 1, shape, dtype=np.int8).astype(tensor.dtype)
-        return generator.standard_normal(shape, dtype=np.float32).astype(tensor.dtype)
+    def _check_epilogue(self) -> str | None:
+        for step, domain in zip(self.epilogue, self.domains, strict=False):
+            kind = step.kind
+            if kind.gives == Domain.INT8 and not is_integer(self.dtype):
+                return f"{step.name} needs int8 operands; float16 ones give float16 or float32."
+            if domain not in kind.accepts:
+                if domain == Domain.INT32:
+                    return f"{step} needs real numbers, and the accumulator is int32. Put a scale step before it."
+                allowed = " and ".join(name for name, other in STEP_KINDS.items() if domain in other.accepts)
+                return f"only {allowed} may follow requantize, not {step}. Put it before."
+            limit = _INTEGER_LIMITS.get(domain) if kind.constants_are_bounds else None
+            if limit and not all(bound.is_integer() and -limit <= bound < limit for bound in step.args):
+                return f"{step} clamps integers here, so its bounds must be whole numbers from {-limit} to {limit - 1}."
+        return None
 
-    def reference(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        return reference.reference(self, inputs)
+    def _check_output(self) -> str | None:
+        domain, out = self.domains[-1], self.out
+        if domain == Domain.INT8 and out != "int8":
+            return f"requantize gives int8, not out={out}."
+        if domain == Domain.INT32 and out != "int32":
+            return (
+                f"int8 × int8 accumulates in int32, and out={out} would narrow it. "
+                "Add epilogue=requantize for int8, or epilogue=scale for float16 or float32."
+            )
+        if domain == Domain.FLOAT32 and out not in ("float16", "float32"):
+            return f"{self.dtype} × {self.weight_dtype} gives float16 or float32 here, not out={out}."
+        return None
 
-    def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-        return reference.allowed_range(self, inputs, exact=exact)
-
-    def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
-        return allowed_range_at(self, inputs, points, exact=exact)
-
-    def sample_points(self, side: int, seed: int) -> np.ndarray:
-        return spread_points(self, side, seed)
+    def _check_overflow(self) -> str | None:
+        if not is_integer(self.dtype):
+            return None
+        if "k" in self.dynamic:
+            return "an int8 reduction could overflow int32 if its length is read at run time. Give k a fixed value."
+        if self.reduction_length > MAX_INT8_REDUCTION:
+            return (
+                f"an int8 reduction of length {self.reduction_length:,} could overflow int32; "
+                f"the limit is {MAX_INT8_REDUCTION:,}. Divide it among several GEMMs."
+            )
+        return None

@@ -16,7 +16,7 @@ Mask start_copy(Warp& warp, const Op& op, Mask active) {
     if (wanted[lane] > size) fail("bad operand", lane, "src-size %u is more than cp-size %u", wanted[lane], size);
     if (wanted[lane] == 0) continue;
     check_alignment(source.address[lane], size, lane);
-    const u8* bytes = warp.block->global.read(source.address[lane], wanted[lane], warp.thread(lane), op.line);
+    const u8* bytes = warp.block->global.read(source.address[lane], wanted[lane], warp, op, lane);
     std::memcpy(pieces[lane].bytes, bytes, wanted[lane]);
     if (tcemu_counts* counts = warp.block->counts_for(op))
       count_global_range(*counts, source.address[lane], wanted[lane]);
@@ -29,7 +29,7 @@ Mask start_copy(Warp& warp, const Op& op, Mask active) {
   AsyncCopy& copy = warp.async_copies.emplace_back();
   copy.lanes = active;
   copy.size = size;
-  std::copy_n(target.address, kLanes, copy.offset);
+  for (u32 lane = 0; lane < kLanes; ++lane) copy.offset[lane] = u32(target.address[lane]) % (1 << kRankShift);
   std::copy_n(warp.async_groups, kLanes, copy.group);
   return 0;
 }
@@ -45,7 +45,7 @@ Mask wait_group(Warp& warp, const Op& op, Mask active) {
     Mask due = 0;
     for (u32 lane = 0; lane < kLanes; ++lane)
       due |= Mask{warp.async_groups[lane] - copy.group[lane] > op.options[0]} << lane;
-    land(*warp.block, copy, due & active & copy.lanes, warp.index, warp.epoch);
+    land(*warp.block, copy, due & active & copy.lanes, warp.agent, warp.epoch);
     copy.lanes &= ~(due & active);
   }
   forget_landed_copies(warp);

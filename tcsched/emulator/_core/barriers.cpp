@@ -16,7 +16,7 @@ void open_if_full(Block& block, NamedBarrier& barrier) {
     warp.barrier_yes = barrier.yes;
     warp.barrier_no = barrier.no;
   }
-  barrier = NamedBarrier{};
+  barrier.clear(block.agents.count);
 }
 
 // The inputs are the barrier's number, its thread count (0 for the whole block) and a vote.
@@ -81,8 +81,15 @@ Mask synchronize_warp(Warp& warp, const Op& op, Mask active) {
   return active & ~passing;
 }
 
-Mask memory_fence(Warp&, const Op&, Mask) {
-  std::atomic_thread_fence(std::memory_order_seq_cst);
+// A fence turns the relaxed accesses and barriers around it into releases and acquires.
+Mask memory_fence(Warp& warp, const Op& op, Mask) {
+  const Semantics fence = op.semantics;
+  if (fence.scope >= Scope::Cluster || warp.block->cluster.size == 1) {
+    if (fence.acquires && warp.after_fence) warp.join_into(warp.clock, *warp.after_fence);
+    if (fence.releases && !warp.before_fence) warp.before_fence = std::make_unique<Clock>();
+    if (fence.releases) warp.release_into(*warp.before_fence);
+  }
+  if (fence.scope == Scope::Gpu && warp.block->global.follows_ordering()) fence_grid(warp, fence);
   return 0;
 }
 
@@ -90,7 +97,7 @@ Mask async_proxy_fence(Warp& warp, const Op&, Mask) {
   Clock& clock = warp.clock;
   for (u32 agent = 0; agent < warp.block->agents.count; ++agent)
     clock.fenced[agent] = std::max(clock.fenced[agent], clock.seen[agent]);
-  clock.fenced[warp.index] = warp.epoch++;
+  clock.fenced[warp.agent] = warp.epoch++;
   return 0;
 }
 
@@ -102,6 +109,7 @@ void retire_warp(Warp& warp) {
   --block.live_warps;
   ++block.events;
   for (auto& [number, barrier] : block.barriers) open_if_full(block, barrier);
+  open_cluster_barrier_if_full(block.cluster);
 }
 
 void add_barrier_operations(Operations& table) {

@@ -1,28 +1,25 @@
-// Sets a block up, runs it, and makes the checks that come after its end.
+// Sets a block up, and makes the checks that come after its end.
 #include "tensor_memory.h"
 
 namespace tcemu {
 namespace {
 
-// What unwritten shared memory holds: NaN at first, then a huge number and zero if the block has to be replayed.
-constexpr u8 kFirstFill = 0xFF;
-constexpr u8 kReplayFills[] = {0x7B, 0x00};
-
-u32 count_warps(u32 threads) { return (threads + kLanes - 1) / kLanes; }
-
-Agents number_agents(const Program& program, u32 warps) {
-  const u32 first_bulk_store = warps + (program.has_wgmma ? (warps + 3) / 4 : program.has_tcgen05 ? kMaxMmaThreads : 0);
-  const u32 first_mbarrier = first_bulk_store + (program.has_bulk_stores ? warps : 0);
-  return {warps, first_bulk_store, first_mbarrier, first_mbarrier, program.has_wgmma ? "wgmma" : "tcgen05.mma"};
-}
-
 u32 special_value(const Block& block, const std::string& name, u32 thread) {
+  const Cluster& cluster = block.cluster;
   const u32* size = block.launch.block;
   const u32 lane = thread % kLanes, axis = name.back() - 'x';
   const auto starts = [&](const char* prefix) { return name.rfind(prefix, 0) == 0; };
   if (starts("%tid.")) return coordinates(thread, size)[axis];
   if (starts("%ntid.")) return size[axis];
   if (starts("%nctaid.")) return block.launch.grid[axis];
+  if (starts("%nclusterid.")) return cluster.grid[axis];
+  if (starts("%cluster_nctaid.")) return cluster.shape[axis];
+  if (starts("%cluster_ctaid.")) return coordinates(block.rank, cluster.shape.data())[axis];
+  if (name == "%cluster_nctarank") return cluster.size;
+  if (name == "%cluster_ctarank") return block.rank;
+  if (name == "%is_explicit_cluster") return block.launch.cluster[0] || block.program.required_cluster[0] ? ~0u : 0;
+  if (name == "shared memory") return block.rank << kRankShift;
+  if (name == "dynamic shared memory") return (block.rank << kRankShift) + block.program.dynamic_shared_start;
   if (name == "%laneid") return lane;
   if (name == "%warpid") return thread / kLanes;
   if (name == "%lanemask_eq") return 1u << lane;
@@ -31,7 +28,7 @@ u32 special_value(const Block& block, const std::string& name, u32 thread) {
   if (name == "%lanemask_gt") return ~((2u << lane) - 1);
   if (name == "%lanemask_ge") return ~((1u << lane) - 1);
   if (name == "%dynamic_smem_size") return u32(block.launch.shared_bytes);
-  return 0;  // %ctaid, which each block sets
+  return 0;  // %ctaid and %clusterid, which each block sets
 }
 
 void broadcast(Warp& warp, u32 row, bool wide, u64 value) {
@@ -62,12 +59,22 @@ u32 registers_at_launch(const Block& block) {
 void start_warp(Warp& warp) {
   const Block& block = *warp.block;
   static_cast<WarpState&>(warp) = WarpState{};
+  warp.clock.clear(block.agents.count);
   warp.live = kAllLanes >> (kLanes - std::min(kLanes, block.threads - warp.index * kLanes));
   warp.paths.push_back({0, warp.live, false});
   warp.register_budget = registers_at_launch(block);
   if (block.program.has_wgmma) warp.wgmma_uses.resize(block.program.rows);
-  for (const SpecialRegister& special : block.program.specials)
-    if (special.name[1] == 'c') broadcast(warp, special.row, false, block.index[special.name.back() - 'x']);
+  for (const SpecialRegister& special : block.program.specials) {
+    if (special.name[1] != 'c') continue;
+    const u32 axis = special.name.back() - 'x';
+    if (special.name.rfind("%ctaid.", 0) == 0) broadcast(warp, special.row, false, block.index[axis]);
+    else if (special.name.rfind("%clusterid.", 0) == 0)
+      broadcast(warp, special.row, false, block.index[axis] / block.cluster.shape[axis]);
+  }
+}
+
+[[noreturn]] void fail_at_end(const Block& block, u32 thread, u32 line, const std::string& detail) {
+  throw describe(block.cluster.warp(thread / kLanes), {"race", thread % kLanes, detail}, line);
 }
 
 // The next block gets this shared memory as soon as the last warp exits.
@@ -76,61 +83,44 @@ void check_nothing_is_in_flight(const Block& block) {
     if (warp.bulk_stores_waited < warp.bulk_stores) {
       const u32 lane =
           u32(std::max_element(warp.last_bulk_store, warp.last_bulk_store + kLanes) - warp.last_bulk_store);
-      throw describe(block, {"race", lane, "the block ends before this bulk store is known to have read its source"},
-                     warp.index, warp.bulk_store_line);
+      fail_at_end(block, warp.thread(lane), warp.bulk_store_line,
+                  "the block ends before this bulk store is known to have read its source");
     }
   for (const auto& [offset, barrier] : block.mbarriers)
     for (const Delivery& delivery : barrier.in_flight)
       if (delivery.bytes)
-        throw describe(block, {"race", delivery.thread % kLanes, "the block ends, and nobody has waited for this copy"},
-                       delivery.thread / kLanes, delivery.line);
+        fail_at_end(block, delivery.thread, delivery.line, "the block ends, and nobody has waited for this copy");
 }
 
-void run_once(Block& block, u8 fill) {
-  std::fill(block.shared.begin(), block.shared.end(), fill);
-  if (block.races) block.races->reset();
-  block.agents.count = block.agents.first_mbarrier;
-  block.barriers.clear();
-  block.mbarriers.clear();
-  block.live_warps = u32(block.warps.size());
-  block.steps = block.spare_registers = 0;
-  for (Warp& warp : block.warps) start_warp(warp);
-  if (block.program.has_tcgen05) block.tensor_memory = std::make_unique<TensorMemory>(block);
-  run_warps(block);
-  if (block.tensor_memory) block.tensor_memory->check_all_is_freed();
-  if (block.races) check_nothing_is_in_flight(block);
-}
-
-// Reading unwritten memory is fine while the value is thrown away, as with the padding of an edge tile. To tell, run
-// the block again on other garbage: every store to global memory must come out the same.
-void check_garbage_is_unused(Block& block) {
-  const auto blame_the_read = [&](const char* detail) {
-    const u32 thread = block.unwritten_read_thread;
-    return describe(block, {"unwritten shared memory", thread % kLanes, detail}, thread / kLanes,
-                    block.unwritten_read_line);
-  };
-  if (!block.global.can_replay())
-    throw blame_the_read("the value cannot be followed in a block with atomics, or with millions of stores");
-  block.counting = false;
-  for (u8 fill : kReplayFills) {
-    block.global.start_replay();
-    run_once(block, fill);
-    if (!block.global.replay_is_complete()) throw blame_the_read("which stores run depends on it");
+// A block lasts as long as any of its warps.
+void check_peers_are_done(const Block& block) {
+  for (const auto& entry : block.remote_accesses) {
+    const RemoteAccess& access = entry.second;
+    const auto knows = [&](const Warp& warp) {
+      return access.epoch <= warp.clock.seen[access.agent] ||
+             (access.cluster_phase && access.cluster_phase <= warp.clock.cluster_phases);
+    };
+    if (access.signalled && access.signalled_epoch <= access.signalled->awaited_epoch) continue;
+    if (std::none_of(block.warps.begin(), block.warps.end(), knows))
+      fail_at_end(block, access.thread, access.line,
+                  format("touches the shared memory of the block of rank %u, which may have exited", block.rank));
   }
 }
 
 }  // namespace
 
-Block::Block(const Program& program, const tcemu_launch_args& launch, Allocations& allocations)
+Block::Block(const Program& program, Cluster& cluster, u32 rank)
     : program(program),
-      launch(launch),
+      launch(cluster.launch),
+      cluster(cluster),
+      agents(cluster.agents),
+      global(cluster.global),
+      rank(rank),
       threads(launch.block[0] * launch.block[1] * launch.block[2]),
       shared_end(launch.shared_bytes ? program.dynamic_shared_start + u32(launch.shared_bytes)
                                      : kSharedStart + program.static_shared_bytes),
-      warps(count_warps(threads)),
+      warps(agents.warps_per_block),
       shared(shared_end > kSharedStart ? shared_end : 0),
-      global(allocations, launch.checks),
-      agents(number_agents(program, count_warps(threads))),
       counts(launch.counts ? program.ops.size() : 0),
       registers(warps.size() * program.rows),
       local(warps.size() * kLanes * program.local_bytes) {
@@ -139,6 +129,7 @@ Block::Block(const Program& program, const tcemu_launch_args& launch, Allocation
     Warp& warp = warps[number];
     warp.block = this;
     warp.index = number;
+    warp.agent = rank * agents.warps_per_block + number;
     warp.rows = registers.data() + size_t{number} * program.rows;
     warp.local = local.data() + size_t{number} * kLanes * program.local_bytes;
     fill_fixed_rows(warp);
@@ -147,14 +138,25 @@ Block::Block(const Program& program, const tcemu_launch_args& launch, Allocation
 
 Block::~Block() = default;
 
-void Block::run(u64 linear_index) {
-  index = coordinates(linear_index, launch.grid);
-  counting = launch.counts != nullptr;
-  unwritten_read_line = 0;
-  global.start_block(linear_index, races.has_value());
-  run_once(*this, kFirstFill);
-  if (unwritten_read_line) check_garbage_is_unused(*this);
-  global.end_block();
+void Block::start(u8 fill) {
+  index = cluster.block_index(cluster.number, rank);
+  std::fill(shared.begin(), shared.end(), fill);
+  if (races) races->reset();
+  for (auto& [number, barrier] : barriers) barrier.clear(agents.count);
+  mbarriers.clear();
+  remote_accesses.clear();
+  live_warps = u32(warps.size());
+  steps = spare_registers = 0;
+  has_waited = launches_dependents_early = false;
+  for (Warp& warp : warps) start_warp(warp);
+  if (program.has_tcgen05) tensor_memory = std::make_unique<TensorMemory>(*this);
+}
+
+void Block::check_end() const {
+  if (tensor_memory) tensor_memory->check_all_is_freed();
+  if (!races) return;
+  check_nothing_is_in_flight(*this);
+  check_peers_are_done(*this);
 }
 
 }  // namespace tcemu

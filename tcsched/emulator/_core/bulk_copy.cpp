@@ -16,17 +16,18 @@ struct Line {
 
 struct Transfer {
   std::vector<Line> lines;
-  u32 offset = 0, bytes = 0, swizzle_bytes = 0;
+  u32 bytes = 0, alignment = 16, swizzle_bytes = 0;
   Piece fill{};
 };
 
-// The addresses are shared memory, then global memory or the tensor map, then the mbarrier. Input: the size.
+// The addresses are shared memory, then global memory or the tensor map, then the mbarrier. The last input is the
+// mask of a multicast. Before it: the size.
 Transfer plain_transfer(Warp& warp, const Op& op, u32 lane) {
   const u32 bytes = warp.row(op.rows[0])[lane];
   const u64 address = address_of(warp, op.addresses[1], lane);
   if (bytes % 16) fail("misaligned", lane, "a bulk copy of %u bytes is not a multiple of 16", bytes);
   check_alignment(address, 16, lane);
-  return {{{address, bytes, 0, bytes}}, shared_offset(warp, op.addresses[0], lane, bytes, 16), bytes};
+  return {{{address, bytes, 0, bytes}}, bytes};
 }
 
 TensorMap tensor_map_at(Warp& warp, const Op& op, const Address& operand, u32 lane) {
@@ -38,16 +39,17 @@ TensorMap tensor_map_at(Warp& warp, const Op& op, const Address& operand, u32 la
   std::memcpy(&map,
               location.space == Space::Param
                   ? read_param(*warp.block, location.address, TCEMU_TENSOR_MAP_BYTES, lane)
-                  : warp.block->global.read(location.address, TCEMU_TENSOR_MAP_BYTES, warp.thread(lane), op.line),
+                  : warp.block->global.read(location.address, TCEMU_TENSOR_MAP_BYTES, warp, op, lane),
               sizeof map);
   if (const char* rule = broken_rule(map)) fail("bad operand", lane, "not a valid tensor map: %s", rule);
   return map;
 }
 
-// Inputs: the box's coordinates, innermost first.
+// Inputs: the box's coordinates, innermost first, and the mask.
 template <bool stores> Transfer tensor_transfer(Warp& warp, const Op& op, u32 lane) {
   const TensorMap map = tensor_map_at(warp, op, op.addresses[1], lane);
-  if (map.rank != op.rows.size()) fail("bad operand", lane, "%zu coordinates for rank %u", op.rows.size(), map.rank);
+  const size_t given = op.rows.size() - 1;
+  if (map.rank != given) fail("bad operand", lane, "%zu coordinates for rank %u", given, map.rank);
   const s64 element = s64(map.strides[0]);
   const u32 line_bytes = u32(map.box[0] * element);
   if (map.swizzle_bytes && line_bytes != map.swizzle_bytes)
@@ -65,7 +67,7 @@ template <bool stores> Transfer tensor_transfer(Warp& warp, const Op& op, u32 la
 
   Transfer transfer;
   transfer.bytes = u32(std::min<u64>(lines * line_bytes, ~0u));
-  transfer.offset = shared_offset(warp, op.addresses[0], lane, transfer.bytes, 128);
+  transfer.alignment = 128;
   transfer.swizzle_bytes = map.swizzle_bytes;
   if (map.nan_fill) std::memset(&transfer.fill, 0xFF, sizeof transfer.fill);
   const u32 first = u32(std::clamp<s64>(-corner[0], 0, map.box[0]) * element);
@@ -84,9 +86,8 @@ template <bool stores> Transfer tensor_transfer(Warp& warp, const Op& op, u32 la
 }
 
 // Calls move(shared address, global address, bytes inside the tensor) for each 16 bytes.
-template <class Move> void each_chunk(Block& block, const Op& op, const Transfer& transfer, Move move) {
+template <class Move> void each_chunk(Block& block, const Op& op, const Transfer& transfer, u32 offset, Move move) {
   tcemu_counts* counts = block.counts_for(op);
-  u32 offset = transfer.offset;
   for (const Line& line : transfer.lines) {
     if (counts && line.first < line.end) count_global_range(*counts, line.address + line.first, line.end - line.first);
     for (u32 at = 0; at < line.bytes; at += 16, offset += 16) {
@@ -106,34 +107,60 @@ void check_set_up(const Warp& warp, const MBarrier& barrier, u32 lane) {
          barrier.init_line);
 }
 
+// With cta_group::2, a copy signals whichever block of its target's pair is as odd or even as the mbarrier's address.
+Block& signalled_block(Block& target, const Block& addressed, bool multicasts, bool in_pairs, u32 lane) {
+  if (in_pairs && target.cluster.size % 2) fail("bad operand", lane, "cta_group::2 needs a cluster of pairs of blocks");
+  Block& signalled = in_pairs ? target.cluster.blocks[(target.rank & ~1u) | (addressed.rank & 1)] : target;
+  if (!multicasts && &signalled != &addressed)
+    fail("bad operand", lane, "a copy to the block of rank %u cannot signal an mbarrier in that of rank %u",
+         target.rank, addressed.rank);
+  return signalled;
+}
+
+// A multicast reads global memory once. Options: multicasts, cta_group::2.
 template <auto describe_transfer> Mask start_load(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   for (u32 lane : each(active)) {
     const Transfer transfer = describe_transfer(warp, op, lane);
-    MBarrier& barrier = mbarrier_at(warp, op, op.addresses[2], lane);
-    if (block.races) check_set_up(warp, barrier, lane);
-    const Accessor who{&warp.clock, warp.index, warp.index, kInFlight, lane, op.line, true};
-    each_chunk(block, op, transfer, [&](u32 offset, u64 address, u32 inside) {
+    const SharedPlace place = shared_place(warp, op.addresses[0], lane, transfer.bytes, transfer.alignment);
+    const SharedPlace signal = shared_place(warp, op.addresses[2], lane, 8, 8);
+    const bool multicasts = op.options[0];
+    const Mask ranks =
+        multicasts ? multicast_ranks(warp, warp.row(op.rows.back())[lane], lane) : 1u << place.block.rank;
+    Block* targets[kMaxClusterSize];
+    u32 count = 0;
+    for (u32 rank : each(ranks)) {
+      Block& target = *(targets[count++] = &block.cluster.blocks[rank]);
+      check_has_started(target, warp, lane);
+      Block& signalled = signalled_block(target, signal.block, multicasts, op.options[1], lane);
+      MBarrier& barrier = mbarrier_for_copy(warp, op, {signalled, signal.offset}, lane);
+      if (block.races) check_set_up(warp, barrier, lane);
+      signal_on_landing(warp, op, lane, barrier, {target, place.offset}, transfer.bytes);
+    }
+    const Accessor who{&warp.clock, warp.agent, warp.agent, kInFlight, lane, op.line, true};
+    Block& first_target = *targets[0];
+    each_chunk(block, op, transfer, place.offset, [&](u32 offset, u64 address, u32 inside) {
       Piece piece = transfer.fill;
-      if (inside) copy_piece(piece.bytes, block.global.read(address, inside, warp.thread(lane), op.line), inside);
-      write_shared(block, offset, piece.bytes, 16, who);
+      if (inside) copy_piece(piece.bytes, block.global.read(address, inside, warp, op, lane), inside);
+      write_shared(first_target, offset, piece.bytes, 16, who);
+      for (u32 i = 1; i < count; ++i) write_shared(*targets[i], offset, piece.bytes, 16, who);
     });
-    barrier.in_flight.push_back({warp.thread(lane), op.line, 0, transfer.offset, transfer.bytes, {}});
-    ++block.events;
   }
   return 0;
 }
 
-u32 store_agent(const Warp& warp) { return warp.block->agents.first_bulk_store + warp.index; }
+u32 store_agent(const Warp& warp) { return warp.block->agents.first_bulk_store + warp.agent; }
 
 template <auto describe_transfer> Mask start_store(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   for (u32 lane : each(active)) {
     warp.last_bulk_store[lane] = ++warp.bulk_stores;
     warp.bulk_store_line = op.line;
-    const Accessor who{&warp.clock, warp.index, store_agent(warp), warp.bulk_stores, lane, op.line, true};
-    each_chunk(block, op, describe_transfer(warp, op, lane), [&](u32 offset, u64 address, u32 inside) {
-      if (inside) block.global.write(address, read_shared(block, offset, 16, who), inside, lane);
+    const Accessor who{&warp.clock, warp.agent, store_agent(warp), warp.bulk_stores, lane, op.line, true};
+    const Transfer transfer = describe_transfer(warp, op, lane);
+    const u32 source = shared_offset(warp, op.addresses[0], lane, transfer.bytes, transfer.alignment);
+    each_chunk(block, op, transfer, source, [&](u32 offset, u64 address, u32 inside) {
+      if (inside) block.global.write(address, read_shared(block, offset, 16, who), inside, warp, op, lane);
     });
   }
   return 0;
@@ -147,8 +174,9 @@ Mask commit_group(Warp& warp, const Op&, Mask active) {
   return 0;
 }
 
-// Options: how many of the latest groups may stay in flight.
+// Options: how many of the latest groups may stay in flight, whether the others need only have read their sources.
 Mask wait_group(Warp& warp, const Op& op, Mask active) {
+  constexpr size_t kKeptGroups = 64;  // for a later wait without .read
   Mask waiting = warp.clock.awaited.lanes;
   for (u32 lane : each(active)) {
     std::vector<u32>& groups = warp.bulk_groups[lane];
@@ -156,7 +184,12 @@ Mask wait_group(Warp& warp, const Op& op, Mask active) {
     const u32 last_store = groups[groups.size() - 1 - op.options[0]];
     warp.bulk_stores_waited = std::max(warp.bulk_stores_waited, last_store);
     waiting |= Mask{last_store != 0} << lane;
-    groups.erase(groups.begin(), groups.end() - op.options[0]);
+    if (!op.options[1] && last_store && warp.block->global.follows_ordering()) {
+      u32& written = warp.clock.seen[warp.block->agents.first_bulk_write + warp.agent];
+      written = std::max(written, last_store);
+    }
+    const size_t kept = op.options[0] + (op.options[1] ? kKeptGroups : 0);
+    groups.erase(groups.begin(), groups.end() - std::min(kept, groups.size()));
   }
   if (warp.bulk_stores) warp.clock.awaited = {store_agent(warp), warp.bulk_stores_waited, waiting};
   return 0;

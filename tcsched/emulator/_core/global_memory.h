@@ -1,27 +1,16 @@
-// Global memory: the launch's allocations, and what one block has written to them.
+// Global memory, as one cluster sees it.
+//
+// In most kernels nothing can order one block after another, so any byte that one writes and another touches is a race,
+// and a bit for each byte finds it. The other kernels' accesses go to `Ordering`.
 #pragma once
 
-#include <atomic>
 #include <cinttypes>
-#include <deque>
-#include <optional>
 #include <unordered_map>
 
-#include "api.h"
-#include "support.h"
+#include "allocation.h"
+#include "ordering.h"
 
 namespace tcemu {
-
-struct Allocation : tcemu_allocation {
-  explicit Allocation(const tcemu_allocation& given) : tcemu_allocation(given) {}
-  bool holds(u64 at, u64 bytes) const { return at - address < size && bytes <= size - (at - address); }
-  u8* host_of(u64 at) const { return static_cast<u8*>(host) + (at - address); }
-
-  std::atomic<u64*> written_bits{nullptr};  // set at the first tracked write
-  std::optional<LazyZeros<u64>> own_bits;   // for a caller that gave none
-};
-
-using Allocations = std::deque<Allocation>;
 
 constexpr char kReadsWhatAnotherWrites[] = "reads offset %" PRIu64 " of an allocation, which another block writes";
 
@@ -33,33 +22,33 @@ struct EarlyRead {
   u32 thread, line;
 
   u64 written() const {
-    const u64* bits = allocation->written_bits;
+    const u64* bits = allocation->written_bytes.words();
     return bits ? bits[word] & mask : 0;
   }
 };
 
-// One block's view.
 class GlobalMemory {
  public:
-  GlobalMemory(Allocations& allocations, bool checks) : allocations_(allocations), checks_(checks) {}
-  void start_block(u64 linear_index, bool keep_journal);
-  void end_block();
+  GlobalMemory(const Program&, const tcemu_launch_args&, Allocations&, Ordering&, u32 cluster_size);
+  void start_cluster(bool keep_journal);
+  void end_cluster();
   std::deque<EarlyRead> take_early_reads() { return std::move(early_reads_); }  // of all the blocks that ran here
 
-  const u8* read(u64 address, u32 size, u32 thread, u32 line) {
-    Allocation& allocation = find(address, size, thread % kLanes, "reads");
-    if (checks_ && (input_reads_left_ || allocation.written_bits.load(std::memory_order_acquire)))
-      check_read(allocation, address, size, thread, line);
+  const u8* read(u64 address, u32 size, Warp& warp, const Op& op, u32 lane) {
+    Allocation& allocation = find(address, size, lane, "reads");
+    if (checks_ && (input_reads_left_ || sees_every_read_ || allocation.written_bytes.words()))
+      return checked_read(allocation, address, size, warp, op, lane);
     return allocation.host_of(address);
   }
-  void write(u64 address, const u8* data, u32 size, u32 lane);  // at most 16 bytes
-  u8* for_atomic(u64 address, u32 size, u32 lane);
+  void write(u64 address, const u8* data, u32 size, Warp&, const Op&, u32 lane);  // at most 16 bytes
+  [[nodiscard]] std::unique_lock<std::mutex> lock_for_strong_access() {
+    return std::unique_lock(ordering_.strong_accesses);
+  }
 
-  // Atomics and volatile accesses can order one block after another, which nothing here follows.
-  void note_ordering() { may_be_ordered_ = true; }
+  bool follows_ordering() const { return follows_ordering_; }
   bool can_replay() const { return keep_journal_; }
 
-  // Undoes the block's writes, and from now on expects the same ones again.
+  // From now on, reads give what they gave the first time, and the same writes are expected again.
   void start_replay();
   bool replay_is_complete() const { return replayed_ == journal_.size(); }
 
@@ -69,29 +58,39 @@ class GlobalMemory {
     u32 size;
     u8 before[16], after[16];
   };
+  struct Read {
+    const u8* host;
+    u8 bytes[16];
+  };
 
   Allocation& find(u64 address, u32 size, u32 lane, const char* verb) {
     return last_ && last_->holds(address, size) ? *last_ : search(address, size, lane, verb);
   }
   Allocation& search(u64 address, u32 size, u32 lane, const char* verb);
-  Allocation& find_writable(u64 address, u32 size, u32 lane);
-  void check_read(Allocation&, u64 address, u32 size, u32 thread, u32 line);
+  const u8* checked_read(Allocation&, u64 address, u32 size, Warp&, const Op&, u32 lane);
+  const u8* journaled_read(const u8* host, u32 size);
+  void check_unordered_read(Allocation&, u64 address, u32 size, const Warp&, const Op&, u32 lane);
   u64 share_of(const u64* word) const;
-  void mark_written(Allocation&, u64 address, u32 size, u32 lane);
+  void mark_written(Allocation&, u64 address, u32 size, u32 lane, bool must_be_first);
 
   Allocations& allocations_;
+  Ordering& ordering_;
   std::vector<Allocation*> recent_;
   Allocation* last_ = nullptr;
-  bool checks_, may_be_ordered_ = false, keep_journal_ = false, replaying_ = false;
+  const bool checks_, follows_ordering_, flags_reads_;
+  // Other blocks may build on this one's writes at once, so a replay cannot undo them, and is given the old reads.
+  const bool journals_reads_;
+  const bool sees_every_read_;
+  bool keep_journal_ = false, replaying_ = false;
   std::unordered_map<const u64*, u64> mine_;  // this block's share of each word of written bits
   const u64* last_word_ = nullptr;
   u64* last_share_ = nullptr;
   std::vector<Write> journal_;
-  size_t replayed_ = 0;
+  std::vector<Read> read_journal_;
+  size_t replayed_ = 0, replayed_reads_ = 0;
 
-  u64 block_ = 0;
   std::deque<EarlyRead> early_reads_;
-  size_t earlier_blocks_reads_ = 0;
+  size_t earlier_blocks_reads_ = 0, ordered_reads_ = 0;
   u32 input_reads_left_ = 1 << 14;  // an array that nobody has written yet is likely an input, so only these are kept
 };
 

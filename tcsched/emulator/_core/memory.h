@@ -22,6 +22,7 @@ struct Access {
   Mask lanes;
   u32 size;
   Order order;
+  bool any_block;
   u64 address[kLanes];
 };
 
@@ -33,6 +34,7 @@ inline u64 address_of(Warp& warp, const Address& operand, u32 lane) {
 inline Access access_at(Warp& warp, const Address& operand, Mask lanes, u32 size, Order order) {
   Access access;
   access.space = operand.space, access.lanes = lanes, access.size = size, access.order = order;
+  access.any_block = operand.any_block;
   for (u32 lane = 0; lane < kLanes; ++lane) access.address[lane] = address_of(warp, operand, lane);
   return access;
 }
@@ -58,7 +60,21 @@ void store(Warp&, const Op&, const Access&, const Piece* pieces);
 inline void check_alignment(u64 address, u64 alignment, u32 lane) {
   if (address & (alignment - 1)) fail_misaligned(address, alignment, lane);
 }
-u32 shared_offset(Warp&, const Address&, u32 lane, u32 size, u32 alignment);
+
+// A place in the shared memory of one block of the cluster.
+struct SharedPlace {
+  Block& block;
+  u32 offset;
+};
+SharedPlace shared_place(Warp&, const Address&, u32 lane, u32 size, u32 alignment);
+u32 shared_offset(Warp&, const Address&, u32 lane, u32 size, u32 alignment);  // in the warp's own block
+
+// The blocks that a multicast's mask names.
+Mask multicast_ranks(const Warp&, u32 mask, u32 lane);
+// For each access to shared memory that may be another block's.
+void check_has_started(const Block& owner, const Warp&, u32 lane);
+void note_access(Block& owner, const Warp&, const Op&, u32 lane, const MBarrier* signalled = nullptr);
+
 const u8* read_param(const Block&, u64 address, u32 size, u32 lane);
 
 [[noreturn]] void fail_outside(const char* space, s64 offset, u64 size, u64 available, u32 lane);
@@ -74,11 +90,8 @@ inline u8* shared_bytes(Block& block, u64 address, u32 size, u32 lane) {
 
 [[gnu::always_inline]] inline const u8* read_shared(Block& block, u64 address, u32 size, const Accessor& who) {
   const u8* bytes = shared_bytes(block, address, size, who.lane);
-  if (block.races && !block.races->read(u32(address), size, who) && !block.unwritten_read_line) {
-    block.unwritten_read_line = who.line;
-    block.unwritten_read_offset = u32(address);
-    block.unwritten_read_thread = who.warp * kLanes + who.lane % kLanes;
-  }
+  if (block.races && !block.races->read(u32(address), size, who) && !block.cluster.unwritten_read.line)
+    block.cluster.unwritten_read = {who.line, u32(address), who.warp, who.lane % kLanes};
   return bytes;
 }
 
@@ -88,6 +101,12 @@ inline u8* shared_bytes(Block& block, u64 address, u32 size, u32 lane) {
   if (block.races) block.races->write(u32(address), size, who, bytes, data);
   copy_piece(bytes, data, size);
 }
+
+// mbarrier.cpp
+MBarrier& mbarrier_at(Warp&, const Op&, SharedPlace, u32 lane);
+MBarrier& mbarrier_for_copy(Warp&, const Op&, SharedPlace, u32 lane);
+void signal_on_landing(Warp&, const Op&, u32 lane, MBarrier&, SharedPlace target, u32 bytes);
+void arrive_on_completion(Warp&, MBarrier&, u32 lane, u32 agent, u32 epoch);
 
 // counters.cpp
 void count_shared(tcemu_counts&, const Access&);

@@ -1,8 +1,4 @@
-// ld, st, atom, ldmatrix and stmatrix.
-#include <pthread.h>
-
-#include <mutex>
-
+// ld, st, st.async, atom, ldmatrix and stmatrix.
 #include "memory.h"
 
 namespace tcemu {
@@ -10,10 +6,9 @@ namespace {
 
 template <class T> using Lane = std::conditional_t<sizeof(T) == 8, u64, u32>;
 
-// Options: strong.
 template <class T> Access vector_access(Warp& warp, const Op& op, Mask active) {
   const u32 size = u32(op.rows.size() * sizeof(T));
-  return access_at(warp, op.addresses[0], active, size, op.options[0] ? Order::Strong : Order::Plain);
+  return access_at(warp, op.addresses[0], active, size, op.semantics.is_strong() ? Order::Strong : Order::Plain);
 }
 
 template <class T> Mask load_vector(Warp& warp, const Op& op, Mask active) {
@@ -36,6 +31,26 @@ template <class T> Mask store_vector(Warp& warp, const Op& op, Mask active) {
   return 0;
 }
 
+// The addresses are the target, then its mbarrier.
+template <class T> Mask store_async(Warp& warp, const Op& op, Mask active) {
+  const u32 size = u32(op.rows.size() * sizeof(T));
+  for (u32 lane : each(active)) {
+    Piece piece;
+    for (size_t i = 0; i < op.rows.size(); ++i)
+      reinterpret_cast<T*>(piece.bytes)[i] = reinterpret_cast<const T*>(warp.row(op.rows[i]))[lane];
+    const SharedPlace target = shared_place(warp, op.addresses[0], lane, size, size);
+    MBarrier& barrier = mbarrier_for_copy(warp, op, shared_place(warp, op.addresses[1], lane, 8, 8), lane);
+    if (barrier.block != &target.block)
+      fail("bad operand", lane, "st.async's mbarrier must be in the block that it writes");
+    Accessor who = warp.accessor(op, lane);
+    who.epoch = kInFlight;
+    write_shared(target.block, target.offset, piece.bytes, size, who);
+    signal_on_landing(warp, op, lane, barrier, target, size);
+    warp.release_into(barrier.arriving);
+  }
+  return 0;
+}
+
 template <class T> T sum(T old, T b, T) { return old + b; }
 template <class T> T least(T old, T b, T) { return std::min(old, b); }
 template <class T> T greatest(T old, T b, T) { return std::max(old, b); }
@@ -47,33 +62,30 @@ template <class T> T exchange_if_equal(T old, T b, T c) { return old == b ? c : 
 u32 increment(u32 old, u32 b, u32) { return old >= b ? 0 : old + 1; }
 u32 decrement(u32 old, u32 b, u32) { return old == 0 || old > b ? b : old - 1; }
 
-std::mutex global_atomics;
-// A thread that held it at a fork does not exist in the child.
-[[maybe_unused]] const int kFreedInChild = pthread_atfork(nullptr, nullptr, [] { new (&global_atomics) std::mutex; });
-
-// old <- b, c. Options: races with plain reads.
+// old <- b, c.
 template <class T, T (*update)(T, T, T)> Mask atomic(Warp& warp, const Op& op, Mask active) {
   Block& block = *warp.block;
   const auto value = [&](u32 operand, u32 lane) -> T& {
     return reinterpret_cast<T*>(warp.row(op.rows[operand]))[lane];
   };
-  const std::lock_guard lock(global_atomics);
   for (u32 lane : each(active)) {
     const Location location = resolve(op.addresses[0].space, address_of(warp, op.addresses[0], lane));
     check_alignment(location.address, sizeof(T), lane);
-    u8* bytes;
-    if (location.space == Space::Global) {
-      bytes = block.global.for_atomic(location.address, sizeof(T), lane);
-    } else {
-      const u32 offset = shared_offset(warp, op.addresses[0], lane, sizeof(T), sizeof(T));
-      read_shared(block, offset, sizeof(T), warp.accessor(op, lane));
-      if (block.races && op.options[0]) block.races->atomic_update(offset, sizeof(T), warp.accessor(op, lane));
-      bytes = block.shared.data() + offset;
-    }
     T old;
-    std::memcpy(&old, bytes, sizeof old);
-    const T updated = update(old, value(1, lane), value(2, lane));
-    std::memcpy(bytes, &updated, sizeof updated);
+    if (location.space == Space::Global) {
+      const auto lock = block.global.lock_for_strong_access();
+      std::memcpy(&old, block.global.read(location.address, sizeof(T), warp, op, lane), sizeof old);
+      const T updated = update(old, value(1, lane), value(2, lane));
+      block.global.write(location.address, reinterpret_cast<const u8*>(&updated), sizeof(T), warp, op, lane);
+    } else {
+      const auto [owner, offset] = shared_place(warp, op.addresses[0], lane, sizeof(T), sizeof(T));
+      note_access(owner, warp, op, lane);
+      std::memcpy(&old, read_shared(owner, offset, sizeof(T), warp.accessor(op, lane)), sizeof old);
+      // A loop around atom.cas starts from a plain read, and a stale value costs it only one more iteration.
+      if (owner.races && !op.semantics.compares) owner.races->atomic_update(offset, sizeof(T), warp.accessor(op, lane));
+      const T updated = update(old, value(1, lane), value(2, lane));
+      std::memcpy(owner.shared.data() + offset, &updated, sizeof updated);
+    }
     value(0, lane) = old;
   }
   return 0;
@@ -136,6 +148,8 @@ void add_memory_operations(Operations& table) {
   table["st.16"] = store_vector<u16>;
   table["st.32"] = store_vector<u32>;
   table["st.64"] = store_vector<u64>;
+  table["st.async.32"] = store_async<u32>;
+  table["st.async.64"] = store_async<u64>;
   add_atomics<u32, s32>(table, "32");
   add_atomics<u64, s64>(table, "64");
   table["atom.add.f32"] = atomic<float, sum<float>>;

@@ -97,7 +97,7 @@ struct StoredMatrix {
       fail("misaligned", 0, "a stride of %u elements is not a multiple of %u bytes", strides[0], piece);
     warp.order_lanes();
     const Location location = resolve(op.addresses[0].space, start);
-    Access access{location.space, 0, piece, Order::Collective, {}};
+    Access access{location.space, 0, piece, Order::Collective, false, {}};
     u32 places[kLanes], lane = 0;
     for (u32 top = 0; top < lines; top += 8)
       for (u32 along = 0; along < line_bytes; along += piece) {

@@ -6,6 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "api.h"
+
 namespace tcemu {
 
 using u8 = uint8_t;
@@ -28,7 +30,8 @@ struct Op;
 using Handler = Mask (*)(Warp&, const Op&, Mask active);
 
 // The decoder (_ptx/program.py) numbers these alike.
-enum class Space : u32 { Generic, Global, Shared, Local, Param };
+enum class Space : u32 { Generic, Global, Shared, Local, Param, SharedCluster };
+enum class Scope : u8 { Weak, Block, Cluster, Gpu };  // the threads with which an access may coincide, and not race
 enum class Rounding : u32 { Nearest, Zero, Down, Up };
 enum class Flow : u32 { Wait, Jump, Exit };  // what becomes of the lanes that a handler returns
 
@@ -36,12 +39,27 @@ enum class Flow : u32 { Wait, Jump, Exit };  // what becomes of the lanes that a
 constexpr u32 kWindowShift = 60;
 constexpr u64 kModuleData = u64{0xF} << 56;
 constexpr u32 kSharedStart = 1024;  // the hardware reserves the bytes before
+// As on a GPU, a shared address holds its block's rank in the cluster from this bit on.
+constexpr u32 kRankShift = 24;
+constexpr u32 kMaxClusterSize = 16;
 
 struct Address {
-  Space space;
+  Space space;  // never SharedCluster, which becomes Shared with `any_block`
   u32 row;
   bool wide;
   u64 offset;
+  bool any_block;  // it may point into the shared memory of another block of the cluster
+};
+
+// An instruction's part in the memory consistency model.
+struct Semantics {
+  Scope scope;
+  bool acquires, releases;
+  bool atomic, compares;  // atom or red; atom.cas
+  bool non_coherent;      // ld.global.nc
+  bool in_bulk_group;     // a TMA store
+
+  bool is_strong() const { return scope != Scope::Weak; }
 };
 
 struct Op {
@@ -52,6 +70,7 @@ struct Op {
   u32 line;
   Flow flow;
   Rounding rounding;
+  Semantics semantics;
   u32 outputs;            // how many of `rows` are written
   bool copies;            // only moves values between registers
   bool near_wgmma;        // names a register that some wgmma uses
@@ -77,10 +96,10 @@ struct Param {
   u64 offset, size;
 };
 
-struct Program {
+struct Program : tcemu_directives {
   std::string name;
   u32 rows, static_shared_bytes, dynamic_shared_start, local_bytes, param_bytes;
-  u32 max_threads, required_block[3], max_registers;  // 0 where the PTX does not say
+  u32 cta_group;  // of its tcgen05 instructions, or 0
   std::vector<Param> params;
   std::vector<Constant> constants;
   std::vector<SpecialRegister> specials;
@@ -88,6 +107,7 @@ struct Program {
   std::string module_data;
   std::vector<Op> ops;
   bool has_wgmma = false, has_bulk_stores = false, has_tcgen05 = false, has_tcgen05_fences = false;
+  bool has_strong_global_reads = false, launches_dependents = false;
 };
 
 // Throws std::runtime_error if the blob is cut off or comes from another version.
@@ -101,6 +121,8 @@ void add_float_operations(Operations&);
 void add_conversions(Operations&);
 void add_warp_operations(Operations&);
 void add_barrier_operations(Operations&);
+void add_cluster_barrier_operations(Operations&);
+void add_grid_dependency_operations(Operations&);
 void add_memory_operations(Operations&);
 void add_async_copies(Operations&);
 void add_mbarrier_operations(Operations&);

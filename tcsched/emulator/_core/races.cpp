@@ -7,16 +7,15 @@ namespace {
 
 constexpr u8 kUntouched = 255;  // a grain: the chunk's cells hold leftovers from another block
 
-std::string name_thread(u32 warp, u32 stamp) {
-  if (lane_of(stamp) == kSeveralLanes) return format("warp %u", warp);
-  return format("lane %u of warp %u", lane_of(stamp), warp);
-}
-
 }  // namespace
+
+std::string RaceDetector::name_thread(u32 warp, u32 stamp) const {
+  return (lane_of(stamp) == kSeveralLanes ? "" : format("lane %u of ", lane_of(stamp))) + agents_.name_warp(warp);
+}
 
 RaceDetector::RaceDetector(u32 bytes, const Agents& agents)
     : agents_(agents),
-      readers_((agents.first_mbarrier + 3) / 4 * 4),
+      readers_((agents.first_bulk_write + 3) / 4 * 4),
       cell_words_(sizeof(Cell) / 4 + readers_),
       chunks_((bytes + 15) / 16),
       grain_(chunks_),
@@ -59,24 +58,36 @@ void RaceDetector::check_and_forget_reads(Cell& last, u32 offset, const Accessor
   }
 }
 
+void RaceDetector::check_read(u32 offset, u32 size, const Accessor& who) {
+  for (u32 grain = refine(offset, size), at = offset; at < offset + size; at += grain)
+    if (!who.comes_after(cell(at).writer, cell(at).write_stamp)) fail_after_write(cell(at), at, who, "reads");
+}
+
+void RaceDetector::record_read(u32 offset, u32 size, const Accessor& who) {
+  for (u32 grain = refine(offset, size), at = offset; at < offset + size; at += grain) {
+    cell(at).read_line = who.line;
+    who.add_to(cell(at).reads()[who.agent]);
+  }
+}
+
 void RaceDetector::strong_write(u32 offset, u32 size, const Accessor& who) {
   read(offset, size, who);
   for (u32 grain = refine(offset, size), at = offset; at < offset + size; at += grain)
     if (!cell(at).write_line) cell(at).write_line = who.line;
 }
 
-void RaceDetector::Accesses::check_all_precede(const Accessor& who, u32 offset, const char* verb,
-                                               const char* earlier_verb) const {
-  for (u32 warp = 0; warp < std::size(stamps); ++warp)
-    if (!who.comes_after(warp, stamps[warp]))
+void RaceDetector::check_all_precede(const Accesses& earlier, const Accessor& who, u32 offset, const char* verb,
+                                     const char* earlier_verb) const {
+  for (const auto& [warp, latest] : earlier.by_warp)
+    if (!who.comes_after(warp, latest.stamp))
       fail("race", who.lane, "%s shared address %#x with no barrier since %s %s it at line %u", verb, offset,
-           name_thread(warp, stamps[warp]).c_str(), earlier_verb, lines[warp]);
+           name_thread(warp, latest.stamp).c_str(), earlier_verb, latest.line);
 }
 
 void RaceDetector::atomic_update(u32 offset, u32 size, const Accessor& who) {
   for (u32 at = offset; at < offset + size; at += 4) {
     AtomicWord& word = atomic_words_[at];
-    word.reads.check_all_precede(who, at, "atomically updates", "read");
+    check_all_precede(word.reads, who, at, "atomically updates", "read");
     word.updates.add(who);
   }
 }
@@ -84,7 +95,7 @@ void RaceDetector::atomic_update(u32 offset, u32 size, const Accessor& who) {
 void RaceDetector::read_beside_atomics(u32 offset, u32 size, const Accessor& who) {
   for (u32 at = offset & ~3u; at < offset + size; at += 4)
     if (const auto found = atomic_words_.find(at); found != atomic_words_.end()) {
-      found->second.updates.check_all_precede(who, at, "reads", "atomically updated");
+      check_all_precede(found->second.updates, who, at, "reads", "atomically updated");
       found->second.reads.add(who);
     }
 }

@@ -2,6 +2,7 @@
 // The common paths are inline, since a kernel's main loop spends much of its time in them.
 #pragma once
 
+#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -19,8 +20,8 @@ inline u32 epoch_of(u32 stamp) { return stamp >> 6; }
 inline u32 lane_of(u32 stamp) { return stamp & 63; }
 
 struct Accessor {
-  const Clock* clock;  // of the warp that issues the access
-  u32 warp, agent, epoch, lane, line;
+  const Clock* clock;                  // of the warp that issues the access
+  u32 warp, agent, epoch, lane, line;  // `warp` is that warp's number as an agent
   bool async_proxy;
 
   // A thread's own accesses keep their order, and an async access is on behalf of the thread that issued it.
@@ -57,6 +58,10 @@ class RaceDetector {
     }
     return written;
   }
+
+  // The halves of a read, for mbarriers: other things than the clocks can order their set-up and their signals.
+  void check_read(u32 offset, u32 size, const Accessor& who);
+  void record_read(u32 offset, u32 size, const Accessor& who);
 
   // Writes that leave the value as it is do not race with each other: compilers replicate values across threads.
   [[gnu::always_inline]] void write(u32 offset, u32 size, const Accessor& who, const u8* before, const u8* after) {
@@ -95,9 +100,11 @@ class RaceDetector {
   };
 
   struct Accesses {
-    u32 stamps[32], lines[32];  // by warp
-    void add(const Accessor& who) { who.add_to(stamps[who.warp]), lines[who.warp] = who.line; }
-    void check_all_precede(const Accessor&, u32 offset, const char* verb, const char* earlier_verb) const;
+    struct Latest {
+      u32 stamp, line;
+    };
+    std::map<u32, Latest> by_warp;
+    void add(const Accessor& who) { who.add_to(by_warp[who.warp].stamp), by_warp[who.warp].line = who.line; }
   };
   struct AtomicWord {
     Accesses updates, reads;
@@ -119,6 +126,9 @@ class RaceDetector {
   }
   u32 split(u32 offset, u32 size);
 
+  void check_all_precede(const Accesses&, const Accessor&, u32 offset, const char* verb,
+                         const char* earlier_verb) const;
+  std::string name_thread(u32 warp, u32 stamp) const;
   void check_and_forget_reads(Cell&, u32 offset, const Accessor&);
   [[noreturn]] void fail_after_write(const Cell&, u32 offset, Accessor, const char* verb) const;
   [[noreturn]] void fail_without_fence(const Cell&, u32 offset, Accessor) const;

@@ -53,7 +53,7 @@ void run_path(Warp& warp, size_t which, u64 turn_end) {
       if (block.steps >= turn_end || which > 0) break;
     }
   } catch (const Fault& fault) {
-    throw describe(block, fault, warp.index, ops[pc].line);
+    throw describe(warp, fault, ops[pc].line);
   }
   warp.paths[which] = {diverted ? pc + 1 : pc, lanes & ~diverted, false};
   if (diverted && ops[pc].flow == Flow::Wait) warp.paths.push_back({pc, diverted, true});
@@ -64,8 +64,7 @@ void run_path(Warp& warp, size_t which, u64 turn_end) {
 
 [[noreturn]] void fail_at_path(const Warp& warp, const char* kind, const std::string& detail) {
   const Path& path = warp.paths.front();
-  throw describe(*warp.block, {kind, first_lane(path.lanes), detail}, warp.index,
-                 warp.block->program.ops[path.pc].line);
+  throw describe(warp, {kind, first_lane(path.lanes), detail}, warp.block->program.ops[path.pc].line);
 }
 
 void take_turn(Warp& warp) {
@@ -83,37 +82,52 @@ void take_turn(Warp& warp) {
     fail_at_path(warp, "endless loop", format("the block has run over %" PRIu64 " warp instructions", max_steps));
 }
 
-[[noreturn]] void report_deadlock(const Block& block) {
+std::string describe_waits(const Block& block) {
   std::map<u32, std::string> warps_by_line;
-  const Warp* first = nullptr;
   for (const Warp& warp : block.warps)
     for (const Path& path : warp.paths) {
-      if (!first) first = &warp;
       std::string& names = warps_by_line[block.program.ops[path.pc].line];
       names += format("%s%u", names.empty() ? "" : ", ", warp.index);
       if (path.lanes != warp.live) names += format(" (lanes %#x)", path.lanes);
     }
-  std::string detail = "no thread can go on";
+  std::string detail = block.cluster.size > 1 ? format(". In the block of rank %u", block.rank) : "";
+  if (block.cluster.size > 1 && !block.live_warps) return detail + ", all warps have exited";
   for (const auto& [line, names] : warps_by_line) detail += format("; at line %u waits warp %s", line, names.c_str());
   for (const auto& [offset, barrier] : block.mbarriers)
     if (barrier.pending != barrier.expected || barrier.pending_bytes || !barrier.in_flight.empty())
       detail +=
           format("; the mbarrier at %#x lacks %u of %u arrivals and %" PRId64 " bytes in phase %u", offset,
                  barrier.pending - barrier.arrivals_in_flight, barrier.expected, barrier.pending_bytes, barrier.phase);
-  fail_at_path(*first, "deadlock", detail);
+  return detail;
+}
+
+[[noreturn]] void report_deadlock(const Cluster& cluster) {
+  constexpr size_t kLongestDetail = 3000;  // so that the place still fits in the caller's message
+  std::string detail = "no thread can go on";
+  for (const Block& block : cluster.blocks) detail += describe_waits(block);
+  u32 first = 0;
+  while (!cluster.warp(first).live) ++first;
+  fail_at_path(cluster.warp(first), "deadlock", detail.substr(0, kLongestDetail));
 }
 
 }  // namespace
 
-void run_warps(Block& block) {
-  u32 timeouts = 0;
-  while (block.live_warps) {
-    const u64 steps = block.steps, events = block.events;
-    for (Warp& warp : block.warps) take_turn(warp);
-    if (block.events != events) timeouts = 0;
-    const bool stuck = block.steps == steps && block.events == events;
-    if (stuck && ++timeouts > kTimeoutsBeforeDeadlock) report_deadlock(block);
-    for (Warp& warp : block.warps) warp.timed_out = stuck;
+void run_warps(Cluster& cluster) {
+  u64 steps_before = 0, events_before = 0;
+  for (const Block& block : cluster.blocks) events_before += block.events;
+  for (u32 timeouts = 0;;) {
+    for (Block& block : cluster.blocks)
+      for (Warp& warp : block.warps) take_turn(warp);
+    u64 steps = 0, events = 0, live_warps = 0;
+    for (const Block& block : cluster.blocks)
+      steps += block.steps, events += block.events, live_warps += block.live_warps;
+    if (!live_warps) return;
+    if (events != events_before) timeouts = 0;
+    const bool stuck = steps == steps_before && events == events_before;
+    if (stuck && ++timeouts > kTimeoutsBeforeDeadlock) report_deadlock(cluster);
+    for (Block& block : cluster.blocks)
+      for (Warp& warp : block.warps) warp.timed_out = stuck;
+    steps_before = steps, events_before = events;
   }
 }
 
@@ -123,12 +137,12 @@ std::string describe_where(const Program& program, Coordinates block, Coordinate
                 thread[1], thread[2], line);
 }
 
-std::string describe(const Block& block, const Fault& fault, u32 warp, u32 line) {
-  const Coordinates thread = coordinates(warp * kLanes + fault.lane, block.launch.block);
+std::string describe(const Warp& warp, const Fault& fault, u32 line) {
+  const Block& block = *warp.block;
+  const Coordinates thread = coordinates(warp.index * kLanes + fault.lane, block.launch.block);
   std::string text = std::string(fault.kind) + ": " + fault.detail;
-  if (block.unwritten_read_line && std::string(fault.kind) != "race")
-    text += format(" (line %u read shared address %#x before anything wrote it)", block.unwritten_read_line,
-                   block.unwritten_read_offset);
+  if (const UnwrittenRead& read = block.cluster.unwritten_read; read.line && std::string(fault.kind) != "race")
+    text += format(" (line %u read shared address %#x before anything wrote it)", read.line, read.offset);
   return text + describe_where(block.program, block.index, thread, line);
 }
 

@@ -9,6 +9,8 @@ enum class Shape : u32 { L32x32b, L16x64b, L16x128b, L16x256b, L16x32bx2 };  // 
 
 TensorMemory& memory_of(Warp& warp) { return *warp.block->tensor_memory; }
 
+bool in_pairs(const Warp& warp) { return warp.block->program.cta_group == 2; }
+
 u32 uniform(Warp& warp, u32 row, const char* what) {
   const u32* lanes = warp.row(row);
   for (u32 lane = 1; lane < kLanes; ++lane)
@@ -20,7 +22,9 @@ u32 uniform(Warp& warp, u32 row, const char* what) {
 Mask allocate(Warp& warp, const Op& op, Mask active) {
   if (!warp.converged(active)) return active;
   const u32 offset = shared_offset(warp, op.addresses[0], 0, 4, 4);
+  if (in_pairs(warp) && !memory_of(warp).meet_peer(warp)) return active;
   const std::optional<u32> address = memory_of(warp).allocate(warp, op, uniform(warp, op.rows[0], "column counts"));
+  if (!address && in_pairs(warp)) fail("unsupported", 0, "a pair of blocks that waits for room in tensor memory");
   if (!address) return active;
   Accessor who = warp.accessor(op, kSeveralLanes);
   who.async_proxy = true;  // Triton lets TMA overwrite this word with no proxy fence
@@ -32,7 +36,13 @@ Mask allocate(Warp& warp, const Op& op, Mask active) {
 Mask deallocate(Warp& warp, const Op& op, Mask active) {
   if (!warp.converged(active)) return active;
   const u32 address = uniform(warp, op.rows[0], "addresses in tensor memory");
-  memory_of(warp).deallocate(warp, op, address, uniform(warp, op.rows[1], "column counts"));
+  const u32 columns = uniform(warp, op.rows[1], "column counts");
+  TensorMemory& memory = memory_of(warp);
+  if (in_pairs(warp)) {
+    memory.check_pair_is_done(warp, op, address, columns);
+    if (!memory.meet_peer(warp)) return active;
+  }
+  memory.deallocate(warp, op, address, columns);
   return 0;
 }
 
@@ -49,11 +59,16 @@ struct Position {
 // The word that one register of one thread stands for, counted from the instruction's address.
 Position position_of(Shape shape, u32 thread, u32 index) {
   switch (shape) {
-    case Shape::L32x32b: return {thread, index};
-    case Shape::L16x64b: return {thread / 4 + thread % 2 * 8, thread / 2 % 2 + index * 2};
-    case Shape::L16x128b: return {thread / 4 + index % 2 * 8, thread % 4 + index / 2 * 4};
-    case Shape::L16x256b: return {thread / 4 + index / 2 % 2 * 8, thread % 4 * 2 + index % 2 + index / 4 * 8};
-    default: return {thread % 16, index};
+    case Shape::L32x32b:
+      return {thread, index};
+    case Shape::L16x64b:
+      return {thread / 4 + thread % 2 * 8, thread / 2 % 2 + index * 2};
+    case Shape::L16x128b:
+      return {thread / 4 + index % 2 * 8, thread % 4 + index / 2 * 4};
+    case Shape::L16x256b:
+      return {thread / 4 + index / 2 % 2 * 8, thread % 4 * 2 + index % 2 + index / 4 * 8};
+    default:
+      return {thread % 16, index};
   }
 }
 
@@ -77,7 +92,7 @@ template <bool stores> Mask transfer(Warp& warp, const Op& op, Mask active) {
     const TensorRegion region{(lanes == kLanes ? 3u : 1u) << first_lane / kLaneGroup, first_column + half * second_half,
                               columns};
     if (!stores) memory.check_written(region, 0);
-    memory.touch(region, {warp, 0, op.line, stores, warp.index, TensorMemory::kRunning});
+    memory.touch(region, {warp, 0, op.line, stores, warp.agent, TensorMemory::kRunning});
   }
   for (u32 index = 0; index < registers; ++index)
     for (u32 thread = 0; thread < kLanes; ++thread) {

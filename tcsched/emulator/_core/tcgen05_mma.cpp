@@ -1,4 +1,6 @@
-// tcgen05.mma and tcgen05.commit, for one block. One thread starts a whole MMA, whose accumulator is in tensor memory.
+// tcgen05.mma and tcgen05.commit. One thread starts a whole MMA, whose accumulator is in tensor memory.
+//
+// With cta_group::2, each block of the pair holds half the rows of A and D, and half the columns of B.
 #include "halves.h"
 #include "matrix_descriptor.h"
 #include "tensor_memory.h"
@@ -8,7 +10,7 @@ namespace {
 
 // The instruction descriptor of kind::f16 and kind::i8.
 struct Instruction {
-  Instruction(u32 bits, bool integers, u32 lane) {
+  Instruction(u32 bits, bool integers, u32 blocks, u32 lane) {
     const auto field = [&](u32 first, u32 count) { return bits >> first & ((1u << count) - 1); };
     const auto refuse = [&](const char* why) { fail("bad operand", lane, "instruction descriptor %#x %s", bits, why); };
     if (field(0, 3) || field(6, 1) || field(23, 1) || field(29, 3)) refuse("sets a reserved, sparse or .ws bit");
@@ -23,8 +25,10 @@ struct Instruction {
     negates = field(13, 1) != field(14, 1);
     a_transposed = field(15, 1), b_transposed = field(16, 1);
     n = field(17, 6) * 8, m = field(24, 5) * 16;
-    if (m != 64 && m != 128) refuse("has an M other than 64 and 128");
-    if (!n || n > kMaxColumns || (integers && n % 16 && (n > 32 || b_transposed))) refuse("has an N that is not valid");
+    if (m != 64 * blocks && m != 128 * blocks)
+      refuse(blocks == 1 ? "has an M other than 64 and 128" : "has an M other than 128 and 256");
+    const bool by_sixteens = integers && (blocks == 2 || n > 32 || b_transposed);
+    if (!n || n > kMaxColumns || n % (blocks * (by_sixteens ? 16 : 8))) refuse("has an N that is not valid");
   }
 
   u32 m, n;
@@ -36,22 +40,30 @@ struct Instruction {
 MatrixDescriptor matrix_descriptor(u64 bits, u32 lane) {
   const u32 mode = bits >> 61;
   if ((bits >> 46 & 7) != 1 || bits >> 53 & 0xFF || (mode % 2 && mode != 1))
-    fail("bad operand", lane, "a tcgen05 matrix descriptor needs 1 in bits 46 to 48, 0 in 53 to 60, and a swizzle mode");
+    fail("bad operand", lane,
+         "a tcgen05 matrix descriptor needs 1 in bits 46 to 48, 0 in 53 to 60, and a swizzle mode");
   if (mode == 1 || bits >> 52 & 1)
     fail("unsupported", lane, "a matrix descriptor with 32-byte atoms or an absolute leading address");
   return {bits, mode ? 256u >> mode / 2 : 0, lane};
 }
 
-// A matrix in tensor memory. With 64 rows it takes the first or the last 16 of each warp's 32 lanes.
+// A matrix in tensor memory. With 64 rows it takes the first or the last 16 of each warp's 32 lanes. In a pair, it
+// takes the first 64 lanes for the first `half` of B, and the last 64 for the second.
 struct Matrix {
-  Matrix(u32 address, u32 rows, u32 columns, u32 lane) : first_lane(address >> 16), rows(rows) {
-    if (first_lane && (rows != 64 || first_lane != kLaneGroup))
+  Matrix(u32 address, u32 rows, u32 columns, u32 blocks, u32 half, u32 lane)
+      : first_lane(address >> 16), rows(rows), is_scattered(rows == 64 && blocks == 1) {
+    if (first_lane && (!is_scattered || first_lane != kLaneGroup))
       fail("misaligned", lane, "a matrix of %u rows cannot start at lane %u of tensor memory", rows, first_lane);
-    region = {rows == 128 ? 0xFFu : first_lane ? 0xAAu : 0x55u, address & 0xFFFF, columns};
+    if (rows == 64) first_lane += half * 64;
+    const u32 groups = rows == 128 ? 0xFFu : is_scattered ? 0x55u : 0x0Fu;
+    region = {groups << first_lane / kLaneGroup, address & 0xFFFF, columns};
   }
-  u32 lane_of(u32 row) const { return rows == 128 ? row : row / kLaneGroup * kLanes + row % kLaneGroup + first_lane; }
+  u32 lane_of(u32 row) const {
+    return first_lane + (is_scattered ? row / kLaneGroup * kLanes + row % kLaneGroup : row);
+  }
 
   u32 first_lane, rows;
+  bool is_scattered;
   TensorRegion region;
 };
 
@@ -86,56 +98,79 @@ void add_column(u32* column, const Matrix& d, const float* product, bool adds, A
   }
 }
 
+// The matmul is computed transposed, as tensor memory is kept by columns.
+void add_product(TensorMemory& memory, const Matrix& d, const float* a_by_k, Tile b, u32 depth, bool adds,
+                 Accumulation how) {
+  for (u32 first = 0; first < d.region.columns; first += 8) {
+    alignas(32) float product[8 * kTensorLanes];
+    multiply(product, {b.values + first * b.row_stride, b.row_stride, b.column_stride}, a_by_k, 8, d.rows, depth);
+    for (u32 i = 0; i < 8; ++i)
+      add_column(memory.column(d.region.column + first + i), d, product + i * d.rows, adds, how);
+  }
+}
+
 // Inputs: D's address, A's descriptor or address, B's descriptor, the instruction descriptor, whether to add to D, and
 // perhaps the mask of disabled lanes. Options: integers, A is in tensor memory.
 void multiply_async(Warp& warp, const Op& op, u32 lane) {
-  Block& block = *warp.block;
-  TensorMemory& memory = *block.tensor_memory;
+  Block& own = *warp.block;
   const auto input = [&](size_t index) { return warp.row(op.rows[index])[lane]; };
   const auto descriptor = [&](size_t index) { return matrix_descriptor(warp.wide_row(op.rows[index])[lane], lane); };
   for (size_t index = 5; index < op.rows.size(); ++index)
     if (input(index)) fail("unsupported", lane, "an MMA with disabled output lanes");
-  const Instruction mma(input(3), op.options[0], lane);
-  const u32 depth = kDepthBytes / bytes_of(mma.a_type);
-  const bool adds = has_lane(warp.predicate(op.rows[4]), lane);
-  const Matrix d(input(0), mma.m, mma.n, lane);
-  TensorMemory::Queue& queue = memory.queue_of(warp, lane);
-  const Accessor who{&warp.clock, warp.index, queue.agent, ++queue.issued, lane, op.line, true};
+  const u32 blocks = own.program.cta_group;
+  const auto block_of = [&](u32 half) -> Block& { return own.cluster.blocks[own.rank / blocks * blocks + half]; };
+  const Instruction mma(input(3), op.options[0], blocks, lane);
+  const u32 rows = mma.m / blocks, columns = mma.n / blocks, depth = kDepthBytes / bytes_of(mma.a_type);
+  const bool adds = has_lane(warp.predicate(op.rows[4]), lane), a_is_in_tensor_memory = op.options[1];
+  TensorMemory::Queue& queue = own.tensor_memory->queue_of(warp, lane);
+  const Accessor who{&warp.clock, warp.agent, queue.agent, ++queue.issued, lane, op.line, true};
 
-  // The matmul is computed transposed, as tensor memory is kept by columns.
   alignas(32) float a[kTensorLanes * kDepthBytes], a_by_k[kTensorLanes * kDepthBytes], b[kMaxColumns * kDepthBytes];
-  if (op.options[1]) {
-    const Matrix in_memory(input(1), mma.m, kDepthBytes / 4, lane);
-    if (mma.a_transposed || in_memory.first_lane != d.first_lane)
-      fail("bad operand", lane, "in tensor memory, A cannot be transposed, and must start at the same lane as D");
-    memory.check_written(in_memory.region, lane);
-    memory.touch(in_memory.region, {warp, lane, op.line, false, queue.agent, queue.issued});
-    read_rows(a, memory, in_memory, mma.a_type);
-  } else {
-    read_operand(mma.a_transposed ? a_by_k : a, block, who, descriptor(1), mma.a_transposed, 0, mma.m, mma.a_type);
+  Tile b_tiles[2];
+  for (u32 half = 0; half < blocks; ++half) {
+    Block& block = block_of(half);
+    check_has_started(block, warp, lane);
+    if (&block != &own) block.note({warp.thread(lane), op.line, queue.agent, queue.issued});
+    b_tiles[half] =
+        read_operand(b + half * columns * depth, block, who, descriptor(2), mma.b_transposed, 0, columns, mma.b_type);
   }
-  if (!mma.a_transposed) transpose(a_by_k, a, mma.m, depth);
-  if (mma.negates)
-    for (u32 i = 0; i < mma.m * depth; ++i) a_by_k[i] = -a_by_k[i];
-  const Tile b_tile = read_operand(b, block, who, descriptor(2), mma.b_transposed, 0, mma.n, mma.b_type);
+  for (u32 part = 0; part < blocks * blocks; ++part) {
+    Block& block = block_of(part / blocks);
+    TensorMemory& memory = *block.tensor_memory;
+    const u32 half = part % blocks;
+    const Matrix d(input(0) + (rows == 128 ? half * columns : 0), rows, columns, blocks, half, lane);
+    if (a_is_in_tensor_memory) {
+      const Matrix in_memory(input(1), rows, kDepthBytes / 4, blocks, half, lane);
+      if (mma.a_transposed || in_memory.first_lane != d.first_lane)
+        fail("bad operand", lane, "in tensor memory, A cannot be transposed, and must start at the same lane as D");
+      memory.check_written(in_memory.region, lane);
+      memory.touch(in_memory.region, {warp, lane, op.line, false, queue.agent, queue.issued});
+      read_rows(a, memory, in_memory, mma.a_type);
+    } else {
+      read_operand(mma.a_transposed ? a_by_k : a, block, who, descriptor(1), mma.a_transposed, 0, rows, mma.a_type);
+    }
+    if (!mma.a_transposed) transpose(a_by_k, a, rows, depth);
+    if (mma.negates)
+      for (u32 i = 0; i < rows * depth; ++i) a_by_k[i] = -a_by_k[i];
 
-  if (adds) memory.check_written(d.region, lane);
-  const u32 pipeline = (d.region.column * 2 * kMaxColumns + mma.n) << 8 | d.region.groups;
-  memory.touch(d.region, {warp, lane, op.line, true, queue.agent, queue.issued, pipeline});
-  for (u32 first = 0; first < mma.n; first += 8) {
-    alignas(32) float product[8 * kTensorLanes];
-    multiply(product, {b_tile.values + first * b_tile.row_stride, b_tile.row_stride, b_tile.column_stride}, a_by_k, 8,
-             mma.m, depth);
-    for (u32 i = 0; i < 8; ++i)
-      add_column(memory.column(d.region.column + first + i), d, product + i * mma.m, adds, mma.accumulation);
+    if (adds) memory.check_written(d.region, lane);
+    const u32 pipeline = (d.region.column * 2 * kMaxColumns + mma.n) << 8 | d.region.groups;
+    memory.touch(d.region, {warp, lane, op.line, true, queue.agent, queue.issued, pipeline});
+    add_product(memory, d, a_by_k, b_tiles[half], depth, adds, mma.accumulation);
   }
-  block.count_macs(op, mma.m * mma.n * depth);
+  own.count_macs(op, mma.m * mma.n * depth);
 }
 
-// Whoever waits for this phase learns that the thread's MMAs so far are complete.
+// Whoever waits for this phase learns that the thread's MMAs so far are complete. Input: perhaps a multicast's mask.
 void commit(Warp& warp, const Op& op, u32 lane) {
   const TensorMemory::Queue& queue = warp.block->tensor_memory->queue_of(warp, lane);
-  arrive_on_completion(warp, mbarrier_at(warp, op, op.addresses[0], lane), lane, queue.agent, queue.issued);
+  const SharedPlace place = shared_place(warp, op.addresses[0], lane, 8, 8);
+  const Mask ranks = op.rows.empty() ? 1u << place.block.rank : multicast_ranks(warp, warp.row(op.rows[0])[lane], lane);
+  // Every mbarrier is touched before any is signalled, so that each signal's release covers them all.
+  MBarrier* barriers[kMaxClusterSize];
+  for (u32 rank : each(ranks))
+    barriers[rank] = &mbarrier_at(warp, op, {warp.block->cluster.blocks[rank], place.offset}, lane);
+  for (u32 rank : each(ranks)) arrive_on_completion(warp, *barriers[rank], lane, queue.agent, queue.issued);
 }
 
 template <auto run> Mask by_each_thread(Warp& warp, const Op& op, Mask active) {

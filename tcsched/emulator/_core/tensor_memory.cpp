@@ -35,15 +35,34 @@ void TensorMemory::deallocate(Warp& warp, const Op& op, u32 address, u32 columns
   const auto found = allocations_.find(address);
   if (found == allocations_.end() || found->second.columns != columns)
     fail("bad operand", 0, "frees %u columns of tensor memory at %#x, which is not an allocation", columns, address);
-  touch({kAllGroups, address, columns}, {warp, 0, op.line, true, warp.index, warp.epoch});
+  touch({kAllGroups, address, columns}, {warp, 0, op.line, true, warp.agent, warp.epoch});
   allocations_.erase(found);
   ++block_.events;
 }
 
+bool TensorMemory::meet_peer(Warp& warp) {
+  if (block_.launch.checks && !warp.clock.cluster_phases)
+    fail("race", 0, "allocates for a pair before any barrier.cluster shows that the other block has started");
+  bool& awaits = warps_[warp.index].awaits_peer;
+  if (!awaits) ++meetings_, ++block_.events;
+  awaits = peer().meetings_ < meetings_;
+  return !awaits;
+}
+
+void TensorMemory::check_pair_is_done(Warp& warp, const Op& op, u32 address, u32 columns) {
+  if (warps_[warp.index].awaits_peer || !block_.launch.checks || !peer().allocations_.count(address)) return;
+  const TensorAccess freeing{warp, 0, op.line, true, warp.agent, warp.epoch};
+  const TensorRegion region{kAllGroups, address, std::min(columns, peer().allocations_[address].columns)};
+  peer().each_cell(region, [&](Cell& cell, u32 column) {
+    check_precedes(cell.write, freeing, column);
+    for (const Use& read : cell.reads) check_precedes(read, freeing, column);
+  });
+}
+
 void TensorMemory::check_all_is_freed() const {
   for (const auto& [first, allocation] : allocations_)
-    throw describe(block_, {"leak", 0, "the block ends, and no tcgen05.dealloc has freed this tensor memory"},
-                   allocation.warp, allocation.line);
+    throw describe(block_.warps[allocation.warp],
+                   {"leak", 0, "the block ends, and no tcgen05.dealloc has freed this tensor memory"}, allocation.line);
 }
 
 void TensorMemory::check_allocated(const TensorRegion& region, u32 lane) const {
@@ -66,8 +85,9 @@ void TensorMemory::check_written(const TensorRegion& region, u32 lane) const {
 }
 
 TensorMemory::Use& TensorMemory::read_by(Cell& cell, u32 agent) const {
-  const u32 first_queue = block_.agents.first_mma;
-  return cell.reads[agent < first_queue ? agent / 4 : 32 / 4 + agent - first_queue];
+  const Agents& agents = block_.agents;
+  if (agent < agents.first_mma) return cell.reads[agent % agents.warps_per_block / 4];
+  return cell.reads[32 / 4 + (agent - agents.first_mma) % kMaxMmaThreads];
 }
 
 void TensorMemory::check_precedes(const Use& earlier, const TensorAccess& access, u32 column) const {
@@ -75,21 +95,23 @@ void TensorMemory::check_precedes(const Use& earlier, const TensorAccess& access
   const Warp& warp = access.warp;
   const char* verb = access.writes ? "writes or frees" : "reads";
   if (earlier.epoch == kRunning)
-    fail("race", access.lane, "%s column %u of tensor memory before the tcgen05.wait for line %u of warp %u", verb,
-         column, earlier.line, earlier.agent);
-  if (earlier.agent == warp.index) return;
+    fail("race", access.lane, "%s column %u of tensor memory before the tcgen05.wait for line %u of %s", verb, column,
+         earlier.line, block_.agents.name_warp(earlier.agent).c_str());
+  if (earlier.agent == warp.agent) return;
   if (earlier.epoch == kUnfenced)
     fail("missing fence", access.lane,
-         "%s column %u of tensor memory, and no tcgen05.fence::before_thread_sync followed line %u of warp %u", verb,
-         column, earlier.line, earlier.agent);
+         "%s column %u of tensor memory, and no tcgen05.fence::before_thread_sync followed line %u of %s", verb, column,
+         earlier.line, block_.agents.name_warp(earlier.agent).c_str());
   if (earlier.epoch > warp.clock.seen[earlier.agent]) {
     if (earlier.agent >= block_.agents.first_mma)
       fail("race", access.lane, "%s column %u of tensor memory without having waited for the MMA at line %u", verb,
            column, earlier.line);
-    fail("race", access.lane, "%s column %u of tensor memory with no barrier since warp %u used it at line %u", verb,
-         column, earlier.agent, earlier.line);
+    fail("race", access.lane, "%s column %u of tensor memory with no barrier since %s used it at line %u", verb, column,
+         block_.agents.name_warp(earlier.agent).c_str(), earlier.line);
   }
-  if (block_.program.has_tcgen05_fences && earlier.epoch > warps_[warp.index].at_fence.seen[earlier.agent])
+  if (!block_.program.has_tcgen05_fences) return;
+  const std::vector<u32>& at_fence = warp.block->tensor_memory->warps_[warp.index].at_fence;
+  if (at_fence.empty() || earlier.epoch > at_fence[earlier.agent])
     fail("missing fence", access.lane,
          "%s column %u of tensor memory with no tcgen05.fence::after_thread_sync since it waited for line %u", verb,
          column, earlier.line);
@@ -107,6 +129,8 @@ void TensorMemory::touch(const TensorRegion& region, const TensorAccess& access)
       cell.was_read = true;
       return;
     }
+    // An MMA may overwrite the A of its thread's earlier one: CUTLASS's attention puts S over P with no wait between.
+    if (access.pipeline) read_by(cell, access.agent) = Use{};
     if (cell.was_read)
       for (Use& read : cell.reads) check_precedes(std::exchange(read, Use{}), access, column);
     cell.write = use, cell.pipeline = access.pipeline, cell.was_read = false;
@@ -119,8 +143,8 @@ void TensorMemory::touch(const TensorRegion& region, const TensorAccess& access)
 
 void TensorMemory::restamp(const Warp& warp, const Transfer& transfer, u32 from, u32 to) {
   each_cell(transfer.region, [&](Cell& cell, u32) {
-    Use& use = transfer.stores ? cell.write : read_by(cell, warp.index);
-    if (use.agent == warp.index && use.epoch == from) use.epoch = to;
+    Use& use = transfer.stores ? cell.write : read_by(cell, warp.agent);
+    if (use.agent == warp.agent && use.epoch == from) use.epoch = to;
   });
 }
 
@@ -149,7 +173,8 @@ TensorMemory::Queue& TensorMemory::queue_of(const Warp& warp, u32 lane) {
     if (queue.thread == warp.thread(lane)) return queue;
   if (queues_.size() == kMaxMmaThreads)
     fail("unsupported", lane, "over %u threads of a block issue tcgen05.mma or tcgen05.commit", kMaxMmaThreads);
-  return queues_.emplace_back(Queue{warp.thread(lane), block_.agents.first_mma + u32(queues_.size()), 0});
+  const u32 agent = block_.agents.first_mma + block_.rank * kMaxMmaThreads + u32(queues_.size());
+  return queues_.emplace_back(Queue{warp.thread(lane), agent, 0});
 }
 
 }  // namespace tcemu

@@ -34,6 +34,10 @@ class TensorMemory {
   // The first column, or nothing while there is no room.
   std::optional<u32> allocate(Warp&, const Op&, u32 columns);
   void deallocate(Warp&, const Op&, u32 address, u32 columns);
+  // With cta_group::2, a warp of each block of the pair allocates or frees, and each waits here for the other.
+  // This orders no memory, so before a free, the warp must know by other means that both blocks are done.
+  bool meet_peer(Warp&);
+  void check_pair_is_done(Warp&, const Op&, u32 address, u32 columns);
   void relinquish(const Op& op) { relinquish_line_ = op.line; }
   void check_all_is_freed() const;
 
@@ -45,7 +49,9 @@ class TensorMemory {
 
   void wait(Warp&, bool for_stores);
   void fence_before_sync(Warp&);
-  void fence_after_sync(Warp& warp) { warps_[warp.index].at_fence = warp.clock; }
+  void fence_after_sync(Warp& warp) {
+    warps_[warp.index].at_fence.assign(warp.clock.seen, warp.clock.seen + block_.agents.first_bulk_store);
+  }
 
   // The MMAs of one thread, which complete in order.
   struct Queue {
@@ -72,7 +78,8 @@ class TensorMemory {
   };
   struct WarpRecord {
     std::vector<Transfer> running, unfenced;
-    Clock at_fence{};  // what the warp had seen at its last tcgen05.fence::after_thread_sync
+    bool awaits_peer = false;
+    std::vector<u32> at_fence;  // what the warp had seen at its last tcgen05.fence::after_thread_sync
   };
 
   template <class Visit> void each_cell(const TensorRegion& region, Visit visit) {
@@ -80,6 +87,7 @@ class TensorMemory {
       for (u32 column = region.column; column < region.column + region.columns; ++column)
         visit(cells_[group * kTensorColumns + column], column);
   }
+  TensorMemory& peer() const { return *block_.cluster.blocks[block_.rank ^ 1].tensor_memory; }
   Use& read_by(Cell&, u32 agent) const;
   void check_allocated(const TensorRegion&, u32 lane) const;
   void check_precedes(const Use& earlier, const TensorAccess&, u32 column) const;
@@ -89,7 +97,7 @@ class TensorMemory {
   std::vector<u32> words_ = std::vector<u32>(kTensorColumns * kTensorLanes, ~0u);
   std::vector<Cell> cells_ = std::vector<Cell>(kTensorColumns * kTensorLanes / kLaneGroup);
   std::map<u32, Allocation> allocations_;  // by first column
-  u32 most_columns_ = kTensorColumns, relinquish_line_ = 0;
+  u32 most_columns_ = kTensorColumns, relinquish_line_ = 0, meetings_ = 0;
   std::vector<WarpRecord> warps_;
   std::deque<Queue> queues_;
 };

@@ -7,7 +7,10 @@ namespace {
 
 constexpr u32 kWarpsPerGroup = 4, kRowsPerWarp = 16;
 
-u32 agent_of(const Warp& warp) { return warp.block->agents.first_mma + warp.index / kWarpsPerGroup; }
+u32 agent_of(const Warp& warp) {
+  const Agents& agents = warp.block->agents;
+  return agents.first_mma + warp.block->rank * agents.mmas_per_block + warp.index / kWarpsPerGroup;
+}
 
 // Reads `count` rows from `first` on, through the descriptor in register `row`.
 Tile read_operand(float* values, Warp& warp, const Op& op, u32 row, bool mn_major, u32 first, u32 count, Element type) {
@@ -15,7 +18,7 @@ Tile read_operand(float* values, Warp& warp, const Op& op, u32 row, bool mn_majo
   for (u32 lane = 1; lane < kLanes; ++lane)
     if (lanes[lane] != lanes[0]) fail("divergence", lane, "the lanes give different matrix descriptors");
   const MatrixDescriptor from(lanes[0], lanes[0] >> 62 ? 256 >> (lanes[0] >> 62) : 0, 0);
-  const Accessor who{&warp.clock, warp.index, agent_of(warp), warp.wgmmas, kSeveralLanes, op.line, true};
+  const Accessor who{&warp.clock, warp.agent, agent_of(warp), warp.wgmmas, kSeveralLanes, op.line, true};
   return read_operand(values, *warp.block, who, from, mn_major, first, count, type);
 }
 

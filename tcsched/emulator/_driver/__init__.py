@@ -11,13 +11,3 @@ from tcsched.emulator._driver.environment import (
     run_on_mock_driver,
     warp_instructions,
 )
-
-__all__ = [
-    "MockProcess",
-    "call_on_mock_driver",
-    "driver_counts",
-    "launch_counts",
-    "mock_driver_environment",
-    "run_on_mock_driver",
-    "warp_instructions",
-]

@@ -4,7 +4,7 @@ import signal
 import sys
 from typing import BinaryIO
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 from tcsched.emulator._ptx import decode, kernel_names
 
 _LENGTH_BYTES = 8

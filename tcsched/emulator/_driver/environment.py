@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._cuda import DRIVER_LIBRARY, MOCK_DRIVER_MARK, MOCK_DRIVER_VARIABLE
-from tcsched._errors import Failed
-from tcsched._gpus import Gpu, resolve_gpu
+from tcsched._base.errors import Failed
+from tcsched._base.worker import program_calling
+from tcsched._cuda.driver import DRIVER_LIBRARY, MOCK_DRIVER_MARK, MOCK_DRIVER_VARIABLE
+from tcsched._cuda.gpus import Gpu, resolve_gpu
 
 FOLDER = Path(__file__).resolve().parent
 
@@ -58,11 +59,6 @@ def _description(gpu: Gpu) -> tuple[object, ...]:
     return gpu.capability, gpu.sms, *limits, f"{gpu.name.upper()} {MOCK_DRIVER_MARK}"
 
 
-def program_calling(module: str, function: str) -> str:
-    """Text for `python -c`. It imports what this process would, and nothing that merely lies in the working folder."""
-    return f"import sys; sys.path[:] = {list(map(str, sys.path))!a}; from {module} import {function}; {function}()"
-
-
 def run_on_mock_driver(command: Sequence[Any], gpu: Any, **options: Any) -> subprocess.CompletedProcess[Any]:
     """`subprocess.run`, on the mock driver."""
     return subprocess.run(command, env=mock_driver_environment(gpu), **options)
@@ -74,9 +70,9 @@ def launch_counts() -> Counter[str]:
 
 
 def driver_counts() -> Counter[str]:
-    """In a process on the mock driver: the `kernel_launches`, `graph_launches`, `copies`, `memsets`, `allocations` and
-    `synchronizations` that the host has asked for, the `blocks` of all kernels, and `bytes_to_device`,
-    `bytes_to_host` and `bytes_in_use`.
+    """In a process on the mock driver: the `kernel_launches`, `graph_instantiations`, `graph_launches`, `copies`,
+    `memsets`, `allocations` and `synchronizations` that the host has asked for, the `blocks` of all kernels, and
+    `bytes_to_device`, `bytes_to_host`, `bytes_in_use` and `graphs_in_use`.
     """
     return _counts("tcsched_mock_driver_counters")
 

@@ -2,5 +2,3 @@
 
 from tcsched.emulator._ptx.kernel import decode, kernel_names
 from tcsched.emulator._ptx.program import Program
-
-__all__ = ["Program", "decode", "kernel_names"]

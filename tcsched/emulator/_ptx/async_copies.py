@@ -2,16 +2,17 @@
 
 from tcsched.emulator._ptx.builder import Builder
 from tcsched.emulator._ptx.instruction import Decoder, Instruction, elements
-from tcsched.emulator._ptx.memory import PREFETCH_HINTS, SCOPES, SHARED, drop_cache_policy, take_space
-from tcsched.emulator._ptx.program import Address, Space
+from tcsched.emulator._ptx.memory import ORDERS, PREFETCH_HINTS, SHARED, drop_cache_policy, take_space
+from tcsched.emulator._ptx.program import Address, Semantics, Space
 from tcsched.emulator._ptx.syntax import Malformed, integer, literal
 
 
-def group_operation(b: Builder, i: Instruction, prefix: str) -> bool:
+def group_operation(b: Builder, i: Instruction, prefix: str, *options: int) -> bool:
     """Decodes a commit_group or a wait_group, if this is one."""
     verb = i.take("commit_group", "wait_group")
     if verb:
-        b.emit(f"{prefix}.{verb}", options=[literal(count, "u32") for count in i.expect(int(verb == "wait_group"))])
+        counts = [literal(count, "u32") for count in i.expect(int(verb == "wait_group"))]
+        b.emit(f"{prefix}.{verb}", options=[*counts, *options])
     return bool(verb)
 
 
@@ -41,8 +42,7 @@ def _tensor_operand(b: Builder, operand: str, rank: int) -> tuple[Address, list[
 
 def _prefetch_box(b: Builder, i: Instruction) -> None:
     """There is no L2 here, so all that is left to do is to check the tensor map."""
-    for modifier in ("tensor", "L2", "global"):
-        i.need(modifier)
+    i.need_all("tensor", "L2", "global")
     rank = int(i.need("1d", "2d", "3d", "4d", "5d")[0])
     i.take("tile")
     drop_cache_policy(b, i)
@@ -50,9 +50,7 @@ def _prefetch_box(b: Builder, i: Instruction) -> None:
 
 
 def _bulk_copy(b: Builder, i: Instruction) -> None:
-    if "wait_group" in i.modifiers:
-        i.take("read")
-    if group_operation(b, i, "bulk"):
+    if group_operation(b, i, "bulk", "wait_group" in i.modifiers and bool(i.take("read"))):
         return
     if i.take("prefetch"):
         _prefetch_box(b, i)
@@ -60,20 +58,27 @@ def _bulk_copy(b: Builder, i: Instruction) -> None:
     rank = int(i.need("1d", "2d", "3d", "4d", "5d")[0]) if i.take("tensor") else 0
     if rank:
         i.take("tile")
-    stores = i.need("global", *SHARED) == "global"
+    target_space = i.need("global", *SHARED)
+    stores, to_any_block = target_space == "global", target_space == "shared::cluster"
     i.need(*(SHARED[:2] if stores else ["global"]))
     i.need("bulk_group" if stores else "mbarrier::complete_tx::bytes")
     drop_cache_policy(b, i)
-    operands = i.expect(2 + (not rank) + (not stores))
+    multicasts = to_any_block and bool(i.take("multicast::cluster"))
+    in_pairs = bool(rank) and not stores and i.take("cta_group::1", "cta_group::2") == "cta_group::2"
+    operands = i.expect(2 + (not rank) + (not stores) + multicasts)
+    mask = b.read(operands.pop(), "b16") if multicasts else b.zero
     near, far = operands[1::-1] if stores else operands[:2]
     if rank:
         far_address, inputs = _tensor_operand(b, far, rank)
     else:
         far_address, inputs = b.address(far, Space.GLOBAL), [b.read(operands[2], "u32")]
-    addresses = [b.address(near, Space.SHARED), far_address]
-    if not stores:
-        addresses.append(b.address(operands[-1], Space.SHARED))
-    b.emit(f"{'tensor' if rank else 'bulk'}.{'store' if stores else 'load'}", (), inputs, addresses)
+    addresses = [b.address(near, Space.SHARED_CLUSTER if to_any_block else Space.SHARED), far_address]
+    kind = "tensor" if rank else "bulk"
+    if stores:
+        b.emit(f"{kind}.store", (), [*inputs, mask], addresses).semantics = Semantics.IN_BULK_GROUP
+    else:
+        addresses.append(b.address(operands[-1], Space.SHARED_CLUSTER))
+        b.emit(f"{kind}.load", (), [*inputs, mask], addresses, [multicasts, in_pairs])
 
 
 def _copy(b: Builder, i: Instruction) -> None:
@@ -81,8 +86,7 @@ def _copy(b: Builder, i: Instruction) -> None:
     if i.take("bulk"):
         _bulk_copy(b, i)
     elif i.take("mbarrier"):
-        i.need("arrive")
-        i.need("b64")
+        i.need_all("arrive", "b64")
         address = b.address(i.expect(1)[0], take_space(i, *SHARED))
         b.emit("cp.async.mbarrier.arrive", addresses=[address], options=[not i.take("noinc")])
     elif i.take("wait_all"):
@@ -96,18 +100,21 @@ def _copy(b: Builder, i: Instruction) -> None:
 def _mbarrier(b: Builder, i: Instruction) -> None:
     verb = i.need("init", "inval", "arrive", "expect_tx", "test_wait", "try_wait")
     i.need("b64")
-    i.take(*SCOPES[:2])
-    space = take_space(i, *SHARED)
-    orders = i.take("release", "acquire", "relaxed") != "relaxed"
+    i.take("cta", "cluster")
+    space = take_space(i, *(SHARED if verb in ("arrive", "expect_tx") else SHARED[:2]))
+    order = "release" if verb == "arrive" else "acquire"
+    semantics = ORDERS[i.take(order, "relaxed") or order]
     if verb == "arrive":
         expects = i.take("expect_tx")
         state, address, count = i.expect(3 if expects else 2, 3)
         inputs = [b.constant(1), b.read(count, "u32")] if expects else [b.read(count or "1", "u32"), b.zero]
-        b.emit("mbarrier.arrive", [b.target(state, "b64").row], inputs, [b.address(address, space)], [orders])
+        op = b.emit("mbarrier.arrive", [b.target(state, "b64").row], inputs, [b.address(address, space)])
+        op.semantics = semantics
     elif verb.endswith("wait"):
         done, address, phase, _time_limit = i.expect(3, 4)
         name, type = ("mbarrier.wait.parity", "u32") if i.take("parity") else ("mbarrier.wait", "b64")
-        b.emit(name, [b.target(done, "pred").row], [b.read(phase, type)], [b.address(address, space)], [orders])
+        op = b.emit(name, [b.target(done, "pred").row], [b.read(phase, type)], [b.address(address, space)])
+        op.semantics = semantics
     else:
         address, *counts = i.expect(1 if verb == "inval" else 2)
         b.emit(f"mbarrier.{verb}", (), [b.read(count, "u32") for count in counts], [b.address(address, space)])

@@ -5,13 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tcsched._base.sizes import round_up
 from tcsched.emulator._ptx.program import MODULE_DATA, SHARED_START, Address, Op, Program, Space
 from tcsched.emulator._ptx.syntax import BITS, MAX_VARIABLE_BYTES, NAME, Declaration, Malformed, integer, literal
 
 MAX_OPS = 1 << 19
 MAX_LOCAL_BYTES = 512 * 1024
 
-_SPECIAL = re.compile(r"%(?:n?(?:tid|ctaid)\.[xyz]|laneid|warpid|lanemask_(?:eq|lt|le|gt|ge)|dynamic_smem_size)")
+_SPECIAL = re.compile(
+    r"%(?:n?(?:tid|ctaid|clusterid)\.[xyz]|cluster_n?cta(?:id\.[xyz]|rank)"
+    r"|laneid|warpid|lanemask_(?:eq|lt|le|gt|ge)|dynamic_smem_size)"
+)
 _NAME_AND_OFFSET = re.compile(rf"({NAME})(?:\+(-?\w+)|(-\w+))?")
 
 
@@ -40,10 +44,6 @@ class Scope:
         return family if family and 0 < len(number) < 10 and int(number) < (family.count or 0) else None
 
 
-def round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
 class Builder:
     def __init__(self, name: str, variables: dict[str, Declaration]) -> None:
         self.program = Program(name)
@@ -51,7 +51,6 @@ class Builder:
         self._constants: dict[tuple[bool, int], int] = {}
         self._locations: dict[Declaration, tuple[Space, int]] = {}
         self._dynamic_shared_align = 16
-        self._dynamic_shared_row = self.new_row(32)
         self._last_temporary = -1
         self.true, self.zero = self.constant(-1), self.constant(0)
         self.carry = self.new_row(32)
@@ -69,6 +68,12 @@ class Builder:
             self._constants[key] = self.new_row(bits)
             self.program.constants.append((self._constants[key], *key))
         return self._constants[key]
+
+    def special(self, name: str) -> int:
+        """A row that the core fills for each block."""
+        if name not in self.program.specials:
+            self.program.specials[name] = self.new_row(32)
+        return self.program.specials[name]
 
     def register(self, name: str) -> Register | None:
         for scope in reversed(self.scopes):
@@ -130,9 +135,9 @@ class Builder:
         variable = self.variable(name)
         if variable.space == "shared" and variable.external:
             self._dynamic_shared_align = max(self._dynamic_shared_align, variable.align)
-            return Address(Space.SHARED, self._dynamic_shared_row, False, 0)
+            return Address(Space.SHARED, self.special("dynamic shared memory"), False, 0)
         space, address = self.location_of(variable)
-        return Address(space, self.zero, False, address)
+        return Address(space, self.special("shared memory") if space == Space.SHARED else self.zero, False, address)
 
     def address(self, operand: str, space: Space) -> Address:
         """Reads [register + offset], [variable + offset] or [number]."""
@@ -148,7 +153,8 @@ class Builder:
             space = Space.LOCAL if space == Space.PARAM and self.in_function else space
             return Address(space, register.row, register.bits == 64, offset % 2**64)
         found = self._locate(match[1])
-        if space not in (found.space, Space.GENERIC) and (space, found.space) != (Space.PARAM, Space.LOCAL):
+        within = {Space.PARAM: Space.LOCAL, Space.SHARED_CLUSTER: Space.SHARED}.get(space)
+        if space != Space.GENERIC and found.space not in (space, within):
             raise Malformed(f"{match[1]} is not in {space.name.lower()} memory")
         return found._replace(offset=(found.offset + offset) % 2**64)
 
@@ -162,13 +168,13 @@ class Builder:
                 raise Malformed(f"{operand} has {register.bits} bits, and .{type} has {bits}")
             return self.compute("cvt.u32.u64", 32, register.row) if register.bits == 64 else register.row
         if type == "pred":
+            if operand == "%is_explicit_cluster":
+                return self.special(operand)
             if operand.startswith("!") and not operand.startswith("!!"):
                 return self.negate(self.read(operand[1:], type))
             return self.true if integer(operand) else self.zero
         if _SPECIAL.fullmatch(operand) and bits <= 32:
-            if operand not in self.program.specials:
-                self.program.specials[operand] = self.new_row(32)
-            return self.program.specials[operand]
+            return self.special(operand)
         if operand == "WARP_SZ":
             return self.constant(32, bits)
         if operand.startswith("%") and not self.register(operand):
@@ -234,5 +240,4 @@ class Builder:
     def finish(self) -> Program:
         program = self.program
         program.dynamic_shared_start = round_up(SHARED_START + program.static_shared_bytes, self._dynamic_shared_align)
-        program.constants.append((self._dynamic_shared_row, False, program.dynamic_shared_start))
         return program

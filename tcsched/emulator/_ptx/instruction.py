@@ -40,6 +40,10 @@ class Instruction:
         left = f", not .{'.'.join(self.modifiers)}" if self.modifiers else ""
         raise Malformed(f"{self.name} is supported with .{' or .'.join(choices)}{left}")
 
+    def need_all(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.need(modifier)
+
     def ignore(self, hints: Collection[str]) -> None:
         """Drops modifiers that cannot change a result, such as cache hints."""
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in hints]

@@ -4,9 +4,10 @@ import math
 import re
 from functools import lru_cache
 
-from tcsched._errors import Refused, unknown
+from tcsched._base.errors import Refused, unknown
 from tcsched.emulator._ptx import (
     async_copies,
+    clusters,
     comparisons,
     floats,
     integers,
@@ -37,7 +38,7 @@ MAX_CALL_DEPTH = 8
 
 _DECODERS: dict[str, Decoder] = {
     name: decoder
-    for family in (integers, comparisons, moves, memory, async_copies, sync, tensor_cores, tcgen05)
+    for family in (integers, comparisons, moves, memory, clusters, async_copies, sync, tensor_cores, tcgen05)
     for name, decoder in family.DECODERS.items()
 }
 _module = lru_cache(maxsize=16)(read_module)
@@ -73,12 +74,19 @@ def _read_directives(text: str, program: Program) -> None:
     for directive in directives:
         name, *words = re.split(r"[\s,]+", directive.strip())
         values = [integer(word) for word in words]
+        if name == "explicitcluster" and not values:
+            program.explicit_cluster = True
+            continue
         if not 1 <= len(values) <= 3 or not all(0 < value <= 1024 for value in values):
             raise Malformed(f"unknown directive .{name}, or values out of range")
         if name == "maxntid":
             program.max_threads = math.prod(values)
         elif name == "reqntid":
             program.required_block = (*values, 1, 1)[:3]
+        elif name == "reqnctapercluster":
+            program.required_cluster = (*values, 1, 1)[:3]
+        elif name == "maxclusterrank":
+            program.max_cluster_size = values[0]
         elif name == "maxnreg":
             program.max_registers = values[0]
         elif name not in ("minnctapersm", "maxnctapersm"):

@@ -2,22 +2,29 @@
 
 from tcsched.emulator._ptx.builder import Builder
 from tcsched.emulator._ptx.instruction import Decoder, Instruction, elements
-from tcsched.emulator._ptx.program import Address, Space
+from tcsched.emulator._ptx.program import Address, Semantics, Space
 from tcsched.emulator._ptx.syntax import BITS, Malformed
 
-SHARED = ("shared", "shared::cta", "shared::cluster")  # a cluster is one block here
-SCOPES = ("cta", "cluster", "gpu", "sys")
+SHARED = ("shared", "shared::cta", "shared::cluster")
+SCOPES = {"cta": Semantics.BLOCK, "cluster": Semantics.CLUSTER, "gpu": Semantics.GPU, "sys": Semantics.GPU}
+ORDERS = {
+    "relaxed": Semantics.WEAK,
+    "acquire": Semantics.ACQUIRES,
+    "release": Semantics.RELEASES,
+    "acq_rel": Semantics.ACQUIRES | Semantics.RELEASES,
+}
 PREFETCH_HINTS = ("L2::64B", "L2::128B", "L2::256B")
 
 _SPACES = {
     "": Space.GENERIC,
     **dict.fromkeys(("global", "const"), Space.GLOBAL),
-    **dict.fromkeys(SHARED, Space.SHARED),
+    **dict.fromkeys(("shared", "shared::cta"), Space.SHARED),
+    "shared::cluster": Space.SHARED_CLUSTER,
     "local": Space.LOCAL,
     **dict.fromkeys(("param", "param::entry", "param::func"), Space.PARAM),
 }
 _CACHE_HINTS = {
-    *("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate", *PREFETCH_HINTS),
+    *("weak", "ca", "cg", "cs", "lu", "cv", "wb", "wt", "L1::no_allocate", *PREFETCH_HINTS),
     *(f"{level}::evict_{when}" for level in ("L1", "L2") for when in ("normal", "unchanged", "first", "last")),
 }
 _MOVED = [type for type in BITS if type in ("f32", "f64") or (type[1:].isdigit() and type != "f16")]
@@ -38,18 +45,21 @@ def drop_cache_policy(b: Builder, i: Instruction) -> None:
         b.read(i.operands.pop() if i.operands else "", "b64")
 
 
-def _access(b: Builder, i: Instruction, address_at: int) -> tuple[str, list[str], Address, bool]:
-    """The type, the values and the address of a load or a store, and whether it is strong."""
+def _access(b: Builder, i: Instruction, address_at: int) -> tuple[str, list[str], Address, Semantics]:
+    """The type, the values and the address of a load or a store, and its semantics."""
     i.ignore(_CACHE_HINTS)
     drop_cache_policy(b, i)
-    strong = bool(i.take("volatile", "relaxed", "acquire", "release"))
-    if strong:
-        i.take(*SCOPES)
+    if order := i.take("relaxed", "acquire" if i.name == "ld" else "release"):
+        semantics = ORDERS[order] | SCOPES[i.need(*SCOPES)]
+    elif i.take("volatile"):
+        semantics = Semantics.GPU
+    else:
+        semantics = Semantics.NON_COHERENT if i.name == "ld" and i.take("nc") else Semantics.WEAK
     space, count, type = take_space(i), int(i.take("v2", "v4", "v8")[1:] or 1), i.need(*_MOVED)
     if count * BITS[type] > (256 if space <= Space.GLOBAL else 128):
         raise Malformed("the vector is too wide")
     operands = i.expect(2)
-    return type, elements(operands[1 - address_at], count), b.address(operands[address_at], space), strong
+    return type, elements(operands[1 - address_at], count), b.address(operands[address_at], space), semantics
 
 
 def _in_pieces(rows: list[int], size: int, address: Address) -> list[tuple[list[int], Address]]:
@@ -63,7 +73,7 @@ def _in_pieces(rows: list[int], size: int, address: Address) -> list[tuple[list[
 
 
 def _load(b: Builder, i: Instruction) -> None:
-    type, targets, address, strong = _access(b, i, 1)
+    type, targets, address, semantics = _access(b, i, 1)
     bits, size = BITS[type], BITS[type] // 8
     registers = [b.target(target, type, or_wider=True) for target in targets]
     # Each warp gets a row for each parameter that is read at a fixed offset, which spares the checks on every read.
@@ -75,20 +85,32 @@ def _load(b: Builder, i: Instruction) -> None:
         b.program.param_registers += [(row, address.offset + n * size, size) for n, row in enumerate(rows)]
     else:
         for part, at in _in_pieces(rows, size, address):
-            b.emit(f"ld.{bits}", part, (), [at], [strong])
+            b.emit(f"ld.{bits}", part, (), [at]).semantics = semantics
     for target, row in [] if direct else zip(targets, rows, strict=True):
         b.assign(target, type, b.compute(f"cvt.s32.{type}", 32, row) if type in ("s8", "s16") else row, or_wider=True)
 
 
+def _store_async(b: Builder, i: Instruction) -> None:
+    i.ignore(("weak", "cluster"))
+    i.need("mbarrier::complete_tx::bytes")
+    space, count = take_space(i, "shared::cluster"), int(i.take("v2", "v4")[1:] or 1)
+    type = i.need(*(type for type in _MOVED if 32 <= BITS[type] <= 128 // count))
+    target, values, barrier = i.expect(3)
+    rows = [b.read(value, type) for value in elements(values, count)]
+    b.emit(f"st.async.{BITS[type]}", (), rows, [b.address(target, space), b.address(barrier, space)])
+
+
 def _store(b: Builder, i: Instruction) -> None:
-    type, values, address, strong = _access(b, i, 0)
+    if i.take("async"):
+        _store_async(b, i)
+        return
+    type, values, address, semantics = _access(b, i, 0)
     for part, at in _in_pieces([b.read(value, type, or_wider=True) for value in values], BITS[type] // 8, address):
-        b.emit(f"st.{BITS[type]}", (), part, [at], [strong])
+        b.emit(f"st.{BITS[type]}", (), part, [at]).semantics = semantics
 
 
 def _atomic(b: Builder, i: Instruction) -> None:
-    i.take("relaxed", "acquire", "release", "acq_rel")
-    i.take(*SCOPES)
+    semantics = Semantics.ATOMIC | ORDERS[i.take(*ORDERS) or "relaxed"] | SCOPES[i.take(*SCOPES) or "gpu"]
     drop_cache_policy(b, i)
     space, verb = take_space(i, "global", *SHARED), i.need(*_ATOMIC_TYPES)
     type = i.need(*_ATOMIC_TYPES[verb])
@@ -96,10 +118,8 @@ def _atomic(b: Builder, i: Instruction) -> None:
         i.operands.insert(0, "_")
     target, address, *values = i.expect(4 if verb == "cas" else 3)
     inputs = [b.read(values[0], type), b.read(values[-1], type)]
-    races_with_reads = (
-        verb != "cas"
-    )  # its loop starts from a plain read, and a stale value costs only one more iteration
-    b.emit(f"atom.{verb}.{type}", [b.target(target, type).row], inputs, [b.address(address, space)], [races_with_reads])
+    op = b.emit(f"atom.{verb}.{type}", [b.target(target, type).row], inputs, [b.address(address, space)])
+    op.semantics = semantics | Semantics.COMPARES if verb == "cas" else semantics
 
 
 def _convert_address(b: Builder, i: Instruction) -> None:
@@ -110,9 +130,8 @@ def _convert_address(b: Builder, i: Instruction) -> None:
 
 
 def _move_matrices(b: Builder, i: Instruction) -> None:
-    for modifier in ("sync", "aligned", "m8n8", "b16"):
-        i.need(modifier)
-    count, options, space = int(i.need("x1", "x2", "x4")[1]), [bool(i.take("trans"))], take_space(i, *SHARED)
+    i.need_all("sync", "aligned", "m8n8", "b16")
+    count, options, space = int(i.need("x1", "x2", "x4")[1]), [bool(i.take("trans"))], take_space(i, *SHARED[:2])
     first, second = i.expect(2)
     if i.name == "ldmatrix":
         rows = [b.target(register, "b32").row for register in elements(first, count)]

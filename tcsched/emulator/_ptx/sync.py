@@ -2,7 +2,7 @@
 
 from tcsched.emulator._ptx.builder import Builder
 from tcsched.emulator._ptx.instruction import Decoder, Instruction
-from tcsched.emulator._ptx.memory import SCOPES, SHARED
+from tcsched.emulator._ptx.memory import ORDERS, SCOPES, SHARED
 from tcsched.emulator._ptx.syntax import Malformed, integer
 
 
@@ -22,7 +22,18 @@ def _reduce_at_barrier(b: Builder, i: Instruction) -> None:
         )
 
 
+def _cluster_barrier(b: Builder, i: Instruction) -> None:
+    i.take("aligned")
+    i.expect(0)
+    verb = i.need("arrive", "wait")
+    order = (i.take("release", "relaxed") or "release") if verb == "arrive" else (i.take("acquire") or "acquire")
+    b.emit(f"barrier.cluster.{verb}").semantics = ORDERS[order]
+
+
 def _barrier(b: Builder, i: Instruction) -> None:
+    if i.name == "barrier" and i.take("cluster"):
+        _cluster_barrier(b, i)
+        return
     if i.take("warp"):
         i.need("sync")
         b.emit("bar.warp", (), [b.read(i.expect(1)[0], "b32")])
@@ -40,15 +51,14 @@ def _fence(b: Builder, i: Instruction) -> None:
     i.expect(0)
     if i.take("proxy"):
         i.need("async")
-        b.emit("fence" if i.take("global", *SHARED) == "global" else "fence.proxy.async")
+        b.emit("nothing" if i.take("global", *SHARED) == "global" else "fence.proxy.async")
     elif i.take("mbarrier_init"):
-        i.need("release")
-        i.need("cluster")
+        i.need_all("release", "cluster")
         b.emit("fence.mbarrier_init")
     else:
-        i.take("sc", "acq_rel", "acquire", "release")
-        i.need("gl", *SCOPES)
-        b.emit("fence")
+        i.take("sc", "sync_restrict::shared::cta", "sync_restrict::shared::cluster")
+        order, scope = i.take("acq_rel", "acquire", "release") or "acq_rel", i.need("gl", *SCOPES)
+        b.emit("fence").semantics = ORDERS[order] | SCOPES["gpu" if scope == "gl" else scope]
 
 
 def _two_targets(b: Builder, operand: str) -> list[int]:
@@ -99,8 +109,7 @@ def _active_mask(b: Builder, i: Instruction) -> None:
 
 def _set_register_budget(b: Builder, i: Instruction) -> None:
     i.need("inc", "dec")
-    for modifier in ("sync", "aligned", "u32"):
-        i.need(modifier)
+    i.need_all("sync", "aligned", "u32")
     count = integer(i.expect(1)[0])
     if count not in range(24, 257, 8):
         raise Malformed("the register count must be a multiple of 8 from 24 to 256")
@@ -117,9 +126,8 @@ def _sleep(b: Builder, i: Instruction) -> None:
 
 
 def _order_grids(b: Builder, i: Instruction) -> None:
-    i.need("wait", "launch_dependents")
     i.expect(0)
-    b.emit("nothing")  # launches never overlap here
+    b.emit(f"griddepcontrol.{i.need('wait', 'launch_dependents')}")
 
 
 DECODERS: dict[str, Decoder] = {

@@ -5,7 +5,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tcsched._errors import Refused
+from tcsched._base.errors import Refused
 
 BITS = {kind + str(bits): bits for kind in "bsu" for bits in (8, 16, 32, 64)}
 BITS |= {"f16": 16, "bf16": 16, "f16x2": 32, "bf16x2": 32, "f32": 32, "f32x2": 64, "f64": 64, "pred": 1}

@@ -1,4 +1,4 @@
-"""Blackwell's tensor memory and MMA, for one block: `cta_group::1`."""
+"""Blackwell's tensor memory and MMA, for one block or a pair."""
 
 from tcsched.emulator._ptx.builder import Builder
 from tcsched.emulator._ptx.instruction import Decoder, Instruction, elements
@@ -12,9 +12,12 @@ _MAX_REGISTERS = 128
 _COLUMNS = 512
 
 
-def _whole_warp(i: Instruction) -> None:
-    i.need("sync")
-    i.need("aligned")
+def _take_cta_group(b: Builder, i: Instruction) -> int:
+    blocks = int(i.need("cta_group::1", "cta_group::2")[-1])
+    if b.program.cta_group not in (0, blocks):
+        raise Malformed("all the tcgen05 instructions of a kernel must have the same .cta_group")
+    b.program.cta_group = blocks
+    return blocks
 
 
 def _tensor_address(b: Builder, operand: str) -> int:
@@ -26,8 +29,8 @@ def _tensor_address(b: Builder, operand: str) -> int:
 
 
 def _manage(b: Builder, i: Instruction, verb: str) -> None:
-    i.need("cta_group::1")
-    _whole_warp(i)
+    _take_cta_group(b, i)
+    i.need_all("sync", "aligned")
     if verb == "relinquish_alloc_permit":
         i.expect(0)
         b.emit(f"tcgen05.{verb}")
@@ -41,7 +44,7 @@ def _manage(b: Builder, i: Instruction, verb: str) -> None:
 
 
 def _transfer(b: Builder, i: Instruction, verb: str) -> None:
-    _whole_warp(i)
+    i.need_all("sync", "aligned")
     shape = i.need(*_SHAPES)
     counts = [_SHAPES[shape] << power for power in range(8) if _SHAPES[shape] << power <= _MAX_REGISTERS]
     count = int(i.need(*(f"x{count // _SHAPES[shape]}" for count in counts))[1:]) * _SHAPES[shape]
@@ -61,10 +64,10 @@ def _transfer(b: Builder, i: Instruction, verb: str) -> None:
 
 
 def _multiply(b: Builder, i: Instruction) -> None:
-    i.need("cta_group::1")
+    blocks = _take_cta_group(b, i)
     integers = i.need("kind::f16", "kind::i8") == "kind::i8"
     d, x, y, descriptor, *rest = i.expect(5, 6)
-    disabled = elements(rest.pop(0), 4) if rest[0].startswith("{") else []
+    disabled = elements(rest.pop(0), 4 * blocks) if rest[0].startswith("{") else []
     if any(rest[1:]):
         raise Malformed("tcgen05.mma is supported without scale-input-d")
     in_tensor_memory = x.startswith("[")
@@ -80,9 +83,10 @@ def _multiply(b: Builder, i: Instruction) -> None:
 
 
 def _commit(b: Builder, i: Instruction) -> None:
-    for modifier in ("cta_group::1", "mbarrier::arrive::one", "b64"):
-        i.need(modifier)
-    b.emit("tcgen05.commit", addresses=[b.address(i.expect(1)[0], take_space(i, *SHARED))])
+    _take_cta_group(b, i)
+    i.need_all("mbarrier::arrive::one", "b64")
+    address, *masks = i.expect(2 if i.take("multicast::cluster") else 1)
+    b.emit("tcgen05.commit", (), [b.read(mask, "b16") for mask in masks], [b.address(address, take_space(i, *SHARED))])
 
 
 def _tcgen05(b: Builder, i: Instruction) -> None:
@@ -99,7 +103,7 @@ def _tcgen05(b: Builder, i: Instruction) -> None:
         _manage(b, i, verb)
     else:
         if verb in waits:
-            _whole_warp(i)
+            i.need_all("sync", "aligned")
         i.expect(0)
         b.emit(f"tcgen05.{verb}")
 

@@ -24,8 +24,7 @@ _WGMMA_BYTE = _shapes(*((64, n, 32) for n in (8, 24, *range(16, 257, 16))))
 
 
 def _take_shape(i: Instruction, shapes: Shapes) -> tuple[int, int, int]:
-    i.need("sync")
-    i.need("aligned")
+    i.need_all("sync", "aligned")
     return shapes[i.need(*shapes)]
 
 
@@ -123,8 +122,7 @@ def _wgmma(b: Builder, i: Instruction) -> None:
     if i.take("mma_async"):
         _wgmma_mma_async(b, i)
         return
-    i.need("sync")
-    i.need("aligned")
+    i.need_all("sync", "aligned")
     if not group_operation(b, i, "wgmma"):
         i.need("fence")
         i.expect(0)

@@ -74,7 +74,9 @@ EXPORT Status cuMemcpyDtoHAsync_v2(void* target, Address source, size_t size, St
 EXPORT Status cuMemcpyDtoDAsync_v2(Address target, Address source, size_t size, Stream* stream) {
   return entry(Needs::kNoFault, [&] {
     DeviceBytes to = on_device(target, size), from = on_device(source, size);
-    enqueue(stream, "copies", {[=] { std::memmove(to.get(), from.get(), size); }});
+    // The real driver accepts this, and its result is undefined.
+    require(std::max(target, source) - std::min(target, source) >= size, kInvalidValue, "a copy overlaps its source");
+    enqueue(stream, "copies", {[=] { std::memcpy(to.get(), from.get(), size); }});
   });
 }
 

@@ -27,6 +27,7 @@ int attribute_value(const Gpu& gpu, int attribute) {
     case 81: return gpu.shared_bytes_per_sm;
     case 97: return gpu.shared_bytes_per_block;
     case 106: return gpu.blocks_per_sm;
+    case 120: return gpu.has_clusters();
   }
   throw Error{kInvalidValue, "the mock driver has no device attribute " + std::to_string(attribute)};
 }

@@ -25,6 +25,7 @@ enum Status : int {
   kNotFound = 500,
   kNotReady = 600,
   kLaunchFailed = 719,
+  kNotPermitted = 800,
   kNotSupported = 801,
   kCaptureUnsupported = 900,
   kCaptureInvalidated = 901,
@@ -32,6 +33,7 @@ enum Status : int {
   kCaptureImplicit = 906,
   kCapturedEvent = 907,
   kCaptureWrongThread = 908,
+  kInvalidClusterSize = 912,
 };
 
 using Address = uint64_t;
@@ -40,10 +42,15 @@ struct Stream;
 struct Event;
 struct Graph;
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) uint32_t value[16];  // a union of 64 bytes
+};
+
 struct LaunchConfig {
   unsigned grid[3], block[3], shared_bytes;
   Stream* stream;
-  void* attributes;
+  const LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 

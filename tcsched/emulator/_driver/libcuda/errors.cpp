@@ -33,6 +33,7 @@ const char* name_of(Status status) {
     case kNotFound: return "CUDA_ERROR_NOT_FOUND";
     case kNotReady: return "CUDA_ERROR_NOT_READY";
     case kLaunchFailed: return "CUDA_ERROR_LAUNCH_FAILED";
+    case kNotPermitted: return "CUDA_ERROR_NOT_PERMITTED";
     case kNotSupported: return "CUDA_ERROR_NOT_SUPPORTED";
     case kCaptureUnsupported: return "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED";
     case kCaptureInvalidated: return "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED";
@@ -40,6 +41,7 @@ const char* name_of(Status status) {
     case kCaptureImplicit: return "CUDA_ERROR_STREAM_CAPTURE_IMPLICIT";
     case kCapturedEvent: return "CUDA_ERROR_CAPTURED_EVENT";
     case kCaptureWrongThread: return "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD";
+    case kInvalidClusterSize: return "CUDA_ERROR_INVALID_CLUSTER_SIZE";
   }
   return nullptr;
 }

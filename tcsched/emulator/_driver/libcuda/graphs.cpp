@@ -55,7 +55,11 @@ EXPORT Status cuStreamEndCapture(Stream* handle, Graph** graph) {
 }
 
 EXPORT Status cuGraphInstantiateWithFlags(Graph** runnable, Graph* graph, unsigned long long) {
-  return entry(Needs::kNoFault, [&] { result(runnable) = runnables.add(graphs.at(graph)); });
+  return entry(Needs::kNoFault, [&] {
+    result(runnable) = runnables.add(graphs.at(graph));
+    count("graph_instantiations");
+    count("graphs_in_use");
+  });
 }
 
 EXPORT Status cuGraphLaunch(Graph* runnable, Stream* stream) {
@@ -76,6 +80,10 @@ EXPORT Status cuGraphDestroy(Graph* graph) {
   return entry(Needs::kInit, [&] { graphs.remove(graph); });
 }
 
+// Launches that are in flight still run.
 EXPORT Status cuGraphExecDestroy(Graph* runnable) {
-  return entry(Needs::kInit, [&] { runnables.remove(runnable); });
+  return entry(Needs::kInit, [&] {
+    runnables.remove(runnable);
+    count("graphs_in_use", -1);
+  });
 }

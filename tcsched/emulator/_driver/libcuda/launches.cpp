@@ -1,8 +1,8 @@
 // Launches. Their arguments are checked and copied at once, and the emulator runs them when their stream gets there.
 #include <cstring>
 
+#include "attributes.h"
 #include "memory.h"
-#include "modules.h"
 #include "streams.h"
 
 namespace {
@@ -29,12 +29,16 @@ std::string gather(const tcemu_program* program, void** params) {
   return packed;
 }
 
-void run(const Function& function, const LaunchConfig& config, const std::string& params) {
+void run(const Function& function, const LaunchConfig& config, const LaunchAttributes& attributes,
+         tcemu_stream* earlier, const std::string& params) {
   if (!settings().execute) return;
   std::vector<tcemu_allocation> memory = allocations(*function.context);
   tcemu_launch_args args{};
   std::copy_n(config.grid, 3, args.grid);
   std::copy_n(config.block, 3, args.block);
+  std::copy_n(attributes.cluster.begin(), 3, args.cluster);
+  args.programmatic = attributes.programmatic;
+  args.stream = earlier;
   args.shared_bytes = config.shared_bytes;
   args.max_shared_bytes = function.context->gpu().shared_bytes_per_block;
   args.params = params.data();
@@ -53,20 +57,25 @@ EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Function* handle, voi
   return entry(Needs::kNoFault, [&] {
     const Function& function = functions.at(handle);
     require(config && !(params && extra), kInvalidValue, "a launch needs a config, and not both params and extra");
-    require(!extra && !config->attribute_count, kNotSupported, "the mock driver takes no extra or launch attributes");
+    require(!extra, kNotSupported, "the mock driver takes no extra");
     require_current(function.context, "the function belongs to another context");
     require_current(stream_of(config->stream).context, "the stream belongs to another context");
     check_shape(function, *config);
+    LaunchAttributes attributes = read_attributes(function, *config);
+    check_cluster(function, config->grid, attributes);
+    KernelChain& chain = stream_of(config->stream).chain();
+    attributes.programmatic &= chain.ends_in_kernel;
     std::string packed = gather(function.program.get(), params);
-    auto later = [handle, function, shape = *config, packed] {
+    auto later = [handle, function, shape = *config, attributes, earlier = chain.launches, packed] {
       if (!functions.has(handle)) fault("a graph launched " + function.name + ", whose module has been unloaded");
-      run(function, shape, packed);
+      run(function, shape, attributes, earlier.get(), packed);
     };
     auto tally = [name = function.name, blocks = int64_t{config->grid[0]} * config->grid[1] * config->grid[2]] {
       count_kernel(name);
       count("blocks", blocks);
     };
     enqueue(config->stream, "kernel_launches", {later, tally});
+    chain.ends_in_kernel = true;
   });
 }
 

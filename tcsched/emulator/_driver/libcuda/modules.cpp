@@ -30,7 +30,6 @@ Handles<Function>& functions = lasting<Handles<Function>>();
 
 namespace {
 
-constexpr int kMaxDynamicSharedAttribute = 8, kCarveoutAttribute = 9;
 auto& modules = lasting<Handles<Module>>();
 auto& libraries = lasting<Handles<Library>>();
 auto& kernels = lasting<Handles<Kernel>>();
@@ -64,7 +63,9 @@ Function* find(Module& module, const char* name) {
     tcemu_program* program = tcemu_load(blob.data(), blob.size(), message, sizeof message);
     require(program, kInvalidPtx, message);
     int64_t room = kSharedBytesWithoutOptIn - int64_t(tcemu_static_shared_bytes(program));
-    module.functions[name] = functions.add({module.context, name, {program, tcemu_unload}, room});
+    const uint32_t* cluster = tcemu_directives_of(program)->required_cluster;
+    module.functions[name] =
+        functions.add({module.context, name, {program, tcemu_unload}, room, {cluster[0], cluster[1], cluster[2]}});
   }
   return module.functions[name];
 }
@@ -116,17 +117,5 @@ EXPORT Status cuKernelGetFunction(Function** function, Kernel* kernel) {
     Context* context = &current_context();
     if (!library.modules.count(context)) library.modules.emplace(context, load(library.image));
     result(function) = find(library.modules.at(context), kernel->name.c_str());
-  });
-}
-
-EXPORT Status cuFuncSetAttribute(Function* handle, int attribute, int value) {
-  return entry(Needs::kNoFault, [&] {
-    Function& function = functions.at(handle);
-    if (attribute == kCarveoutAttribute) return;  // only a hint
-    require(attribute == kMaxDynamicSharedAttribute, kInvalidValue, "the mock driver cannot set this attribute");
-    int64_t taken = tcemu_static_shared_bytes(function.program.get());
-    require(0 <= value && value + taken <= function.context->gpu().shared_bytes_per_block, kInvalidValue,
-            "the GPU has less shared memory for one block");
-    function.max_dynamic_shared_bytes = value;
   });
 }

@@ -1,6 +1,8 @@
 // What loading and launching share.
 #pragma once
 
+#include <array>
+
 #include "state.h"
 
 struct Function {
@@ -8,6 +10,8 @@ struct Function {
   std::string name;
   std::shared_ptr<tcemu_program> program;
   int64_t max_dynamic_shared_bytes;
+  std::array<uint32_t, 3> required_cluster{};  // compiled in, or set as attributes
+  bool allows_non_portable_clusters = false;
 };
 
 extern Handles<Function>& functions;

@@ -79,6 +79,8 @@ struct Gpu {
   int index;  // in the machine, whichever GPUs are visible
   int capability, sms, shared_bytes_per_block, shared_bytes_per_sm, threads_per_sm, blocks_per_sm, l2_bytes;
   char name[128];
+
+  bool has_clusters() const { return capability >= 90; }
 };
 struct Settings {
   int driver_version, checks, execute, defer;

@@ -37,6 +37,7 @@ void Position::reach() const {
     ++stream->finished;
     run();
   }
+  if (index == stream->end()) stream->own_chain.ends_in_kernel = false;
 }
 
 // The newest first, so that work which nothing orders does not happen to run in the order of its calls.
@@ -71,6 +72,7 @@ Position end_of(Stream& stream) {
 
 void enqueue(Stream* handle, const char* counter, Work work) {
   Stream& stream = usable_stream(handle);
+  stream.chain().ends_in_kernel = false;
   if (stream.capture) return stream.capture->steps.push_back(std::move(work));
   count(counter);
   work.tally();

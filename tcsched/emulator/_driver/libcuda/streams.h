@@ -13,11 +13,18 @@ struct Work {
 
 enum CaptureMode : int { kGlobalCapture, kThreadLocalCapture, kRelaxedCapture };
 
+// A programmatic launch may overlap the kernel just before it, in a stream or in a graph.
+struct KernelChain {
+  std::shared_ptr<tcemu_stream> launches{tcemu_create_stream(), tcemu_destroy_stream};
+  bool ends_in_kernel = false;  // which the host has not waited for
+};
+
 struct Capture {
   int mode;
   std::thread::id thread;
   bool valid = true;
   std::vector<Work> steps;
+  KernelChain chain;
 
   // A call that is not allowed also invalidates the capture.
   [[noreturn]] void refuse(Status status, const char* text) {
@@ -34,7 +41,9 @@ struct Stream : std::enable_shared_from_this<Stream> {
   std::shared_ptr<Capture> capture;
   std::deque<std::function<void()>> pending;
   uint64_t finished = 0;
+  KernelChain own_chain;
 
+  KernelChain& chain() { return capture ? capture->chain : own_chain; }
   uint64_t end() const { return finished + pending.size(); }
 };
 

@@ -1,0 +1,1 @@
+"""Comparing a compiled model's outputs with a reference's."""

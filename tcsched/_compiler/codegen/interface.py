@@ -1,0 +1,125 @@
+"""Writing a model's inputs and outputs into its manifest."""
+
+import platform
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tcsched._base.sizes import Size, Stored, linear_size, parse, renamed, symbol
+from tcsched._base.version import VERSION
+from tcsched._compiler.graph.attributes import (
+    CONDITIONS,
+    DERIVED_AXES,
+    INPUT_NAMES,
+    NOT_NEGATIVE,
+    OUTPUT_NAMES,
+    shown_axis,
+)
+from tcsched._compiler.graph.exprs import axis_names, dtype_of, linear_terms, shape_of
+from tcsched._compiler.partition.dynamic import AxisRanges
+from tcsched._cuda.gpus import Gpu
+from tcsched._runtime.model import manifest
+from tcsched._tvm.aliases import Dim, Target
+from tcsched._tvm.sizes import from_tir
+
+
+def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
+    ranges, axes = AxisRanges.of(mod), input_axes(mod)
+    inputs, derived_axes = _inputs(mod, axes)
+    bounds = {axes[axis]: [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
+    triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
+    return manifest.Manifest(
+        gpu=gpu.name,
+        arch=gpu.arch,
+        machine=triple.partition("-")[0] or platform.machine(),
+        inputs=inputs,
+        outputs=_outputs(mod, axes),
+        axes=bounds | {axis: [None, None] for axis in derived_axes},
+        derived_axes=derived_axes,
+        not_negative=list(map(_with_shown_names, mod.attrs.get(NOT_NEGATIVE, []))),
+        conditions=list(map(_with_shown_names, mod.attrs.get(CONDITIONS, []))),
+        versions={"tcsched": VERSION, "tvm": tvm.__version__},
+    )
+
+
+def input_axes(mod: tvm.IRModule) -> dict[str, str]:
+    """The manifest's name for each of the module's dynamic input axes."""
+    dims = (dim for param in mod["main"].params for dim in shape_of(param) or ())
+    return {dim.name: shown_axis(dim.name) for dim in dims if isinstance(dim, relax.Var)}
+
+
+def manifest_size(dim: Dim, axes: Mapping[str, str], estimate: Callable[[Dim], int]) -> Size:
+    """`axes` is from `input_axes`. A part that is not integer arithmetic on them counts as its estimate."""
+
+    def leaf(part: Dim) -> Size:
+        return symbol(axes[part.name]) if isinstance(part, relax.Var) and part.name in axes else estimate(part)
+
+    return from_tir(dim, leaf)
+
+
+def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModule:
+    builder = relax.BlockBuilder(mod)
+    with builder.function(manifest.FUNCTION, []):
+        builder.emit_func_output(tvm.ir.StringImm(described.encoded()))
+    return builder.get()
+
+
+def _inputs(mod: tvm.IRModule, axes: Collection[str]) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
+    """The inputs, and the size of each of their axes that follows from others, such as `past + 1`."""
+    names_by_size = {str(size): shown_axis(str(name)) for name, size in mod.attrs.get(DERIVED_AXES, {}).items()}
+    derived_axes: dict[str, Stored] = {}
+
+    def axis_of(dim: Dim) -> int | str | None:
+        if isinstance(dim, int | relax.Var):
+            return dim if isinstance(dim, int) else shown_axis(dim.name)
+        if (terms := linear_terms(dim)) is None or not axis_names(dim).issubset(axes):
+            return None
+        size = str(linear_size(terms))
+        name = names_by_size.get(size) or _with_shown_names(size)  # an axis with no name is called by its size
+        derived_axes[name] = _with_shown_names(size)
+        return name
+
+    params, inputs = mod["main"].params, []
+    for name, param in zip(mod.attrs.get(INPUT_NAMES) or [param.name for param in params], params, strict=False):
+        shape = shape_of(param)
+        inputs.append(manifest.TensorInfo(str(name), dtype_of(param), shape and tuple(map(axis_of, shape))))
+    return inputs, derived_axes
+
+
+def _outputs(mod: tvm.IRModule, axes: Collection[str]) -> list[manifest.TensorInfo]:
+    types = list(_leaves(mod["main"].ret_ty))
+    names = list(map(str, mod.attrs.get(OUTPUT_NAMES, [])))
+    if len(names) != len(types):
+        names = [f"output_{index}" for index in range(len(types))]
+    return [_output(name, kind, axes) for name, kind in zip(names, types, strict=True)]
+
+
+def _leaves(kind: Any) -> Iterator[Any]:
+    if isinstance(kind, relax.TupleType):
+        for field in kind.fields:
+            yield from _leaves(field)
+    else:
+        yield kind
+
+
+def _output(name: str, kind: Any, axes: Collection[str]) -> manifest.TensorInfo:
+    if not isinstance(kind, relax.TensorType):
+        return manifest.TensorInfo(name, None, None)
+    result = relax.Var(name, kind)
+    if (shape := shape_of(result)) is None:
+        return manifest.TensorInfo(name, dtype_of(result), None if kind.ndim < 0 else (None,) * kind.ndim)
+    return manifest.TensorInfo(name, dtype_of(result), tuple(_expression(dim, axes) for dim in shape))
+
+
+def _expression(dim: Dim, axes: Collection[str]) -> int | str | None:
+    """An output's extent in terms of the inputs' axes. None if it depends on their values."""
+    if isinstance(dim, int) or not axis_names(dim).issubset(axes):
+        return dim if isinstance(dim, int) else None
+    return re.sub(r"T\.int64\((-?\d+)\)|\bT\.|\baxis_", lambda match: match[1] or "", str(dim))
+
+
+def _with_shown_names(size: str) -> str:
+    return str(renamed(parse(size), shown_axis))

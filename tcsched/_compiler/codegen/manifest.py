@@ -1,0 +1,127 @@
+"""A manifest's entry for each call, written as the call is emitted, and the passes that list what the library keeps."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tcsched._base.sizes import Size, Symbolic, parse, stored
+from tcsched._compiler.codegen.emitted import fallback_launches, key_of
+from tcsched._compiler.codegen.interface import manifest_size
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.fallback.report import FallbackLaunch
+from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, shape_of, simplified, size_of
+from tcsched._compiler.graph.layers import label_of, layers_of, names_by_launch
+from tcsched._compiler.graph.rewrite import expressions_in
+from tcsched._compiler.partition.dynamic import AxisRanges
+from tcsched._compiler.partition.variants import Variant, condition_of
+from tcsched._kernels.toolchain.dependent_launch import has_dependent_launch
+from tcsched._runtime.kernel import Kernel
+from tcsched._runtime.model.manifest import Call
+from tcsched._tvm.aliases import Dim, Expr
+from tcsched._workloads.records import Workload
+
+
+def tensor_core_entry(function: str, extents: Mapping[str, Dim], axes: Mapping[str, str], ranges: AxisRanges) -> Call:
+    return Call(function, extents={key: stored(_size(dim, axes, ranges)) for key, dim in extents.items()})
+
+
+def fallback_entry(
+    function: str, call: Expr, launches: Sequence[FallbackLaunch], axes: Mapping[str, str], ranges: AxisRanges
+) -> Call:
+    """A launch has nominal figures. They grow with the call's tensors, or with its results if it reads parts."""
+    tensors, results = tensor_bytes(call), _bytes_of(_results(call))
+    first, moved = launches[0], sum(launch.least_bytes for launch in launches)
+    reads_whole_tensors = moved >= ranges.nominal(simplified(sum(tensors)))
+    largest = max((each for each in tensors if not isinstance(each, int)), key=ranges.nominal, default=1)
+
+    def scaled(figure: int, dim: Dim) -> Size:
+        size = _size(dim, axes, ranges)
+        return figure if isinstance(size, int) else figure * size // (ranges.nominal(dim) or 1)
+
+    return Call(
+        function,
+        schedule=first.schedule,
+        operators=list(dict.fromkeys(first.operators)),
+        launches=len(launches),
+        moved_bytes=stored(scaled(moved, sum(tensors if reads_whole_tensors else results))),
+        flops=stored(scaled(first.flops, largest)),
+    )
+
+
+def list_calls(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
+    """Those that the module still makes, since a pass may have dropped a call, or merged two."""
+    compilation.fallbacks = fallback_launches(mod, compilation)
+    if compilation.manifest:
+        bindings = (binding for binding in _bindings(mod["main"].body) if key_of(binding.value) in compilation.calls)
+        made = [(compilation.calls[key_of(binding.value)], binding.var) for binding in bindings]
+        labels = ([label for label in {*call.labels, label_of(var)} if label is not None] for call, var in made)
+        layers = names_by_launch(layers_of(mod), labels)
+        calls = [replace(call.entry, layers=names) for (call, _), names in zip(made, layers, strict=True)]
+        variants = {name: list(_entries(own, compilation.kernels)) for name, own in compilation.variants.items()}
+        programmatic = has_dependent_launch(compilation.gpu)
+        compilation.manifest = replace(compilation.manifest, calls=calls, variants=variants, programmatic=programmatic)
+    return mod
+
+
+def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
+    if compilation.manifest:
+        ranges = AxisRanges.of(mod)
+        storages = [stored(_size(nbytes, compilation.axes, ranges)) for nbytes in _storage_bytes(mod["main"].body)]
+        compilation.manifest = replace(compilation.manifest, weight_bytes=_weight_bytes(mod), storages=storages)
+    return mod
+
+
+def tensor_bytes(call: Expr) -> list[Dim]:
+    """Of each input and each result of a call in destination-passing style."""
+    return _bytes_of([*getattr(call.args[1], "fields", ()), *_results(call)])
+
+
+def _size(dim: Dim, axes: Mapping[str, str], ranges: AxisRanges) -> Size:
+    return manifest_size(simplified(dim), axes, ranges.nominal)
+
+
+def _entries(variants: Sequence[Variant], kernels: Mapping[Workload, Kernel]) -> Iterator[dict[str, object]]:
+    """A kernel may hold other configs, for extents that its own does not suit. Their entries come first."""
+    for variant in variants:
+        kernel, serves = kernels[variant.built_as], parse(condition_of(variant.boxes))
+        launches = stored(sum(launch.condition for launch in kernel.program.launches))
+        others = ((Symbolic("and", (serves, when)), config) for when, config in kernel.program.other_configs)
+        for when, config in (*others, (serves, kernel.config)):
+            yield {"workload": str(variant.workload), "config": dict(config), "launches": launches, "when": str(when)}
+
+
+def _bindings(body: Expr) -> Iterator[relax.Binding]:
+    """Of a condition's two branches, the longer counts."""
+    for binding in (binding for block in body.blocks for binding in block.bindings):
+        if isinstance(binding.value, relax.If):
+            branches = binding.value.true_branch, binding.value.false_branch
+            yield from max((list(_bindings(branch)) for branch in branches), key=len)
+        yield binding
+
+
+def _results(call: Expr) -> list[Expr]:
+    (kind,) = call.ty_args
+    return [relax.Var("result", each) for each in getattr(kind, "fields", [kind])]
+
+
+def _bytes_of(tensors: Iterable[Expr]) -> list[Dim]:
+    shapes = ((shape_of(each), dtype_of(each)) for each in tensors)
+    return [size_of([*shape, tvm.DataType(dtype).itemsize]) for shape, dtype in shapes if shape is not None and dtype]
+
+
+def _storage_bytes(body: Expr) -> Iterator[Dim]:
+    """What memory planning shares between tensors, and each tensor that it leaves on its own."""
+    for binding in _bindings(body):
+        if op_name(binding.value) == "memory.alloc_storage":
+            yield binding.value.args[0].values[0]
+        elif op_name(binding.value) == "builtin.alloc_tensor":
+            yield from _bytes_of([binding.var])
+
+
+def _weight_bytes(mod: tvm.IRModule) -> int:
+    """The virtual machine keeps equal constants once."""
+    constants = filter(is_constant, expressions_in(mod))
+    return sum({tvm_ffi.structural_hash(each.value): sum(_bytes_of([each])) for each in constants}.values())

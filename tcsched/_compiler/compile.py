@@ -1,0 +1,181 @@
+"""`tcsched.compile`: from a model to a library on disk."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._base.errors import CheckFailed, Failed, Refused, TcschedError
+from tcsched._base.files import atomic_write
+from tcsched._base.steps import begin_step
+from tcsched._compiler.check.outputs import compare, sample_inputs, tolerance_for
+from tcsched._compiler.check.references import reference_outputs, require_reference
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.dump import Dump
+from tcsched._compiler.frontend.load import cast_named, load_model
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._compiler.pipeline import lower_model
+from tcsched._compiler.report import summarise, summarise_manifest
+from tcsched._compiler.transform.cast import NARROWED
+from tcsched._cuda.gpus import Gpu
+from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
+from tcsched._runtime.model.manifest import Manifest, read_manifest, seal
+from tcsched._runtime.model.run import checked_inputs, run_model
+from tcsched._runtime.serve.model import Model, open_session, why_no_gpu
+from tcsched._search.log.audit import gpu_for_log
+from tcsched._tvm.errors import let_errors_through
+from tcsched._tvm.library import write_objects
+from tcsched._tvm.weights import Weights
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class CompiledModel:
+    """A model's library, and the report that `tcsched compile --json` prints."""
+
+    path: Path
+    report: dict[str, Any] = dataclasses.field(repr=False)
+    _checksum: str = dataclasses.field(repr=False)  # tells this library from one that is written over it later
+    _loaded: dict[str, Model] = dataclasses.field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def __call__(self, inputs: Mapping[str, Any], *, device: str = "gpu") -> dict[str, Any]:
+        """Run it. The first call on each device loads it, as `tcsched.load` does."""
+        if device not in self._loaded:
+            self._loaded.setdefault(device, self._load(device))
+        return self._loaded[device](inputs)
+
+    def _load(self, device: str) -> Model:
+        manifest = read_manifest(self.path)
+        if manifest.checksum != self._checksum:
+            raise Refused(
+                f"{str(self.path)!r} has been overwritten since this model was compiled. "
+                "Compile each model to a file of its own, with output=."
+            )
+        return Model(manifest, open_session(self.path, manifest, device, cuda_graph=True))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return CompiledModel, (self.path, self.report, self._checksum)
+
+
+class Disagreement(Failed):
+    """The check failed, so nothing was written."""
+
+    def __init__(self, report: dict[str, Any]) -> None:
+        check = report["check"]
+        wrong = next(output for output in check["outputs"] if not output["ok"])
+        how = (
+            "its shape or its infinities differ"
+            if wrong["relative_error"] is None
+            else f"relative error {wrong['relative_error']:.2g}, largest {wrong['largest_error']:.2g}"
+        )
+        super().__init__(
+            f"the output {wrong['name']!r} disagrees with {check['reference']}: {how}. Nothing was written."
+        )
+        self.report = report
+
+
+def compile(
+    model: Any,
+    gpu: Any,
+    output: PathLike = "model.so",
+    *,
+    log: PathLike | None = None,
+    shapes: Mapping[str, Any] | None = None,
+    profiles: Sequence[Mapping[str, Any]] | None = None,
+    cast: str | None = None,
+    check: bool | Mapping[str, np.ndarray] = False,
+    host: str | None = None,
+    dump: PathLike | None = None,
+) -> CompiledModel:
+    """Compile a model into a library that holds its weights and its compiled kernels. No GPU is needed.
+
+    `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result
+    with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
+    `dump` is a folder for the module after each stage of passes, and for each kernel's CUDA.
+    `profiles` lists the inputs' shapes that matter most. Each gets the configs that a static build would get.
+    """
+    gpu, machine, path = gpu_for_log(gpu, log), resolve_host(host), Path(output)
+    linker, checks = linker_for(machine, path), check is not False and check is not None
+    if checks:
+        if machine != resolve_host(None):
+            raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
+        require_reference(model)
+    let_errors_through()
+    with atomic_write(path, model, log) as temporary:
+        dumping = None if dump is None else Dump(Path(dump))
+        begin_step("importing the model")
+        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles))
+        narrowed, tolerance = int(mod.attrs.get(NARROWED, 0)), tolerance_for(mod) if checks else 0
+        # Beside the output, since the weights are among them and the usual temporary folder may be in memory.
+        objects, compilation = _write_objects(mod, gpu, machine, log, profiles, temporary.parent, dumping)
+        linker(str(temporary), list(map(str, objects)))
+        for each in objects:
+            each.unlink()
+        seal(temporary)
+        manifest = read_manifest(temporary)
+        report = {
+            "output": str(path),
+            "gpu": gpu.name,
+            "arch": gpu.arch,
+            "host": machine,
+            "cast": cast_named(cast),
+            "narrowed": narrowed,
+            "kernels": len(compilation.kernels),
+            **summarise_manifest(manifest),
+            **summarise(compilation.emitted, compilation.choices),
+            "fallback": [launch.as_json() for launch in compilation.fallbacks],
+            "check": _check(temporary, manifest, gpu, tolerance, model, shapes, check) if checks else None,
+        }
+        if checks and not report["check"]["ok"]:
+            raise Disagreement({**report, "output": None})
+    return CompiledModel(path.absolute(), report, manifest.checksum)
+
+
+def _write_objects(
+    mod: tvm.IRModule, gpu: Gpu, machine: str, log: PathLike | None, profiles: Any, folder: Path, dump: Dump | None
+) -> tuple[list[Path], Compilation]:
+    """It uses `mod` up, so that the weights are gone from memory before the linker starts."""
+    target, weights = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine)), Weights()
+    try:
+        lowered, compilation = lower_model(mod, gpu, target, log, profiles=profiles, dump=dump)
+        begin_step("writing the library")
+        weights.take_from(lowered)
+        executable = relax.build(lowered, target, relax_pipeline=None)
+        return write_objects(executable.mod, weights, folder, machine), compilation
+    except TcschedError:
+        raise
+    except CONVERSION_ERRORS as error:
+        raise Failed(f"TVM could not compile the model: {cause(error)}") from error
+
+
+def _check(
+    library: Path, manifest: Manifest, gpu: Gpu, tolerance: float, model: Any, shapes: Any, given: Any
+) -> dict[str, Any]:
+    arrays = checked_inputs(manifest, sample_inputs(manifest) if given is True else given)
+    inputs = {wanted.name: array for wanted, array in zip(manifest.inputs, arrays, strict=True)}
+    device = "emulator" if why_no_gpu(gpu.arch) else "gpu"
+    begin_step(f"running the library on the {device}")
+    # The library runs first, since it names the layer of a bad index, and a reference may crash on a zero divisor.
+    try:
+        found = run_model(library, inputs, device).outputs
+    except CheckFailed as error:
+        raise CheckFailed(f"cannot check on {'random' if given is True else 'these'} inputs: {error}") from None
+    begin_step("running the source model")
+    reference, wanted = reference_outputs(model, shapes, inputs)
+    if len(found) != len(wanted):
+        raise Failed(f"the compiled model has {len(found)} outputs, and {reference} gives {len(wanted)}.")
+    outputs = [compare(*pair, right, tolerance) for pair, right in zip(found.items(), wanted, strict=True)]
+    return {
+        "ok": all(output.ok for output in outputs),
+        "reference": reference,
+        "device": device,
+        "tolerance": tolerance,
+        "outputs": list(map(dataclasses.asdict, outputs)),
+    }

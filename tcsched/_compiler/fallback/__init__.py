@@ -1,0 +1,1 @@
+"""Lowering and schedules for every operator that is not on tensor cores."""

@@ -1,0 +1,1 @@
+"""ONNX, torch.export and Relax in; a Relax module out."""

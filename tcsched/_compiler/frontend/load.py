@@ -1,0 +1,92 @@
+"""The one entrance for models."""
+
+import importlib.util
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+
+from tcsched._base.errors import Refused, unknown
+from tcsched._base.file_kinds import is_pytorch_program, refuse_lookalike
+from tcsched._base.files import refuse_device
+from tcsched._base.versions import install_command
+from tcsched._compiler.graph.garbage import collect_if_grown
+from tcsched._compiler.passes import cast_to_float16
+
+_FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
+
+
+def load_model(
+    model: Any,
+    shapes: Mapping[str, Any] | Sequence[str] | None = None,
+    cast: str | None = None,
+    *,
+    keep_dynamic: bool = False,
+) -> tvm.IRModule:
+    """The model as a module whose function `main` holds the weights as constants.
+
+    `shapes` maps an input's name to its axes. An axis is a number or, if it is read at run time, a name or a range.
+    An ONNX input's open axes need one, unless `keep_dynamic`.
+    """
+    cast = cast_named(cast)
+    collect_if_grown()
+    mod = _import(model, shapes, keep_dynamic)
+    collect_if_grown()
+    return cast_to_float16(mod) if cast else mod
+
+
+def cast_named(cast: Any) -> str | None:
+    """The dtype that `--cast` names."""
+    name = str(getattr(cast, "__name__", cast)).lower().removeprefix("torch.")
+    if cast is not None and name not in ("float16", "fp16", "f16", "half"):
+        raise Refused(unknown("cast", cast, ["float16"]))
+    return None if cast is None else "float16"
+
+
+def _import(model: Any, shapes: Any, keep_dynamic: bool) -> tvm.IRModule:
+    if isinstance(model, str | os.PathLike):
+        model = Path(model)
+    form = form_of(model)
+    if form == "tvm":
+        from tcsched._compiler.frontend.relax_module import import_module
+
+        return import_module(model, shapes)
+    if importlib.util.find_spec(form) is None:
+        raise Refused(f"reading this model needs the {form} package. Run: {install_command(form)}")
+    if form == "torch":
+        from tcsched._compiler.frontend.torch.program import import_program
+
+        return import_program(model, shapes)
+    from tcsched._compiler.frontend.onnx.model import import_onnx
+
+    return import_onnx(model, shapes, keep_dynamic=keep_dynamic)
+
+
+def form_of(model: Any) -> str:
+    """The library that a model belongs to: "onnx", "torch" or "tvm"."""
+    return _form_of_file(Path(model)) if isinstance(model, str | os.PathLike) else _form_of_object(model)
+
+
+def _form_of_file(path: Path) -> str:
+    refuse_device(path)
+    refuse_lookalike(path)
+    try:
+        path.open("rb").close()
+    except OSError as error:
+        raise Refused(f"cannot read the model {str(path)!r}: {error.strerror}.") from None
+    return "torch" if is_pytorch_program(path) else "onnx"
+
+
+def _form_of_object(model: Any) -> str:
+    if isinstance(model, tvm.IRModule):
+        return "tvm"
+    # Told by name, so that neither library is imported for the other's sake.
+    classes = {kind.__name__ for kind in type(model).__mro__}
+    if "ModelProto" in classes:
+        return "onnx"
+    if "ExportedProgram" in classes:
+        return "torch"
+    hint = " Export it first: torch.export.export(model.eval(), example_inputs)." if "Module" in classes else ""
+    raise Refused(f"a model is {_FORMS}, not {type(model).__name__}.{hint}")

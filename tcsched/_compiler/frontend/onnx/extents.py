@@ -1,0 +1,105 @@
+"""Values that are known while importing: constants, and small tensors of run-time extents.
+
+Exporters compute a Reshape's target with small tensors. Doing that here leaves none of it to run on the GPU.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from tvm import relax
+
+from tcsched._compiler.frontend.values import emit
+from tcsched._compiler.graph.exprs import (
+    array_in,
+    as_constant,
+    cast,
+    dims_of,
+    dtype_of,
+    is_constant,
+    name_of,
+    named_constant,
+    simplified,
+)
+from tcsched._tvm.aliases import Dim, Expr
+
+# What a node reads or gives: a Relax expression, `Extents`, a tuple for a sequence, or None for what is left out.
+Value: TypeAlias = Any
+
+MOST_ELEMENTS = 64
+
+
+@dataclass(frozen=True, eq=False)
+class Extents:
+    """A tensor of expressions in the dynamic axes. One of a float dtype holds them over a common divisor."""
+
+    values: np.ndarray  # of dtype object
+    dtype: str = "int64"
+    divisor: int = 1
+
+
+def from_extents(values: Dim | Sequence[Dim] | np.ndarray, dtype: str = "int64", divisor: int = 1) -> Value:
+    """A constant if every value is a number, else `Extents`."""
+    array = each(simplified, objects(values))
+    if not all(isinstance(value, int) for value in array.flat):
+        return Extents(array, dtype, divisor)
+    numbers = array.astype(np.int64)
+    return as_constant(numbers if divisor == 1 else numbers / divisor, dtype)
+
+
+def objects(values: Any) -> np.ndarray:
+    """An array of dtype object. NumPy must not look inside an expression for a sequence."""
+    if isinstance(values, np.ndarray | np.generic):
+        return np.asarray(values).astype(object)
+    listed = isinstance(values, list | tuple)
+    array = np.empty(len(values) if listed else 1, dtype=object)
+    for index, value in enumerate(values if listed else [values]):
+        array[index] = value
+    return array if listed else array.reshape(())
+
+
+def each(function: Callable[..., Any], *arrays: np.ndarray | int) -> np.ndarray:
+    spread = np.broadcast_arrays(*map(objects, arrays))
+    results = [function(*values) for values in zip(*(array.flat for array in spread), strict=True)]
+    return objects(results).reshape(spread[0].shape)
+
+
+def shape_of_value(value: Value) -> list[Dim]:
+    return list(value.values.shape) if isinstance(value, Extents) else dims_of(value)
+
+
+def dtype_of_value(value: Value) -> str:
+    return value.dtype if isinstance(value, Extents) else dtype_of(value)
+
+
+def is_small(value: Value) -> bool:
+    """Whether it is known, and few enough numbers to be part of a shape."""
+    return isinstance(value, Extents) or (is_constant(value) and math.prod(dims_of(value)) <= MOST_ELEMENTS)
+
+
+def moved(value: Value, move: Callable[[np.ndarray], Any]) -> Value | None:
+    """A known value with its elements rearranged by a NumPy function. None for any other value."""
+    if isinstance(value, Extents):
+        return from_extents(move(value.values), value.dtype, value.divisor)
+    if not is_constant(value):
+        return None
+    array, name = move(array_in(value)), name_of(value)
+    return as_constant(array) if name is None else named_constant(array, name)
+
+
+def as_tensor(value: Value) -> Expr:
+    """Extents are computed on the device. Any other value is a tensor already."""
+    if not isinstance(value, Extents):
+        return value
+    parts = list(map(_as_vector, value.values.flat))
+    joined = parts[0] if len(parts) == 1 else relax.op.concat(parts)
+    result = cast(emit(relax.op.reshape(joined, list(value.values.shape))), value.dtype)
+    return emit(result if value.divisor == 1 else result / relax.const(value.divisor, value.dtype))
+
+
+def _as_vector(extent: Dim) -> Expr:
+    if isinstance(extent, int):
+        return relax.const([extent], "int64")
+    return relax.op.arange(extent, extent + 1, 1, "int64")

@@ -1,0 +1,104 @@
+"""Reading an ONNX file, and checking what can be checked before any operator is converted."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+import onnx
+import tvm
+from google.protobuf.message import DecodeError
+from tvm import relax
+
+from tcsched._base.errors import Refused
+from tcsched._compiler.frontend.main_function import build_main
+from tcsched._compiler.frontend.onnx.definitions import OLDEST_OPSET, opset_of, upgraded
+from tcsched._compiler.frontend.onnx.external_data import ExternalData
+from tcsched._compiler.frontend.onnx.functions import inlined
+from tcsched._compiler.frontend.onnx.table import require_supported
+from tcsched._compiler.frontend.onnx.walk import Walker
+from tcsched._compiler.frontend.onnx.weights import split_off_weights, weights_of
+from tcsched._compiler.frontend.relations import Learned
+from tcsched._compiler.frontend.shapes import Dynamic, Shape, resolve_shapes
+from tcsched._compiler.frontend.signature import Signature, refusing
+from tcsched._tvm.aliases import Expr
+
+_GIT_LFS_POINTER = b"version https://git-lfs"
+
+
+def import_onnx(model: Path | onnx.ModelProto, shapes: Any, *, keep_dynamic: bool) -> tvm.IRModule:
+    source = repr(str(model)) if isinstance(model, Path) else "the ModelProto"
+    model, large_weights = _read(model) if isinstance(model, Path) else split_off_weights(model, None)
+    if not model.graph.output:
+        raise Refused(f"{source} is not an ONNX model, or is cut short: it holds no graph with an output.")
+    model = upgraded(inlined(model))
+    graph, opset = model.graph, opset_of(model, OLDEST_OPSET)
+    require_supported(graph.node, opset)
+
+    weights = weights_of(graph) | large_weights
+    inputs = [info for info in graph.input if info.name not in weights]
+    dtypes = {info.name: _dtype(info) for info in inputs}
+    declared = {info.name: _declared_shape(info, is_given=bool(shapes)) for info in inputs}
+    resolved = resolve_shapes(declared, shapes, keep_dynamic=keep_dynamic)
+    signature = Signature()
+
+    def emit_body() -> list[Expr]:
+        with signature.relations.learning_all():
+            return Walker(signature.relations, opset, weights | signature.inputs).outputs_of(graph)
+
+    while True:
+        for name, shape in resolved.items():
+            signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
+        # Each attempt that ends this way has settled an axis or a slice, and those are finite.
+        with contextlib.suppress(Learned):
+            mod = build_main(list(signature.inputs.values()), emit_body)
+            return signature.record(mod, _output_names(graph, mod["main"].ret_ty))
+
+
+def _output_names(graph: onnx.GraphProto, result: Any) -> list[str]:
+    """One for each tensor. An output that is listed again, and the tensors of a sequence, are named by position."""
+    types = result.fields if len(graph.output) > 1 else [result]
+    unused = {info.name for info in graph.output}
+    taken, names = frozenset(unused), []
+    for info, kind in zip(graph.output, types, strict=True):
+        count = len(kind.fields) if isinstance(kind, relax.TupleType) else 1
+        if count == 1 and info.name in unused:
+            unused.remove(info.name)
+            names.append(info.name)
+            continue
+        for _ in range(count):
+            name = f"output_{len(names)}"
+            while name in taken:
+                name += "_"
+            names.append(name)
+    return names
+
+
+def _read(path: Path) -> tuple[onnx.ModelProto, dict[str, Expr]]:
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        with path.open("rb") as file:
+            if file.read(len(_GIT_LFS_POINTER)) == _GIT_LFS_POINTER:
+                raise Refused(f"{str(path)!r} is a Git LFS pointer, not the model. Run: git lfs pull") from None
+        raise Refused(f"{str(path)!r} is not an ONNX model, or is corrupt: it does not parse.") from None
+    with refusing(f"cannot read the external data of {str(path)!r}", (OSError, ValueError)):
+        return split_off_weights(model, ExternalData(path))
+
+
+def _dtype(info: onnx.ValueInfoProto) -> str:
+    code = info.type.tensor_type.elem_type
+    if code == onnx.TensorProto.STRING or code not in onnx.helper.get_all_tensor_dtypes():
+        raise Refused(f"input {info.name!r} is not a tensor of numbers, and only those can be compiled.")
+    return str(onnx.helper.tensor_dtype_to_np_dtype(code))
+
+
+def _declared_shape(info: onnx.ValueInfoProto, *, is_given: bool) -> Shape | None:
+    """Some exporters write 0 for an open axis, so it means an empty one only in a model that is given no shapes."""
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= is_given
+        else Dynamic("" if dim.dim_param in ("?", "None") else dim.dim_param, may_be_empty=True)
+        for dim in info.type.tensor_type.shape.dim
+    )

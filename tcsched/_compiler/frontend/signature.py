@@ -1,0 +1,116 @@
+"""The entry function's inputs and outputs. A model's own names are kept as data, and never name a variable."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
+
+import tvm
+from tvm import relax, tirx
+
+from tcsched._base.errors import Refused, first_line
+from tcsched._base.sizes import linear_size
+from tcsched._compiler.frontend.relations import Relations
+from tcsched._compiler.frontend.shapes import Axis
+from tcsched._compiler.graph.attributes import (
+    AXIS_PREFIX,
+    CONDITIONS,
+    DERIVED_AXES,
+    INPUT_NAMES,
+    LOWER_BOUNDS,
+    NOT_NEGATIVE,
+    OUTPUT_NAMES,
+    UPPER_BOUNDS,
+)
+from tcsched._compiler.graph.exprs import linear_terms
+from tcsched._tvm.aliases import Dim, PrimExpr
+
+# What TVM's converters and type rules raise when they meet something that they cannot take.
+CONVERSION_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError)
+
+_LONGEST_NAME = 40
+_LONGEST_CAUSE = 300
+
+
+class Signature:
+    """Makes the entry function's parameters and run-time extents, and records them on the finished module."""
+
+    def __init__(self) -> None:
+        self.inputs: dict[str, relax.Var] = {}
+        self.relations = Relations()
+        self._extents: dict[str, tirx.Var] = {}
+        self._taken: set[str] = set()
+
+    def add_input(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
+        """Adding an input again gives it a new shape."""
+        identifier = self.inputs[name].name if name in self.inputs else self._identifier("in_", name)
+        self.inputs[name] = relax.Var(identifier, relax.TensorType(list(shape), dtype))
+        return self.inputs[name]
+
+    def extent(self, axis: Axis) -> PrimExpr:
+        if isinstance(axis, int):
+            return tirx.IntImm("int64", axis)
+        if axis.name not in self._extents:
+            variable = self._extents[axis.name] = tirx.Var(self._identifier(AXIS_PREFIX, axis.name), "int64")
+            self.relations.axes[variable.name] = (variable, axis)
+        return self.relations.resolved(self._extents[axis.name])
+
+    def record(self, mod: tvm.IRModule, outputs: Sequence[str]) -> tvm.IRModule:
+        main, relations = mod["main"].with_attr("num_input", len(self.inputs)), self.relations
+        axes = {name: axis for name, (_, axis) in relations.axes.items() if name not in relations.derived}
+        for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
+            bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end) is not None}
+            main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
+        mod["main"] = main
+        attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
+        if relations.derived:
+            attrs[DERIVED_AXES] = {name: _linear_text(value) for name, value in relations.derived.items()}
+        if relations.not_negative:
+            attrs[NOT_NEGATIVE] = list(map(_linear_text, relations.not_negative))
+        if relations.conditions:
+            attrs[CONDITIONS] = list(dict.fromkeys(relations.conditions))
+        return mod.with_attrs(attrs)
+
+    def _identifier(self, prefix: str, name: str) -> str:
+        """These names reach CUDA source. The prefix keeps them clear of its keywords and macros."""
+        identifier = (prefix + "_".join(re.findall("[A-Za-z0-9]+", name)))[:_LONGEST_NAME].rstrip("_")
+        while identifier in self._taken:
+            identifier += "0"
+        self._taken.add(identifier)
+        return identifier
+
+
+def default_output_names(count: int) -> list[str]:
+    return ["output"] if count == 1 else [f"output_{index}" for index in range(count)]
+
+
+def _linear_text(dim: Dim) -> str:
+    """Equal sums have equal texts."""
+    terms = linear_terms(dim)
+    assert terms is not None
+    return str(linear_size(terms))
+
+
+def cause(error: BaseException) -> str:
+    """The first line of another library's error, cut short."""
+    text = "".join(filter(str.isprintable, first_line(error)))
+    return text if len(text) <= _LONGEST_CAUSE else text[:_LONGEST_CAUSE] + "..."
+
+
+@contextlib.contextmanager
+def refusing(what: str, errors: tuple[type[Exception], ...] = CONVERSION_ERRORS) -> Iterator[None]:
+    """Another library's error becomes a refusal that says `what`, and then the cause."""
+    try:
+        yield
+    except Refused:
+        raise
+    except errors as error:
+        raise Refused(f"{what}: {cause(error)}") from error
+
+
+def unsupported(nodes: dict[str, list[str]]) -> Refused:
+    """The refusal of a model with operators that nothing converts, given the names of each one's nodes."""
+    listed = (
+        f"{op!r} (node {names[0]!r}{f' and {len(names) - 1} more' if len(names) > 1 else ''})"
+        for op, names in nodes.items()
+    )
+    return Refused(f"cannot import the operator {', '.join(listed)}. Export the model without it.")

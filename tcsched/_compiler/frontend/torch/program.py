@@ -1,0 +1,168 @@
+"""Reading a torch.export program."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
+from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
+
+from tcsched._base.errors import Refused, TcschedWarning
+from tcsched._compiler.frontend.main_function import build_main
+from tcsched._compiler.frontend.ops.tensors import with_shape
+from tcsched._compiler.frontend.relations import Learned
+from tcsched._compiler.frontend.signature import Signature, default_output_names, refusing
+from tcsched._compiler.frontend.torch.archive import read_archive
+from tcsched._compiler.frontend.torch.constants import require_dtype
+from tcsched._compiler.frontend.torch.cuda_operators import without_cuda_operators
+from tcsched._compiler.frontend.torch.decompositions import decomposition_table, require_few_steps
+from tcsched._compiler.frontend.torch.failures import refusal
+from tcsched._compiler.frontend.torch.guards import conditions_of
+from tcsched._compiler.frontend.torch.inputs import RelatingBuilder, declare_inputs
+from tcsched._compiler.frontend.torch.translator import Translator
+from tcsched._tvm.aliases import Expr
+
+
+def import_program(
+    source: Path | torch.export.ExportedProgram, shapes: Any, *, may_write_inputs: bool = True
+) -> tvm.IRModule:
+    with _quiet_torch():
+        program = read_program(source) if isinstance(source, Path) else source
+        _require_values(program)
+        require_few_steps(program)
+        decomposed = _decomposed(program)
+    _check_mutations(decomposed, may_write_inputs)
+    signature = Signature()
+    while True:
+        with contextlib.suppress(Learned):
+            return _imported(program, decomposed, signature, shapes)
+
+
+def _imported(
+    original: torch.export.ExportedProgram, exported: torch.export.ExportedProgram, signature: Signature, shapes: Any
+) -> tvm.IRModule:
+    specs = exported.graph_signature
+    placeholders = list(zip(specs.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
+    examples = {
+        node.name: _example(node)
+        for spec, node in placeholders
+        if spec.kind == InputKind.USER_INPUT and not hasattr(spec.arg, "value")
+    }
+    extents = declare_inputs(signature, examples, exported.range_constraints, shapes)
+    signature.relations.conditions += conditions_of((original, exported), examples, signature, extents)
+    returned = [
+        index
+        for index, spec in enumerate(specs.output_specs)
+        if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
+    ]
+    if not returned:
+        raise Refused("the program returns no tensor.")
+
+    @signature.relations.learning_all()
+    def emit_body() -> list[Expr]:
+        translator, values = Translator(extents), []
+        for spec, node in placeholders:
+            if node.name in examples:
+                values.append(with_shape(signature.inputs[node.name], extents.shape(examples[node.name])))
+            elif isinstance(spec.arg, TensorArgument):
+                values.append(_weight(exported, spec.target))
+                translator.add_weight(values[-1], spec.target)
+            else:
+                values.append(getattr(spec.arg, "value", None))
+        results = translator.translate(exported.graph_module, values, returned)
+        if translator.failures:
+            raise refusal(translator.failures)
+        with refusing("cannot import the program's outputs", (ValueError,)):
+            return translator.as_relax(results)
+
+    mod = build_main(list(signature.inputs.values()), emit_body, RelatingBuilder(signature.relations))
+    return signature.record(mod, default_output_names(len(returned)))
+
+
+def read_program(path: Path) -> torch.export.ExportedProgram:
+    with _quiet_torch():
+        return read_archive(path)
+
+
+@contextlib.contextmanager
+def _quiet_torch() -> Iterator[None]:
+    """PyTorch logs and warns of its own deprecated calls."""
+    logger = logging.getLogger("torch.export")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            yield
+    finally:
+        logger.setLevel(level)
+
+
+def _require_values(program: torch.export.ExportedProgram) -> None:
+    for name, weight in (program.state_dict | program.constants).items():
+        if getattr(weight, "is_meta", False):
+            raise Refused(f"weight {name!r} is a meta or fake tensor, so it has no values. Export it with its weights.")
+
+
+def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    _forget_ranges_of_expressions(program)
+    with refusing("PyTorch cannot reduce the program to its core operators"), _as_it_was_traced(program):
+        return without_cuda_operators(program).run_decompositions(decomposition_table())
+
+
+def _as_it_was_traced(program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager:
+    """Only under `backed_size_oblivious` is `x[:2]` min(2, n) long. A file does not say that it was set."""
+    shapes = (getattr(node.meta.get("val"), "shape", ()) for node in program.graph.nodes)
+    sizes = {size.node.expr for shape in shapes for size in shape if isinstance(size, torch.SymInt)}
+    is_oblivious = any(
+        type(size).__name__ == "Min" and 2 in size.args and not has_free_unbacked_symbols(size) for size in sizes
+    )
+    return shapes_config.patch(backed_size_oblivious=True) if is_oblivious else contextlib.nullcontext()
+
+
+def _forget_ranges_of_expressions(program: torch.export.ExportedProgram) -> None:
+    """PyTorch's loader notes the range of `past + 1` as if that were a symbol, and its decomposition fails on that."""
+    examples = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    for size in (size for example in examples for size in getattr(example, "shape", ())):
+        if isinstance(size, torch.SymInt) and not size.node.expr.is_Symbol:
+            size.node.shape_env.var_to_range.pop(size.node.expr, None)
+
+
+def _check_mutations(program: torch.export.ExportedProgram, may_write_inputs: bool) -> None:
+    specs = program.graph_signature.output_specs
+    returned = {spec.arg.name for spec in specs if spec.kind == OutputKind.USER_OUTPUT}
+    for spec in specs:
+        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
+            raise Refused(
+                f"the program changes its buffer {spec.target!r}, and a compiled model keeps no state. "
+                "If it is in training mode, export model.eval(). If that is a cache, make it an input and an output."
+            )
+        if spec.kind == OutputKind.USER_INPUT_MUTATION and not may_write_inputs:
+            raise Refused("it changes an input or a buffer in place. In training mode? Call .eval().")
+        if spec.kind == OutputKind.USER_INPUT_MUTATION and spec.arg.name not in returned:
+            warnings.warn(
+                f"the program writes into its input {spec.target!r}. The compiled model gives the same outputs, but "
+                "leaves that input as it is. If you need the new value, return it.",
+                TcschedWarning,
+                stacklevel=2,
+            )
+
+
+def _example(placeholder: torch.fx.Node) -> torch.Tensor:
+    example = placeholder.meta.get("val")
+    if not isinstance(example, torch.Tensor):
+        raise Refused(f"input {placeholder.name!r} is not a tensor, and only those can be compiled.")
+    with refusing(f"cannot import the input {placeholder.name!r}", (ValueError,)):
+        require_dtype(example.dtype)
+    return example
+
+
+def _weight(program: torch.export.ExportedProgram, name: str) -> torch.Tensor:
+    tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
+    return tensor.detach().cpu().to_dense()

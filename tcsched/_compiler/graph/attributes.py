@@ -1,0 +1,17 @@
+"""What the importers note of a model's inputs, outputs and dynamic axes, as attributes that later passes read."""
+
+INPUT_NAMES = "tcsched.inputs"
+OUTPUT_NAMES = "tcsched.outputs"
+# Relations between dynamic axes, each as the text of a size.
+DERIVED_AXES = "tcsched.derived_axes"
+NOT_NEGATIVE = "tcsched.not_negative"
+CONDITIONS = "tcsched.conditions"
+# Of a function, by the name of each axis. These two are TVM's own.
+LOWER_BOUNDS = "tir_var_lower_bound"
+UPPER_BOUNDS = "tir_var_upper_bound"
+
+AXIS_PREFIX = "axis_"  # of each axis's variable, whose name reaches CUDA source
+
+
+def shown_axis(name: str) -> str:
+    return name.removeprefix(AXIS_PREFIX)

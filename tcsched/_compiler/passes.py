@@ -1,0 +1,212 @@
+"""The order of all passes, from an imported model to a module that is ready for the virtual machine's code generator.
+
+Each pass takes a module and returns one. They are grouped into stages, so that a caller can run a part of the list.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import tvm
+from tvm import relax
+
+from tcsched._base.steps import begin_step
+from tcsched._compiler.codegen.calls import call_kernels, call_unbuilt_kernels, compile_kernels
+from tcsched._compiler.codegen.emitted import count_emitted, emitted_sites, note_fallback_gemms
+from tcsched._compiler.codegen.empty_constants import allocate_empty_constants
+from tcsched._compiler.codegen.entry import add_wrappers
+from tcsched._compiler.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
+from tcsched._compiler.codegen.link import link
+from tcsched._compiler.codegen.manifest import list_calls, list_memory
+from tcsched._compiler.codegen.memory_plan import plan_memory
+from tcsched._compiler.codegen.plain_checks import check_plain_kernels
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.fallback.precision import to_supported_layouts, widen_accumulators
+from tcsched._compiler.graph.garbage import collect_if_grown
+from tcsched._compiler.graph.rewrite import each_binding, tidy
+from tcsched._compiler.partition.choice import choose_configs, sites_to_tune
+from tcsched._compiler.partition.sites import Site
+from tcsched._compiler.transform.activations import recognise_activations
+from tcsched._compiler.transform.attention import as_attention, decompose_attention
+from tcsched._compiler.transform.attention_scale import scale_scores
+from tcsched._compiler.transform.bfloat16 import widen_bfloat16
+from tcsched._compiler.transform.cast import narrow_gemms, weight_names
+from tcsched._compiler.transform.checks import as_checked_dataflow
+from tcsched._compiler.transform.constant_scatters import scatter_as_gather
+from tcsched._compiler.transform.constants import fold_constants, fold_in_numpy, fold_weights
+from tcsched._compiler.transform.decompose import decompose
+from tcsched._compiler.transform.group_norm import group_norm
+from tcsched._compiler.transform.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
+from tcsched._compiler.transform.int8.gemms import int8_gemm
+from tcsched._compiler.transform.int8.signed import has_8_bit_tensors, in_int8
+from tcsched._compiler.transform.layer_norm import recognise_layer_norms
+from tcsched._compiler.transform.layout import to_channels_last
+from tcsched._compiler.transform.layout_reshapes import merge_reshapes
+from tcsched._compiler.transform.merge_gemms import merge_gemms
+from tcsched._cuda.gpus import Gpu
+from tcsched._tvm.aliases import Pass
+
+
+@dataclass(frozen=True)
+class Stage:
+    name: str
+    passes: list[Pass]
+    only_if: Callable[[tvm.IRModule], bool] = lambda _: True
+    takes_compilation: bool = False  # as each pass's second argument
+    is_for_cpu: bool = False  # run only for a reference, which TVM's own definitions compute
+
+
+STAGES = (
+    # Inlined, a subroutine is fused with its neighbours, and each call of it is counted.
+    Stage("dataflow", [relax.transform.InlinePrivateFunctions(), as_checked_dataflow]),
+    # This comes before constant folding, which would turn quantized weights into float32.
+    Stage(
+        "int8",
+        [
+            fold_in_numpy,
+            each_binding(in_int8),
+            each_binding(int8_gemm),
+            each_binding(integer_bias),
+            each_binding(quantized_residual),
+            each_binding(spelled_out_quantize),
+        ],
+        only_if=has_8_bit_tensors,
+    ),
+    Stage(
+        "simplify",
+        [
+            fold_constants,
+            each_binding(scatter_as_gather),
+            each_binding(decompose),
+            fold_constants,
+            each_binding(recognise_activations),
+            each_binding(recognise_layer_norms),
+            each_binding(as_attention),
+            scale_scores,
+        ],
+    ),
+    Stage(
+        "layout",
+        [
+            each_binding(group_norm),
+            to_channels_last,
+            each_binding(recognise_layer_norms),  # those over an image's channels, which are now its last axis
+            each_binding(merge_reshapes),
+            relax.transform.EliminateCommonSubexpr(),
+            tidy,
+            each_binding(as_attention),  # where transposes that have now cancelled hid one
+        ],
+    ),
+    Stage("merge", [merge_gemms]),
+    # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
+    Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
+    Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
+    Stage("weights", [fold_weights]),
+    Stage(
+        "precision",
+        [each_binding(decompose_attention), each_binding(to_supported_layouts), each_binding(widen_accumulators)],
+        is_for_cpu=True,
+    ),
+    Stage(
+        "fallback",
+        [
+            legalize_other_operators,
+            note_fallback_gemms,
+            fuse_and_schedule,
+            count_emitted,
+            check_plain_kernels,
+            schedule_the_rest,
+            list_calls,
+        ],
+        takes_compilation=True,
+    ),
+    # The last passes of TVM's CUDA pipeline, but for RewriteDataflowReshape: the fallback has made reshapes views.
+    Stage(
+        "allocations",
+        [
+            relax.transform.ToNonDataflow(),
+            relax.transform.RemovePurityChecking(),
+            relax.transform.CallTIRRewrite(),
+            allocate_empty_constants,
+        ],
+    ),
+    Stage("memory", [plan_memory, list_memory], takes_compilation=True),
+    Stage("wrappers", [add_wrappers], takes_compilation=True),
+    Stage(
+        "virtual machine",
+        [
+            relax.transform.RewriteCUDAGraph(),
+            relax.transform.LowerAllocTensor(),
+            relax.transform.KillAfterLastUse(),
+            relax.transform.LowerRuntimeBuiltin(),
+            relax.transform.ComputePrimValue(),
+            relax.transform.VMShapeLower(),
+            relax.transform.AttachGlobalSymbol(),
+        ],
+    ),
+    Stage("link", [link], takes_compilation=True),
+)
+_NAMES = [stage.name for stage in STAGES]
+_OFFLOAD = _NAMES.index("offload")
+_STEPS = {
+    "offload": "choosing configs",
+    "fallback": "fusing the other operators",
+    "memory": "planning memory",
+    "link": "compiling fallback kernels and host code",
+}
+
+
+def run_stages(mod: tvm.IRModule, *names: str, compilation: Compilation | None = None) -> tvm.IRModule:
+    """Run the named stages, in the list's order."""
+    return _used_up_by(mod.clone(), *names, compilation=compilation)
+
+
+def _used_up_by(mod: tvm.IRModule, *names: str, compilation: Compilation | None = None) -> tvm.IRModule:
+    """Each module is emptied once the next is made. Callers still hold the first, and would keep its weights alive."""
+    for stage in (STAGES[index] for index in sorted(map(_NAMES.index, names))):
+        for each in stage.passes if stage.only_if(mod) else ():
+            if isinstance(each, tvm.transform.Pass):
+                result = tvm.transform.Sequential([each])(mod)  # which heeds the passes that a PassContext disables
+            else:
+                result = each(mod, compilation) if stage.takes_compilation else each(mod)
+            if not result.same_as(mod):
+                for name in mod.get_global_vars():
+                    del mod[name]
+            mod = result
+            collect_if_grown()
+    return mod
+
+
+def prepare(mod: tvm.IRModule) -> tvm.IRModule:
+    """The module in the form that workloads are matched in."""
+    return run_stages(mod, *_NAMES[:_OFFLOAD])
+
+
+def sites_to_emit(mod: tvm.IRModule, gpu: Gpu, profiles: Sequence[Mapping[str, int]] = ()) -> list[Site]:
+    """What a library of this model would compute, without building a kernel."""
+    mod, planned = sites_to_tune(prepare(mod), gpu, profiles)
+    mod, by_callee = call_unbuilt_kernels(mod, planned)
+    return emitted_sites(legalize_other_operators(_used_up_by(mod, "share")), gpu, planned, by_callee)
+
+
+def lower(
+    mod: tvm.IRModule, compilation: Compilation, after_stage: Callable[[str, tvm.IRModule], None] = lambda *_: None
+) -> tvm.IRModule:
+    """Run every stage, which uses `mod` up. `after_stage` sees the module after each one."""
+    begin_step("simplifying the graph")
+    for name in _NAMES[:_OFFLOAD]:
+        mod = _used_up_by(mod, name)
+        after_stage(name, mod)
+    with compilation.target:
+        for stage in (stage for stage in STAGES[_OFFLOAD:] if not stage.is_for_cpu):
+            if stage.name in _STEPS:
+                begin_step(_STEPS[stage.name])
+            mod = _used_up_by(mod, stage.name, compilation=compilation)
+            after_stage(stage.name, mod)
+    return mod
+
+
+def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
+    """`--cast float16`, which uses `mod` up. It comes after "simplify", so that weights are rounded once."""
+    mod = widen_bfloat16(_used_up_by(mod, "dataflow", "int8"))
+    names = weight_names(mod)  # constant folding loses them
+    return narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names)

@@ -1,0 +1,119 @@
+"""`tcsched.pipeline`: all our passes as one, for `tvm.compile`."""
+
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from tcsched._base.errors import Refused, TcschedWarning
+from tcsched._compiler.codegen.capacity import Capacity
+from tcsched._compiler.codegen.entry import body_name
+from tcsched._compiler.codegen.input_checks import input_checks
+from tcsched._compiler.codegen.interface import describe_model, input_axes, with_manifest
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.dump import Dump
+from tcsched._compiler.frontend.profiles import resolve_profiles
+from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.partition.sites import Site
+from tcsched._compiler.passes import lower, sites_to_emit
+from tcsched._cuda.driver import DEFAULT_CUDA, needed_driver
+from tcsched._cuda.gpus import Gpu, resolve_gpu
+from tcsched._kernels.toolchain.choice import CUDA_VARIABLE, asked_cuda
+from tcsched._runtime.model.manifest import Manifest
+from tcsched._search.log.audit import gpu_for_log
+from tcsched._search.log.read import LogPath, open_log
+from tcsched._tvm.aliases import Pass, Target
+from tcsched._tvm.errors import let_errors_through
+
+
+def pipeline(log: "LogPath | None" = None, gpu: Any = None, *, profiles: Any = None) -> Pass:
+    """A pipeline for `tvm.compile(mod, target, relax_pipeline=...)`.
+
+    `log` is a tuning log, read before the shipped ones. `gpu` says whose records to use, for a target that gives an
+    arch alone. `profiles` lists the shapes of the inputs that matter most, as for `tcsched.compile`.
+    """
+
+    def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        target = tvm.target.Target.current(allow_none=True)
+        if target is None:
+            raise Refused("the tcsched pipeline needs a CUDA target: tvm.compile(mod, target, relax_pipeline=...).")
+        of_target = resolve_gpu(target)
+        named = of_target if gpu is None else gpu_for_log(gpu, log)
+        if named.arch != of_target.arch:
+            raise Refused(f"gpu={named} is {named.arch}, but the target is {of_target.arch}.")
+        return lower_model(mod.clone(), named, target, log, profiles=profiles, runs_here=True)[0]
+
+    let_errors_through()
+    return tvm.transform.module_pass(run, opt_level=0, name="tcsched")
+
+
+def lower_model(
+    mod: tvm.IRModule,
+    gpu: Gpu,
+    target: Target,
+    log: "LogPath | None",
+    *,
+    profiles: Any = None,
+    runs_here: bool = False,
+    dump: Dump | None = None,
+) -> tuple[tvm.IRModule, Compilation]:
+    """The module with its manifest, after every pass. `mod` is used up."""
+    if asked_cuda(None) not in (None, DEFAULT_CUDA):
+        message = f"{CUDA_VARIABLE} does not apply to models, which always need {needed_driver(DEFAULT_CUDA)}."
+        warnings.warn(message, TcschedWarning, stacklevel=1)
+    target = target if target.host else target.with_host("llvm")
+    compilation = Compilation(gpu, target, None if log is None else open_log(log), runs_here)
+    if dump:
+        dump.after_stage("import", mod, compilation)
+    own_name = _rename_only_function_to_main(mod)
+    compilation.input_checks = input_checks(mod, gpu, target)
+    if not _has_main(mod) and not profiles:
+        return lower(mod, compilation), compilation
+    compilation.manifest, compilation.profiles = _described(mod, gpu, target, profiles)
+    compilation.axes = input_axes(mod)
+    capacity = Capacity(mod, gpu)
+
+    def after_stage(stage: str, mod: tvm.IRModule) -> None:
+        if dump:
+            dump.after_stage(stage, mod, compilation)
+        if stage == "memory" and compilation.manifest:
+            capacity.require_room(compilation.manifest)
+
+    lowered = lower(mod, compilation, after_stage)
+    if own_name:
+        lowered[own_name] = lowered["main"].with_attr("global_symbol", own_name)
+    manifest = replace(compilation.manifest, body=body_name("main"), errors=compilation.errors)
+    return with_manifest(lowered, manifest), compilation
+
+
+def model_sites(mod: tvm.IRModule, gpu: Gpu, profiles: Any = None) -> list[Site]:
+    """What a library of this model would compute. With profiles, a site has only their workloads."""
+    return sites_to_emit(mod, gpu, _described(mod, gpu, tvm.target.Target("llvm"), profiles)[1] if profiles else ())
+
+
+def _described(mod: tvm.IRModule, gpu: Gpu, target: Target, profiles: Any) -> tuple[Manifest, list[dict[str, int]]]:
+    """The manifest so far, and its profiles under the module's own names for the axes."""
+    if not _has_main(mod):
+        raise Refused("a profile names the inputs of `main`, and this module has several functions and no `main`.")
+    manifest = describe_model(mod, gpu, target)
+    resolved, axes = resolve_profiles(manifest, profiles), input_axes(mod)
+    return replace(manifest, profiles=resolved), [{own: each[axes[own]] for own in axes} for each in resolved]
+
+
+def _has_main(mod: tvm.IRModule) -> bool:
+    return any(name.name_hint == "main" for name in mod.get_global_vars())
+
+
+def _rename_only_function_to_main(mod: tvm.IRModule) -> str | None:
+    """If one function is public, such as an `nn.Module`'s `forward`, it is the model. Gives the name that it had."""
+    functions = relax_functions(mod)
+    public = [name for name, each in functions.items() if "global_symbol" in each.attrs]
+    if len(public) != 1 or _has_main(mod):
+        return None
+    if any(public[0] in relax.analysis.all_global_vars(each) for each in functions.values()):
+        return None
+    del mod[public[0]]
+    mod["main"] = functions[public[0]].with_attr("global_symbol", "main")
+    return public[0].name_hint

@@ -1,0 +1,171 @@
+"""Merging the GEMMs that share an input, such as Q, K and V, or gate and up, into one with their weights side by side.
+
+Each keeps its variable, as a slice of the merged result. Attention and the fallback read a slice in place.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from tcsched._compiler.epilogue.chains import chain_after
+from tcsched._compiler.graph.exprs import (
+    GEMMS,
+    RESHAPES,
+    as_constant,
+    as_weight,
+    cast,
+    dims_of,
+    dtype_of,
+    is_one,
+    op_name,
+    shape_of,
+)
+from tcsched._compiler.graph.rewrite import Graph, rewrite
+from tcsched._tvm.aliases import Expr
+
+_ACCUMULATORS = {"float16": "float32", "int8": "int32"}
+_COLUMN_MULTIPLE = 8  # so that every slice starts on a 16-byte boundary
+_IDENTITIES = {"add": -0.0, "multiply": 1.0}
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """A step that adds or multiplies by a constant for each column, perhaps times a run-time scalar."""
+
+    operator: str
+    dtype: str
+    scalar: Expr | None
+
+
+@dataclass(eq=False)
+class _Member:
+    weight: np.ndarray
+    result: Expr
+    steps: list[tuple[_Kind, np.ndarray]] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[1]
+
+
+@dataclass(eq=False)
+class _Group:
+    input: Expr
+    members: list[_Member]
+    merged: Expr | None = None
+
+
+def merge_gemms(mod: tvm.IRModule) -> tvm.IRModule:
+    groups = functools.cache(_groups_by_result)
+    joined: dict[Hashable, Expr] = {}  # by where the members' weights lie, since layers may share them
+
+    def rule(graph: Graph, var: Expr, _: Expr) -> Expr | None:
+        if (group := groups(graph).get(var)) is None:
+            return None
+        if group.merged is None:
+            weights = [member.weight for member in group.members]
+            key = tuple((each.ctypes.data, each.shape, each.strides, each.dtype) for each in weights)
+            if key not in joined:
+                joined[key] = as_weight(np.concatenate([each.T for each in weights]).T)
+            group.merged = _merged(graph, group, joined[key])
+        index = next(index for index, member in enumerate(group.members) if member.result.same_as(var))
+        start = sum(member.width for member in group.members[:index])
+        part = relax.op.strided_slice(group.merged, [var.ty.ndim - 1], [start], [start + group.members[index].width])
+        return cast(graph.emit(part), dtype_of(var))
+
+    return rewrite(mod, rule)
+
+
+def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
+    graph = graph.as_given()
+    by_input = defaultdict(list)
+    for binding in graph.bindings:
+        member = _member(graph, binding.var, binding.value) if op_name(binding.value) == "matmul" else None
+        if member and not _is_needed_whole(graph, member):
+            # Steps that read different run-time scalars cannot become one.
+            run_time = tuple(kind for kind, _ in member.steps if kind.scalar is not None)
+            by_input[binding.value.args[0], dtype_of(member.result) == "int32", run_time].append(member)
+    groups = [_Group(key[0], members) for key, members in by_input.items() if len(members) > 1]
+    return {member.result: group for group in groups for member in group.members}
+
+
+def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
+    x, weight = call.args[0], graph.constant(call.args[1])
+    if weight is None or weight.ndim != 2 or weight.shape[1] % _COLUMN_MULTIPLE or not weight.size or not shape_of(x):
+        return None
+    accumulator = _ACCUMULATORS.get(dtype_of(x))
+    if weight.dtype.name != dtype_of(x) or accumulator is None or dtype_of(var) not in (accumulator, "float16"):
+        return None
+    member = _Member(weight, var)
+    while (user := graph.sole_user(member.result)) is not None:
+        call = graph.value(user)
+        if op_name(call) == "astype" and dtype_of(user) in ("float16", "float32"):
+            member.result = user
+        elif op_name(call) == "add" and dtype_of(user) == "float16" and graph.call(member.result, "add") is not None:
+            break  # two constants in a row may be there for the rounding between them
+        elif op_name(call) in _IDENTITIES and (step := _step(graph, call, member)) is not None:
+            member.steps.append(step)
+            member.result = user
+        else:
+            break
+    return member
+
+
+def _step(graph: Graph, call: Expr, member: _Member) -> tuple[_Kind, np.ndarray] | None:
+    other, scalar = call.args[call.args[0].same_as(member.result)], None
+    if call.ty.ndim != member.result.ty.ndim or not all(map(is_one, dims_of(other)[:-1] if shape_of(other) else ())):
+        return None
+    if (product := graph.call(other, "multiply")) is not None:
+        other, scalar = sorted(product.args, key=lambda arg: graph.constant(arg) is None)
+        if shape_of(scalar) is None or not all(map(is_one, dims_of(scalar))) or dtype_of(scalar) == "float16":
+            return None
+    if (array := graph.constant(other)) is None:
+        return None
+    # The merged GEMM keeps its float32 accumulator to the end, as an epilogue does.
+    dtype = "int32" if dtype_of(call) == "int32" else "float32"
+    return _Kind(op_name(call), dtype, scalar), np.broadcast_to(array.reshape(-1), member.width).astype(dtype)
+
+
+def _is_needed_whole(graph: Graph, member: _Member) -> bool:
+    """Whether a GEMM or the model's caller reads it, after no more than an epilogue. A slice would need a copy."""
+    var = member.result
+    for link in chain_after(graph, var, member.width, ()):
+        if link.term and link.term.tensors and isinstance(link.term.tensors[0], relax.Var):
+            return False  # it meets another tensor, as gate meets up
+        var = link.result
+
+    def is_needed(var: Expr) -> bool:
+        calls = {user: op_name(graph.value(user)) for user in graph.users(var)}
+        needs = (is_needed(user) if name in RESHAPES else not name or name in GEMMS for user, name in calls.items())
+        return not isinstance(var, relax.DataflowVar) or any(needs)
+
+    return is_needed(var)
+
+
+def _merged(graph: Graph, group: _Group, weight: Expr) -> Expr:
+    members = group.members
+    result = graph.emit(relax.op.matmul(group.input, weight, out_dtype=_ACCUMULATORS[dtype_of(group.input)]))
+    for kind, values in _aligned_steps(members):
+        operand = as_constant(values) if kind.scalar is None else kind.scalar * as_constant(values)
+        result = graph.emit(getattr(relax.op, kind.operator)(cast(result, kind.dtype), operand))
+    dtypes = {dtype_of(member.result) for member in members}
+    return graph.emit(cast(result, dtypes.pop() if len(dtypes) == 1 else "float32"))
+
+
+def _aligned_steps(members: Sequence[_Member]) -> list[tuple[_Kind, np.ndarray]]:
+    """One list of steps for all. A member that lacks one, as Whisper's keys lack a bias, gets its identity there."""
+    left, aligned = [list(member.steps) for member in members], []
+    while any(left):
+        # Integer steps come before all others, and a run-time scalar's step waits until every member has reached it.
+        kind = min((steps[0][0] for steps in left if steps), key=lambda k: (k.dtype != "int32", k.scalar is not None))
+        parts = [
+            steps.pop(0)[1] if steps and steps[0][0] == kind else np.full(member.width, _IDENTITIES[kind.operator])
+            for steps, member in zip(left, members, strict=True)
+        ]
+        aligned.append((kind, np.concatenate(parts).astype(kind.dtype)))
+    return aligned

@@ -1,0 +1,1 @@
+"""The CUDA driver, the GPU table, NVIDIA's pip packages, and other frameworks' tensors."""

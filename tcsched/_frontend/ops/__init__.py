@@ -1,6 +1,0 @@
-"""Operators in Relax that belong to no framework, for the importers to share.
-
-Each takes the block builder and typed tensors, and gives a typed tensor. Extents may be symbolic. Work on float16 and
-bfloat16 is done in float32, and rounded once. Relax's own operator is used where it means the same, since the later
-passes know it.
-"""

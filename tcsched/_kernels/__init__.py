@@ -1,0 +1,1 @@
+"""From a config to a kernel: the templates, their cost and spaces, and NVRTC."""

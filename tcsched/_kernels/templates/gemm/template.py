@@ -1,0 +1,67 @@
+"""The template interface, for any workload that has a GEMM view."""
+
+import importlib
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+
+from tcsched._cuda.gpus import Gpu
+from tcsched._kernels.cost.kernels import Kernels
+from tcsched._kernels.templates.base import Knobs, KnobValues
+from tcsched._kernels.templates.gemm.grid import group_rows
+from tcsched._kernels.templates.gemm.rules import GemmRules
+from tcsched._kernels.templates.gemm.space import configs_worth_trying, describe_tiling, nearest_config
+from tcsched._kernels.templates.gemm.split_k import last_block_reduction
+from tcsched._runtime.kernel import Config
+from tcsched._runtime.program import Program
+from tcsched._workloads.gemm.pixel_boxes import tiled_view
+from tcsched._workloads.gemm.tiles import Tiles
+from tcsched._workloads.gemm.views import GemmView, view_of
+from tcsched._workloads.gemm.workload import GemmWorkload
+from tcsched._workloads.records import Workload
+
+
+class GemmTemplate(GemmRules):
+    operators = ("dense", "batch_matmul", "conv1d", "conv2d", "conv3d", "conv2d_transpose")
+    has_last_block_reduction = True  # or else split-K always takes a second launch
+
+    @abstractmethod
+    def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
+        """Kernels written in this template's manner, with any tile, whose shared memory holds only the stages."""
+
+    def group_rows(self, view: GemmView, config: Config) -> int:
+        return group_rows(view, config)
+
+    def arch(self, gpu: Gpu) -> str:
+        """What its kernels are compiled for."""
+        return gpu.arch
+
+    def generate(self, workload: Workload, gpu: Gpu, config: Config, name: str) -> Program:
+        """The folder's codegen.py has `gemm_kernel`, which writes one of the program's kernels."""
+        module = importlib.import_module("tcsched._kernels.templates.tirx.gemm_program")
+        return module.gemm_program(workload, gpu, config, name, self.arch(gpu))
+
+    def accepts(self, workload: Workload) -> bool:
+        return isinstance(workload, GemmWorkload)
+
+    def configs(self, workload: Workload, gpu: Gpu, space: KnobValues) -> Iterator[Config]:
+        return configs_worth_trying(self, view_of(workload), gpu, space)
+
+    def complete(self, workload: Workload, gpu: Gpu, given: Knobs, space: KnobValues, defaults: Knobs) -> Config:
+        return nearest_config(self, view_of(workload), gpu, given, space, defaults)
+
+    def describe(self, config: Config) -> str:
+        return describe_tiling(config, self.added_knobs)
+
+    def issued_macs(self, workload: Workload, config: Config) -> int:
+        tiles = Tiles(tiled_view(view_of(workload), config), config)
+        return tiles.count * tiles.macs_each
+
+    def cost_traits(self, workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
+        view = view_of(workload)
+        reductions = [self.has_last_block_reduction and last_block_reduction(view, config) for config in configs]
+        return self.tiling_traits(view, gpu, configs).with_values(
+            reduction_rounds=[reduction.rounds if reduction else 0 for reduction in reductions],
+            shared_bytes=[self.shared_bytes(view, config) for config in configs],
+            has_launch_bounds=1,
+            group_rows=[self.group_rows(view, config) for config in configs],
+        )

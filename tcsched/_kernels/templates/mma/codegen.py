@@ -1,0 +1,196 @@
+"""The `mma` kernel: a multistage cp.async pipeline, one barrier a K tile, the epilogue in registers."""
+
+import contextlib
+from collections.abc import Callable
+
+from tcsched._cuda.gpus import WARP, Gpu
+from tcsched._kernels.hardware import MMA_K_BYTES, MMA_M, MMA_N, QUAD, ROWS_AT_ONCE
+from tcsched._kernels.templates.gemm.copies import plan_copy
+from tcsched._kernels.templates.gemm.problem import Problem
+from tcsched._kernels.templates.gemm.split_k import last_block_reduction
+from tcsched._kernels.templates.mma.fragments import Fragments
+from tcsched._kernels.templates.mma.registers import held_inputs
+from tcsched._kernels.templates.tirx.accumulator import Accumulator
+from tcsched._kernels.templates.tirx.builder import KernelBuilder
+from tcsched._kernels.templates.tirx.columns import ColumnVectors
+from tcsched._kernels.templates.tirx.iterators import GemmIndex
+from tcsched._kernels.templates.tirx.last_block import ThreadGroup
+from tcsched._kernels.templates.tirx.operand_copy import OperandCopy
+from tcsched._kernels.templates.tirx.output import Epilogue, OutputIterator, gemm_destination, plane_of
+from tcsched._kernels.templates.tirx.pipeline import StageRing
+from tcsched._kernels.templates.tirx.ptx import cp_async, threads
+from tcsched._kernels.templates.tirx.split_k import reduce_if_last
+from tcsched._kernels.templates.tirx.tiles import locate_tile, tiling
+from tcsched._kernels.templates.tirx.weights import prefetch_weights
+from tcsched._kernels.toolchain.dependent_launch import has_dependent_launch
+from tcsched._runtime.kernel import Config
+from tcsched._runtime.program import Launch
+from tcsched._tvm.aliases import PrimExpr, PrimFunc
+from tcsched._workloads.gemm.access import Access, Role
+
+
+def gemm_kernel(problem: Problem, gpu: Gpu, config: Config, name: str) -> tuple[PrimFunc, Launch]:
+    kernel = KernelBuilder(name, WARP * config["warps_m"] * config["warps_n"], problem.view.workload.dynamic)
+    block = _Block(kernel, problem, config)
+    if has_dependent_launch(gpu):
+        with kernel.when(kernel.block < gpu.sms):  # later blocks seldom start before the wait is over
+            prefetch_weights(kernel, problem.view, config, block.tile)
+    block.fill_pipeline()
+    block.multiply()
+    block.write_output()
+    if last_block_reduction(problem.view, config):
+        reduce_if_last(kernel, problem, config, block.tile, ThreadGroup.of_block(kernel))
+    return kernel.finish(tiling(problem.view, config), config["stages"] * block.stage_bytes)
+
+
+class _Block:
+    def __init__(self, kernel: KernelBuilder, problem: Problem, config: Config) -> None:
+        self.kernel, self.view, self.config = kernel, problem.view, config
+        self.destination, self.stages = gemm_destination(problem, config), config["stages"]
+        self.warp_m, self.warp_n = config["block_m"] // config["warps_m"], config["block_n"] // config["warps_n"]
+        self.tile = locate_tile(kernel, self.view, config, kernel.block)
+        self.lane, warp = kernel.let("lane", kernel.thread % WARP), kernel.thread // WARP
+        self.warp_row = kernel.let("warp_row", warp // config["warps_n"] * self.warp_m)
+        self.warp_column = kernel.let("warp_column", warp % config["warps_n"] * self.warp_n)
+
+        a, b = self.view.operands
+        a_plan = plan_copy(*a, config["block_m"], config["block_k"], kernel.threads)
+        b_plan = plan_copy(*b, config["block_n"], config["block_k"], kernel.threads)
+        vector_tiles = min(max(1, self.destination.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
+        self.vectors = ColumnVectors(vector_tiles, reorders_b=b_plan.kind.along == Role.REDUCTION)
+        self.copies = (
+            OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread),
+            OperandCopy(kernel, self.view, b, b_plan, self.tile, kernel.thread, self.vectors.column_of_line),
+        )
+        self.stage_bytes = sum(copy.nbytes for copy in self.copies)
+        self.shared = kernel.shared_memory()
+        self.fragments = (
+            Fragments(kernel, self.copies[0], self.lane, self.warp_row, self.warp_m),
+            Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
+        )
+        self.accumulator = Accumulator(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
+        self.batch = plane_of(kernel, self.view, self.tile.split, self.tile.batch)
+        self.extent = config["block_m"], config["block_n"]
+        self._corner: tuple[GemmIndex, GemmIndex] | None = None
+        self._held: dict[Access, OutputIterator] = {}
+
+    def fill_pipeline(self) -> None:
+        for stage in range(self.stages - 1):
+            if self._has_k_tile(stage):
+                for request in self._requests(stage * self.stage_bytes, stage):
+                    request()
+                self._end_copies(stage * self.stage_bytes)
+            self._commit_copies()
+        if self._has_k_tile(self.stages - 1):
+            for copy, address in zip(
+                self.copies, self._operand_stages((self.stages - 1) * self.stage_bytes), strict=True
+            ):
+                copy.clear_beyond_edge(address)
+        self._request_epilogue_inputs()
+        self._await_stage()
+        self._load_fragments(into=0, stage=0, k_step=0)
+
+    def multiply(self) -> None:
+        """Each trip multiplies one stage, while it refills the stage that the trip before had read.
+
+        Past the last K tile the copies only write zeros, so the loop needs no branch.
+        """
+        kernel, ring = self.kernel, StageRing(self.kernel, self.stages, self.stage_bytes)
+        steps = self.config["block_k"] * self.view.a.itemsize // MMA_K_BYTES
+        refills = self._has_k_tile(self.stages - 1)
+        all_async = all(copy.kind.is_async for copy in self.copies)
+        # ptxas would move loads into registers down to their stores, where no MMA hides their latency. It cannot move
+        # them past a branch, and does not know that the grid is always one block deep.
+        pin = threads.special_register(kernel, "nctaid.z") == 1 if refills and steps > 1 and not all_async else None
+        with kernel.loop("k_tile", self.tile.k_tiles) as k_tile:
+            requests = self._requests(ring.filling, k_tile + (self.stages - 1)) if refills else []
+            # Loads into registers go first, to be done when they are stored; asynchronous copies are spread out.
+            shares = max(1, steps - 1) if all_async else 1
+            for step in range(steps):
+                if step < steps - 1:
+                    self._load_fragments((step + 1) % 2, ring.reading, step + 1)
+                for request in requests[step * len(requests) // shares : (step + 1) * len(requests) // shares]:
+                    request()
+                if step == steps - 1:
+                    # This stage is all in registers by now, so one barrier both frees it and opens the next.
+                    if refills:
+                        self._end_copies(ring.filling)
+                    self._commit_copies()
+                    self._await_stage()
+                    ring.advance()
+                    self._load_fragments((step + 1) % 2, ring.reading, 0)
+                with kernel.when(pin) if pin is not None and step == 0 else contextlib.nullcontext():
+                    a, b = (fragments.sets[step % 2] for fragments in self.fragments)
+                    self.accumulator.add_product(a, [half for four in b for half in (four[:2], four[2:])])
+            if steps % 2:
+                for fragments in self.fragments:
+                    fragments.take_second_set()
+        self._wait_for_copies(0)  # no copy may outlive the block that owns its shared memory
+
+    def write_output(self) -> None:
+        kernel, in_quad = self.kernel, self.lane % QUAD
+        row, column = self._first_output()
+        epilogue = Epilogue(kernel, self.view, self.destination, self.batch, self.extent, self._held)
+        out = OutputIterator(kernel, self.view, self.destination.out, self.batch, self.extent)
+        rows = range(0, self.warp_m, ROWS_AT_ONCE)
+        for first in range(0, self.warp_n // MMA_N, self.vectors.tiles):
+            vector_start = column + first * MMA_N
+            for down in rows:
+                epilogue.fetch(row + down, vector_start, self.vectors.length)
+            for down in rows:
+                pairs = [self.accumulator.pair(down, first + index) for index in range(self.vectors.tiles)]
+                values = self.accumulator.values(self.vectors.gather(kernel, pairs, in_quad))
+                out.write(row + down, vector_start, epilogue.finish(row + down, vector_start, values))
+
+    def _first_output(self) -> tuple[GemmIndex, GemmIndex]:
+        """The row and column of this lane's first vector, named at their first use."""
+        if self._corner is None:
+            row = self.tile.row + self.warp_row + self.lane // QUAD
+            column = self.tile.column + self.warp_column + self.vectors.first_column(self.lane % QUAD)
+            self._corner = GemmIndex(self.kernel.let("row", row)), GemmIndex(self.kernel.let("column", column))
+        return self._corner
+
+    def _request_epilogue_inputs(self) -> None:
+        """Into registers where they can be spared, and otherwise into L2."""
+        kernel, held = self.kernel, held_inputs(self.view, self.config)
+        for access in self.destination.extras:
+            extra = OutputIterator(kernel, self.view, access, self.batch, self.extent)
+            if access.tensor.name not in held:
+                extra.prefetch(self.tile.row, self.tile.column, self.extent, kernel.thread, kernel.threads)
+                continue
+            self._held[access] = extra
+            row, column = self._first_output()
+            for across in range(0, self.warp_n, self.vectors.tiles * MMA_N):
+                for down in range(0, self.warp_m, ROWS_AT_ONCE):
+                    extra.read(row + down, column + across, self.vectors.length)
+
+    def _has_k_tile(self, index: int) -> bool:
+        return not isinstance(self.tile.k_tiles, int) or index < self.tile.k_tiles
+
+    def _operand_stages(self, stage: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        return self.shared + stage, self.shared + stage + self.copies[0].nbytes
+
+    def _requests(self, stage: PrimExpr, k_tile: PrimExpr) -> list[Callable[[], None]]:
+        pairs = zip(self.copies, self._operand_stages(stage), strict=True)
+        return [request for copy, address in pairs for request in copy.requests(address, k_tile)]
+
+    def _end_copies(self, stage: PrimExpr) -> None:
+        for copy, address in zip(self.copies, self._operand_stages(stage), strict=True):
+            copy.advance()
+            copy.store_shared(address)
+
+    def _commit_copies(self) -> None:
+        if any(copy.kind.is_async for copy in self.copies):
+            cp_async.commit(self.kernel)
+
+    def _wait_for_copies(self, still_pending: int) -> None:
+        if any(copy.kind.is_async for copy in self.copies):
+            cp_async.wait(self.kernel, still_pending)
+
+    def _await_stage(self) -> None:
+        self._wait_for_copies(self.stages - 2)
+        threads.sync_block(self.kernel)
+
+    def _load_fragments(self, into: int, stage: PrimExpr, k_step: int) -> None:
+        for fragments, address in zip(self.fragments, self._operand_stages(stage), strict=True):
+            fragments.load(into, address, k_step)

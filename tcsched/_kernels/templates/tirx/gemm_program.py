@@ -1,0 +1,40 @@
+"""A GEMM's program: the kernel of each of its alternatives, and split-K's reduction."""
+
+import importlib
+from dataclasses import replace
+
+from tcsched._cuda.gpus import Gpu
+from tcsched._kernels.templates.alternatives import Alternative, alternatives, most_tiles_to_split, workspace_bytes
+from tcsched._kernels.templates.gemm.problem import problem_of_workload
+from tcsched._kernels.templates.tirx.split_k import reduction_kernel
+from tcsched._kernels.toolchain.codegen import cuda_source
+from tcsched._runtime.kernel import Config
+from tcsched._runtime.program import COUNTER_BYTES, Launch, Program
+from tcsched._tvm.aliases import PrimFunc
+from tcsched._workloads.records import Workload
+
+
+def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: str) -> Program:
+    functions, launches, found = [], [], alternatives(workload, gpu, config)
+    for alternative in found:
+        for function, launch in _kernels(alternative, gpu, name + alternative.suffix):
+            functions.append(function)
+            launches.append(replace(launch, condition=alternative.condition))
+    counters = most_tiles_to_split(workload, gpu, config) if launches[0].uses_counters else 0
+    return Program(
+        cuda_source(functions, gpu.arch),
+        tuple(launches),
+        workspace_bytes(workload, gpu, config) + counters * COUNTER_BYTES,
+        arch,
+        other_configs=tuple((each.condition, each.config) for each in found[1:]),
+        counters=counters,
+    )
+
+
+def _kernels(alternative: Alternative, gpu: Gpu, name: str) -> list[tuple[PrimFunc, Launch]]:
+    problem, config = problem_of_workload(alternative.workload, alternative.config), alternative.config
+    codegen = importlib.import_module(f"tcsched._kernels.templates.{config['template']}.codegen")
+    gemm = codegen.gemm_kernel(problem, gpu, config, name)
+    if config["split_k"] == 1 or gemm[1].uses_counters:
+        return [gemm]
+    return [gemm, reduction_kernel(problem, config["split_k"], f"{name}_reduce")]

@@ -1,1 +1,0 @@
-"""`tcsched.load`: a compiled model that stays loaded, on a GPU or in the emulator."""

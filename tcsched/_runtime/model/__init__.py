@@ -1,0 +1,1 @@
+"""A compiled model's file, and the manifest that describes it."""

@@ -1,0 +1,44 @@
+"""What one run of a compiled model launches and holds, at given sizes of its axes. It is all read from the manifest."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tcsched._base.conditions import holds
+from tcsched._base.sizes import NOMINAL_AXIS, evaluate
+from tcsched._runtime.model.manifest import Call, Manifest
+from tcsched._runtime.model.relations import related_sizes, with_derived_axes
+
+
+def typical_sizes(manifest: Manifest, given: Mapping[str, int] | None = None) -> dict[str, int]:
+    """For each axis that is not given: the first profile's size, or else the nominal one."""
+    ranges = {axis: manifest.range_of(axis) for axis in manifest.axes}
+    sizes = {axis: min(max(low, NOMINAL_AXIS), high or 2**63) for axis, (low, high) in ranges.items()}
+    if manifest.profiles and not given:
+        return dict(manifest.profiles[0])
+    sizes, given = sizes | next(iter(manifest.profiles), {}), given or {}
+    sizes = {**related_sizes(manifest, {**sizes, **given}), **given}
+    # The derived axes again, since meeting a bound may have moved one that was given.
+    return {**with_derived_axes(manifest, sizes), **given}
+
+
+def extents_of(call: Call, sizes: Mapping[str, int]) -> dict[str, int]:
+    return {key: evaluate(size, sizes) for key, size in call.extents.items()}
+
+
+def variant_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> dict[str, Any]:
+    """The kernel that a tensor-core call's host function picks."""
+    extents = extents_of(call, sizes)
+    return next(each for each in manifest.variants[call.function] if holds(each["when"], extents))
+
+
+def launches_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> int:
+    """An empty result takes none."""
+    if call.schedule:
+        return call.launches if evaluate(call.moved_bytes, sizes) else 0
+    extents = extents_of(call, sizes)
+    return int(evaluate(variant_of(manifest, call, sizes)["launches"], extents)) if all(extents.values()) else 0
+
+
+def memory_of(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:
+    workspace = sum(evaluate(each, sizes) for each in manifest.storages)
+    return {"weights": manifest.weight_bytes or 0, "workspace": workspace}

@@ -1,0 +1,46 @@
+"""ResNet-50 and MiniLM, and the scripts in tutorials/ that compile models."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import tcsched
+from benchmarks.export_models import RESNET, images, model_path, sentences
+from tcsched._runtime.model.run import run_model
+
+TUTORIALS = Path(__file__).parents[3] / "tutorials"
+
+pytestmark = pytest.mark.full
+
+
+@pytest.mark.parametrize("gpu", ["a100", "h100"])
+def test_resnet_50_agrees_with_its_float32_source_in_few_launches(tmp_path, gpu):
+    photo = images(RESNET, 1)
+    compiled = tcsched.compile(model_path("resnet50_float16_b1.onnx"), gpu, tmp_path / "resnet.so")
+    run = run_model(compiled.path, {"pixel_values": photo.astype("float16")}, "emulator")
+    (right,) = onnxruntime.InferenceSession(model_path("resnet50_float32_b1.onnx")).run(None, {"pixel_values": photo})
+    found = run.outputs["logits"]
+    np.testing.assert_allclose(found, right, atol=0.1)
+    np.testing.assert_array_equal(found[0].argsort()[-5:], right[0].argsort()[-5:])
+    assert compiled.report["tensor_core_share"] >= 0.999
+    reductions = sum(op["config"]["split_k"] > 1 for op in compiled.report["ops"])
+    assert sum(run.launches.values()) - reductions <= 65
+
+
+@pytest.mark.parametrize(("gpu", "shape"), [("a100", "2x64"), ("h100", "2x64"), ("a100", "batchxlength")])
+def test_minilm_agrees_with_onnxruntime(tmp_path, gpu, shape):
+    options = {"shapes": {"input_ids": shape}, "cast": "float16", "check": sentences(2, 64)}
+    report = tcsched.compile(model_path("minilm.onnx"), gpu, tmp_path / "minilm.so", **options).report
+    assert report["tensor_core_share"] >= 0.999
+    assert report["check"]["outputs"][0]["cosine"] >= 0.999
+
+
+@pytest.mark.parametrize(("script", "words"), [("demo.py", "Lowest cosine"), ("compile_a_model.py", "'hits': 2")])
+def test_a_tutorial_runs(tmp_path, script, words):
+    done = subprocess.run([sys.executable, TUTORIALS / script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert words in done.stdout

@@ -1,0 +1,1 @@
+"""Other compilers' kernels that use clusters, ordering between blocks and overlapped launches."""
