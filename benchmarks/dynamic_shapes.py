@@ -97,7 +97,7 @@ class Build:
 
     def _sizes(self, shape: Shape) -> tuple[dict[str, int], dict[str, int]]:
         """By the manifest's names, and by the module's."""
-        (sizes,) = resolve_profiles(self._manifest, [{self._name: shape}])
+        (sizes,) = resolve_profiles([self._manifest], [{self._name: shape}])
         return sizes, {own: sizes[shown] for own, shown in self._axes.items()}
 
     def planned(self, gpu: Gpu, profiles: Sequence[Shape] = ()) -> Compilation:

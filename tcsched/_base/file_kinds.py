@@ -12,7 +12,8 @@ ELF_MAGIC = b"\x7fELF"
 _EXPORT = "Load the model in PyTorch, and write a .pt2 file with torch.export.save(torch.export.export(...), file)."
 _HUB_NAME = re.compile(r"[\w-]+/[\w.-]+")
 _FILE_SUFFIX = re.compile(r"\.[a-z]\w{1,4}", re.IGNORECASE)
-_HEAD_BYTES = 16
+_TVM_JSON = re.compile(rb'[\x80-\xff]{0,3}\s*{\s*"(root_index|nodes|metadata)"')
+_HEAD_BYTES = 64
 
 
 def is_library(path: Path) -> bool:
@@ -23,6 +24,11 @@ def is_library(path: Path) -> bool:
 def is_pytorch_program(path: Path) -> bool:
     """By its name, or since `torch.export.save` takes any name, by being a zip file as no ONNX model is."""
     return path.suffix.lower() == ".pt2" or (_head(path).startswith(b"PK") and zipfile.is_zipfile(path))
+
+
+def is_tvm_json(path: Path) -> bool:
+    """Whether it begins as the text of `tvm.ir.save_json` does, however it has been encoded or indented since."""
+    return bool(_TVM_JSON.match(_head(path).replace(b"\0", b"")))
 
 
 def refuse_lookalike(path: Path) -> None:

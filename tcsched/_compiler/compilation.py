@@ -36,7 +36,7 @@ class Compilation:
     target: Target  # with a host
     log: Log | None
     runs_here: bool = False  # whether TVM may run the result in this process, or it is only exported
-    manifest: Manifest | None = None  # if there is a `main`; it gains its calls and its memory
+    manifests: dict[str, Manifest] = field(default_factory=dict)  # by public function; each gains its calls and memory
     axes: Mapping[str, str] = field(default_factory=dict)  # the manifest's name for each of the inputs' dynamic axes
     profiles: list[dict[str, int]] = field(default_factory=list)  # the size of each of those axes, by the module's name
     planned: list[Site] = field(default_factory=list)
@@ -55,6 +55,15 @@ class Compilation:
 
     def __post_init__(self) -> None:
         self.device_code = DeviceCode(self.gpu.arch, runs_here=self.runs_here)
+
+    @property
+    def manifest(self) -> Manifest | None:
+        """The one that a library holds, if it has a `main`."""
+        return self.manifests.get("main")
+
+    @manifest.setter
+    def manifest(self, manifest: Manifest) -> None:
+        self.manifests["main"] = manifest
 
     @property
     def kernels_by_function(self) -> dict[str, list[Kernel]]:

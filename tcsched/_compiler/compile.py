@@ -21,7 +21,7 @@ from tcsched._compiler.dump import Dump
 from tcsched._compiler.frontend.load import cast_named, load_model
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.pipeline import lower_model
-from tcsched._compiler.report import summarise, summarise_manifest
+from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
@@ -122,15 +122,10 @@ def compile(
         manifest = read_manifest(temporary)
         report = {
             "output": str(path),
-            "gpu": gpu.name,
-            "arch": gpu.arch,
             "host": machine,
             "cast": cast_named(cast),
             "narrowed": narrowed,
-            "kernels": len(compilation.kernels),
-            **summarise_manifest(manifest),
-            **summarise(compilation.emitted, compilation.choices),
-            "fallback": [launch.as_json() for launch in compilation.fallbacks],
+            **report_of(compilation),
             "check": _check(temporary, manifest, gpu, tolerance, model, shapes, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:

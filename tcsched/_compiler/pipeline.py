@@ -11,13 +11,14 @@ from tcsched._base.errors import Refused, TcschedWarning
 from tcsched._compiler.codegen.capacity import Capacity
 from tcsched._compiler.codegen.entry import body_name
 from tcsched._compiler.codegen.input_checks import input_checks
-from tcsched._compiler.codegen.interface import describe_model, input_axes, with_manifest
+from tcsched._compiler.codegen.interface import describe_functions, input_axes, with_manifest
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
 from tcsched._compiler.frontend.profiles import resolve_profiles
-from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.graph.rewrite import public_functions, relax_functions
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.passes import lower, sites_to_emit
+from tcsched._compiler.report import report_of
 from tcsched._cuda.driver import DEFAULT_CUDA, needed_driver
 from tcsched._cuda.gpus import Gpu, resolve_gpu
 from tcsched._kernels.toolchain.choice import CUDA_VARIABLE, asked_cuda
@@ -29,24 +30,32 @@ from tcsched._tvm.errors import let_errors_through
 
 
 def pipeline(log: "LogPath | None" = None, gpu: Any = None, *, profiles: Any = None) -> Pass:
-    """A pipeline for `tvm.compile(mod, target, relax_pipeline=...)`.
+    """A pipeline for `tvm.compile(mod, target, relax_pipeline=...)`. Once it has run, it has a `report`.
 
     `log` is a tuning log, read before the shipped ones. `gpu` says whose records to use, for a target that gives an
     arch alone. `profiles` lists the shapes of the inputs that matter most, as for `tcsched.compile`.
     """
+    let_errors_through()
+    return _Pipeline(log, gpu, profiles)
 
-    def run(mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
-        target = tvm.target.Target.current(allow_none=True)
+
+@tvm.transform.module_pass(opt_level=0, name="tcsched")
+class _Pipeline:
+    def __init__(self, log: "LogPath | None", gpu: Any, profiles: Any) -> None:
+        self._log, self._gpu, self._profiles = log, gpu, profiles
+        self.report: dict[str, Any] | None = None  # of the last module
+
+    def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
+        self.report, target = None, tvm.target.Target.current(allow_none=True)
         if target is None:
             raise Refused("the tcsched pipeline needs a CUDA target: tvm.compile(mod, target, relax_pipeline=...).")
         of_target = resolve_gpu(target)
-        named = of_target if gpu is None else gpu_for_log(gpu, log)
-        if named.arch != of_target.arch:
-            raise Refused(f"gpu={named} is {named.arch}, but the target is {of_target.arch}.")
-        return lower_model(mod.clone(), named, target, log, profiles=profiles, runs_here=True)[0]
-
-    let_errors_through()
-    return tvm.transform.module_pass(run, opt_level=0, name="tcsched")
+        gpu = of_target if self._gpu is None else gpu_for_log(self._gpu, self._log)
+        if gpu.arch != of_target.arch:
+            raise Refused(f"gpu={gpu} is {gpu.arch}, but the target is {of_target.arch}.")
+        lowered, compilation = lower_model(mod.clone(), gpu, target, self._log, profiles=self._profiles, runs_here=True)
+        self.report = report_of(compilation)
+        return lowered
 
 
 def lower_model(
@@ -68,11 +77,11 @@ def lower_model(
     if dump:
         dump.after_stage("import", mod, compilation)
     own_name = _rename_only_function_to_main(mod)
-    compilation.input_checks = input_checks(mod, gpu, target)
-    if not _has_main(mod) and not profiles:
+    compilation.manifests, compilation.profiles = _described(mod, gpu, target, profiles)
+    compilation.input_checks = input_checks(mod, compilation.manifests)
+    compilation.axes = input_axes(*public_functions(mod).values())
+    if not compilation.manifest:
         return lower(mod, compilation), compilation
-    compilation.manifest, compilation.profiles = _described(mod, gpu, target, profiles)
-    compilation.axes = input_axes(mod)
     capacity = Capacity(mod, gpu)
 
     def after_stage(stage: str, mod: tvm.IRModule) -> None:
@@ -93,13 +102,16 @@ def model_sites(mod: tvm.IRModule, gpu: Gpu, profiles: Any = None) -> list[Site]
     return sites_to_emit(mod, gpu, _described(mod, gpu, tvm.target.Target("llvm"), profiles)[1] if profiles else ())
 
 
-def _described(mod: tvm.IRModule, gpu: Gpu, target: Target, profiles: Any) -> tuple[Manifest, list[dict[str, int]]]:
-    """The manifest so far, and its profiles under the module's own names for the axes."""
-    if not _has_main(mod):
-        raise Refused("a profile names the inputs of `main`, and this module has several functions and no `main`.")
-    manifest = describe_model(mod, gpu, target)
-    resolved, axes = resolve_profiles(manifest, profiles), input_axes(mod)
-    return replace(manifest, profiles=resolved), [{own: each[axes[own]] for own in axes} for each in resolved]
+def _described(
+    mod: tvm.IRModule, gpu: Gpu, target: Target, profiles: Any
+) -> tuple[dict[str, Manifest], list[dict[str, int]]]:
+    """Each function's manifest so far, and the profiles under the module's own names for the axes."""
+    manifests, axes = describe_functions(mod, gpu, target), input_axes(*public_functions(mod).values())
+    resolved = resolve_profiles(list(manifests.values()), profiles)
+    for name, manifest in manifests.items():
+        own = [{axis: each[axis] for axis in manifest.axes} for each in resolved if set(manifest.axes) <= set(each)]
+        manifests[name] = replace(manifest, profiles=own)
+    return manifests, [{own: each[shown] for own, shown in axes.items() if shown in each} for each in resolved]
 
 
 def _has_main(mod: tvm.IRModule) -> bool:

@@ -3,12 +3,27 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.partition.variants import Variant, condition_of
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.model.usage import launches_of, memory_of, typical_sizes
 from tcsched._search.strategy.choice import FALLBACK, Choice, count_hits
 from tcsched._workloads.records import Workload
+
+
+def report_of(compilation: Compilation) -> dict[str, Any]:
+    """A module of several functions has each one's tensors, launches and memory under `functions`."""
+    functions = {name: summarise_manifest(each) for name, each in compilation.manifests.items()}
+    return {
+        "gpu": compilation.gpu.name,
+        "arch": compilation.gpu.arch,
+        "kernels": len(compilation.kernels),
+        **functions.get("main", {}),
+        **({} if list(functions) == ["main"] else {"functions": functions}),
+        **summarise(compilation.emitted, compilation.choices),
+        "fallback": [launch.as_json() for launch in compilation.fallbacks],
+    }
 
 
 def summarise_manifest(manifest: Manifest) -> dict[str, Any]:

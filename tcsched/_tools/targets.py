@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tcsched._base.errors import IllegalWorkload, Refused, unknown
-from tcsched._base.file_kinds import refuse_lookalike
+from tcsched._base.file_kinds import is_tvm_json, refuse_lookalike
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.templates.registry import templates_on
 from tcsched._runtime.arguments import require_extents_in_shapes
@@ -76,7 +76,7 @@ def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any) -> list
 
 def is_model(target: Any) -> bool:
     if isinstance(target, str | os.PathLike):
-        return Path(target).suffix.lower() in _MODEL_SUFFIXES
+        return Path(target).suffix.lower() in _MODEL_SUFFIXES or is_tvm_json(Path(target))
     return not isinstance(target, Workload)
 
 
@@ -105,10 +105,10 @@ def _read_file(path: Path) -> list[tuple[Workload, int]]:
 
 
 def _model_work(model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any) -> list[Work]:
-    from tcsched._compiler.frontend.load import load_model
+    from tcsched._compiler.frontend.load import load_to_tune
     from tcsched._compiler.pipeline import model_sites
 
-    sites = model_sites(load_model(model, shapes, cast, keep_dynamic=bool(profiles)), gpu, profiles)
+    sites = model_sites(load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles)), gpu, profiles)
     return [Work(site.operator, site.workloads, 1, site.macs, site.declined) for site in sites]
 
 

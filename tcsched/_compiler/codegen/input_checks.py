@@ -6,36 +6,31 @@ They refuse what `serve/arguments.py` refuses. The virtual machine has checked e
 from collections.abc import Iterator, Mapping
 
 import tvm
-from tvm import relax, tirx
+from tvm import tirx
 
 from tcsched._base.conditions import parse_condition
 from tcsched._base.sizes import parse
-from tcsched._compiler.codegen.interface import describe_model
 from tcsched._compiler.graph.attributes import INPUT_NAMES
 from tcsched._compiler.graph.exprs import is_tensor
-from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.arguments import ALIGNMENT
 from tcsched._runtime.model.manifest import Manifest, TensorInfo
 from tcsched._runtime.model.relations import inequality_text, input_with
-from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt, Target
+from tcsched._tvm.aliases import PrimExpr, PrimFunc, Stmt
 from tcsched._tvm.sizes import as_tir, truth
 from tcsched._tvm.statements import data_of, extent_of, require
 
 
-def input_checks(mod: tvm.IRModule, gpu: Gpu, target: Target) -> dict[str, PrimFunc]:
+def input_checks(mod: tvm.IRModule, manifests: Mapping[str, Manifest]) -> dict[str, PrimFunc]:
     """By the name of each public function. Each takes those of its function's arguments that are tensors."""
     checks = {}
-    for name, function in mod.functions_items():
-        if isinstance(function, relax.Function) and "global_symbol" in function.attrs:
-            is_main = name.name_hint == "main"
-            manifest = describe_model(mod if is_main else tvm.IRModule({"main": function}), gpu, target)
-            tensors = [each for each, param in zip(manifest.inputs, function.params, strict=True) if is_tensor(param)]
-            # An importer takes an axis to start at 1. Relax itself lets it be empty.
-            default_low = int(is_main and INPUT_NAMES in mod.attrs)
-            params = [tirx.Var(f"input{number}", "handle") for number in range(len(tensors))]
-            statements = list(_checks(manifest, list(zip(tensors, params, strict=True)), default_low))
-            if statements:
-                checks[name.name_hint] = tirx.PrimFunc(params, tirx.SeqStmt([*statements, tirx.Evaluate(0)]))
+    for name, manifest in manifests.items():
+        tensors = [each for each, param in zip(manifest.inputs, mod[name].params, strict=True) if is_tensor(param)]
+        # An importer takes an axis to start at 1. Relax itself lets it be empty.
+        default_low = int(name == "main" and INPUT_NAMES in mod.attrs)
+        params = [tirx.Var(f"input{number}", "handle") for number in range(len(tensors))]
+        statements = list(_checks(manifest, list(zip(tensors, params, strict=True)), default_low))
+        if statements:
+            checks[name] = tirx.PrimFunc(params, tirx.SeqStmt([*statements, tirx.Evaluate(0)]))
     return checks
 
 

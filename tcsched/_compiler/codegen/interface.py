@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -18,7 +18,8 @@ from tcsched._compiler.graph.attributes import (
     OUTPUT_NAMES,
     shown_axis,
 )
-from tcsched._compiler.graph.exprs import axis_names, dtype_of, linear_terms, shape_of
+from tcsched._compiler.graph.exprs import axis_names, dtype_of, is_tensor, linear_terms, shape_of, simplified
+from tcsched._compiler.graph.rewrite import public_functions
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model import manifest
@@ -26,9 +27,17 @@ from tcsched._tvm.aliases import Dim, Target
 from tcsched._tvm.sizes import from_tir
 
 
+def describe_functions(mod: tvm.IRModule, gpu: Gpu, target: Target) -> dict[str, manifest.Manifest]:
+    """A manifest for each public function. What an importer has noted in the module is about `main`."""
+    return {
+        name: describe_model(mod if name == "main" else tvm.IRModule({"main": function}), gpu, target)
+        for name, function in public_functions(mod).items()
+    }
+
+
 def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
-    ranges, axes = AxisRanges.of(mod), input_axes(mod)
-    inputs, derived_axes = _inputs(mod, axes)
+    ranges, axes = AxisRanges.of_function(mod["main"]), input_axes(mod["main"])
+    inputs, derived_axes = _inputs(mod)
     bounds = {axes[axis]: [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
     triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
     return manifest.Manifest(
@@ -45,10 +54,17 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
     )
 
 
-def input_axes(mod: tvm.IRModule) -> dict[str, str]:
-    """The manifest's name for each of the module's dynamic input axes."""
-    dims = (dim for param in mod["main"].params for dim in shape_of(param) or ())
+def input_axes(*functions: relax.Function) -> dict[str, str]:
+    """The manifest's name for each dynamic axis of the functions' inputs."""
+    dims = (dim for function in functions for param in function.params for dim in _dims(param) or ())
     return {dim.name: shown_axis(dim.name) for dim in dims if isinstance(dim, relax.Var)}
+
+
+def _dims(param: relax.Var) -> Sequence[Dim] | None:
+    """A tensor's shape, or the values of a parameter that is itself a shape, as `relax.frontend.nn` passes an int."""
+    if isinstance(param.ty, relax.ShapeType):
+        return None if param.ty.values is None else tuple(map(simplified, param.ty.values))
+    return shape_of(param)
 
 
 def manifest_size(dim: Dim, axes: Mapping[str, str], estimate: Callable[[Dim], int]) -> Size:
@@ -67,25 +83,27 @@ def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModu
     return builder.get()
 
 
-def _inputs(mod: tvm.IRModule, axes: Collection[str]) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
+def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
     """The inputs, and the size of each of their axes that follows from others, such as `past + 1`."""
     names_by_size = {str(size): shown_axis(str(name)) for name, size in mod.attrs.get(DERIVED_AXES, {}).items()}
     derived_axes: dict[str, Stored] = {}
+    params, inputs = mod["main"].params, []
+    axes = {dim.name for param in params for dim in shape_of(param) or () if isinstance(dim, relax.Var)}
 
-    def axis_of(dim: Dim) -> int | str | None:
+    def axis_of(dim: Dim, of_tensor: bool) -> int | str | None:
         if isinstance(dim, int | relax.Var):
             return dim if isinstance(dim, int) else shown_axis(dim.name)
-        if (terms := linear_terms(dim)) is None or not axis_names(dim).issubset(axes):
+        if not of_tensor or (terms := linear_terms(dim)) is None or not axis_names(dim).issubset(axes):
             return None
         size = str(linear_size(terms))
         name = names_by_size.get(size) or _with_shown_names(size)  # an axis with no name is called by its size
         derived_axes[name] = _with_shown_names(size)
         return name
 
-    params, inputs = mod["main"].params, []
     for name, param in zip(mod.attrs.get(INPUT_NAMES) or [param.name for param in params], params, strict=False):
-        shape = shape_of(param)
-        inputs.append(manifest.TensorInfo(str(name), dtype_of(param), shape and tuple(map(axis_of, shape))))
+        dims = _dims(param)
+        shape = None if dims is None else tuple(axis_of(dim, is_tensor(param)) for dim in dims)
+        inputs.append(manifest.TensorInfo(str(name), dtype_of(param), shape))
     return inputs, derived_axes
 
 

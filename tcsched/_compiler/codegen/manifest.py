@@ -54,23 +54,23 @@ def fallback_entry(
 def list_calls(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """Those that the module still makes, since a pass may have dropped a call, or merged two."""
     compilation.fallbacks = fallback_launches(mod, compilation)
-    if compilation.manifest:
-        bindings = (binding for binding in _bindings(mod["main"].body) if key_of(binding.value) in compilation.calls)
+    variants = {name: list(_entries(own, compilation.kernels)) for name, own in compilation.variants.items()}
+    programmatic = has_dependent_launch(compilation.gpu)
+    for name, manifest in compilation.manifests.items():
+        bindings = (binding for binding in _bindings(mod[name].body) if key_of(binding.value) in compilation.calls)
         made = [(compilation.calls[key_of(binding.value)], binding.var) for binding in bindings]
         labels = ([label for label in {*call.labels, label_of(var)} if label is not None] for call, var in made)
         layers = names_by_launch(layers_of(mod), labels)
         calls = [replace(call.entry, layers=names) for (call, _), names in zip(made, layers, strict=True)]
-        variants = {name: list(_entries(own, compilation.kernels)) for name, own in compilation.variants.items()}
-        programmatic = has_dependent_launch(compilation.gpu)
-        compilation.manifest = replace(compilation.manifest, calls=calls, variants=variants, programmatic=programmatic)
+        compilation.manifests[name] = replace(manifest, calls=calls, variants=variants, programmatic=programmatic)
     return mod
 
 
 def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
-    if compilation.manifest:
-        ranges = AxisRanges.of(mod)
-        storages = [stored(_size(nbytes, compilation.axes, ranges)) for nbytes in _storage_bytes(mod["main"].body)]
-        compilation.manifest = replace(compilation.manifest, weight_bytes=_weight_bytes(mod), storages=storages)
+    ranges, weight_bytes = AxisRanges.of(mod), _weight_bytes(mod)
+    for name, manifest in compilation.manifests.items():
+        storages = [stored(_size(nbytes, compilation.axes, ranges)) for nbytes in _storage_bytes(mod[name].body)]
+        compilation.manifests[name] = replace(manifest, weight_bytes=weight_bytes, storages=storages)
     return mod
 
 

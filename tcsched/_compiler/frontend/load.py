@@ -9,9 +9,10 @@ from typing import Any
 import tvm
 
 from tcsched._base.errors import Refused, unknown
-from tcsched._base.file_kinds import is_pytorch_program, refuse_lookalike
+from tcsched._base.file_kinds import is_pytorch_program, is_tvm_json, refuse_lookalike
 from tcsched._base.files import refuse_device
 from tcsched._base.versions import install_command
+from tcsched._compiler.frontend.relax_module import import_module, read_module, why_not_a_model
 from tcsched._compiler.graph.garbage import collect_if_grown
 from tcsched._compiler.passes import cast_to_float16
 
@@ -37,6 +38,24 @@ def load_model(
     return cast_to_float16(mod) if cast else mod
 
 
+def load_to_tune(model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool) -> tvm.IRModule:
+    """As `load_model`. A Relax module that only `tvm.compile` can build is taken as it is, as the pipeline takes it."""
+    if form_of(model) == "tvm":
+        model = _as_module(model)
+        if why_not_a_model(model):
+            if shapes or cast:
+                raise Refused(
+                    "--shape and --cast do not apply to a module of several functions, or with parameters that are not "
+                    "tensors, since tvm.compile builds it as it is. Give --profile, or change the module."
+                )
+            return model.clone()
+    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic)
+
+
+def _as_module(model: Any) -> tvm.IRModule:
+    return model if isinstance(model, tvm.IRModule) else read_module(Path(model))
+
+
 def cast_named(cast: Any) -> str | None:
     """The dtype that `--cast` names."""
     name = str(getattr(cast, "__name__", cast)).lower().removeprefix("torch.")
@@ -50,9 +69,7 @@ def _import(model: Any, shapes: Any, keep_dynamic: bool) -> tvm.IRModule:
         model = Path(model)
     form = form_of(model)
     if form == "tvm":
-        from tcsched._compiler.frontend.relax_module import import_module
-
-        return import_module(model, shapes)
+        return import_module(_as_module(model), shapes)
     if importlib.util.find_spec(form) is None:
         raise Refused(f"reading this model needs the {form} package. Run: {install_command(form)}")
     if form == "torch":
@@ -76,6 +93,8 @@ def _form_of_file(path: Path) -> str:
         path.open("rb").close()
     except OSError as error:
         raise Refused(f"cannot read the model {str(path)!r}: {error.strerror}.") from None
+    if is_tvm_json(path):
+        return "tvm"
     return "torch" if is_pytorch_program(path) else "onnx"
 
 

@@ -2,24 +2,30 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import tvm
 from tvm import relax
 
 from tcsched._base.errors import Refused
+from tcsched._base.text import read_text
 from tcsched._compiler.frontend.shapes import Dynamic, Shape, resolve_shapes, shape_text
 from tcsched._compiler.frontend.signature import Signature, default_output_names, refusing
 from tcsched._compiler.frontend.values import has_shape
 from tcsched._compiler.graph.attributes import INPUT_NAMES, LOWER_BOUNDS, OUTPUT_NAMES, UPPER_BOUNDS, shown_axis
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, named, simplified
 from tcsched._compiler.graph.layers import LAYERS, label_layers, label_of, name_for
-from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.graph.rewrite import public_functions
 from tcsched._compiler.graph.shape_checks import keep_shape_checks
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 
+_MOST_JSON_BYTES = 2**31
+
 
 def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:
+    if reason := why_not_a_model(mod):
+        raise Refused(f"{reason} Build it with tvm.compile(mod, target, relax_pipeline=tcsched.pipeline()).")
     entry_name = _entry_name(mod)
     if LAYERS not in mod.attrs:
         mod = label_layers(mod, entry_name, by_variable=True)
@@ -29,7 +35,7 @@ def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:
     if len(set(names)) != len(entry.params):
         raise Refused(f"the inputs of {entry_name!r} need one name each, not {', '.join(map(repr, names))}.")
     params = dict(zip(names, entry.params, strict=True))
-    declared = {name: _declared_shape(name, param, entry) for name, param in params.items()}
+    declared = {name: _declared_shape(param, entry) for name, param in params.items()}
     resolved = resolve_shapes(declared, shapes, keep_dynamic=True)
 
     signature = Signature()
@@ -44,15 +50,30 @@ def import_module(mod: tvm.IRModule, shapes: Any) -> tvm.IRModule:
     return signature.record(relax.transform.ConvertToDataflow(min_size=1)(keep_shape_checks(result)), outputs)
 
 
+def read_module(path: Path) -> tvm.IRModule:
+    """From a file that holds the result of `tvm.ir.save_json`."""
+    with refusing(f"cannot read {str(path)!r} as this TVM's JSON"):
+        mod = tvm.ir.load_json(read_text(path, max_bytes=_MOST_JSON_BYTES))
+    if not isinstance(mod, tvm.IRModule):
+        raise Refused(f"{str(path)!r} holds a {type(mod).__name__}, not an IRModule.")
+    return mod
+
+
+def why_not_a_model(mod: tvm.IRModule) -> str | None:
+    """A model is one function of tensors. Any other module is built by `tvm.compile`, with its own signatures."""
+    functions = public_functions(mod)
+    if "main" not in functions and len(functions) != 1:
+        found = ", ".join(map(repr, functions)) or "none"
+        return f"the module needs a Relax function named 'main', or just one public one; it has {found}."
+    for param in mod[_entry_name(mod)].params:
+        if not isinstance(param.ty, relax.TensorType) or param.ty.dtype is None:
+            return f"input {param.name!r} is not a tensor of a known dtype, and only those can be compiled."
+    return None
+
+
 def _entry_name(mod: tvm.IRModule) -> str:
-    functions = {var.name_hint: function for var, function in relax_functions(mod).items()}
-    public = [name for name, function in functions.items() if "global_symbol" in function.attrs]
-    if "main" in functions:
-        return "main"
-    if len(public) != 1:
-        found = ", ".join(map(repr, public)) or "none"
-        raise Refused(f"the module needs a Relax function named 'main', or just one public one; it has {found}.")
-    return public[0]
+    names = list(public_functions(mod))
+    return "main" if "main" in names else names[0]
 
 
 def _with_weights_bound(function: relax.Function) -> relax.Function:
@@ -72,9 +93,7 @@ def _on_host(weight: Any) -> tvm.runtime.Tensor:
     return weight if is_there else tvm.runtime.tensor(weight.numpy())
 
 
-def _declared_shape(name: str, param: relax.Var, function: relax.Function) -> Shape | None:
-    if not isinstance(param.ty, relax.TensorType) or param.ty.dtype is None:
-        raise Refused(f"input {name!r} is not a tensor of a known dtype, and only those can be compiled.")
+def _declared_shape(param: relax.Var, function: relax.Function) -> Shape | None:
     if not has_shape(param):
         return None if param.ty.ndim < 0 else (Dynamic(),) * param.ty.ndim
     lows, highs = (function.attrs.get(key, {}) for key in (LOWER_BOUNDS, UPPER_BOUNDS))

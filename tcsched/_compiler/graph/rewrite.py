@@ -173,6 +173,12 @@ def relax_functions(mod: tvm.IRModule) -> dict[Expr, relax.Function]:
     return {name: each for name, each in mod.functions_items() if isinstance(each, relax.Function)}
 
 
+def public_functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
+    """Those that a caller can name, in the order of their names."""
+    functions = {name.name_hint: each for name, each in relax_functions(mod).items()}
+    return {name: each for name, each in sorted(functions.items()) if name == "main" or "global_symbol" in each.attrs}
+
+
 def expressions_in(mod: tvm.IRModule) -> list[Expr]:
     """Of every Relax function, each after its operands."""
     found: list[Expr] = []

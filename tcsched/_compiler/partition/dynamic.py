@@ -1,16 +1,19 @@
 """Dynamic axes: their ranges, and the few sizes that kernels are chosen for."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import tvm
+from tvm import relax
 
 from tcsched._base.errors import Refused
 from tcsched._base.sizes import NOMINAL_AXIS
 from tcsched._compiler.graph.attributes import LOWER_BOUNDS, UPPER_BOUNDS
 from tcsched._compiler.graph.exprs import analyzer_for, axis_names, shape_of, with_axes
-from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.graph.rewrite import public_functions
 from tcsched._compiler.partition.match import Match
 from tcsched._compiler.partition.variants import Grid
 from tcsched._search.strategy.reuse import pitch_keys
@@ -37,12 +40,31 @@ class AxisRanges:
 
     @classmethod
     def of(cls, mod: tvm.IRModule) -> "AxisRanges":
-        functions = relax_functions(mod).values()
+        """Functions may give one name to different axes, so its range covers them all."""
+        functions = list(public_functions(mod).values())
+        if len(functions) == 1:
+            return cls.of_function(functions[0])
+        lows: dict[str, list[Any]] = defaultdict(list)
+        highs: dict[str, list[Any]] = defaultdict(list)
+        are_inputs: dict[str, list[bool]] = defaultdict(list)
+        for function in functions:
+            own = cls.of_function(function)
+            for name in (axis.name for axis in relax.analysis.defined_symbolic_vars(function)):
+                lows[name].append(own.lowest.get(name))
+                highs[name].append(own.highest.get(name))
+                are_inputs[name].append(name in own.of_inputs)
+        return cls(
+            {name: min(ends) for name, ends in lows.items() if None not in ends},
+            {name: max(ends) for name, ends in highs.items() if None not in ends},
+            frozenset(name for name, each in are_inputs.items() if all(each)),
+        )
 
+    @classmethod
+    def of_function(cls, function: relax.Function) -> "AxisRanges":
         def bounds(key: str) -> dict[str, int]:
-            return {str(name): int(end) for each in functions for name, end in each.attrs.get(key, {}).items()}
+            return {str(name): int(end) for name, end in function.attrs.get(key, {}).items()}
 
-        dims = [dim for each in functions for param in each.params for dim in shape_of(param) or ()]
+        dims = [dim for param in function.params for dim in shape_of(param) or ()]
         of_inputs = frozenset(name for dim in dims for name in axis_names(dim))
         return cls(bounds(LOWER_BOUNDS), bounds(UPPER_BOUNDS), of_inputs)
 
