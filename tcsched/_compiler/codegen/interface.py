@@ -103,7 +103,7 @@ def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Sto
     for name, param in zip(mod.attrs.get(INPUT_NAMES) or [param.name for param in params], params, strict=False):
         dims = _dims(param)
         shape = None if dims is None else tuple(axis_of(dim, is_tensor(param)) for dim in dims)
-        inputs.append(manifest.TensorInfo(str(name), dtype_of(param), shape))
+        inputs.append(manifest.TensorInfo(str(name), dtype_of(param) or None, shape))
     return inputs, derived_axes
 
 
