@@ -14,7 +14,7 @@ from tvm import relax
 from tcsched._base.errors import CheckFailed, Failed, Refused, TcschedError
 from tcsched._base.files import atomic_write
 from tcsched._base.steps import begin_step
-from tcsched._compiler.check.outputs import compare, sample_inputs, tolerance_for
+from tcsched._compiler.check.outputs import compare, tolerance_for
 from tcsched._compiler.check.references import reference_outputs, require_reference
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
@@ -27,6 +27,7 @@ from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
 from tcsched._runtime.model.manifest import Manifest, read_manifest, seal
 from tcsched._runtime.model.run import checked_inputs, run_model
+from tcsched._runtime.model.samples import sample_inputs
 from tcsched._runtime.serve.model import Model, open_session, why_no_gpu
 from tcsched._search.log.audit import gpu_for_log
 from tcsched._tvm.errors import let_errors_through

@@ -1,16 +1,15 @@
-"""What must happen before TVM is imported to compile or run a model."""
+"""What must happen before TVM is imported, and loading its runtime alone."""
 
 import contextlib
 import ctypes
 import os
 import sys
-from pathlib import Path
 
 from tcsched._base.errors import Refused
 from tcsched._base.versions import require_pinned_tvm
 from tcsched._cuda.driver import DEFAULT_CUDA, MOCK_DRIVER_VARIABLE
 from tcsched._cuda.wheels import load_library
-from tcsched._tvm.faults import CUDA_RUNTIME_LIBRARY
+from tcsched._tvm.runtime import load_cuda_library, load_runtime
 
 
 def prepare_tvm() -> None:
@@ -18,18 +17,25 @@ def prepare_tvm() -> None:
     load_cuda_runtime()
 
 
+def load_tvm_runtime() -> None:
+    """All that running a model needs of TVM, and not its compiler."""
+    require_pinned_tvm()
+    load_runtime()
+    load_cuda_runtime()
+
+
 def load_cuda_runtime() -> None:
     """TVM quietly does without GPUs if it cannot find libcudart, and it does not look in the wheel.
 
-    If TVM was imported first, its CUDA runtime is loaded now.
+    If the rest of TVM's runtime was loaded first, its CUDA runtime is loaded now.
     """
-    if MOCK_DRIVER_VARIABLE in os.environ:
-        return
     # With no driver or no libcudart, all but running a model still works.
     with contextlib.suppress(OSError, Refused):
-        _load_cudart()
-        if (tvm := sys.modules.get("tvm")) and tvm.__file__:
-            ctypes.CDLL(str(Path(tvm.__file__).parent / CUDA_RUNTIME_LIBRARY))
+        if MOCK_DRIVER_VARIABLE not in os.environ:
+            _load_cudart()
+        if "tvm_ffi" in sys.modules:
+            load_runtime()
+            load_cuda_library()
 
 
 def _load_cudart() -> None:

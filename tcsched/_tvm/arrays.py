@@ -7,7 +7,6 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-import tvm
 import tvm_ffi
 
 from tcsched._tvm.tensors import dltensor_address
@@ -16,7 +15,7 @@ from tcsched._tvm.vm import view_as
 _DEVICE_OFFSET = 8  # in a DLTensor, it follows the address
 
 
-def tensor_over(array: np.ndarray) -> tvm.runtime.Tensor:
+def tensor_over(array: np.ndarray) -> tvm_ffi.Tensor:
     """`array` must be contiguous."""
     if array.dtype == ml_dtypes.bfloat16:
         return view_as(tensor_over(array.view(np.uint16)), array.shape, "bfloat16")
@@ -25,7 +24,7 @@ def tensor_over(array: np.ndarray) -> tvm.runtime.Tensor:
     return tvm_ffi.from_dlpack(np.asarray(SimpleNamespace(__array_interface__=writable, owner=array)))
 
 
-def tensor_at(address: int, shape: tuple[int, ...], dtype: str, device: Any) -> tvm.runtime.Tensor:
+def tensor_at(address: int, shape: tuple[int, ...], dtype: str, device: Any) -> tvm_ffi.Tensor:
     """Over a device's memory, which it does not keep alive. TVM makes such a tensor only for the host's."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     interface = {"version": 3, "data": (address, False), "shape": (nbytes,), "typestr": "|u1"}
@@ -35,7 +34,7 @@ def tensor_at(address: int, shape: tuple[int, ...], dtype: str, device: Any) -> 
     return tensor
 
 
-def array_over(tensor: tvm.runtime.Tensor) -> np.ndarray:
+def array_over(tensor: tvm_ffi.Tensor) -> np.ndarray:
     """It is read-only."""
     if str(tensor.dtype) == "bfloat16":
         return array_over(view_as(tensor, tuple(tensor.shape), "uint16")).view(ml_dtypes.bfloat16)

@@ -12,12 +12,12 @@ from tvm.tirx.build import codegen_build
 
 from tcsched._base.locks import ForkSafeLock
 from tcsched._tvm.aliases import PrimFunc, RuntimeModule, Target
+from tcsched._tvm.callbacks import COMPILE_CALLBACK, callback
 
 _BUILD_CUDA = "target.build.cuda"
 _FORCE_SOURCE = "TVM_COMPILE_FORCE_FALLBACK"
-_COMPILE_CALLBACK = "tvm_callback_cuda_compile"
 _SOURCE_CALLBACK = "tvm_callback_cuda_postproc"
-_environment_lock, _callback_lock = ForkSafeLock(), ForkSafeLock()
+_environment_lock = ForkSafeLock()
 build_cuda = tvm.get_global_func(_BUILD_CUDA)  # of a module of device functions and a target
 
 
@@ -57,7 +57,7 @@ def cuda_module(
     The code generator is the only maker of CUDA modules, so it is given empty functions, and their text is replaced.
     """
     stubs = tvm.IRModule({name: _stub(name, *signature) for name, signature in signatures.items()})
-    with _callback(_SOURCE_CALLBACK, lambda *_: source):
+    with callback(_SOURCE_CALLBACK, lambda *_: source):
         return build_cuda(stubs, target)
 
 
@@ -90,31 +90,12 @@ def stopping_at_source() -> Iterator[None]:
                 os.environ[_FORCE_SOURCE] = before
 
 
-def compiling_with(compiler: Callable[[str], bytes]) -> contextlib.AbstractContextManager[None]:
-    """Within the block, `compiler` makes the image of any CUDA source that TVM builds or loads."""
-    return _callback(_COMPILE_CALLBACK, lambda source, *_: bytearray(compiler(source)))
-
-
 def add_compiler(compiler: Callable[[str], bytes | None]) -> None:
     """From now on, `compiler` is asked first. Source for which it gives None goes to the compiler that was there."""
-    previous = tvm.get_global_func(_COMPILE_CALLBACK)
+    previous = tvm.get_global_func(COMPILE_CALLBACK)
 
     def compile_source(source: str, *args: object) -> object:
         image = compiler(source)
         return previous(source, *args) if image is None else bytearray(image)
 
-    tvm.register_global_func(_COMPILE_CALLBACK, compile_source, override=True)
-
-
-@contextlib.contextmanager
-def _callback(name: str, function: Callable[..., Any]) -> Iterator[None]:
-    with _callback_lock:
-        before = tvm.get_global_func(name, allow_missing=True)
-        tvm.register_global_func(name, function, override=True)
-        try:
-            yield
-        finally:
-            if before is None:
-                tvm_ffi.remove_global_func(name)
-            else:
-                tvm.register_global_func(name, before, override=True)
+    tvm.register_global_func(COMPILE_CALLBACK, compile_source, override=True)

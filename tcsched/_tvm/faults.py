@@ -4,10 +4,9 @@ import atexit
 import ctypes
 import functools
 import gc
-from pathlib import Path
 from typing import Any
 
-CUDA_RUNTIME_LIBRARY = Path("lib", "libtvm_runtime_cuda.so")  # within TVM's package
+from tcsched._tvm.runtime import load_cuda_library
 
 
 def never_free(value: Any) -> None:
@@ -17,10 +16,8 @@ def never_free(value: Any) -> None:
 
 def clear_last_error() -> None:
     """TVM leaves a failed allocation as the CUDA runtime's last error, and PyTorch's next launch would report that."""
-    import tvm
-
     # A library's handle also finds the symbols of the libcudart that it is bound to.
-    ctypes.CDLL(str(Path(tvm.__file__).parent / CUDA_RUNTIME_LIBRARY)).cudaGetLastError()
+    load_cuda_library().cudaGetLastError()
 
 
 def abandon_gpu_tensors() -> None:

@@ -12,24 +12,27 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
-import tvm
 import tvm_ffi
 
 from tcsched._tvm.aliases import RuntimeModule
+from tcsched._tvm.runtime import runtime_function
 from tcsched._tvm.tensors import OBJECT_HEADER_BYTES
 
 _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
 _READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "read_if_cond", "to_device", "call_py_func")}
+_WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
 _FreeWorkspace = ctypes.CFUNCTYPE(_INT, _INT, _INT, _POINTER)
-_CUDA, _BYTE = tvm.cuda().dlpack_device_type(), tvm_ffi.dtype("uint8")
+_CPU, _CUDA = int(tvm_ffi.DLDeviceType.kDLCPU), int(tvm_ffi.DLDeviceType.kDLCUDA)
+_BYTE = tvm_ffi.dtype("uint8")
+_NAIVE_ALLOCATOR = 1  # it keeps no pool
 _GPU_INDEX, _HOST_INDEX = 0, 1  # among a machine's devices
 
 _registry_lock = threading.Lock()
-_alloc_storage = tvm.get_global_func(_ALLOC_STORAGE)
-_create_view = tvm.get_global_func("runtime.TVMTensorCreateView")
+_alloc_storage = runtime_function(_ALLOC_STORAGE)
+_create_view = runtime_function("runtime.TVMTensorCreateView")
 _free = ctypes.CFUNCTYPE(None, _POINTER)(("free", ctypes.CDLL(None)))
 
 
@@ -128,23 +131,32 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
         nbytes = math.prod(shape) * tvm_ffi.dtype(dtype).itemsize  # an instrumented machine passes its name
         return memory.storage(nbytes, Allocator(machine, device, scope))
 
+    if any(name.startswith(_WRITTEN_IN_PYTHON) for name in _functions_of(library)):
+        import tvm.relax  # noqa: F401
+
+    machine = library["vm_load_executable"]()
     with _registry_lock:
-        tvm.register_global_func(_ALLOC_STORAGE, allocate, override=True)
+        tvm_ffi.register_global_func(_ALLOC_STORAGE, allocate, override=True)
         try:
-            return tvm.relax.VirtualMachine(library, device, memory_cfg="naive")
+            machine["vm_initialization"](_CUDA, device.index, _NAIVE_ALLOCATOR, _CPU, 0, _NAIVE_ALLOCATOR)
+            return machine
         finally:
-            tvm.register_global_func(_ALLOC_STORAGE, _alloc_storage, override=True)
+            tvm_ffi.register_global_func(_ALLOC_STORAGE, _alloc_storage, override=True)
 
 
 def reads_tensors_on_host(library: RuntimeModule) -> bool:
     """Whether the host looks at values as the model runs, as it must for a shape that depends on them."""
-    functions = library["stats"]().rpartition("Globals (#")[2].partition("[")[2].rpartition("]")[0].split(", ")
     return any(
         name in _READING_BUILTINS
         if name.startswith("vm.builtin.")
-        else not library.implements_function(name, True) and tvm.get_global_func(name, allow_missing=True)
-        for name in functions
+        else not library.implements_function(name, True) and tvm_ffi.get_global_func(name, allow_missing=True)
+        for name in _functions_of(library)
     )
+
+
+def _functions_of(library: RuntimeModule) -> list[str]:
+    """Those that its bytecode defines or calls."""
+    return library["stats"]().rpartition("Globals (#")[2].partition("[")[2].rpartition("]")[0].split(", ")
 
 
 def view_as(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:

@@ -161,13 +161,13 @@ def test_a_programmatic_launch_overlaps_only_the_kernels_just_before_it(in_graph
 def child_launches_through_tvm(name):
     import tvm
 
-    from tcsched._tvm import codegen
+    from tcsched._tvm import callbacks, codegen
 
     # TVM's flag takes no value, and is so spelt.
     sizes = ["blockIdx.x", "clusterCtaIdx.x", "threadIdx.x", "tirx.use_programtic_dependent_launch"]
     stub = tvm.tirx.PrimFunc([tvm.tirx.Var("counter", "handle")], tvm.tirx.Evaluate(0))
     functions = tvm.IRModule({name: stub.with_attr(codegen.kernel_attributes(name, sizes))})
-    with codegen.compiling_with(lambda _: MODULE.encode() + b"\0"):
+    with callbacks.compiling_with(lambda _: MODULE.encode() + b"\0"):
         count = codegen.build_cuda(functions, tvm.target.Target({"kind": "cuda", "arch": "sm_90"}))[name]
         counter = tvm.runtime.tensor(np.zeros(1, "uint32"), tvm.cuda())
         for cluster in (2, 16):

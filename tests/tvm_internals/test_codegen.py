@@ -2,7 +2,6 @@
 
 import ctypes
 import platform
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,10 +11,9 @@ from tvm import tirx
 from tcsched._compiler.codegen.host import launch_parameters
 from tcsched._cuda.fatbin import fatbin
 from tcsched._cuda.nvrtc import compile_cuda
-from tcsched._cuda.tvm_runtime import CUDA_RUNTIME_LIBRARY
 from tcsched._kernels.toolchain.codegen import cuda_source
 from tcsched._runtime.program import Launch
-from tcsched._tvm import codegen, library
+from tcsched._tvm import callbacks, codegen, library, runtime
 from tcsched._tvm.machine_code import put_machine_code
 from tcsched._tvm.preamble import LIGHT_PREAMBLE, with_light_preamble
 from tcsched._tvm.statements import addresses_of, require, sm_count
@@ -56,7 +54,7 @@ def _launcher():
 
 def _launch(path):
     out = tvm.runtime.tensor(np.zeros(len(SIZES), "int32"), tvm.cuda())
-    with codegen.compiling_with(lambda _: b"the library must hold code already"):
+    with callbacks.compiling_with(lambda _: b"the library must hold code already"):
         tvm.runtime.load_module(path)["launch"](out)
     return out.numpy().tolist()
 
@@ -87,7 +85,7 @@ def _compilers_asked():
     def build(source):
         codegen.cuda_module(source, SIGNATURES, TARGET)
 
-    with codegen.compiling_with(lambda source: asked.append(f"first: {source}") or b"image"):
+    with callbacks.compiling_with(lambda source: asked.append(f"first: {source}") or b"image"):
         with codegen.stopping_at_source():
             build("not compiled")
         codegen.add_compiler(lambda source: asked.append(f"added: {source}") or (b"image" if source == "a" else None))
@@ -153,4 +151,4 @@ def test_tensor_alloc_with_scope_allocates_and_the_dltensor_follows_the_object_h
 
 
 def test_the_cuda_runtime_is_a_library_of_its_own():
-    assert (Path(tvm.__file__).parent / CUDA_RUNTIME_LIBRARY).is_file()
+    assert (runtime.library_folder() / runtime.CUDA_RUNTIME).is_file()

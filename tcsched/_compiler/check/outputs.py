@@ -1,7 +1,6 @@
 """Comparing a compiled model with its source."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tvm
@@ -9,8 +8,6 @@ import tvm
 from tcsched._compiler.graph.exprs import dtype_of, is_float, op_name
 from tcsched._compiler.graph.rewrite import Graph, as_dataflow, inspect
 from tcsched._compiler.transform.bfloat16 import WIDENED_FROM
-from tcsched._runtime.model.manifest import Manifest, TensorInfo
-from tcsched._runtime.model.relations import admitted_sizes
 from tcsched._tvm.aliases import Expr
 
 # The error allowed in an output as a whole, relative to its norm, by the narrowest dtype that the model computes in.
@@ -18,7 +15,6 @@ from tcsched._tvm.aliases import Expr
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 1e-1}
 # No single element may be off by more than this many tolerances of the output's largest value.
 _OUTLIER = 3
-_DYNAMIC_SIZES = (2, 19, 5, 11)
 
 
 @dataclass(frozen=True)
@@ -42,29 +38,6 @@ def tolerance_for(mod: tvm.IRModule) -> float:
 
     inspect(as_dataflow(mod), look)
     return max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
-
-
-def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
-    """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
-    generator = np.random.default_rng(0)
-    small = {
-        axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
-        for index, (axis, (low, high)) in enumerate(manifest.axes.items())
-    }
-    sizes = sizes or admitted_sizes(manifest, small)
-    return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
-
-
-def _sample(wanted: TensorInfo, sizes: dict[Any, int], generator: np.random.Generator) -> np.ndarray:
-    shape = [axis if isinstance(axis, int) else sizes.get(axis, 1) for axis in wanted.shape or ()]
-    if "float" in str(wanted.dtype):
-        return np.asarray(generator.standard_normal(shape)).astype(wanted.dtype)
-    if wanted.dtype in ("int8", "uint8"):
-        return np.asarray(generator.integers(0, 256, shape)).astype(wanted.dtype)
-    values = np.asarray(generator.random(shape) < 0.75).astype(wanted.dtype)
-    # A mask that hides everything has no right answer.
-    values[(..., slice(1)) if shape else ()] = 1
-    return values
 
 
 def compare(name: str, found: np.ndarray, wanted: np.ndarray, tolerance: float) -> Agreement:

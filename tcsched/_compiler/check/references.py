@@ -13,7 +13,8 @@ from tcsched._base.versions import install_command
 from tcsched._compiler.frontend.load import form_of, load_model
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.passes import run_stages
-from tcsched._runtime.model.run import execute
+from tcsched._tvm.aliases import RuntimeModule
+from tcsched._tvm.tensors import flattened
 
 LIBRARIES = {"onnx": "onnxruntime", "torch": "PyTorch", "tvm": "TVM on the CPU"}
 _MOST_PROTOBUF_BYTES = 2**31 - 2**24  # less some room for the graph
@@ -90,3 +91,10 @@ def _pytorch(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
 def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
     executable = tvm.compile(run_stages(load_model(model, shapes), "dataflow", "precision"), "llvm")
     return execute(executable, tvm.cpu(), list(inputs.values()))
+
+
+def execute(library: RuntimeModule, device: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """`main` in a plain virtual machine, on any of TVM's devices."""
+    machine = tvm.relax.VirtualMachine(library, device)
+    results = flattened(machine["main"](*(tvm.runtime.tensor(array, device) for array in arrays)))
+    return [np.array(result) if isinstance(result, int | float) else result.numpy() for result in results]

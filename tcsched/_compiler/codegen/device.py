@@ -11,7 +11,8 @@ from tcsched._cuda.nvrtc import compile_cuda
 from tcsched._runtime.kernel import Kernel
 from tcsched._runtime.program import Program
 from tcsched._tvm.aliases import RuntimeModule, Target
-from tcsched._tvm.codegen import compiling_with, cuda_module, stopping_at_source
+from tcsched._tvm.callbacks import compiling_with
+from tcsched._tvm.codegen import cuda_module, stopping_at_source
 
 _KERNELS_IN_A_SOURCE = 8  # NVRTC takes longer to start than to compile a small kernel
 

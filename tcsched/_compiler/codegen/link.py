@@ -5,7 +5,8 @@ from tvm import relax, tirx
 
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.schedules.plain import with_safe_symbol
-from tcsched._tvm.codegen import build_host, compiling_with
+from tcsched._tvm.callbacks import compiling_with
+from tcsched._tvm.codegen import build_host
 from tcsched._tvm.machine_code import put_machine_code
 
 _EMPTY_FUNCTION = "tcsched_empty"

@@ -12,9 +12,10 @@ import numpy as np
 from tcsched._base.errors import Refused
 from tcsched._cuda.tensors import dlpack
 from tcsched._cuda.tensors.layout import REMEMBERED_LAYOUTS, Layout, Shape
-from tcsched._cuda.tvm_runtime import prepare_tvm
+from tcsched._cuda.tvm_runtime import load_tvm_runtime
 from tcsched._tvm.faults import abandon_gpu_tensors_at_exit
-from tcsched._tvm.tensors import allocator_like, dltensor_address
+from tcsched._tvm.runtime import cuda_device, load_runtime
+from tcsched._tvm.tensors import allocator_like, copy_tensor, dltensor_address, synchronize, uploaded
 
 Allocator = Callable[[Any], Any]  # from a tensor to a new one on its device
 
@@ -214,9 +215,9 @@ class _Tvm(Framework):
 
     def __init__(self) -> None:
         super().__init__()
-        prepare_tvm()
-        self._ffi, self._runtime = importlib.import_module("tvm_ffi"), importlib.import_module("tvm.runtime")
-        self._device = functools.cache(self._runtime.cuda)
+        load_tvm_runtime()
+        self._ffi = load_runtime()
+        self._device = functools.cache(cuda_device)
         self._workspaces: dict[Hashable, list[Any]] = {}
         abandon_gpu_tensors_at_exit()
 
@@ -231,7 +232,7 @@ class _Tvm(Framework):
         return self._ffi.get_raw_stream(self._device(gpu))
 
     def zeros(self, like: Any, shape: Shape, dtype: str) -> Any:
-        return self._runtime.tensor(np.zeros(shape, dtype), like.device)
+        return uploaded(np.zeros(shape, dtype), like.device)
 
     def workspace(self, like: Any, nbytes: int, stream: int | None) -> Any:
         """TVM has no pool, and a free waits for the GPU, so each thread's workspaces for each stream are all kept."""
@@ -244,9 +245,9 @@ class _Tvm(Framework):
         if not (target.is_contiguous() and source.is_contiguous()):
             raise Refused("TVM cannot copy a strided tensor. Make it contiguous in the framework that it came from.")
         device = source.device
-        device.sync(self._ffi.get_raw_stream(device))  # TVM copies on the default stream, which waits for no other
-        source.copyto(target)
-        device.sync()
+        synchronize(device, self._ffi.get_raw_stream(device))
+        copy_tensor(target, source)
+        synchronize(device)
 
     def _allocator(self, shape: Shape, dtype: str) -> Allocator:
         return allocator_like(shape, dtype)

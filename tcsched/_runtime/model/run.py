@@ -12,8 +12,6 @@ from tcsched._runtime.model.manifest import Manifest, read_manifest
 from tcsched._runtime.serve.arguments import read_inputs
 from tcsched._runtime.serve.emulated import EmulatedSession
 from tcsched._runtime.serve.model import Model, open_session
-from tcsched._tvm.aliases import RuntimeModule
-from tcsched._tvm.tensors import flattened
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,3 @@ def checked_inputs(manifest: Manifest, inputs: Mapping[str, Any]) -> list[np.nda
     for wanted, view in zip(manifest.inputs, views, strict=True):
         require_host_memory(repr(wanted.name), view)
     return [view.to_array() for view in views]
-
-
-def execute(library: RuntimeModule, device: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:
-    """`main` in a plain virtual machine, on any of TVM's devices."""
-    import tvm
-
-    machine = tvm.relax.VirtualMachine(library, device)
-    results = flattened(machine["main"](*(tvm.runtime.tensor(array, device) for array in arrays)))
-    return [np.array(result) if isinstance(result, int | float) else result.numpy() for result in results]

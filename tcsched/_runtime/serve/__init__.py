@@ -1,5 +1,5 @@
 """`tcsched.load`: a compiled model that stays loaded, on a GPU or in the emulator."""
 
-from tcsched._cuda.tvm_runtime import prepare_tvm
+from tcsched._cuda.tvm_runtime import load_tvm_runtime
 
-prepare_tvm()
+load_tvm_runtime()

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 import tvm_ffi
 
 from tcsched._base.errors import Failed, Refused, first_line
@@ -27,8 +26,9 @@ from tcsched._runtime.serve.memory import ModelMemory
 from tcsched._runtime.serve.session import weight_views
 from tcsched._tvm import vm
 from tcsched._tvm.arrays import tensor_at
-from tcsched._tvm.codegen import compiling_with
+from tcsched._tvm.callbacks import compiling_with
 from tcsched._tvm.faults import clear_last_error
+from tcsched._tvm.runtime import cuda_device, has_cuda
 from tcsched._tvm.tensors import flattened
 
 _ALIGNMENT = 64  # what TVM's functions assume of a tensor
@@ -46,9 +46,9 @@ class Library:
         self, path: Path, manifest: Manifest, ordinal: int, before_reallocation: Callable[[], None] = lambda: None
     ) -> None:
         """`before_reallocation` is told when one of the model's buffers is about to move."""
-        if not tvm.runtime.enabled("cuda"):
+        if not has_cuda():
             raise Refused("TVM could not load its CUDA runtime. `tcsched doctor` checks the driver and the packages.")
-        self.device, self._ordinal = tvm.cuda(ordinal), ordinal
+        self.device, self._ordinal = cuda_device(ordinal), ordinal
         self._manifest, self.weights_at = manifest, functools.lru_cache(_REMEMBERED_WEIGHTS)(self._weights_at)
         self._tensor_at = functools.lru_cache(_REMEMBERED_INPUTS)(functools.partial(tensor_at, device=self.device))
 

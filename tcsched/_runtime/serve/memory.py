@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import tvm
-
 from tcsched._cuda.driver import CudaError
 from tcsched._cuda.tensors.view import View
+from tcsched._tvm.tensors import empty
 from tcsched._tvm.vm import Allocator, storage_address
 
 
@@ -88,7 +87,7 @@ class ModelMemory:
         return self._staged.get(index, nbytes, self._allocate)
 
     def _allocate(self, nbytes: int) -> Any:
-        return tvm.runtime.empty((nbytes,), "uint8", self._device)
+        return empty((nbytes,), "uint8", self._device)
 
     @property
     def workspace_bytes(self) -> int:

@@ -8,11 +8,11 @@ import tvm
 from tvm import relax
 
 import tcsched
+from tcsched._compiler.check.references import execute
 from tcsched._compiler.graph.rewrite import rewrite
 from tcsched._compiler.partition.sites import find_sites
 from tcsched._compiler.passes import prepare, run_stages
 from tcsched._cuda.gpus import GPUS
-from tcsched._runtime.model.run import execute
 
 A100 = GPUS["a100"]
 op, nn = relax.op, relax.op.nn

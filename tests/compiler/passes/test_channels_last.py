@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import relax, te
 
+from tcsched._compiler.check.references import execute
 from tcsched._compiler.graph.exprs import dims_of
 from tcsched._compiler.passes import prepare
-from tcsched._runtime.model.run import execute
 from tests.compiler.passes.models import const, model, named, nn, op, operators, reals
 
 

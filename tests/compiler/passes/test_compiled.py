@@ -10,8 +10,9 @@ import tvm
 from tvm import relax
 
 import tcsched
+from tcsched._compiler.check.references import execute
 from tcsched._cuda.fatbin import fatbin
-from tcsched._runtime.model.run import execute, run_model
+from tcsched._runtime.model.run import run_model
 from tcsched._tvm.tensors import dltensor_address
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts, run_on_mock_driver
 from tests.compiler.frontend.support import Net

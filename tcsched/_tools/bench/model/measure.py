@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
+import tvm_ffi
 
 from tcsched._base.steps import begin_step
 from tcsched._cuda.tensors.layout import Layout
@@ -19,6 +19,8 @@ from tcsched._runtime.gpu import Device
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.serve.gpu import GpuSession
 from tcsched._runtime.timing import Call, Timing, time_calls, time_in_a_row
+from tcsched._tvm.runtime import cuda_device
+from tcsched._tvm.tensors import empty, uploaded
 from tcsched._tvm.vm import view_as
 
 WARM_UP_SECONDS, BUDGET_SECONDS = 0.2, 3.0  # trtexec's defaults
@@ -38,9 +40,8 @@ def measure_model(
     session = GpuSession(path, manifest, 0, cuda_graph=True, raises_errors=False)
     with contextlib.closing(session), session.device.current():
         device, library = session.device, session.library
-        views = [read_view(name, tvm.runtime.tensor(array, library.device)) for name, array in inputs.items()]
-        like = read_view("", tvm.runtime.empty((1,), "uint8", library.device))
-        library.device.sync()
+        views = [read_view(name, uploaded(array, library.device)) for name, array in inputs.items()]
+        like = read_view("", empty((1,), "uint8", library.device))
         outputs: list[View] = []
 
         def place(results: list[Layout]) -> list[View]:
@@ -100,14 +101,14 @@ def _time_each_function(session: GpuSession, inputs: list[Any]) -> list[tuple[st
         else:
             device.synchronize()  # the host may read the result next, by a copy that does not wait for our stream
 
-    session.library.machine.set_instrument(before_and_after)
+    session.library.machine["set_instrument"](before_and_after)
     session.library.run(inputs, device.stream)
     device.synchronize()
     return timings
 
 
 def _is_on_gpu(argument: Any) -> bool:
-    return isinstance(argument, tvm.runtime.Tensor) and argument.device.type == "cuda"
+    return isinstance(argument, tvm_ffi.Tensor) and argument.device.type == "cuda"
 
 
 def time_alone(device: Device, function: Callable[..., object], arguments: Sequence[Any]) -> Timing:
@@ -116,12 +117,12 @@ def time_alone(device: Device, function: Callable[..., object], arguments: Seque
     for tensor in filter(_is_on_gpu, arguments):
         nbytes = read_view("an argument", tensor).layout.nbytes
         sizes[tensor.data_ptr()] = max(nbytes, sizes.get(tensor.data_ptr(), 0))
-    gpu = tvm.cuda(device.info.ordinal)
+    gpu = cuda_device(device.info.ordinal)
 
     def call_on_copy(index: int) -> Call:
         if index == 0:
             return functools.partial(function, *arguments)
-        copies = {address: tvm.runtime.empty((max(nbytes, 1),), "uint8", gpu) for address, nbytes in sizes.items()}
+        copies = {address: empty((max(nbytes, 1),), "uint8", gpu) for address, nbytes in sizes.items()}
         for address, nbytes in sizes.items():
             device.copy(copies[address].data_ptr(), address, nbytes)
         copied = (

@@ -9,7 +9,6 @@ from typing import Any
 
 from tcsched._base.errors import Refused
 from tcsched._base.sizes import evaluate
-from tcsched._compiler.check.outputs import sample_inputs
 from tcsched._compiler.frontend.profiles import given_sizes
 from tcsched._cuda.driver import LocalDevice, local_device
 from tcsched._cuda.gpus import GPUS, Gpu, describe_local, is_named, resolve_gpu
@@ -18,6 +17,7 @@ from tcsched._kernels.configs.rank import estimate_seconds
 from tcsched._kernels.cost.fallback import fallback_seconds, peak_flops_per_s
 from tcsched._kernels.cost.overlap import overlap_seconds
 from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
+from tcsched._runtime.model.samples import sample_inputs
 from tcsched._runtime.model.usage import extents_of, launches_of, memory_of, typical_sizes, variant_of
 from tcsched._runtime.serve.arguments import check_sizes
 from tcsched._runtime.serve.emulated import emulated_gpu

@@ -1,0 +1,33 @@
+"""Made-up inputs for a compiled model."""
+
+from typing import Any
+
+import numpy as np
+
+from tcsched._runtime.model.manifest import Manifest, TensorInfo
+from tcsched._runtime.model.relations import admitted_sizes
+
+_DYNAMIC_SIZES = (2, 19, 5, 11)
+
+
+def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
+    """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
+    generator = np.random.default_rng(0)
+    small = {
+        axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
+        for index, (axis, (low, high)) in enumerate(manifest.axes.items())
+    }
+    sizes = sizes or admitted_sizes(manifest, small)
+    return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
+
+
+def _sample(wanted: TensorInfo, sizes: dict[Any, int], generator: np.random.Generator) -> np.ndarray:
+    shape = [axis if isinstance(axis, int) else sizes.get(axis, 1) for axis in wanted.shape or ()]
+    if "float" in str(wanted.dtype):
+        return np.asarray(generator.standard_normal(shape)).astype(wanted.dtype)
+    if wanted.dtype in ("int8", "uint8"):
+        return np.asarray(generator.integers(0, 256, shape)).astype(wanted.dtype)
+    values = np.asarray(generator.random(shape) < 0.75).astype(wanted.dtype)
+    # A mask that hides everything has no right answer.
+    values[(..., slice(1)) if shape else ()] = 1
+    return values
