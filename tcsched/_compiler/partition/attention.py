@@ -23,7 +23,7 @@ from tcsched._compiler.graph.products import ONE, ZERO, Product
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.graph.views import View, extents, views_into
 from tcsched._compiler.partition.attention_masks import band_and_rest, combined
-from tcsched._compiler.partition.attention_steps import Mask, scale_cap_and_masks
+from tcsched._compiler.partition.attention_steps import Mask, greatest_score, scale_cap_and_masks
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.match import Match
 from tcsched._compiler.transform.attention import MIXED_DTYPES
@@ -32,7 +32,6 @@ from tcsched._workloads.attention.operands import HEADS_FIRST, HEADS_LAST
 from tcsched._workloads.attention.workload import MASK_AXES, VECTOR, Attention
 
 _OUTPUT_DTYPES = ("float16", "float32")
-_FLOAT16_MAX = 65504
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,7 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
 
     options = {split: sources(*split) for split in _batch_and_heads(graph, scores_leading, given_masks, query)}
     (batch, heads), operands = min(options.items(), key=lambda option: _copies(option[1]))
-    greatest_score = soft_cap or abs(scale) * head_dim * _FLOAT16_MAX**2
-    causal, window, masks = band_and_rest(graph, given_masks, greatest_score, ranges)
+    causal, window, masks = band_and_rest(graph, given_masks, greatest_score(graph, attention), ranges)
     mask = combined(graph, masks, (batch, heads, seq_q, seq_kv))
     (zeroed,) = next(step.operands for step in attention.steps if step.operator == "softmax")
     empty_rows = "nan" if zeroed == "none" else "zero"

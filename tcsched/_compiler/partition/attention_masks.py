@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-import ml_dtypes
 import numpy as np
 from tvm import relax
 
@@ -67,7 +66,7 @@ def band_and_rest(
         is_undone = any(later.fill not in (None, -math.inf) for later in parts[place + 1 :])
         if not is_undone and (found := _band_and_fill(graph, part)) is not None:
             band, fill = found
-            if fill == -math.inf or (len(parts) == 1 and _outweighs(graph, part, band, fill, greatest_score, ranges)):
+            if fill == -math.inf or (len(parts) == 1 and _outweighs(part, band, fill, greatest_score, ranges)):
                 bands[part] = band
     if not bands:
         return "", 0, parts
@@ -106,17 +105,13 @@ def _band_and_fill(graph: Graph, mask: Mask) -> tuple[Band, float] | None:
     return None if band is None or fill is None else (band, fill * mask.factor)
 
 
-def _outweighs(graph: Graph, mask: Mask, band: Band, fill: float, greatest_score: float, ranges: AxisRanges) -> bool:
+def _outweighs(mask: Mask, band: Band, fill: float, greatest_score: float, ranges: AxisRanges) -> bool:
     """Whether every row has a key in the band, beside which those with this fill have a probability of zero."""
     queries, keys = mask.scores_shape[-2:]
     margins = [band.high, None if band.low is None else keys - queries - band.low + 1]  # of the first and last rows
     margins.append(None if band.high is None or band.low is None else band.high - band.low)  # its width
     if not all(margin is None or ranges.proves_positive(simplified(margin)) for margin in margins):
         return False
-    if band.low is None and graph.constant(mask.tensor) is not None:  # how PyTorch's models have long spelt "causal"
-        dtype = dtype_of(mask.tensor) if mask.fill is None else mask.dtype
-        if fill <= float(ml_dtypes.finfo(dtype).min):
-            return True
     return fill + 2 * greatest_score * _ROUNDING_MARGIN < _VANISHING
 
 

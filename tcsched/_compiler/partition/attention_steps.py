@@ -10,6 +10,8 @@ from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.transform.attention import NOT_A_STEP
 from tcsched._tvm.aliases import Dim, Expr
 
+_FLOAT16_MAX = 65504.0
+
 
 @dataclass(frozen=True, eq=False)
 class Mask:
@@ -17,7 +19,6 @@ class Mask:
 
     tensor: Expr
     scores_shape: list[Dim]  # to which it broadcasts
-    dtype: str  # of the scores
     factor: float = 1.0  # by which the scores are scaled after it
     fill: float | None = None
     attends_where: bool = True
@@ -45,10 +46,26 @@ def scale_cap_and_masks(graph: Graph, attention: AttentionCall) -> tuple[float, 
     return (scale, 0.0, masks) if inside_tanh is None else (inside_tanh * scale, abs(scale), masks)
 
 
+def greatest_score(graph: Graph, attention: AttentionCall) -> float:
+    """A bound on a score's magnitude as the softmax meets it, masks aside, for steps that a kernel takes.
+
+    A score that the model itself keeps in float16 is within that dtype's range, unless the model overflows.
+    """
+    bound, is_masked = dims_of(attention.query)[-1] * _FLOAT16_MAX**2, False
+    for step, scores in zip(attention.steps, attention.scores(), strict=True):
+        if step.operator == "softmax":
+            break
+        is_masked = is_masked or _mask(graph, step, scores) is not None
+        bound = 1.0 if step.operator == "tanh" else bound * abs(_factor(graph, step) or 1)
+        if dtype_of(scores) == "float16" and not is_masked:
+            bound = min(bound, _FLOAT16_MAX)
+    return bound
+
+
 def _mask(graph: Graph, step: Step, scores: Expr) -> Mask | None:
     if step.operator not in ("where", "add", "subtract") or None in map(shape_of, (scores, *step.operands)):
         return None
-    mask = Mask(step.operands[0], dims_of(scores), dtype_of(scores))
+    mask = Mask(step.operands[0], dims_of(scores))
     if step.operator == "where":
         fill = graph.scalar(step.operands[1])
         hides = fill is not None and fill < math.inf

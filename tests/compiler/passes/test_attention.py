@@ -74,6 +74,26 @@ def test_scales_and_constant_masks(between, keys, mask):
     assert_computes(mod, [Q, K, V], attention(mask=mask, scale=0.25))
 
 
+@pytest.mark.parametrize("is_added", [False, True])
+def test_a_triangle_of_the_lowest_float16_stays_a_mask_where_a_score_can_outweigh_it(is_added):
+    """The first query's only key has a score of −80,000, so the query attends to its future."""
+
+    def body(q, k, v):
+        scores = op.matmul(q, transposed(k), out_dtype="float32")
+        if is_added:
+            scores = scores + op.astype(half(np.where(TRIANGLE, 0, HALF_LOWEST)), "float32")
+        else:
+            scores = op.astype(op.where(const(TRIANGLE), op.astype(scores, "float16"), half(HALF_LOWEST)), "float32")
+        return op.matmul(op.astype(nn.softmax(scores), "float16"), v)
+
+    q, k = np.zeros_like(Q), np.zeros_like(K)
+    q[:, :, 0], k[:, :, 0] = 100, -100
+    mod, right = model(body, q, k, V), attention(q, k, mask=TRIANGLE)
+    right[:, :, 0] = V[:, :, 1:].astype(np.float64).mean(2)
+    assert "causal" not in workloads(mod)[0]
+    assert_computes(mod, [q, k, V], right)
+
+
 def test_a_causal_mask_and_a_padding_mask_stay_apart():
     def body(q, k, v, padding):
         both = op.broadcast_to(op.logical_and(const(TRIANGLE), padding), (B, 1, S, S))

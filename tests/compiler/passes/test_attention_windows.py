@@ -97,7 +97,8 @@ def capped(scores):
     [
         (lambda s: op.astype(s, "float32"), "float32", FLOAT_LOWEST, S, True),
         (lambda s: op.astype(s, "float32"), "float32", FLOAT_LOWEST, 4, False),  # a row has no key in the band
-        (lambda s: op.astype(s, "float32"), "float32", -1e9, S, False),
+        (lambda s: op.astype(s, "float32"), "float32", -1e9, S, True),  # the scores were float16
+        (lambda s: op.astype(s, "float32"), "float32", -1e5, S, False),
         (lambda s: s, "float16", HALF_LOWEST, S, False),
         (capped, "float16", -1e4, S, True),
         (capped, "float16", -20, S, False),
