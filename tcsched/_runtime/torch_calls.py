@@ -10,6 +10,7 @@ from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
 
@@ -28,6 +29,8 @@ def why_no_vendor(workload: Workload) -> str | None:
         return None if workload.out == workload.dtype else f"PyTorch would round the output to {workload.dtype}"
     if not isinstance(workload, GemmWorkload):
         return f"no PyTorch call is known for {workload.op}"
+    if isinstance(workload, PackedDense):
+        return "PyTorch has no float16 matmul of packed weights on a GPU"
     if isinstance(workload, Conv) and workload.accumulate == "float16":
         return "PyTorch has no convolution that accumulates in float16"
     if workload.dtype == "int8":

@@ -3,6 +3,7 @@
 from tcsched._base.dtypes import is_integer
 from tcsched._base.errors import IllegalWorkload
 from tcsched._cuda.gpus import OLDEST_CAPABILITY, Gpu
+from tcsched._workloads.gemm.packed import PACKED_DTYPES
 from tcsched._workloads.records import Workload
 
 _ACCUMULATORS = {"float16": ("float32", "float16"), "int8": ("int32",)}
@@ -25,6 +26,8 @@ def _check_operands(workload: Workload) -> str | None:
     if dtypes[0] != dtypes[1] or dtypes[0] not in _ACCUMULATORS:
         if all(map(is_integer, dtypes)):
             way_out = "Shift or requantize both operands to int8 yourself; in a model, the pass shifts uint8 exactly."
+        elif dtypes[0] == "float16" and dtypes[1] in PACKED_DTYPES:
+            way_out = "Widen the weights yourself, or give dense the key block, for packed weights with scales."
         else:
             way_out = (
                 "If the loss is acceptable, cast both operands to float16 yourself, or a model with --cast float16."

@@ -12,6 +12,8 @@ from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.conv_reference import ConvReference
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.matmul_reference import MatmulReference
+from tcsched._workloads.gemm.packed import PackedDense
+from tcsched._workloads.gemm.packed_reference import PackedReference
 from tcsched._workloads.records import Workload
 from tcsched._workloads.reference import Reference
 
@@ -24,6 +26,7 @@ def reference_of(workload: Workload) -> Reference:
 
 
 reference_of.register(Matmul, MatmulReference)
+reference_of.register(PackedDense, PackedReference)
 reference_of.register(Conv, ConvReference)
 reference_of.register(Attention, AttentionReference)
 

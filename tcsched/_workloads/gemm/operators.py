@@ -3,9 +3,11 @@
 import functools
 from typing import Any
 
+from tcsched._base.errors import Refused
 from tcsched._workloads.epilogue import parse_epilogue
 from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.keys import Operator, Reader, read_dtype, read_flag, read_integer, read_integers, read_names
 
 _COMMON_KEYS: dict[str, Reader] = {
@@ -13,11 +15,27 @@ _COMMON_KEYS: dict[str, Reader] = {
     "epilogue": lambda _, text: parse_epilogue(text),
     "dynamic": read_names,
 }
+_PACKED_KEYS: dict[str, Reader] = {
+    "block": read_integer,
+    "scale_dtype": read_dtype,
+    "zero_point": lambda key, text: text.lower() if text.isalpha() else read_integer(key, text),
+    "offset": read_flag,
+    "dequantize": read_dtype,
+}
 
 
 def matmul_operator(*, batched: bool) -> Operator:
     transposes = dict.fromkeys(("transpose_a", "transpose_b"), read_flag)
-    return Operator(Matmul, dict.fromkeys("bmnk" if batched else "mnk", read_integer), {**transposes, **_COMMON_KEYS})
+    optional = {**transposes, **_COMMON_KEYS, **({} if batched else _PACKED_KEYS)}
+    return Operator(_matmul, dict.fromkeys("bmnk" if batched else "mnk", read_integer), optional)
+
+
+def _matmul(**fields: Any) -> Matmul:
+    if "block" in fields:
+        return PackedDense(**fields)
+    if given := [key for key in _PACKED_KEYS if key in fields]:
+        raise Refused(f"{given[0]} is for packed weights, which need block: how many weights share a scale.")
+    return Matmul(**fields)
 
 
 def conv_operator(rank: int, *, transposed: bool = False) -> Operator:

@@ -13,6 +13,7 @@ from tcsched._base.sizes import Size, bind, ceil_div, known_factor, product, rou
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Axis, Index, Role, make_access
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import TensorSpec, Workload
 
@@ -47,7 +48,7 @@ class GemmView:
     @functools.cached_property
     def epilogue_inputs(self) -> tuple[Access, ...]:
         """The tensors that the workload's epilogue reads."""
-        return tuple(self.beside_output(one, followed_dims(self.workload, one)) for one in self.workload.inputs[2:])
+        return tuple(self.beside_output(one, followed_dims(self.workload, one)) for one in self.workload.epilogue_specs)
 
     @property
     def operands(self) -> tuple[tuple[Access, Role], tuple[Access, Role]]:
@@ -96,7 +97,8 @@ def _matmul_view(matmul: Matmul) -> GemmView:
         return tuple(Index({axis: 1}) for axis in (*batch, *order))
 
     a = _access(x, indices(k, m) if matmul.transpose_a else indices(m, k), axes, assumed)
-    b = _access(w, indices(n, k) if matmul.transpose_b else indices(k, n), axes, assumed)
+    depth = Axis(matmul.row_bytes) if isinstance(matmul, PackedDense) else k  # packed weights are indexed by the byte
+    b = _access(w, indices(n, depth) if matmul.transpose_b else indices(depth, n), (*axes[:3], (depth,)), assumed)
     return GemmView(matmul, axes, a, b, indices(m, n), assumed)
 
 

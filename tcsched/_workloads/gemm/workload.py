@@ -3,9 +3,10 @@
 import itertools
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 from tcsched._base.dtypes import is_integer
 from tcsched._base.sizes import Size
@@ -15,6 +16,8 @@ from tcsched._workloads.records import TensorSpec, Workload
 # The longest int8 reduction that fits an int32 accumulator whatever the values: each term can be (−128)².
 MAX_INT8_REDUCTION = (2**31 - 1) // 128**2
 _INTEGER_LIMITS = {Domain.INT32: 2**31, Domain.INT8: 128}
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +61,22 @@ class GemmWorkload(Workload):
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The operands `x` and `w`, then the tensors of the epilogue's steps."""
-        x_shape, w_shape = self.operand_shapes
-        operands = TensorSpec("x", x_shape, self.dtype), TensorSpec("w", w_shape, self.weight_dtype)
-        return (*operands, *(tensor for tensor, _ in self.epilogue_tensors()))
+        """The operand `x`, the weights, and then the tensors of the epilogue's steps."""
+        return (TensorSpec("x", self.operand_shapes[0], self.dtype), *self.weight_tensors, *self.epilogue_specs)
+
+    @property
+    def weight_tensors(self) -> tuple[TensorSpec, ...]:
+        """The operand `w`, and then any tensors that dequantize it."""
+        return (TensorSpec("w", self.operand_shapes[1], self.weight_dtype),)
+
+    @property
+    def epilogue_specs(self) -> tuple[TensorSpec, ...]:
+        return tuple(tensor for tensor, _ in self.epilogue_tensors())
+
+    def split_inputs(self, values: Sequence[_Value]) -> tuple[_Value, Sequence[_Value], Sequence[_Value]]:
+        """From a value for each input: that of `x`, those of the weight tensors, and the others."""
+        end = 1 + len(self.weight_tensors)
+        return values[0], values[1:end], values[end:]
 
     def epilogue_tensors(self) -> Iterator[tuple[TensorSpec, Operand]]:
         seen: Counter[str] = Counter()

@@ -1,5 +1,6 @@
 """Compute definitions: the maths of each operator and of each epilogue step, as `te.compute` stages."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,10 +9,12 @@ from tvm import te, tirx
 
 from tcsched._base.dtypes import is_integer
 from tcsched._base.sizes import bind
+from tcsched._kernels.templates.gemm.dequantize import dequantized
 from tcsched._kernels.templates.gemm.device_steps import DEVICE_STEPS, saturated_int8
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.views import followed_dims
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
@@ -31,12 +34,12 @@ def placeholders(workload: Workload) -> list[Any]:
 def define(workload: Workload, tensors: Sequence[Any]) -> Any:
     """The output of `workload`, given a tensor for each of its inputs."""
     assert isinstance(workload, GemmWorkload)
-    x, w, *extras = tensors
+    x, weights, extras = workload.split_inputs(tensors)
     if isinstance(workload, Matmul):
-        shape, term = _matmul(workload, x, w)
+        shape, term = _matmul(workload, x, weights)
     else:
         assert isinstance(workload, Conv)
-        shape, term = _conv(workload, x, w)
+        shape, term = _conv(workload, x, weights[0])
     gemm = te.compute(shape, term, name="gemm", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
 
     def finish(*index: Any) -> Any:
@@ -52,7 +55,8 @@ def device_epilogue(workload: GemmWorkload, stage: Any) -> Any:
     return saturated_int8(value) if workload.out == "int8" else value.astype(workload.out)
 
 
-def _matmul(matmul: Matmul, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
+def _matmul(matmul: Matmul, x: Any, weights: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
+    w = functools.partial(dequantized, matmul, weights) if isinstance(matmul, PackedDense) else weights[0]
     *batch, rows, depth = x.shape
     if matmul.transpose_a:
         rows, depth = depth, rows
@@ -64,7 +68,7 @@ def _matmul(matmul: Matmul, x: Any, w: Any) -> tuple[list[Any], Callable[..., An
         right = w(*b, j, k) if matmul.transpose_b else w(*b, k, j)
         return te.sum(left.astype(matmul.accumulate) * right.astype(matmul.accumulate), axis=k)
 
-    return [*batch, rows, w.shape[-2 if matmul.transpose_b else -1]], term
+    return [*batch, rows, weights[0].shape[-2 if matmul.transpose_b else -1]], term
 
 
 def _conv(conv: Conv, x: Any, w: Any) -> tuple[list[Any], Callable[..., Any]]:
@@ -103,7 +107,7 @@ def _epilogue(
 ) -> Any:
     tensor_values = (
         extra(*(0 if dim is None else index[dim] for dim in followed_dims(workload, spec)))
-        for extra, spec in zip(extras, workload.inputs[2:], strict=True)
+        for extra, spec in zip(extras, workload.epilogue_specs, strict=True)
     )
     value = gemm(*index) if is_integer(workload.accumulate) else gemm(*index).astype("float32")
     for step in workload.epilogue:

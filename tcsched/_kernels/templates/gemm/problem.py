@@ -109,7 +109,7 @@ class _EpilogueReader:
         name = next((name for name, known in self.tensors.items() if known.same_as(tensor)), None)
         if name is None:
             # Our own tensors keep their names. A user's name never reaches generated code.
-            own = [spec.name for spec in self.view.workload.inputs[2:] if spec.name not in self.tensors]
+            own = [spec.name for spec in self.view.workload.epilogue_specs if spec.name not in self.tensors]
             name = str(tensor.op.name) if tensor.op.name in own else f"extra{len(self.tensors)}"
             self.tensors[name] = tensor
         output_shape = self.view.workload.output_shape

@@ -13,6 +13,7 @@ from tcsched._kernels.templates.gemm.space import configs_worth_trying, describe
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Program
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.tiles import Tiles
 from tcsched._workloads.gemm.views import GemmView, view_of
@@ -41,7 +42,7 @@ class GemmTemplate(GemmRules):
         return module.gemm_program(workload, gpu, config, name, self.arch(gpu))
 
     def accepts(self, workload: Workload) -> bool:
-        return isinstance(workload, GemmWorkload)
+        return isinstance(workload, GemmWorkload) and not isinstance(workload, PackedDense)
 
     def configs(self, workload: Workload, gpu: Gpu, space: KnobValues) -> Iterator[Config]:
         return configs_worth_trying(self, view_of(workload), gpu, space)

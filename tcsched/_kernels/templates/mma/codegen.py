@@ -1,21 +1,22 @@
 """The `mma` kernel: a multistage cp.async pipeline, one barrier a K tile, the epilogue in registers."""
 
 import contextlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 
 from tcsched._cuda.gpus import WARP, Gpu
 from tcsched._kernels.hardware import MMA_K_BYTES, MMA_M, MMA_N, QUAD, ROWS_AT_ONCE
-from tcsched._kernels.templates.gemm.copies import plan_copy
+from tcsched._kernels.templates.gemm.copies import copy_kind, plan_copy
 from tcsched._kernels.templates.gemm.problem import Problem
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
-from tcsched._kernels.templates.mma.fragments import Fragments
+from tcsched._kernels.templates.mma.fragments import Fragments, Operands, WarpOperands
 from tcsched._kernels.templates.mma.registers import held_inputs
 from tcsched._kernels.templates.tirx.accumulator import Accumulator
 from tcsched._kernels.templates.tirx.builder import KernelBuilder
 from tcsched._kernels.templates.tirx.columns import ColumnVectors
 from tcsched._kernels.templates.tirx.iterators import GemmIndex
 from tcsched._kernels.templates.tirx.last_block import ThreadGroup
-from tcsched._kernels.templates.tirx.operand_copy import OperandCopy
+from tcsched._kernels.templates.tirx.operand_copy import OperandCopy, StageCopy
 from tcsched._kernels.templates.tirx.output import Epilogue, OutputIterator, gemm_destination, plane_of
 from tcsched._kernels.templates.tirx.pipeline import StageRing
 from tcsched._kernels.templates.tirx.ptx import cp_async, threads
@@ -30,11 +31,17 @@ from tcsched._workloads.gemm.access import Access, Role
 
 
 def gemm_kernel(problem: Problem, gpu: Gpu, config: Config, name: str) -> tuple[PrimFunc, Launch]:
+    return multistage_kernel(Block, problem, gpu, config, name)
+
+
+def multistage_kernel(
+    block_type: type["Block"], problem: Problem, gpu: Gpu, config: Config, name: str
+) -> tuple[PrimFunc, Launch]:
     kernel = KernelBuilder(name, WARP * config["warps_m"] * config["warps_n"], problem.view.workload.dynamic)
-    block = _Block(kernel, problem, config)
+    block = block_type(kernel, problem, config)
     if has_dependent_launch(gpu):
         with kernel.when(kernel.block < gpu.sms):  # later blocks seldom start before the wait is over
-            prefetch_weights(kernel, problem.view, config, block.tile)
+            block.prefetch_weights()
     block.fill_pipeline()
     block.multiply()
     block.write_output()
@@ -43,7 +50,9 @@ def gemm_kernel(problem: Problem, gpu: Gpu, config: Config, name: str) -> tuple[
     return kernel.finish(tiling(problem.view, config), config["stages"] * block.stage_bytes)
 
 
-class _Block:
+class Block:
+    """A subclass may store B in another form, by its own `prefetch_weights` and `_plan_operands`."""
+
     def __init__(self, kernel: KernelBuilder, problem: Problem, config: Config) -> None:
         self.kernel, self.view, self.config = kernel, problem.view, config
         self.destination, self.stages = gemm_destination(problem, config), config["stages"]
@@ -55,24 +64,32 @@ class _Block:
 
         a, b = self.view.operands
         a_plan = plan_copy(*a, config["block_m"], config["block_k"], kernel.threads)
-        b_plan = plan_copy(*b, config["block_n"], config["block_k"], kernel.threads)
         vector_tiles = min(max(1, self.destination.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
-        self.vectors = ColumnVectors(vector_tiles, reorders_b=b_plan.kind.along == Role.REDUCTION)
-        self.copies = (
-            OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread),
-            OperandCopy(kernel, self.view, b, b_plan, self.tile, kernel.thread, self.vectors.column_of_line),
-        )
+        self.vectors = ColumnVectors(vector_tiles, reorders_b=copy_kind(*b).along == Role.REDUCTION)
+        self.a_copy = OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread)
+        b_copies, self.operands = self._plan_operands()
+        self.copies: list[StageCopy] = [self.a_copy, *b_copies]
         self.stage_bytes = sum(copy.nbytes for copy in self.copies)
         self.shared = kernel.shared_memory()
-        self.fragments = (
-            Fragments(kernel, self.copies[0], self.lane, self.warp_row, self.warp_m),
-            Fragments(kernel, self.copies[1], self.lane, self.warp_column, self.warp_n),
-        )
         self.accumulator = Accumulator(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
         self.batch = plane_of(kernel, self.view, self.tile.split, self.tile.batch)
         self.extent = config["block_m"], config["block_n"]
         self._corner: tuple[GemmIndex, GemmIndex] | None = None
         self._held: dict[Access, OutputIterator] = {}
+
+    def prefetch_weights(self) -> None:
+        prefetch_weights(self.kernel, self.view, self.config, self.tile)
+
+    def _plan_operands(self) -> tuple[Sequence[StageCopy], WarpOperands]:
+        """The copies that fill the rest of a stage, after A's, and how a warp reads the stage."""
+        kernel, b, block_k = self.kernel, self.view.operands[1], self.config["block_k"]
+        plan = plan_copy(*b, self.config["block_n"], block_k, kernel.threads)
+        b_copy = OperandCopy(kernel, self.view, b, plan, self.tile, kernel.thread, self.vectors.column_of_line)
+        return [b_copy], Operands(
+            Fragments(kernel, self.a_copy, self.lane, self.warp_row, self.warp_m),
+            Fragments(kernel, b_copy, self.lane, self.warp_column, self.warp_n),
+            steps=block_k * self.view.a.itemsize // MMA_K_BYTES,
+        )
 
     def fill_pipeline(self) -> None:
         for stage in range(self.stages - 1):
@@ -88,7 +105,7 @@ class _Block:
                 copy.clear_beyond_edge(address)
         self._request_epilogue_inputs()
         self._await_stage()
-        self._load_fragments(into=0, stage=0, k_step=0)
+        self.operands.load(0, self._operand_stages(0), k_tile=0, k_step=0)
 
     def multiply(self) -> None:
         """Each trip multiplies one stage, while it refills the stage that the trip before had read.
@@ -96,7 +113,7 @@ class _Block:
         Past the last K tile the copies only write zeros, so the loop needs no branch.
         """
         kernel, ring = self.kernel, StageRing(self.kernel, self.stages, self.stage_bytes)
-        steps = self.config["block_k"] * self.view.a.itemsize // MMA_K_BYTES
+        steps = self.operands.steps
         refills = self._has_k_tile(self.stages - 1)
         all_async = all(copy.kind.is_async for copy in self.copies)
         # ptxas would move loads into registers down to their stores, where no MMA hides their latency. It cannot move
@@ -108,7 +125,7 @@ class _Block:
             shares = max(1, steps - 1) if all_async else 1
             for step in range(steps):
                 if step < steps - 1:
-                    self._load_fragments((step + 1) % 2, ring.reading, step + 1)
+                    self.operands.load((step + 1) % 2, self._operand_stages(ring.reading), k_tile, step + 1)
                 for request in requests[step * len(requests) // shares : (step + 1) * len(requests) // shares]:
                     request()
                 if step == steps - 1:
@@ -118,13 +135,9 @@ class _Block:
                     self._commit_copies()
                     self._await_stage()
                     ring.advance()
-                    self._load_fragments((step + 1) % 2, ring.reading, 0)
+                    self.operands.load((step + 1) % 2, self._operand_stages(ring.reading), k_tile + 1, 0)
                 with kernel.when(pin) if pin is not None and step == 0 else contextlib.nullcontext():
-                    a, b = (fragments.sets[step % 2] for fragments in self.fragments)
-                    self.accumulator.add_product(a, [half for four in b for half in (four[:2], four[2:])])
-            if steps % 2:
-                for fragments in self.fragments:
-                    fragments.take_second_set()
+                    self.operands.multiply(self.accumulator, k_tile, step)
         self._wait_for_copies(0)  # no copy may outlive the block that owns its shared memory
 
     def write_output(self) -> None:
@@ -167,8 +180,10 @@ class _Block:
     def _has_k_tile(self, index: int) -> bool:
         return not isinstance(self.tile.k_tiles, int) or index < self.tile.k_tiles
 
-    def _operand_stages(self, stage: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-        return self.shared + stage, self.shared + stage + self.copies[0].nbytes
+    def _operand_stages(self, stage: PrimExpr) -> list[PrimExpr]:
+        """Where each copy's part of a stage starts."""
+        starts = itertools.accumulate(copy.nbytes for copy in self.copies[:-1])
+        return [self.shared + stage, *(self.shared + stage + start for start in starts)]
 
     def _requests(self, stage: PrimExpr, k_tile: PrimExpr) -> list[Callable[[], None]]:
         pairs = zip(self.copies, self._operand_stages(stage), strict=True)
@@ -190,7 +205,3 @@ class _Block:
     def _await_stage(self) -> None:
         self._wait_for_copies(self.stages - 2)
         threads.sync_block(self.kernel)
-
-    def _load_fragments(self, into: int, stage: PrimExpr, k_step: int) -> None:
-        for fragments, address in zip(self.fragments, self._operand_stages(stage), strict=True):
-            fragments.load(into, address, k_step)

@@ -1,12 +1,27 @@
 """A warp's fragments of the operands."""
 
+from collections.abc import Sequence
+from typing import Protocol
+
 from tcsched._kernels.hardware import MMA_K_BYTES, MMA_M
+from tcsched._kernels.templates.tirx.accumulator import Accumulator
 from tcsched._kernels.templates.tirx.builder import KernelBuilder
 from tcsched._kernels.templates.tirx.operand_copy import OperandCopy
 from tcsched._kernels.templates.tirx.ptx import mma
 from tcsched._kernels.templates.tirx.ptx.mma import MATRIX_LINES
 from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Role
+
+
+class WarpOperands(Protocol):
+    """How a warp multiplies a stage, in steps along K. Each step is loaded before the one ahead of it is multiplied."""
+
+    steps: int
+
+    def load(self, into: int, stage: Sequence[PrimExpr], k_tile: PrimExpr, k_step: int) -> None:
+        """Into one of two sets of registers. `stage` has the address of each copy's part."""
+
+    def multiply(self, accumulator: Accumulator, k_tile: PrimExpr, k_step: int) -> None: ...
 
 
 class Fragments:
@@ -41,3 +56,21 @@ class Fragments:
     def _line_and_byte(self, own: PrimExpr, k_byte: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
         size = self.copy.access.itemsize
         return (own, k_byte) if self.copy.kind.k_major else (k_byte // size, own * size)
+
+
+class Operands:
+    """Both operands as ldmatrix loads them. A step is one MMA's share of K."""
+
+    def __init__(self, a: Fragments, b: Fragments, steps: int) -> None:
+        self._fragments, self.steps = (a, b), steps
+
+    def load(self, into: int, stage: Sequence[PrimExpr], k_tile: PrimExpr, k_step: int) -> None:
+        for fragments, address in zip(self._fragments, stage, strict=True):
+            fragments.load(into, address, k_step)
+
+    def multiply(self, accumulator: Accumulator, k_tile: PrimExpr, k_step: int) -> None:
+        a, b = (fragments.sets[k_step % 2] for fragments in self._fragments)
+        accumulator.add_product(a, [half for four in b for half in (four[:2], four[2:])])
+        if self.steps == 1:
+            for fragments in self._fragments:
+                fragments.take_second_set()

@@ -3,10 +3,11 @@
 import functools
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from tcsched._base.sizes import known_factor
 from tcsched._kernels.hardware import WORD_BYTES
-from tcsched._kernels.templates.gemm.copies import CopyPlan
+from tcsched._kernels.templates.gemm.copies import CopyKind, CopyPlan
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, all_of, intrinsic, minimum, select, total, typed
 from tcsched._kernels.templates.tirx.iterators import GemmIndex, Offset, TensorIterator, is_before_edge, is_within
 from tcsched._kernels.templates.tirx.ptx import cp_async, memory
@@ -62,6 +63,18 @@ class _KIterator:
             self.kernel.assign(register, value)
 
 
+class StageCopy(Protocol):
+    """What a multistage pipeline asks of the copy of one part of its stages."""
+
+    kind: CopyKind
+    nbytes: int
+
+    def requests(self, stage: PrimExpr, k_tile: PrimExpr) -> list[Callable[[], None]]: ...
+    def clear_beyond_edge(self, stage: PrimExpr) -> None: ...
+    def advance(self) -> None: ...
+    def store_shared(self, stage: PrimExpr) -> None: ...
+
+
 class OperandCopy:
     """One thread's part in the copy. For each K tile: run `requests`, then `advance`, then `store_shared`.
 
@@ -78,13 +91,15 @@ class OperandCopy:
         tile: Tile,
         thread: PrimExpr,
         order: Callable[[PrimExpr], PrimExpr] = lambda line: line,
+        chunk_bytes: int = VECTOR_BYTES,
     ) -> None:
         self.kernel, self.view, self.plan, self.order = kernel, view, plan, order
         self.access, self.role = operand
         self.kind = plan.kind
         self._extent, self._block_k = self._own_and_k(*plan.tile)
         self._covered = self._extent * (tile.cluster if self.role == Role.ROW else 1)
-        self.shared_tile = SwizzledTile((self._block_k if self.kind.k_major else self._extent) * self.access.itemsize)
+        line_bytes = (self._block_k if self.kind.k_major else self._extent) * self.access.itemsize
+        self.shared_tile = SwizzledTile(line_bytes, chunk_bytes)
         self.nbytes = self._extent * self._block_k * self.access.itemsize
         self._works = True if plan.working_threads == plan.threads else thread < plan.working_threads
 

@@ -36,17 +36,18 @@ class PaddedTile:
 
 @dataclass(frozen=True)
 class SwizzledTile:
-    """Lines of `line_bytes`, whose 16-byte chunks are permuted by XOR with the line's number.
+    """Lines of `line_bytes`, whose chunks are permuted by XOR with the line's number.
 
-    For lines of 32, 64 and 128 bytes this is the layout that TMA and wgmma call by those sizes.
+    For 16-byte chunks and lines of 32, 64 and 128 bytes this is the layout that TMA and wgmma call by those sizes.
     """
 
     line_bytes: int
+    chunk_bytes: int = VECTOR_BYTES  # the part of a line that one instruction reads
 
     def offset(self, line: PrimExpr, byte: PrimExpr) -> PrimExpr:
         lines_per_row = max(1, BANKS_BYTES // self.line_bytes)
-        chunks = min(self.line_bytes, BANKS_BYTES) // VECTOR_BYTES
-        twist = line // lines_per_row % chunks * VECTOR_BYTES
+        chunks = min(self.line_bytes, BANKS_BYTES) // self.chunk_bytes
+        twist = line // lines_per_row % chunks * self.chunk_bytes
         return line * self.line_bytes + (twist ^ byte if isinstance(byte, int) else byte ^ twist)
 
     def moved(self, stage: PrimExpr, offset: PrimExpr, lines: int, nbytes: int) -> PrimExpr:
