@@ -22,9 +22,9 @@ import numpy as np
 import tcsched
 from benchmarks.export_models import model_path, models_dir, sentences
 from tcsched._base.files import atomic_write
-from tcsched._compiler.check.outputs import compare
 from tcsched._compiler.check.references import reference_outputs
 from tcsched._compiler.codegen.emitted import MISSED
+from tcsched._runtime.model.agreement import compare
 
 Inputs = dict[str, np.ndarray]
 

@@ -27,8 +27,8 @@ from benchmarks.export_models import RESNET, VIT, images, model_path, prompt, se
 from benchmarks.model_families import has_share
 from benchmarks.stock_tvm import stock_share
 from tcsched._base.errors import TcschedError
-from tcsched._compiler.check.outputs import compare
 from tcsched._compiler.check.references import reference_outputs
+from tcsched._runtime.model.agreement import compare
 from tcsched._runtime.model.run import run_model
 from tcsched._workloads.spec import as_workload
 

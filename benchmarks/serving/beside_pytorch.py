@@ -25,7 +25,7 @@ import transformers
 import tcsched
 from benchmarks.families.case import Selected
 from benchmarks.untrained import with_random_weights
-from tcsched._compiler.check.outputs import compare
+from tcsched._runtime.model.agreement import compare
 
 TOLERANCE = 1e-2  # that of `compile --check` for float16
 _WARM_UP_CALLS, _TIMED_CALLS = 50, 200

@@ -17,7 +17,7 @@ import torch
 import transformers
 
 from benchmarks.export_models import RESNET, images, sentences
-from tcsched._compiler.check.outputs import compare
+from tcsched._runtime.model.agreement import compare
 
 TOLERANCE, LEAST_SHARE = 1e-2, 0.99  # the first is that of `compile --check` for float16
 Inputs = dict[str, torch.Tensor]

@@ -14,8 +14,8 @@ from tvm import relax
 from tcsched._base.errors import CheckFailed, Failed, Refused, TcschedError
 from tcsched._base.files import atomic_write
 from tcsched._base.steps import begin_step
-from tcsched._compiler.check.outputs import compare, tolerance_for
 from tcsched._compiler.check.references import reference_outputs, require_reference
+from tcsched._compiler.check.tolerance import tolerance_for
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
 from tcsched._compiler.frontend.load import cast_named, load_model
@@ -24,6 +24,7 @@ from tcsched._compiler.pipeline import lower_model
 from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
 from tcsched._cuda.gpus import Gpu
+from tcsched._runtime.model.agreement import compare
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
 from tcsched._runtime.model.manifest import Manifest, read_manifest, seal
 from tcsched._runtime.model.run import checked_inputs, run_model

@@ -11,7 +11,7 @@ import numpy as np
 from tvm import relax, tirx
 
 from tcsched._base.errors import Failed, TcschedWarning
-from tcsched._compiler.check.outputs import compare
+from tcsched._runtime.model.agreement import compare
 from tcsched._runtime.serve.model import load
 from tcsched._tools.doctor.child import Mismatch
 

@@ -14,9 +14,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tcsched
 from tcsched._base.errors import Refused
-from tcsched._compiler.check.outputs import compare
 from tcsched._compiler.codegen import calls
 from tcsched._kernels.build import build_kernels
+from tcsched._runtime.model.agreement import compare
 from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.model.run import checked_inputs
 from tcsched._tools.cli import steps

@@ -3,16 +3,10 @@
 from dataclasses import dataclass
 
 import numpy as np
-import tvm
-
-from tcsched._compiler.graph.exprs import dtype_of, is_float, op_name
-from tcsched._compiler.graph.rewrite import Graph, as_dataflow, inspect
-from tcsched._compiler.transform.bfloat16 import WIDENED_FROM
-from tcsched._tvm.aliases import Expr
 
 # The error allowed in an output as a whole, relative to its norm, by the narrowest dtype that the model computes in.
 # With int8, one different rounding moves a value by a whole step, and later layers spread that.
-_TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 1e-1}
+TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 4e-2, "int8": 1e-1}
 # No single element may be off by more than this many tolerances of the output's largest value.
 _OUTLIER = 3
 
@@ -26,18 +20,6 @@ class Agreement:
     relative_error: float | None
     largest_error: float | None
     cosine: float | None
-
-
-def tolerance_for(mod: tvm.IRModule) -> float:
-    """Only what the model rounds to counts: an input of bytes loses nothing."""
-    dtypes = {"float32", str(mod.attrs.get(WIDENED_FROM, "float32"))}
-
-    def look(_: Graph, var: Expr, value: Expr) -> None:
-        if op_name(value) and any(is_float(dtype_of(expr)) for expr in (var, *value.args)):
-            dtypes.add(dtype_of(var).removeprefix("u"))
-
-    inspect(as_dataflow(mod), look)
-    return max(_TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
 
 def compare(name: str, found: np.ndarray, wanted: np.ndarray, tolerance: float) -> Agreement:

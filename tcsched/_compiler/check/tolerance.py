@@ -1,0 +1,21 @@
+"""How far a compiled model may be from its source."""
+
+import tvm
+
+from tcsched._compiler.graph.exprs import dtype_of, is_float, op_name
+from tcsched._compiler.graph.rewrite import Graph, as_dataflow, inspect
+from tcsched._compiler.transform.bfloat16 import WIDENED_FROM
+from tcsched._runtime.model.agreement import TOLERANCES
+from tcsched._tvm.aliases import Expr
+
+
+def tolerance_for(mod: tvm.IRModule) -> float:
+    """Only what the model rounds to counts: an input of bytes loses nothing."""
+    dtypes = {"float32", str(mod.attrs.get(WIDENED_FROM, "float32"))}
+
+    def look(_: Graph, var: Expr, value: Expr) -> None:
+        if op_name(value) and any(is_float(dtype_of(expr)) for expr in (var, *value.args)):
+            dtypes.add(dtype_of(var).removeprefix("u"))
+
+    inspect(as_dataflow(mod), look)
+    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
