@@ -51,6 +51,11 @@ CASES = {
         "h100",
         {"template": "flash_wgmma", **SPECIALIZED, "block_m": 64, "block_n": 16},
     ),
+    "flash_wgmma with a padding mask": (
+        "attention:b=1,heads=3,kv_heads=1,seq_q=43,seq_kv=193,head_dim=24,mask=bool,mask_axes=bk",
+        "h100",
+        {"template": "flash_wgmma", **SPECIALIZED, "block_m": 128, "block_n": 32},
+    ),
     "flash_tcgen05 with two consumers": (
         "attention:b=1,heads=1,seq_q=257,seq_kv=128,head_dim=16,scale=1",
         "b200",
