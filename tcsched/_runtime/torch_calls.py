@@ -24,6 +24,8 @@ def why_no_vendor(workload: Workload) -> str | None:
     if isinstance(workload, Attention):
         if workload.masked_fill:
             return "PyTorch's SDPA adds its mask, and replaces no scores"
+        if workload.key_bounds:
+            return "PyTorch's SDPA takes no lengths, and would read the whole cache"
         if workload.soft_cap:
             return "PyTorch's SDPA has no soft cap"
         return None if workload.out == workload.dtype else f"PyTorch would round the output to {workload.dtype}"

@@ -17,9 +17,10 @@ def as_in_static_model(workload: Workload) -> Workload:
         return static
     sizes = dict(zip(MASK_AXES, (static.b, static.heads, static.seq_q, static.seq_kv), strict=True))
     tensors = (*static.operands, static.result)
+    has_one_diagonal = static.seq_q == static.seq_kv and not static.lengths
     return replace(
         static,
-        causal=TOP_LEFT if static.causal and static.seq_q == static.seq_kv else static.causal,  # both are one diagonal
+        causal=TOP_LEFT if static.causal and has_one_diagonal else static.causal,
         mask_axes="".join(axis for axis in static.mask_axes if sizes[axis] > 1 or not static.mask),
         layout=tuple(HEADS_FIRST if each.length == 1 and not each.pitch else each.layout for each in tensors),
         broadcast=static.broadcast if static.b > 1 else (),
@@ -30,7 +31,7 @@ def static_spellings(workload: Workload) -> list[Workload]:
     """All that a static model may have. An importer drops a diagonal or a window that hides no key at those sizes."""
     static = as_in_static_model(workload)
     spellings = [workload.at(), static]
-    if isinstance(static, Attention) and static.is_banded:
+    if isinstance(static, Attention) and static.is_banded and not static.key_bounds:
         simpler = static, replace(static, window=0), replace(static, window=0, causal="")
         alike = [each for each in simpler if _band_in_scores(each) == _band_in_scores(static)]
         spellings += alike

@@ -26,6 +26,7 @@ DENSE = "dense:m=33,n=40,k=200,epilogue=bias"
 BATCH = "batch_matmul:b=2,m=33,n=40,k=264,epilogue=bias,dynamic=b+m+n+k"
 CONV = "conv2d:n=1,h=3,w=11,ci=24,co=40,kernel=3,pad=1"
 ATTENTION = "attention:b=1,heads=2,kv_heads=1,seq_q=17,seq_kv=81,head_dim=24"
+CACHE = "attention:b=1,heads=1,seq_q=33,seq_kv=209,head_dim=24,causal=bottom_right,window=100,lengths=1,starts=1"
 FLASH = {"template": "flash", "block_m": 32, "block_n": 16, "warps": 2, "split_k": 1}
 SPECIALIZED = {"stages": 2, "split_k": 1}
 CASES = {
@@ -41,6 +42,7 @@ CASES = {
         {**FLASH, "stages": 2},
     ),
     "flash with split keys, merged by the last block": (ATTENTION, "a100", {**FLASH, "stages": 2, "split_k": 2}),
+    "flash over a cache, with split keys": (CACHE, "a100", {**FLASH, "stages": 2, "split_k": 2}),
     "flash_wgmma with two consumers": (
         "attention:b=1,heads=1,seq_q=129,seq_kv=65,head_dim=24",
         "h100",
@@ -159,7 +161,7 @@ CASES = {
     "tcgen05 with run-time extents": ("dense:m=129,n=200,k=200,epilogue=bias,dynamic=m+n+k", "b200", TENSOR_MEMORY),
 }
 SLOW = {"tcgen05 with TMA", "wgmma with three consumers and an odd width", "mma through registers, with a residual"}
-SLOW |= {case for case in CASES if "run-time" in case or case.startswith("flash_")}
+SLOW |= {case for case in CASES if "run-time" in case or "cache" in case or case.startswith("flash_")}
 SLOW |= {case for case in CASES if "cluster" in case or "conv by TMA" in case or "two blocks" in case}
 SLOW |= {case for case in CASES if "last block" in case and not case.startswith(("mma", "flash"))}
 

@@ -52,6 +52,12 @@ _CASES = (
     ),
     ("attention split-K", _DECODING, _SPLIT_K),
     ("attention split-K in many parts", _DECODING, {"split_k": 11}),
+    ("attention over a cache", f"{_ATTENTION},causal=bottom_right,lengths=1,starts=1", _WHOLE_K),
+    (
+        "attention over a cache, split-K",
+        "attention:b=3,heads=8,kv_heads=2,seq_q=1,seq_kv=700,head_dim=128,lengths=1",
+        {"block_n": 32, "split_k": 11},
+    ),
 )
 # For the templates that have these knobs. The last cluster's second tile is wholly past the edge.
 _ODD_TILES, _CLUSTER = "m=600,n=400,k=1104", {"block_m": 128, "cluster_m": 2}

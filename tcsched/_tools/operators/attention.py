@@ -15,7 +15,7 @@ from tcsched._cuda.tensors.layout import Layout, Shape
 from tcsched._tools.operators.plan import Family, LegalCall, Options, out_dtype_of
 from tcsched._tools.operators.shapes import NeedsCopy, Order, from_text_keys, stored_order
 from tcsched._workloads.attention.operands import HEADS_FIRST, HEADS_LAST
-from tcsched._workloads.attention.workload import ALIGNMENTS, MASK_AXES, VECTOR, Attention
+from tcsched._workloads.attention.workload import ALIGNMENTS, LENGTHS, MASK_AXES, STARTS, VECTOR, Attention
 from tcsched._workloads.legality import require_legal
 
 _OPERANDS = {"query": "q", "key": "k", "value": "v"}
@@ -29,6 +29,7 @@ def _check_call(options: Options, layouts: Mapping[str, Layout], framework: Fram
     out_shape = (*scores_shape[:-1], value.shape[-1])[-rank:]
     if "mask" in layouts and _broadcast(layouts["mask"].shape, scores_shape[-rank:]) != scores_shape[-rank:]:
         raise Refused(f"mask has shape {list(layouts['mask'].shape)}, and the scores {list(scores_shape[-rank:])}.")
+    _check_key_bounds(layouts, batch)
     extents = {"b": math.prod(batch), "heads": heads, "kv_heads": kv_heads, "seq_q": query.shape[-2]}
     workload = _plain_workload(options, layouts, {**extents, "seq_kv": key.shape[-2]})
     if "out" in layouts and (layouts["out"].dtype, layouts["out"].shape) != (workload.out, out_shape):
@@ -36,7 +37,8 @@ def _check_call(options: Options, layouts: Mapping[str, Layout], framework: Fram
     names = tuple(name for name in layouts if name != "out")
     if 0 in (*out_shape, key.shape[-2]):
         zeros = {name: (*layouts[name].shape[:-2], 1, layouts[name].shape[-1]) for name in ("key", "value")}
-        return LegalCall(workload, names, out_shape, tuple(range(rank)), {"query": query.shape, **zeros, "mask": None})
+        unused = dict.fromkeys(("mask", LENGTHS, STARTS))
+        return LegalCall(workload, names, out_shape, tuple(range(rank)), {"query": query.shape, **zeros, **unused})
 
     workload = _with_storage(workload, layouts, batch)
     if "mask" in layouts:
@@ -49,7 +51,7 @@ def _check_call(options: Options, layouts: Mapping[str, Layout], framework: Fram
     return LegalCall(workload, names, out_shape, order, spans=tuple(_span(layouts[name]) for name in names))
 
 
-ATTENTION = Family((*_OPERANDS, "mask", "out"), 3, _check_call)
+ATTENTION = Family((*_OPERANDS, "mask", LENGTHS, STARTS, "out"), 3, _check_call)
 
 
 def _leading_axes(query: Layout, key: Layout, value: Layout) -> tuple[Shape, int, int]:
@@ -67,6 +69,15 @@ def _leading_axes(query: Layout, key: Layout, value: Layout) -> tuple[Shape, int
         "attention takes query[..., heads, L, E], key[..., kv_heads, S, E] and value[..., kv_heads, S, Ev], whose "
         f"leading axes broadcast and where kv_heads divides heads, not {', '.join(str(list(s)) for s in shapes)}."
     )
+
+
+def _check_key_bounds(layouts: Mapping[str, Layout], batch: Shape) -> None:
+    for name in (LENGTHS, STARTS):
+        if (layout := layouts.get(name)) is None:
+            continue
+        if layout.dtype != "int32" or layout.shape not in (batch, batch or (1,)):
+            raise Refused(f"{name} is {layout}, and must be int32{list(batch)}: one for each sequence of the batch.")
+        stored_order(name, layout, [tuple(range(len(layout.shape)))], "contiguous")
 
 
 def _broadcast(*shapes: Shape) -> Shape | None:
@@ -97,6 +108,7 @@ def _plain_workload(options: Options, layouts: Mapping[str, Layout], extents: Ma
         "window": window,
         "soft_cap": None if soft_cap is None else float(soft_cap),
         "mask": layouts["mask"].dtype if "mask" in layouts else None,
+        **{name: int(name in layouts) for name in (LENGTHS, STARTS)},
         "out": out_dtype_of(options, layouts),
     }
     workload = from_text_keys("attention", keys | {key: value for key, value in optional.items() if value is not None})

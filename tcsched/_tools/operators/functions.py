@@ -115,6 +115,8 @@ def attention(
     *,
     window: int | None = None,
     soft_cap: float | None = None,
+    lengths: Any = None,
+    starts: Any = None,
     out: Any = None,
     out_dtype: Any = None,
     log: str | os.PathLike[str] | None = None,
@@ -135,7 +137,12 @@ def attention(
         window: A query sees only the keys fewer than this many places from the diagonal: with `causal`, its last
             `window` keys, its own among them.
         soft_cap: A scaled score s becomes `soft_cap * tanh(s / soft_cap)`, before the mask.
+        lengths: int32, one for each sequence of the batch. Its keys end there, and so does a "bottom_right" diagonal.
+            The rest of `key` and `value` is not read.
+        starts: As `lengths`, with each sequence's first key, for a batch that is padded on the left.
     """
     return dispatch(
-        (ATTENTION, (causal, scale, window, soft_cap), out_dtype, log, device), (query, key, value, mask, out), copy
+        (ATTENTION, (causal, scale, window, soft_cap), out_dtype, log, device),
+        (query, key, value, mask, lengths, starts, out),
+        copy,
     )

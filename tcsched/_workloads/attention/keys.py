@@ -15,7 +15,7 @@ def attention_operator() -> Operator:
         "causal": lambda _, text: _CAUSAL_FLAGS.get(text.lower(), text.lower()),
         "mask": read_dtype,
         "mask_axes": lambda _, text: "" if text.lower() == "none" else text.lower(),
-        "masked_fill": read_flag,
+        **dict.fromkeys(("masked_fill", "lengths", "starts"), read_flag),
         **dict.fromkeys(("empty_rows", "nan_rows"), lambda _, text: text.lower()),
         "layout": lambda key, text: tuple(name.upper() for name in read_names(key, text)),
         **dict.fromkeys(("pitch", "offset"), read_integers),

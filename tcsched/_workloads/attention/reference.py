@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tcsched._workloads.attention.tiles import QueryTiles, coordinates_of
-from tcsched._workloads.attention.workload import SMALL_SOFT_CAP, Attention
+from tcsched._workloads.attention.workload import LENGTHS, SMALL_SOFT_CAP, STARTS, Attention
 from tcsched._workloads.records import TensorSpec
 from tcsched._workloads.reference import Range, Reference, Shape, rounded
 
@@ -28,6 +28,8 @@ class AttentionReference(Reference[Attention]):
     def sample_values(
         self, tensor: TensorSpec, shape: Shape, generator: np.random.Generator, *, exact: bool
     ) -> np.ndarray:
+        if tensor.name in (LENGTHS, STARTS):
+            return _sample_bounds(tensor.name, shape, self.workload.seq_kv, generator, is_full=not exact)
         values = (
             generator.integers(-3, 4, shape, dtype=np.int8) if exact else generator.standard_normal(shape, np.float32)
         )
@@ -87,6 +89,17 @@ def _sample_mask(
     return np.where(draws < _MASKED_SHARE, masked, values).astype(dtype)
 
 
+def _sample_bounds(name: str, shape: Shape, keys: int, generator: np.random.Generator, *, is_full: bool) -> np.ndarray:
+    """Kernels are timed on a full cache. Otherwise every second sequence may be empty, or out of range."""
+    if is_full:
+        return np.full(shape, keys if name == LENGTHS else 0, np.int32)
+    low, high = ((keys + 1) // 2, max(keys - 1, 1)) if name == LENGTHS else (keys // 8, keys // 3)
+    bounds, int32 = generator.integers(low, high + 1, shape, np.int32), np.iinfo(np.int32)
+    unusual = [int32.min, -1, 0, 1, keys // 4, keys, keys + 1, int32.max]
+    bounds[1::2] = generator.choice(unusual, len(bounds) // 2)
+    return bounds
+
+
 def _every_row(workload: Attention) -> np.ndarray:
     return np.arange(workload.b * workload.heads * workload.seq_q)
 
@@ -98,22 +111,28 @@ def _rows(
     views = (operand.view(tensor) for operand, tensor in zip(workload.operands, inputs, strict=False))
     q, k, v = (np.broadcast_to(view, (workload.b, *view.shape[1:])) for view in views)
     batch, head, query = coordinates_of(workload, rows)
+    named = {tensor.name: array for tensor, array in zip(workload.inputs, inputs, strict=True)}
+    all_masks = [np.broadcast_to(named[each.name], (*q.shape[:3], workload.seq_kv)) for each in workload.masks]
     value, error = np.empty((2, len(rows), workload.value_dim))
     key_head = batch * workload.kv_heads + head // workload.group
     order = np.argsort(key_head, kind="stable")
     for sharing in np.split(order, np.flatnonzero(np.diff(key_head[order])) + 1):
-        keys, values = (x[divmod(key_head[sharing[0]], workload.kv_heads)].astype(np.float64) for x in (k, v))
+        sequence, kv_head = divmod(key_head[sharing[0]], workload.kv_heads)
+        bounds = {tensor.name: named[tensor.name][sequence] for tensor in workload.key_bounds}
+        places = np.arange(workload.seq_kv)[:, None]
+        is_live = (bounds.get(STARTS, 0) <= places) & (places < bounds.get(LENGTHS, workload.seq_kv))
+        keys, values = (np.where(is_live, x[sequence, kv_head], 0).astype(np.float64) for x in (k, v))
         step = max(1, _SCORES_AT_ONCE // workload.seq_kv)
         for part in np.split(sharing, range(step, len(sharing), step)):
             where = batch[part], head[part], query[part]
-            masks = [np.broadcast_to(each, (*q.shape[:3], workload.seq_kv))[where] for each in inputs[3:]]
-            scores = _scores(workload, q[where].astype(np.float64), keys, masks, query[part], exact=exact)
+            masks, visible = [each[where] for each in all_masks], workload.visible_keys(query[part, None], **bounds)
+            scores = _scores(workload, q[where].astype(np.float64), keys, masks, visible, exact=exact)
             value[part], error[part] = _weighted_sums(*scores, values, np.nan if workload.empty_rows == "nan" else 0)
     return value, error
 
 
 def _scores(
-    workload: Attention, q: np.ndarray, k: np.ndarray, masks: Sequence[np.ndarray], queries: np.ndarray, *, exact: bool
+    workload: Attention, q: np.ndarray, k: np.ndarray, masks: Sequence[np.ndarray], visible: Range, *, exact: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """The masked scores, and the bound on each one's error."""
     scores = workload.score_scale * (q @ k.T)
@@ -127,7 +146,7 @@ def _scores(
     mask = masks[0] if masks else None
     if workload.masked_fill:
         scores, error = (np.where(masks[1], 0, each) for each in (scores, error))
-    keys, (first, end) = np.arange(workload.seq_kv), workload.visible_keys(queries[:, None])
+    keys, (first, end) = np.arange(workload.seq_kv), visible
     attends = (first <= keys) & (keys < end)
     if mask is not None and mask.dtype == bool:
         attends &= mask

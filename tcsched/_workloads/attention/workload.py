@@ -17,6 +17,7 @@ from tcsched._workloads.records import TensorSpec, Workload, check_extents
 TOP_LEFT, BOTTOM_RIGHT = ALIGNMENTS = ("top_left", "bottom_right")
 MASK_DTYPES = ("bool", "float16", "float32")
 MASK_AXES = "bhqk"
+LENGTHS, STARTS = "lengths", "starts"
 MAX_HEAD_DIM = 256
 SOFT_CAPS = 2.0**-20, 2.0**30  # the least and the greatest
 SMALL_SOFT_CAP = 64  # up to here, a kernel's tanh needs only a small absolute error
@@ -27,7 +28,11 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Workload):
-    """The kernel takes `q`, `k`, `v`, and any `mask` and `filled`. Parts of a merged projection each take it all."""
+    """The kernel takes `q`, `k`, `v`, and any `mask`, `filled`, `lengths` and `starts`.
+
+    Parts of a merged projection each take it all. With lengths or starts, K and V are a cache of `seq_kv` rows, of
+    which only each sequence's live ones are read. Its work and its bytes are counted as if all were live.
+    """
 
     b: int
     heads: int
@@ -43,6 +48,8 @@ class Attention(Workload):
     mask: str = ""  # its dtype. True attends, and a real number is added to the scaled score.
     mask_axes: str = MASK_AXES  # the mask is [b, heads, seq_q, seq_kv], with 1 for each axis left out here
     masked_fill: bool = False  # if so, the mask replaces the score where the bool tensor `filled` is true
+    lengths: bool = False  # if so, an int32 tensor has where each sequence's keys end, as does a bottom_right diagonal
+    starts: bool = False  # if so, an int32 tensor has each sequence's first key
     empty_rows: str = "zero"  # or "nan": the result for a query that may attend to no key
     nan_rows: str = "nan"  # or "zero": the probabilities of a query with a NaN or +∞ among its scores
     layout: tuple[str, ...] = (HEADS_FIRST,) * 4  # of q, k, v and out
@@ -130,6 +137,8 @@ class Attention(Workload):
             "mask": (self.mask, ""),
             "mask_axes": (self.mask_axes or "none", MASK_AXES),
             "masked_fill": (int(self.masked_fill), 0),
+            "lengths": (int(self.lengths), 0),
+            "starts": (int(self.starts), 0),
             "empty_rows": (self.empty_rows, "zero"),
             "nan_rows": (self.nan_rows, "nan"),
             "layout": (_joined(self.layout, "+"), HEADS_FIRST),
@@ -174,7 +183,13 @@ class Attention(Workload):
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return (*(TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands), *self.masks)
+        operands = (TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands)
+        return (*operands, *self.masks, *self.key_bounds)
+
+    @cached_property
+    def key_bounds(self) -> tuple[TensorSpec, ...]:
+        """The tensors that say which keys of each sequence are live."""
+        return tuple(TensorSpec(name, (self.size("b"),), "int32") for name in (LENGTHS, STARTS) if getattr(self, name))
 
     @cached_property
     def masks(self) -> tuple[TensorSpec, ...]:
@@ -195,10 +210,15 @@ class Attention(Workload):
         reach = self.window or self.seq_q + self.seq_kv
         return diagonal + 1 - reach, diagonal + (1 if self.causal else reach)
 
-    def visible_keys(self, queries: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The first key that the diagonal and the window leave each of these queries, and the one after the last."""
-        first, end = (np.clip(queries + bound, 0, self.seq_kv) for bound in self.band)
-        return first, end
+    def visible_keys(
+        self, queries: np.ndarray, lengths: np.ndarray | None = None, starts: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The first key that these queries see, masks aside, and the one after the last. By default all are live."""
+        length = self.seq_kv if lengths is None else lengths.astype(np.int64)
+        diagonal = queries + (length - self.seq_q if self.causal == BOTTOM_RIGHT else 0)
+        reach, end = self.window or 2**32, np.clip(length, 0, self.seq_kv)
+        start = 0 if starts is None else np.clip(starts, 0, end)
+        return np.clip(diagonal + 1 - reach, start, end), np.clip(diagonal + (1 if self.causal else reach), start, end)
 
     @property
     def macs(self) -> int:
@@ -224,7 +244,9 @@ class Attention(Workload):
 
     @property
     def least_bytes(self) -> float:
-        return sum(self.operand_bytes) + sum(tensor.nbytes_at(self.extents) for tensor in (*self.masks, self.output))
+        return sum(self.operand_bytes) + sum(
+            tensor.nbytes_at(self.extents) for tensor in (*self.inputs[3:], self.output)
+        )
 
     def check_legality(self) -> str | None:
         if (self.dtype, self.accumulate) != ("float16", "float32"):

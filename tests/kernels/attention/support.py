@@ -24,6 +24,15 @@ def band(queries, keys, causal="", window=0):
     return ((ahead <= 0) | (not causal)) & ((abs(ahead) < window) | (not window))
 
 
+def seen_in_cache(queries, keys, causal="", window=0, lengths=None, starts=(0,)):
+    """[batch, 1, queries, keys]."""
+    lengths, starts = (np.int64(each).reshape(-1, 1, 1, 1) for each in (keys if lengths is None else lengths, starts))
+    places = np.arange(keys)
+    ahead = places - np.arange(queries)[:, None] - (lengths - queries if causal == "bottom_right" else 0)
+    in_band = ((ahead <= 0) | (not causal)) & ((abs(ahead) < window) | (not window))
+    return in_band & (starts <= places) & (places < lengths)
+
+
 def attend(q, k, v, mask=None, filled=False, *, causal="", scale=None, empty=0.0, window=0, soft_cap=0):
     """Of [..., heads, length, width] operands: the output, and Σ probability × |v|, which errors scale by."""
     q, k, v = (x.astype(np.float64) for x in (q, k, v))
@@ -61,7 +70,13 @@ def attend_as(workload, inputs):
         operands.append(np.broadcast_to(operand, (workload.b, *operand.shape[1:])))
     empty = np.nan if workload.empty_rows == "nan" else 0.0
     keys = {key: getattr(workload, key) for key in ("causal", "scale", "window", "soft_cap")}
-    results = attend(*operands, *inputs[3:], **keys, empty=empty)
+    masks = inputs[3 : 3 + len(workload.masks)]
+    if workload.key_bounds:
+        bounds = dict(zip((each.name for each in workload.key_bounds), inputs[3 + len(masks) :], strict=True))
+        seen = seen_in_cache(workload.seq_q, workload.seq_kv, keys.pop("causal"), keys.pop("window"), **bounds)
+        mask, *filled = masks or [np.True_]
+        masks = [np.where(seen, mask, mask.dtype.type(-np.inf if workload.adds_mask else False)), *filled]
+    results = attend(*operands, *masks, **keys, empty=empty)
     return [result.swapaxes(1, 1 + (workload.layout[3] == "BSHD")) for result in results]
 
 
@@ -131,7 +146,7 @@ def random_spec(generator):
     return "attention:" + ",".join(f"{key}={value}" for key, value in keys.items())
 
 
-def random_pair(seed):
+def random_pair(seed, random_spec=random_spec):
     """Half of the configs are from the space. The others need only be legal, as a user's are."""
     generator = random.Random(seed)
     spec, gpu = random_spec(generator), generator.choice(["a100", "a100", "rtx4090", "h100"])

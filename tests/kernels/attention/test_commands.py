@@ -14,7 +14,7 @@ from tests.search.log.records import lines
 from tests.tools.export.test_functions import child_calls_packed, child_calls_plainly, compile_library
 
 SHAPE = "attention:b=1,heads=4,seq_q=2,seq_kv=150,head_dim=16,kv_heads=2"
-SPEC = f"{SHAPE},scale=0.3,window=140,soft_cap=5,mask=bool,mask_axes=k,dynamic=b+seq_q+seq_kv"
+SPEC = f"{SHAPE},scale=0.3,window=140,soft_cap=5,mask=bool,mask_axes=k,lengths=1,starts=1,dynamic=b+seq_q+seq_kv"
 SPACE = 'template = "flash"\n[space]\nblock_m = [16]\nblock_n = [32]\nwarps = [1]\nstages = [2]\nsplit_k = [2, 3]\n'
 TUNE = ["tune", SPEC, "--gpu", "a100", "--space", "space.toml", "--log", "log.jsonl", "--trials", "2"]
 

@@ -25,7 +25,7 @@ def build(spec, template, block_m, block_n, **knobs):
     return tcsched.build(f"attention:{spec}", GPUS[template], given)
 
 
-def random_pair(template, seed):
+def random_pair(template, seed, random_spec=random_spec):
     """A third of the configs are from the space. The others need only be legal, and have more tiles of keys."""
     generator = random.Random(f"specialized {seed}")
     spec, gpu = random_spec(generator), GPUS[template]

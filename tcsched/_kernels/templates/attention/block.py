@@ -5,9 +5,13 @@ from dataclasses import dataclass
 from tcsched._base.sizes import Size, bind, ceil_div, known_factor
 from tcsched._kernels.templates.attention.plan import AttentionPlan
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, cast, divide, minimum, select, total
+from tcsched._kernels.templates.tirx.ptx import memory, threads
+from tcsched._kernels.templates.tirx.ptx.packing import unpack
 from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.attention.operands import Operand
-from tcsched._workloads.attention.workload import BOTTOM_RIGHT
+from tcsched._workloads.attention.workload import BOTTOM_RIGHT, LENGTHS, STARTS
+
+_BOUND_BYTES = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,9 +54,29 @@ class BlockInfo:
         batch, kv_head = divide(kernel.let("head", head), workload.kv_heads)
         self.split, self.batch = kernel.let("split", split), kernel.let("batch", batch)
         self.kv_head, self.first_row = kernel.let("kv_head", kv_head), kernel.let("first_row", row_tile * plan.block_m)
+        self._length, self.first_live, self.end_live = self._live_keys()
         # Neither end of a row's keys comes before that of the row above.
         self._top, self._bottom = (self.visible_keys(row) for row in (0, plan.block_m - 1))
         self.keys = self.key_tiles(*self._own_tiles())
+
+    def _live_keys(self) -> tuple[PrimExpr, PrimExpr, PrimExpr]:
+        """The sequence's length, its first live key, and the one after its last. Those two lie within the cache.
+
+        The length may be beyond the cache, and still places the diagonal.
+        """
+        kernel, workload = self.kernel, self.plan.workload
+        length = end = kernel.size(workload.size("seq_kv"))
+        in_batch = cast(self.batch, "int64") * _BOUND_BYTES
+        loaded = {
+            tensor.name: memory.load_global(kernel, kernel.address_of(tensor.name) + in_batch, _BOUND_BYTES, True)
+            for tensor in workload.key_bounds
+        }
+        # The shuffle shows ptxas that all lanes agree, so descriptors can live in uniform registers.
+        bounds = {name: threads.shuffle(kernel, unpack(word, "int32", 1)[0], 0) for name, word in loaded.items()}
+        if workload.lengths:
+            length = self._bound("length", select(bounds[LENGTHS] < 0, 0, bounds[LENGTHS]))
+            end = self._bound("end_live", minimum(length, end))
+        return length, self._bound("first_live", _clamp(bounds[STARTS], 0, end)) if workload.starts else 0, end
 
     def _own_tiles(self) -> tuple[PrimExpr, PrimExpr]:
         """Those of which some row sees some key, shared evenly among the splits."""
@@ -61,6 +85,10 @@ class BlockInfo:
         end = self._bound("end_seen", ceil_div(self._bottom[1], plan.block_n))
         if plan.split_k == 1:
             return first, end
+        if plan.workload.key_bounds:  # any number may be live, so the first few splits take one tile more
+            fewest, left_over = (self._bound("tiles_each", count) for count in divide(end - first, plan.split_k))
+            first = self._bound("first_tile", first + self.split * fewest + minimum(self.split, left_over))
+            return first, self._bound("end_tile", first + fewest + select(self.split < left_over, 1, 0))
         each = self._bound("tiles_each", ceil_div(end - first, plan.split_k))
         first = self._bound("first_tile", minimum(first + self.split * each, end))
         return first, self._bound("end_tile", minimum(first + each, end))
@@ -68,7 +96,7 @@ class BlockInfo:
     def key_tiles(self, first: PrimExpr, end: PrimExpr) -> KeyTiles:
         """For some of the block's own tiles; `keys` has them all."""
         plan, first_whole, end_whole = self.plan, first, end
-        if plan.workload.window:
+        if plan.has_first_keys:
             first_whole = self._bound("first_whole", _clamp(ceil_div(self._bottom[0], plan.block_n), first, end))
         if plan.has_ragged_keys:
             end_whole = self._bound("end_whole", _clamp(self._top[1] // plan.block_n, first_whole, end))
@@ -88,12 +116,20 @@ class BlockInfo:
         return self.head_and_query(minimum(row, self._rows - 1 - self.first_row) if self._is_ragged else row)
 
     def visible_keys(self, row: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
-        """The first key that the diagonal and the window leave a row, and the one after the last."""
+        """The first live key that the diagonal and the window leave a row, and the one after the last."""
         workload = self.plan.workload
-        queries, keys = (self.kernel.size(workload.size(key)) for key in ("seq_q", "seq_kv"))
         if not workload.is_banded:
-            return 0, keys
-        diagonal = self.source_of(row)[1] + (keys - queries if workload.causal == BOTTOM_RIGHT else 0)
+            return self.first_live, self.end_live
+        first, end = self._in_band(row)
+        if not workload.starts:
+            return first, end
+        first, end = (self._bound("visible", _clamp(each, self.first_live, self.end_live)) for each in (first, end))
+        return first, end
+
+    def _in_band(self, row: PrimExpr) -> tuple[PrimExpr, PrimExpr]:
+        workload = self.plan.workload
+        queries, keys = self.kernel.size(workload.size("seq_q")), self.end_live
+        diagonal = self.source_of(row)[1] + (self._length - queries if workload.causal == BOTTOM_RIGHT else 0)
         # Each bound is clamped before the window is added, since the sum might not fit in 32 bits.
         before, after = workload.window - 1, 1 if workload.causal else workload.window
         end = self._bound("end_visible", _clamp(diagonal, -after, keys - after) + after)

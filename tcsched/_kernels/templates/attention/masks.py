@@ -80,7 +80,9 @@ class Masks:
                 if workload.mask == "bool":
                     value = select(mask, value, barred, "float32")
                 if at_edge:
-                    value = select(all_of(end > key, not workload.window or first <= key), value, barred, "float32")
+                    value = select(
+                        all_of(end > key, not self.plan.has_first_keys or first <= key), value, barred, "float32"
+                    )
                 if value is not score:
                     kernel.assign(score, value)
 

@@ -82,7 +82,14 @@ class AttentionPlan:
     @property
     def has_ragged_keys(self) -> bool:
         """Whether a row may end within a tile of keys."""
-        return self.workload.is_banded or known_factor(self.workload.size("seq_kv")) % self.block_n != 0
+        workload = self.workload
+        is_cut_short = workload.is_banded or bool(workload.key_bounds)
+        return is_cut_short or known_factor(workload.size("seq_kv")) % self.block_n != 0
+
+    @property
+    def has_first_keys(self) -> bool:
+        """Whether a row may start after the first key."""
+        return bool(self.workload.window or self.workload.starts)
 
     @property
     def has_mask_rows(self) -> bool:
@@ -92,9 +99,12 @@ class AttentionPlan:
 
     @property
     def has_padding_mask(self) -> bool:
-        """Whether a mask may hide some tiles of keys from all of a block's rows alike."""
+        """Whether a mask may hide some tiles of keys from all of a block's rows alike.
+
+        In a cache, the lengths and the starts have already left those tiles out.
+        """
         varies_by_key = bool(self.workload.mask) and "k" in self.workload.mask_axes
-        return varies_by_key and not self.has_mask_rows and not self.has_one_key_tile
+        return varies_by_key and not self.has_mask_rows and not self.has_one_key_tile and not self.workload.key_bounds
 
     @property
     def softmax_scale(self) -> float:

@@ -1,4 +1,7 @@
-"""Who merges the partial results of split keys: a tile's last block if they are few, and otherwise a second launch."""
+"""Who merges the partial results of split keys: a tile's last block if they are few, and otherwise a second launch.
+
+Over a cache it is always the last block, since launches are much of what a decoding step costs.
+"""
 
 from dataclasses import dataclass
 
@@ -32,4 +35,4 @@ def last_block_merge(plan: AttentionPlan, threads: int) -> LastBlockMerge | None
     needed = ceil_div(rows * workload.value_dim // VECTOR_LENGTH, threads)
     at_once = min(PARTIAL_SUMS_IN_FLIGHT // parts, needed, PARTIAL_SUMS_IN_FLIGHT // 4)
     rounds = ceil_div(needed, at_once) * (plan.split_k // parts)
-    return LastBlockMerge(at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS else None
+    return LastBlockMerge(at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS or workload.key_bounds else None

@@ -17,6 +17,8 @@ from tcsched._workloads.records import Workload
 
 MAX_STAGES = 8
 _LIMITS = {"stages": MAX_STAGES, "split_k": 256}
+# A config is chosen for a full cache. Larger tiles would leave most splits idle while it is still short.
+_MOST_KEYS_IN_A_SPLIT_CACHE_TILE = 64
 
 PlanT = TypeVar("PlanT", bound=AttentionPlan)
 
@@ -83,6 +85,8 @@ def _check_limits(config: Config) -> str | None:
 
 
 def _split_pays(plan: AttentionPlan, gpu: Gpu) -> bool:
+    if plan.workload.key_bounds and plan.split_k > 1 and plan.block_n > _MOST_KEYS_IN_A_SPLIT_CACHE_TILE:
+        return False
     is_legal = plan.check_grid() is None and plan.split_k <= _LIMITS["split_k"]
     return is_legal and split_pays(plan.split_k, plan.tiles.count, plan.most_key_tiles, gpu)
 

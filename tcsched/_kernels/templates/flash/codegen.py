@@ -125,7 +125,7 @@ class _Block:
 
     def _take_tile(self, tile: PrimExpr, at_edge: bool, mask_vector: int) -> None:
         plan, has_one_stage = self.plan, self.plan.stages == 1
-        is_last = plan.has_one_key_tile or (at_edge and not plan.workload.is_banded)
+        is_last = plan.has_one_key_tile or (at_edge and not plan.workload.is_banded and not plan.has_first_keys)
         self._await_copies()
         if has_one_stage or not is_last:
             self._request(self.ring.filling, k=not has_one_stage, v=True)

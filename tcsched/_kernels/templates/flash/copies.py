@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Callable, Iterator
 
+from tvm import tirx
+
 from tcsched._kernels.templates.attention.block import BlockInfo
 from tcsched._kernels.templates.flash.plan import CHUNK_BYTES, line_bytes
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, all_of, cast, total
@@ -53,7 +55,10 @@ def request_queries(block: BlockInfo, q: Operand, tile: PrimExpr) -> None:
 
 
 class KeyCopy:
-    """One tile of K, or of V, after another. Past the block's last key it writes zeros, so the loop needs no branch."""
+    """One tile of K, or of V, after another. Past the block's last key it writes zeros, so the loop needs no branch.
+
+    It writes them before the first live key too.
+    """
 
     def __init__(self, block: BlockInfo, operand: Operand, key_of_line: Callable[[PrimExpr], PrimExpr]) -> None:
         self._block, self._plan, self._operand, self._key_of_line = block, block.plan, operand, key_of_line
@@ -74,6 +79,8 @@ class KeyCopy:
         for down in self._copy.downs:
             key = self._key_of_line(down)
             skip = self._keys_left <= (key if self._plan.has_ragged_keys else 0)
+            if self._plan.workload.starts:
+                skip = tirx.Or(skip, self._keys_left - key > self._block.keys.end_key - self._block.first_live)
             self._copy.request(tile, down, total([self._source, key * self._key_bytes]), skip)
             yield
         kernel.assign(self._source, total([self._source, keys * self._key_bytes]))

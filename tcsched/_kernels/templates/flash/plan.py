@@ -90,7 +90,7 @@ class Plan(AttentionPlan):
     @property
     def row_registers(self) -> int:
         """What a thread keeps of its rows, Q aside."""
-        edges = self.workload.is_banded + bool(self.workload.window)
+        edges = (self.workload.is_banded or bool(self.workload.key_bounds)) + self.has_first_keys
         indices = self.row_tiles * _ROW_TILE_REGISTERS + edges * _EDGE_REGISTERS
         return self.accumulator_registers + self.mask_registers + indices
 

@@ -97,7 +97,7 @@ class SpecializedPlan(AttentionPlan, ABC):
     @property
     def is_persistent(self) -> bool:
         """Tiles of uneven work, as under a causal mask, get a block each, so that the GPU evens out the SMs' loads."""
-        if self.workload.causal and "seq_q" in self.workload.dynamic:
+        if self.workload.key_bounds or (self.workload.causal and "seq_q" in self.workload.dynamic):
             return False
         return self.key_tiles_visited >= _EVEN_WORK * self.most_key_tiles
 
@@ -155,6 +155,6 @@ class SpecializedPlan(AttentionPlan, ABC):
         workload, rows = self.workload, self.warp_rows // ROWS_AT_ONCE
         words = sum(max(1, self.mask_vector * itemsize(tensor.dtype) // 4) for tensor in workload.masks)
         addresses = 2 * len(workload.masks) * (rows if self.has_mask_rows else 1)
-        a_row = 2 + _BOUND_REGISTERS * workload.is_banded
+        a_row = 2 + _BOUND_REGISTERS * (workload.is_banded or bool(workload.key_bounds))
         indices = rows * a_row + _LOOP_REGISTERS + _PADDING_REGISTERS * self.has_padding_mask
         return self.accumulator_registers + words * self.mask_loads + addresses + indices

@@ -1,12 +1,14 @@
 """The producer warpgroup's first three warps, which load Q, K and V. None of them ever waits for another's stage."""
 
+from tvm import tirx
+
 from tcsched._base.sizes import Size, maximum, minimum
 from tcsched._cuda.gpus import WARP
 from tcsched._kernels.hardware import LINE_BYTES
 from tcsched._kernels.templates.attention.block import BlockInfo
 from tcsched._kernels.templates.attention.warp_specialized.block import SpecializedBlock
 from tcsched._kernels.templates.attention.warp_specialized.plan import LINE
-from tcsched._kernels.templates.tirx.builder import cast, divide, total, unsigned
+from tcsched._kernels.templates.tirx.builder import all_of, cast, divide, total, unsigned
 from tcsched._kernels.templates.tirx.pipeline import Pipeline, PipelineState
 from tcsched._kernels.templates.tirx.ptx import cp_async, mbarrier, memory, threads
 from tcsched._kernels.templates.tirx.ptx.tma import TmaTensor
@@ -49,9 +51,9 @@ class Producer:
         with kernel.when(warp == 0):
             self._load_queries()
         with kernel.when(warp == 1):
-            self._stream(block.keys, self._k, k.width)
+            self._stream(block.keys, self._k, k)
         with kernel.when(warp == 2):
-            self._stream(block.values, self._v, v.width)
+            self._stream(block.values, self._v, v)
 
     def _load_queries(self) -> None:
         kernel, block, workload = self.kernel, self.block, self.plan.workload
@@ -67,13 +69,20 @@ class Producer:
                 mbarrier.arrive(kernel, state.done, True)
                 state.advance()
 
-    def _stream(self, pipeline: Pipeline, tensor: TmaTensor, width: int) -> None:
+    def _stream(self, pipeline: Pipeline, tensor: TmaTensor, operand: Operand) -> None:
         kernel, state = self.kernel, PipelineState(pipeline, is_producer=True)
         with self.block.each_tile() as info, self.block.each_run(info) as keys:
             trips = kernel.let("trips", keys.end - keys.first)
             with kernel.loop("key_tile", trips) as trip:
                 key = (keys.first + trip) * self.plan.block_n
-                self._fill(state, tensor, width, {"batch": info.batch, "head": info.kv_head, "position": key})
+                corner = {"batch": info.batch, "head": info.kv_head, "position": key}
+                if not self.plan.workload.key_bounds:
+                    self._fill(state, tensor, operand.width, corner)
+                    return
+                with kernel.when(all_of(info.first_live <= key, key + self.plan.block_n <= info.end_live)):
+                    self._fill(state, tensor, operand.width, corner)
+                with kernel.otherwise():
+                    self._gather_live_keys(info, state, operand, key)
 
     def _fill(self, state: PipelineState, tensor: TmaTensor, width: int, corner: dict[str, PrimExpr]) -> None:
         """With a box for each line's width of the head. Beyond the head and beyond the sequence, TMA writes zeros."""
@@ -83,6 +92,31 @@ class Producer:
             mbarrier.arrive_expecting(kernel, state.done, len(columns) * tensor.box_bytes)
             for index, column in enumerate(columns):
                 tensor.load({**corner, "column": column}, state.data + index * tensor.box_bytes, state.done)
+        state.advance()
+
+    def _gather_live_keys(self, info: BlockInfo, state: PipelineState, operand: Operand, first_key: PrimExpr) -> None:
+        """By cp.async, with zeros for the dead keys. TMA would read those, since a tensor map is made on the host."""
+        kernel, tile, step = self.kernel, SwizzledTile(LINE_BYTES), WARP // _CHUNKS
+        lane = kernel.let("lane", kernel.thread % WARP)
+        line, chunk = divide(lane, _CHUNKS)
+        state.wait()
+        with kernel.loop("lines", self.plan.block_n // step) as trip:
+            own = kernel.let("line", trip * step + line)
+            key = kernel.let("key", first_key + own)
+            is_live = all_of(info.first_live <= key, key < info.end_live)
+            source = kernel.let(
+                "source", info.address(operand, info.kv_head, key) + cast(chunk * VECTOR_BYTES, "int64")
+            )
+            to = kernel.let("to", state.data + tile.offset(own, chunk * VECTOR_BYTES))
+            for box, column in enumerate(range(0, operand.width, LINE)):
+                left = (operand.width - column) // VECTOR
+                skip = tirx.Not(all_of(is_live, left >= _CHUNKS or chunk < left))
+                in_box = total([to, box * self.plan.block_n * LINE_BYTES])
+                cp_async.copy(kernel, in_box, total([source, 2 * column]), VECTOR_BYTES, skip=skip)
+        cp_async.wait_all(kernel)
+        memory.fence_async_proxy(kernel)
+        threads.sync_warp(kernel)
+        mbarrier.arrive(kernel, state.done, lane == 0)
         state.advance()
 
     def _gather_queries(self, info: BlockInfo) -> None:
