@@ -28,6 +28,8 @@ def check_arrays(workload: Workload, inputs: Sequence[np.ndarray]) -> dict[str, 
                 f"{tensor.name} is {array.dtype}, but {workload} takes {tensor.dtype}. Nothing is converted "
                 f"unasked: if the change of values is acceptable, pass {tensor.name}.astype('{tensor.dtype}')."
             )
+        if tensor.name in workload.updated and not array.flags.writeable:
+            raise Refused(f"{tensor.name} is read-only, but {workload} writes to it.")
     return extents_of(workload, [array.shape for array in inputs])
 
 

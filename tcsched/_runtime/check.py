@@ -5,7 +5,7 @@ There are two inputs. Small integers must match exactly, and with random reals e
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +17,10 @@ from tcsched._cuda.driver import CudaError
 from tcsched._runtime.arguments import POISON
 from tcsched._runtime.call import call_kernel
 from tcsched._runtime.kernel import Kernel
+from tcsched._workloads.gemm.matmul import rotary_of
+from tcsched._workloads.gemm.rotary import LAUNCH_SUFFIX
 from tcsched._workloads.records import TensorSpec, Workload
-from tcsched._workloads.samples import Draw, outside_range, reference_of, sample_inputs
+from tcsched._workloads.samples import Draw, outside_range, reference_of, sample_inputs, with_own_updated, wrong_update
 
 # About a second of the emulator or of NumPy, for each input.
 MACS_AT_MOST = 2**30
@@ -83,7 +85,7 @@ def _repeating(shape: tuple[int, ...], dtype: str, draw: Draw) -> np.ndarray:
 def _trials(kernel: Kernel) -> Iterator[tuple[dict[str, int], bool]]:
     """The run-time extents and the kind of input of each run.
 
-    Extents are tried at their least, past the typical, and at the first doubling that each other config takes.
+    Extents are tried at their least, past the typical, and at the first doubling that each other launch takes.
     """
     workload = kernel.workload
     yield workload.extents, True
@@ -93,9 +95,9 @@ def _trials(kernel: Kernel) -> Iterator[tuple[dict[str, int], bool]]:
         ragged = {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}
         yield ragged, True
         doubled = [{key: value << step for key, value in workload.extents.items()} for step in range(1, _DOUBLINGS)]
-        for condition, _ in kernel.program.other_configs:
+        for condition in dict.fromkeys(launch.condition for launch in kernel.program.launches):
             taken = [extents for extents in doubled if bind(condition, extents)]
-            if taken and not bind(condition, ragged):
+            if taken and not bind(condition, ragged) and not bind(condition, workload.extents):
                 yield taken[0], True
 
 
@@ -117,11 +119,16 @@ def _compare(
     cost = tiles.count * tiles.macs_each if device == "emulator" else workload.macs
     if cost <= macs and sum(map(_elements, (*workload.inputs, workload.output))) <= _ELEMENTS_AT_MOST:
         inputs, low, high = _whole_case(workload, exact, seed)
-        if wrong := outside_range(call_kernel(kernel, inputs, device, ordinal), low, high):
+        if wrong := outside_range(_call(kernel, workload, inputs, device, ordinal), low, high):
             raise Failed(wrong)
         return low.size
-    if device == "emulator":
-        # A pack carries this module, but not the emulator.
+    # A pack carries this module, but not the emulator.
+    if device == "emulator" and kernel.program.launches[-1].name.endswith(LAUNCH_SUFFIX):
+        from tcsched._runtime.check_rotary import check_rotary_launch
+
+        projection = check_rotary_launch(kernel, extents, exact=exact, seed=seed)
+        return _compare(projection, device, extents, exact=exact, seed=seed, macs=macs, ordinal=ordinal)
+    if device == "emulator" and not rotary_of(workload):  # which has few rows here, and needs all of its tiles
         from tcsched._runtime.check_blocks import run_sample
         from tcsched.emulator._arrays import lazy_random
 
@@ -131,10 +138,19 @@ def _compare(
         low, high = reference_of(workload).allowed_range_at(inputs, points, exact=exact)
     else:
         inputs, points, low, high = _sampled_case(workload, exact, seed)
-        output = call_kernel(kernel, inputs, device, ordinal)
+        output = _call(kernel, workload, inputs, device, ordinal)
         _require_written(output)
     _require_within(output, points, low, high)
     return len(points)
+
+
+def _call(kernel: Kernel, workload: Workload, inputs: Sequence[np.ndarray], device: str, ordinal: int) -> np.ndarray:
+    """The output. Raises Failed if an input that the kernel writes to is wrong. The given arrays stay as they are."""
+    after = with_own_updated(workload, inputs)
+    output = call_kernel(kernel, after, device, ordinal)
+    if wrong := wrong_update(workload, inputs, after, output):
+        raise Failed(wrong)
+    return output
 
 
 # A tuner checks many kernels of one workload in a row, so these two keep that workload's cases.

@@ -36,10 +36,12 @@ def emulate(
     blocks: BlockChoice | None = None,
     threads: int = 0,
     extents: dict[str, int] | None = None,
+    initial_output: np.ndarray | None = None,
 ) -> Emulation:
     """Run `kernel`. With `blocks`, the output and workspace start as zeros that cost memory only where touched.
 
     The inputs' shapes are checked, and give the run-time extents, unless the caller has checked them and gives those.
+    `initial_output` is for running only the later launches of a kernel.
     """
     extents = extents or check_arrays(kernel.workload, inputs)
     spec = kernel.workload.output
@@ -49,15 +51,21 @@ def emulate(
     if blocks is None:
         output.view(np.uint8).fill(POISON)
         workspace.fill(POISON)
+    if initial_output is not None:
+        output[...] = initial_output
     # They are an allocation of their own, so that an overrun of the partial sums is caught, and one of the counters.
     counters = lazy_zeros((max(kernel.program.counters, 1),), "uint32")
     tensors = {spec.name: output, WORKSPACE: workspace, COUNTERS: counters}
-    for tensor, array in zip(kernel.workload.inputs, inputs, strict=True):
-        tensors[tensor.name] = _as_allocation(array, list(tensors.values()))
+    given = {tensor.name: array for tensor, array in zip(kernel.workload.inputs, inputs, strict=True)}
+    for name, array in given.items():
+        tensors[name] = _as_allocation(array, list(tensors.values()), is_written=name in kernel.workload.updated)
     host = _EmulatedKernel(kernel, tensors, blocks, threads)
     host.launch([tensors[tensor.name].ctypes.data for tensor in kernel.tensors], extents=tuple(extents.values()))
+    for name in kernel.workload.updated:
+        given[name][...] = tensors[name]
     # No poison is sure to differ from a right integer, so ask the emulator.
-    if blocks is None and (missing := output.size - host.runs[-1].written_count(output)):
+    is_whole = blocks is None and initial_output is None
+    if is_whole and (missing := output.size - max(run.written_count(output) for run in host.runs)):
         raise Failed(f"the kernel for {kernel.workload} left {missing} of its {output.size} outputs unwritten.")
     if blocks is None and counters.any():
         raise Failed(f"the kernel for {kernel.workload} did not take its counters back to zero.")
@@ -100,15 +108,15 @@ class _EmulatedKernel(Host):
         return enqueue
 
 
-def _as_allocation(array: np.ndarray, others: Sequence[np.ndarray]) -> np.ndarray:
-    """The array as a read-only allocation of its own, copied only if it must be."""
+def _as_allocation(array: np.ndarray, others: Sequence[np.ndarray], *, is_written: bool) -> np.ndarray:
+    """The array as an allocation of its own, copied only if it must be."""
     in_place = array.flags.c_contiguous and array.ctypes.data % _ALLOCATION_ALIGNMENT == 0
     if in_place and not any(np.may_share_memory(array, other) for other in others):
         allocation = array.view(np.ndarray)
     else:
         allocation = lazy_zeros(array.shape, array.dtype)
         allocation[...] = array
-    allocation.flags.writeable = False
+    allocation.flags.writeable = is_written
     return allocation
 
 

@@ -43,13 +43,18 @@ class StagedKernel(contextlib.ExitStack):
         return self
 
     def run(self) -> np.ndarray:
-        """Launch once on a poisoned output, and fetch it. Fails if the kernel wrote just past its end."""
+        """Launch once on a poisoned output, and fetch it and the updated inputs. Fails on a write just past an end."""
         index, spec = len(self._inputs), self._kernel.workload.output
         output = self._base + self._offsets[index]
         self._device.fill(output, POISON, self._total_bytes - self._offsets[index])
         self._call_at(self._base)()
         self._device.synchronize()
-        for name, offset, size in list(zip(self._names, self._offsets, self._sizes, strict=True))[index:]:
+        for number, (name, offset, size) in enumerate(zip(self._names, self._offsets, self._sizes, strict=True)):
+            if name in self._kernel.workload.updated:
+                array = self._inputs[number]
+                array[...] = self._device.download(self._base + offset, array.shape, array.dtype.name)
+            elif number < index:
+                continue
             if (self._device.download(self._base + offset + size, (_GUARD_BYTES,), "uint8") != POISON).any():
                 raise Failed(f"the kernel for {self._kernel.workload} wrote past the end of {name}.")
         return self._device.download(output, spec.shape_at(self._extents), spec.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
-from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.matmul import Matmul, rotary_of
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
@@ -33,6 +33,8 @@ def why_no_vendor(workload: Workload) -> str | None:
         return f"no PyTorch call is known for {workload.op}"
     if isinstance(workload, PackedDense):
         return "PyTorch has no float16 matmul of packed weights on a GPU"
+    if rotary_of(workload):
+        return "PyTorch has no call that adds a rotary embedding to a matmul"
     if isinstance(workload, Conv) and workload.accumulate == "float16":
         return "PyTorch has no convolution that accumulates in float16"
     if workload.dtype == "int8":

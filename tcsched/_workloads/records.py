@@ -112,6 +112,11 @@ class Workload(ABC):
         return TensorSpec("out", self.output_shape, self.out)
 
     @property
+    def updated(self) -> tuple[str, ...]:
+        """The names of the inputs that a kernel also writes to, in place."""
+        return ()
+
+    @property
     def dynamic_keys(self) -> tuple[str, ...]:
         """The keys that may be run-time extents."""
         return self.DYNAMIC_KEYS

@@ -40,6 +40,10 @@ class Reference(ABC, Generic[Kind]):
     def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
         """`allowed_range` at these flat indices of the output, at a cost that does not grow with the output."""
 
+    def updated(self, inputs: Sequence[np.ndarray], output: np.ndarray) -> dict[str, np.ndarray]:
+        """What each of the workload's `updated` inputs must hold after a kernel has given this output."""
+        return {}
+
     @abstractmethod
     def sample_points(self, side: int, seed: int) -> np.ndarray:
         """At most `side`² sorted flat indices of the output, its first and last among them."""

@@ -14,21 +14,28 @@ from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.matmul_reference import MatmulReference
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.packed_reference import PackedReference
+from tcsched._workloads.gemm.rotary_reference import RotaryReference
 from tcsched._workloads.records import Workload
 from tcsched._workloads.reference import Reference
 
 Draw: TypeAlias = Callable[..., np.ndarray]  # from a shape or a count to that many values
 
 
-@functools.singledispatch
 def reference_of(workload: Workload) -> Reference:
+    if isinstance(workload, Matmul) and workload.rotary:
+        return RotaryReference(workload, _reference_of(workload.without_rotary))
+    return _reference_of(workload)
+
+
+@functools.singledispatch
+def _reference_of(workload: Workload) -> Reference:
     raise NotImplementedError(f"{workload.op} has no reference.")
 
 
-reference_of.register(Matmul, MatmulReference)
-reference_of.register(PackedDense, PackedReference)
-reference_of.register(Conv, ConvReference)
-reference_of.register(Attention, AttentionReference)
+_reference_of.register(Matmul, MatmulReference)
+_reference_of.register(PackedDense, PackedReference)
+_reference_of.register(Conv, ConvReference)
+_reference_of.register(Attention, AttentionReference)
 
 
 def sample_inputs(
@@ -53,6 +60,23 @@ def sample_inputs(
 def mismatch(workload: Workload, inputs: Sequence[np.ndarray], output: np.ndarray, *, exact: bool) -> str | None:
     """What is wrong with `output`, or None if every element is right."""
     return outside_range(output, *reference_of(workload).allowed_range(inputs, exact=exact))
+
+
+def with_own_updated(workload: Workload, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The inputs, with a copy of each that a kernel writes to."""
+    pairs = zip(workload.inputs, inputs, strict=True)
+    return [array.copy() if tensor.name in workload.updated else array for tensor, array in pairs]
+
+
+def wrong_update(
+    workload: Workload, before: Sequence[np.ndarray], after: Sequence[np.ndarray], output: np.ndarray
+) -> str | None:
+    """What is wrong with the inputs that a kernel has written to, or None if every element is right."""
+    found = {tensor.name: array for tensor, array in zip(workload.inputs, after, strict=True)}
+    for name, wanted in reference_of(workload).updated(before, output).items():
+        if wrong := outside_range(found[name], wanted, wanted):
+            return f"in {name}, {wrong}"
+    return None
 
 
 def outside_range(

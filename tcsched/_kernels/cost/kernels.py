@@ -66,6 +66,9 @@ class Kernels:
     has_cluster: np.ndarray = field(default_factory=_zero)  # 1 if blocks start in twos, whose tiles lie in a column
     has_second_block: np.ndarray = field(default_factory=_zero)  # 1 if an SM has two persistent blocks
     is_paired: np.ndarray = field(default_factory=_zero)  # 1 if two SMs share each MMA, and each holds half of B
+    extra_launches: np.ndarray = field(default_factory=_zero)  # for elementwise work before or after the GEMM
+    extra_bytes: np.ndarray = field(default_factory=_zero)  # that those launches move through L2
+    extra_l2_trips: np.ndarray = field(default_factory=_zero)  # that a block waits for, where it does such work itself
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -78,7 +78,10 @@ def _extent_parameters(kernel: Kernel) -> list[str]:
 
 def _signature(name: str, kernel: Kernel) -> str:
     parameters = [
-        *(f"const void* {tensor.name}" for tensor in kernel.workload.inputs),
+        *(
+            f"{'const ' * (tensor.name not in kernel.workload.updated)}void* {tensor.name}"
+            for tensor in kernel.workload.inputs
+        ),
         "void* out",
         *(f"int32_t {extent}" for extent in _extent_parameters(kernel)),
         "void* workspace",

@@ -1,11 +1,13 @@
 """The dense and batch_matmul workloads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from tcsched._base.errors import Refused
 from tcsched._base.sizes import Size
+from tcsched._workloads.gemm.rotary import CACHES, Rotary
 from tcsched._workloads.gemm.workload import GemmWorkload
-from tcsched._workloads.records import check_extents
+from tcsched._workloads.records import TensorSpec, Workload, check_extents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,6 +20,7 @@ class Matmul(GemmWorkload):
     b: int | None = None
     transpose_a: bool = False
     transpose_b: bool = True
+    rotary: Rotary | None = None  # which follows the epilogue
 
     DYNAMIC_KEYS = ("b", "m", "n", "k")
 
@@ -47,6 +50,30 @@ class Matmul(GemmWorkload):
     def macs(self) -> int:
         return (self.b or 1) * self.m * self.n * self.k
 
+    @cached_property
+    def without_rotary(self) -> "Matmul":
+        """All that a GEMM template sees."""
+        return replace(self, rotary=None) if self.rotary else self
+
+    @cached_property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return (*self.without_rotary.inputs, *self.rotary.tensors(self.size("m"))) if self.rotary else super().inputs
+
+    @property
+    def updated(self) -> tuple[str, ...]:
+        return CACHES if self.rotary and self.rotary.cache else ()
+
+    @property
+    def least_bytes(self) -> float:
+        """Of a cache, only the new rows are written."""
+        if not (self.rotary and self.rotary.cache):
+            return super().least_bytes
+        unwritten = 1 - min(self.m / self.rotary.slots, 1)
+        return super().least_bytes - unwritten * sum(each.nbytes_at({}) for each in self.inputs if each.name in CACHES)
+
+    def _spec_keys(self) -> dict[str, object]:
+        return super()._spec_keys() | (self.rotary.spec_keys() if self.rotary else {})
+
     def _shape_keys(self) -> dict[str, object]:
         keys: dict[str, object] = {key: getattr(self, key) for key in ("mnk" if self.b is None else "bmnk")}
         if self.transpose_a:
@@ -59,3 +86,15 @@ class Matmul(GemmWorkload):
         check_extents(b=1 if self.b is None else self.b, m=self.m, n=self.n, k=self.k)
         if self.b is None and "b" in self.dynamic:
             raise Refused("dense has no extent 'b' to read at run time; use batch_matmul.")
+        if self.rotary:
+            self._check_rotary(self.rotary)
+
+    def _check_rotary(self, rotary: Rotary) -> None:
+        if self.b is not None or self.transpose_a or set(self.dynamic) - {"m"}:
+            raise Refused("a rotary embedding follows a dense with x as [m, k], whose only run-time extent is m.")
+        if self.out != "float16" or self.output_shape[-1] != rotary.all_heads * rotary.head_dim:
+            raise Refused(f"a rotary embedding needs out=float16, with {rotary.all_heads} whole heads in a row.")
+
+
+def rotary_of(workload: Workload) -> Rotary | None:
+    return workload.rotary if isinstance(workload, Matmul) else None

@@ -8,6 +8,7 @@ from tcsched._workloads.epilogue import parse_epilogue
 from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.packed import PackedDense
+from tcsched._workloads.gemm.rotary import ROTARY_KEYS, with_rotary_gathered
 from tcsched._workloads.keys import Operator, Reader, read_dtype, read_flag, read_integer, read_integers, read_names
 
 _COMMON_KEYS: dict[str, Reader] = {
@@ -26,11 +27,12 @@ _PACKED_KEYS: dict[str, Reader] = {
 
 def matmul_operator(*, batched: bool) -> Operator:
     transposes = dict.fromkeys(("transpose_a", "transpose_b"), read_flag)
-    optional = {**transposes, **_COMMON_KEYS, **({} if batched else _PACKED_KEYS)}
+    optional = {**transposes, **_COMMON_KEYS, **({} if batched else _PACKED_KEYS | ROTARY_KEYS)}
     return Operator(_matmul, dict.fromkeys("bmnk" if batched else "mnk", read_integer), optional)
 
 
-def _matmul(**fields: Any) -> Matmul:
+def _matmul(**keys: Any) -> Matmul:
+    fields = with_rotary_gathered(keys)
     if "block" in fields:
         return PackedDense(**fields)
     if given := [key for key in _PACKED_KEYS if key in fields]:

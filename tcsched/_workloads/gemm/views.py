@@ -75,7 +75,7 @@ def followed_dims(workload: GemmWorkload, tensor: TensorSpec) -> Sequence[int | 
 def view_of(workload: Workload) -> GemmView:
     """For code that is handed GEMM workloads only, as a GEMM template is."""
     if isinstance(workload, Matmul):
-        return _matmul_view(workload)
+        return _matmul_view(workload.without_rotary)
     assert isinstance(workload, Conv)
     return _conv_view(workload)
 

@@ -15,6 +15,7 @@ from tcsched._kernels.templates.gemm.compute import (
     device_epilogue,
     placeholders,
 )
+from tcsched._kernels.templates.gemm.rotary import RotaryInside
 from tcsched._runtime.kernel import Config
 from tcsched._tvm.aliases import PrimExpr, Tensor, Var
 from tcsched._tvm.floats import is_tensor_read, opaque, with_floats_as_written
@@ -33,6 +34,7 @@ class Problem:
     out: Access  # the view's output, in the dtype that the epilogue gives
     _body: PrimExpr
     _variables: tuple[PrimExpr, ...]
+    rotary: RotaryInside | None = None  # what the kernel does once it has stored a tile of the output
 
     def epilogue(self, accumulator: PrimExpr, extra_values: Sequence[PrimExpr]) -> PrimExpr:
         """One output element, from its accumulator and the value of each of `extras` there."""
@@ -40,7 +42,8 @@ class Problem:
 
 
 def problem_of_workload(workload: Workload, config: Config | None = None) -> Problem:
-    return problem_of(define(workload, placeholders(workload)), config=config)
+    gemm = view_of(workload).workload
+    return problem_of(define(gemm, placeholders(gemm)), config=config)
 
 
 def problem_of(output: Tensor, resized: Workload | None = None, config: Config | None = None) -> Problem:

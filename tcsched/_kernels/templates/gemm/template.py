@@ -8,11 +8,14 @@ from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
 from tcsched._kernels.templates.base import Knobs, KnobValues
 from tcsched._kernels.templates.gemm.grid import group_rows
+from tcsched._kernels.templates.gemm.rotary import FEW_ROWS, RotaryInside, with_rotary_traits
 from tcsched._kernels.templates.gemm.rules import GemmRules
 from tcsched._kernels.templates.gemm.space import configs_worth_trying, describe_tiling, nearest_config
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Program
+from tcsched._workloads.gemm.access import Role
+from tcsched._workloads.gemm.matmul import rotary_of
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.tiles import Tiles
@@ -24,6 +27,7 @@ from tcsched._workloads.records import Workload
 class GemmTemplate(GemmRules):
     operators = ("dense", "batch_matmul", "conv1d", "conv2d", "conv3d", "conv2d_transpose")
     has_last_block_reduction = True  # or else split-K always takes a second launch
+    can_rotate = False  # or else a rotary embedding always does
 
     @abstractmethod
     def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
@@ -35,6 +39,14 @@ class GemmTemplate(GemmRules):
     def arch(self, gpu: Gpu) -> str:
         """What its kernels are compiled for."""
         return gpu.arch
+
+    def rotary_inside(self, workload: Workload, config: Config) -> RotaryInside | None:
+        """How the GEMM's own launch applies the workload's rotary embedding to a few rows, if it does."""
+        rotary, view = rotary_of(workload), view_of(workload)
+        if not (rotary and self.can_rotate) or (config["split_k"] > 1 and not last_block_reduction(view, config)):
+            return None
+        rows = config["block_m"] if workload.dynamic else view.shape[Role.ROW]
+        return RotaryInside(rotary, config) if rows <= FEW_ROWS else None
 
     def generate(self, workload: Workload, gpu: Gpu, config: Config, name: str) -> Program:
         """The folder's codegen.py has `gemm_kernel`, which writes one of the program's kernels."""
@@ -60,9 +72,12 @@ class GemmTemplate(GemmRules):
     def cost_traits(self, workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
         view = view_of(workload)
         reductions = [self.has_last_block_reduction and last_block_reduction(view, config) for config in configs]
-        return self.tiling_traits(view, gpu, configs).with_values(
+        traits = self.tiling_traits(view, gpu, configs).with_values(
             reduction_rounds=[reduction.rounds if reduction else 0 for reduction in reductions],
             shared_bytes=[self.shared_bytes(view, config) for config in configs],
             has_launch_bounds=1,
             group_rows=[self.group_rows(view, config) for config in configs],
         )
+        if rotary := rotary_of(workload):
+            return with_rotary_traits(traits, rotary, [self.rotary_inside(workload, config) for config in configs])
+        return traits

@@ -20,6 +20,7 @@ from tcsched._kernels.templates.tirx.operand_copy import OperandCopy, StageCopy
 from tcsched._kernels.templates.tirx.output import Epilogue, OutputIterator, gemm_destination, plane_of
 from tcsched._kernels.templates.tirx.pipeline import StageRing
 from tcsched._kernels.templates.tirx.ptx import cp_async, threads
+from tcsched._kernels.templates.tirx.rotary import rotate_if_last
 from tcsched._kernels.templates.tirx.split_k import reduce_if_last
 from tcsched._kernels.templates.tirx.tiles import locate_tile, tiling
 from tcsched._kernels.templates.tirx.weights import prefetch_weights
@@ -45,8 +46,11 @@ def multistage_kernel(
     block.fill_pipeline()
     block.multiply()
     block.write_output()
+    group = ThreadGroup.of_block(kernel)
     if last_block_reduction(problem.view, config):
-        reduce_if_last(kernel, problem, config, block.tile, ThreadGroup.of_block(kernel))
+        reduce_if_last(kernel, problem, config, block.tile, group)
+    else:
+        rotate_if_last(kernel, problem, block.tile, group)
     return kernel.finish(tiling(problem.view, config), config["stages"] * block.stage_bytes)
 
 

@@ -24,6 +24,7 @@ class MmaTemplate(GemmTemplate):
     name = "mma"
     version = 5
     priority = 20
+    can_rotate = True
 
     def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
         return check_mma_sync(self.name, gpu)

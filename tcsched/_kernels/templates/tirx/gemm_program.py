@@ -6,21 +6,39 @@ from dataclasses import replace
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.templates.alternatives import Alternative, alternatives, most_tiles_to_split, workspace_bytes
 from tcsched._kernels.templates.gemm.problem import problem_of_workload
+from tcsched._kernels.templates.gemm.rotary import RotaryInside, has_many_rows
+from tcsched._kernels.templates.gemm.template import GemmTemplate
+from tcsched._kernels.templates.registry import template_named
+from tcsched._kernels.templates.tirx.rotary import rotary_kernel
 from tcsched._kernels.templates.tirx.split_k import reduction_kernel
 from tcsched._kernels.toolchain.codegen import cuda_source
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import COUNTER_BYTES, Launch, Program
 from tcsched._tvm.aliases import PrimFunc
+from tcsched._workloads.gemm.access import Role
+from tcsched._workloads.gemm.matmul import rotary_of
+from tcsched._workloads.gemm.rotary import LAUNCH_SUFFIX
+from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 
 
 def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: str) -> Program:
     functions, launches, found = [], [], alternatives(workload, gpu, config)
+    counters, template = most_tiles_to_split(workload, gpu, config), template_named(config["template"])
+    assert isinstance(template, GemmTemplate)
+    if inside := template.rotary_inside(workload, config):
+        inside = replace(inside, first_counter=counters)
+        counters += inside.counters
     for alternative in found:
-        for function, launch in _kernels(alternative, gpu, name + alternative.suffix):
+        for function, launch in _kernels(alternative, gpu, name + alternative.suffix, inside):
             functions.append(function)
             launches.append(replace(launch, condition=alternative.condition))
-    counters = most_tiles_to_split(workload, gpu, config) if launches[0].uses_counters else 0
+    rows = view_of(workload).extent(Role.ROW)
+    if (rotary := rotary_of(workload)) and (condition := has_many_rows(rows) if inside else 1):
+        function, launch = rotary_kernel(rotary, rows, workload.dynamic, name + LAUNCH_SUFFIX)
+        functions.append(function)
+        launches.append(replace(launch, condition=condition))
+    counters *= any(launch.uses_counters for launch in launches)
     return Program(
         cuda_source(functions, gpu.arch),
         tuple(launches),
@@ -31,10 +49,12 @@ def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: 
     )
 
 
-def _kernels(alternative: Alternative, gpu: Gpu, name: str) -> list[tuple[PrimFunc, Launch]]:
+def _kernels(
+    alternative: Alternative, gpu: Gpu, name: str, rotary: RotaryInside | None
+) -> list[tuple[PrimFunc, Launch]]:
     problem, config = problem_of_workload(alternative.workload, alternative.config), alternative.config
     codegen = importlib.import_module(f"tcsched._kernels.templates.{config['template']}.codegen")
-    gemm = codegen.gemm_kernel(problem, gpu, config, name)
+    gemm = codegen.gemm_kernel(replace(problem, rotary=rotary), gpu, config, name)
     if config["split_k"] == 1 or gemm[1].uses_counters:
         return [gemm]
     return [gemm, reduction_kernel(problem, config["split_k"], f"{name}_reduce")]

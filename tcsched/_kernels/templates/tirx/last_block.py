@@ -24,7 +24,7 @@ class ThreadGroup:
 
 
 @contextlib.contextmanager
-def when_last(kernel: KernelBuilder, group: ThreadGroup, tile_index: PrimExpr, blocks: int) -> Iterator[None]:
+def when_last(kernel: KernelBuilder, group: ThreadGroup, tile_index: PrimExpr, blocks: PrimExpr) -> Iterator[None]:
     """The group enters once its stores are made. Only the last block's runs the body, which sees every block's stores.
 
     The first barrier brings the group's stores under one thread's release, and the second passes its acquire on. The

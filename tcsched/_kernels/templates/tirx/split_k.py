@@ -13,6 +13,7 @@ from tcsched._kernels.templates.tirx.builder import KernelBuilder, divide, minim
 from tcsched._kernels.templates.tirx.iterators import GemmIndex
 from tcsched._kernels.templates.tirx.last_block import ThreadGroup, when_last
 from tcsched._kernels.templates.tirx.output import Epilogue, OutputIterator, final_destination, partial_sums, plane_of
+from tcsched._kernels.templates.tirx.rotary import rotate_if_last
 from tcsched._kernels.templates.tirx.tiles import Tile
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Launch
@@ -45,6 +46,7 @@ def reduce_if_last(kernel: KernelBuilder, problem: Problem, config: Config, tile
                 row, column = kernel.let("row", tile.row + down), kernel.let("column", tile.column + across * length)
                 vectors.append((GemmIndex(row), GemmIndex(column)))
             _reduce(kernel, problem, split, tile.batch, vectors, length, shape)
+        rotate_if_last(kernel, problem, tile, group)
 
 
 def reduction_kernel(problem: Problem, split: int, name: str) -> tuple[PrimFunc, Launch]:

@@ -35,7 +35,7 @@ def store(
     instruction(kernel, text, address=address, data=_data(words), when=inside)
 
 
-def increment(kernel: KernelBuilder, address: PrimExpr, wraps_at: int, inside: PrimExpr) -> PrimExpr:
+def increment(kernel: KernelBuilder, address: PrimExpr, wraps_at: PrimExpr, inside: PrimExpr) -> PrimExpr:
     """Add 1 to a global word, with a release and an acquire. Gives what it was before, or -1 unless `inside`."""
     before = kernel.variable("count", -1)
     text = "atom.acq_rel.gpu.global.inc.u32 {before}, [{address}], {greatest};"
