@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,14 +20,18 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
 from tcsched._compiler.frontend.load import cast_named, load_model
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
+from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.pipeline import lower_model
 from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
+from tcsched._compiler.weights_file import weights_written
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.agreement import compare
+from tcsched._runtime.model.checkpoint import checkpoint_version
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
 from tcsched._runtime.model.manifest import Manifest, read_manifest, seal
 from tcsched._runtime.model.run import checked_inputs, run_model
+from tcsched._runtime.model.safetensors import write_safetensors
 from tcsched._runtime.model.samples import sample_inputs
 from tcsched._runtime.serve.model import Model, open_session, why_no_gpu
 from tcsched._search.log.audit import gpu_for_log
@@ -45,6 +49,8 @@ class CompiledModel:
     path: Path
     report: dict[str, Any] = dataclasses.field(repr=False)
     _checksum: str = dataclasses.field(repr=False)  # tells this library from one that is written over it later
+    weights: Path | None = None  # if they are apart
+    _weights_version: Hashable = dataclasses.field(default=None, repr=False)
     _loaded: dict[str, Model] = dataclasses.field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __call__(self, inputs: Mapping[str, Any], *, device: str = "gpu") -> dict[str, Any]:
@@ -60,10 +66,15 @@ class CompiledModel:
                 f"{str(self.path)!r} has been overwritten since this model was compiled. "
                 "Compile each model to a file of its own, with output=."
             )
-        return Model(manifest, open_session(self.path, manifest, device, cuda_graph=True))
+        if self.weights and checkpoint_version(self.weights) != self._weights_version:
+            raise Refused(
+                f"{str(self.weights)!r} has changed since this model was compiled. "
+                "To run the library with what it holds now, call tcsched.load with weights=."
+            )
+        return Model(manifest, open_session(self.path, manifest, device, cuda_graph=True, checkpoint=self.weights))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModel, (self.path, self.report, self._checksum)
+        return CompiledModel, (self.path, self.report, self._checksum, self.weights, self._weights_version)
 
 
 class Disagreement(Failed):
@@ -95,6 +106,7 @@ def compile(
     check: bool | Mapping[str, np.ndarray] = False,
     host: str | None = None,
     dump: PathLike | None = None,
+    weights: PathLike | None = None,
 ) -> CompiledModel:
     """Compile a model into a library that holds its weights and its compiled kernels. No GPU is needed.
 
@@ -102,6 +114,7 @@ def compile(
     with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
     `dump` is a folder for the module after each stage of passes, and for each kernel's CUDA.
     `profiles` lists the inputs' shapes that matter most. Each gets the configs that a static build would get.
+    With `weights`, they go into that safetensors file under the source's names, and the library loads any checkpoint.
     """
     gpu, machine, path = gpu_for_log(gpu, log), resolve_host(host), Path(output)
     linker, checks = linker_for(machine, path), check is not False and check is not None
@@ -110,10 +123,11 @@ def compile(
             raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
         require_reference(model)
     let_errors_through()
-    with atomic_write(path, model, log) as temporary:
+    with atomic_write(path, model, log) as temporary, weights_written(weights, path, model, log) as checkpoint:
         dumping = None if dump is None else Dump(Path(dump))
         begin_step("importing the model")
-        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles))
+        apart = None if weights is None else SourceWeights(Path(weights).name)
+        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles), apart=apart)
         narrowed, tolerance = int(mod.attrs.get(NARROWED, 0)), tolerance_for(mod) if checks else 0
         # Beside the output, since the weights are among them and the usual temporary folder may be in memory.
         objects, compilation = _write_objects(mod, gpu, machine, log, profiles, temporary.parent, dumping)
@@ -122,17 +136,22 @@ def compile(
             each.unlink()
         seal(temporary)
         manifest = read_manifest(temporary)
+        if apart and checkpoint:
+            begin_step("writing the weights")
+            write_safetensors(checkpoint, apart.take_checkpoint(manifest.weights))
         report = {
             "output": str(path),
+            "weights": None if weights is None else str(weights),
             "host": machine,
             "cast": cast_named(cast),
             "narrowed": narrowed,
             **report_of(compilation),
-            "check": _check(temporary, manifest, gpu, tolerance, model, shapes, check) if checks else None,
+            "check": _check(temporary, checkpoint, manifest, gpu, tolerance, model, shapes, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:
-            raise Disagreement({**report, "output": None})
-    return CompiledModel(path.absolute(), report, manifest.checksum)
+            raise Disagreement({**report, "output": None, "weights": None})
+    written = None if weights is None else Path(weights).absolute()
+    return CompiledModel(path.absolute(), report, manifest.checksum, written, written and checkpoint_version(written))
 
 
 def _write_objects(
@@ -153,7 +172,14 @@ def _write_objects(
 
 
 def _check(
-    library: Path, manifest: Manifest, gpu: Gpu, tolerance: float, model: Any, shapes: Any, given: Any
+    library: Path,
+    weights: Path | None,
+    manifest: Manifest,
+    gpu: Gpu,
+    tolerance: float,
+    model: Any,
+    shapes: Any,
+    given: Any,
 ) -> dict[str, Any]:
     arrays = checked_inputs(manifest, sample_inputs(manifest) if given is True else given)
     inputs = {wanted.name: array for wanted, array in zip(manifest.inputs, arrays, strict=True)}
@@ -161,7 +187,7 @@ def _check(
     begin_step(f"running the library on the {device}")
     # The library runs first, since it names the layer of a bad index, and a reference may crash on a zero divisor.
     try:
-        found = run_model(library, inputs, device).outputs
+        found = run_model(library, inputs, device, weights).outputs
     except CheckFailed as error:
         raise CheckFailed(f"cannot check on {'random' if given is True else 'these'} inputs: {error}") from None
     begin_step("running the source model")

@@ -15,6 +15,7 @@ from tcsched._compiler.codegen.emitted import count_emitted, emitted_sites, note
 from tcsched._compiler.codegen.empty_constants import allocate_empty_constants
 from tcsched._compiler.codegen.entry import add_wrappers
 from tcsched._compiler.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
+from tcsched._compiler.codegen.lift_weights import lift_weights
 from tcsched._compiler.codegen.link import link
 from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
@@ -111,6 +112,7 @@ STAGES = (
         [
             legalize_other_operators,
             note_fallback_gemms,
+            lift_weights,
             fuse_and_schedule,
             count_emitted,
             check_plain_kernels,

@@ -23,32 +23,44 @@ _SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
 
 
 def workloads_of(
-    targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None, profiles: Any = None
+    targets: Any,
+    gpu: Gpu,
+    shapes: Any = None,
+    cast: str | None = None,
+    profiles: Any = None,
+    weights_apart: bool = False,
 ) -> list[tuple[Workload, int]]:
     """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
 
     One that may not run on `gpu`'s tensor cores is refused if it was listed, and left out if it is a model's.
-    With `profiles`, a model has only their workloads.
+    With `profiles`, a model has only their workloads. With `weights_apart`, it has those that `--weights` gives it.
     """
     counts: Counter[Workload] = Counter()
-    for target in _as_list(targets, shapes, cast, profiles):
-        for work in _accepted(_work_of(target, gpu, shapes, cast, profiles)):
+    for target in _as_list(targets, shapes, cast, profiles, weights_apart):
+        for work in _accepted(_work_of(target, gpu, shapes, cast, profiles, weights_apart)):
             counts.update(dict.fromkeys(work.workloads, work.count))
     return list(counts.items())
 
 
-def work_of(targets: Any, gpu: Gpu, shapes: Any = None, cast: str | None = None, profiles: Any = None) -> list[Work]:
+def work_of(
+    targets: Any,
+    gpu: Gpu,
+    shapes: Any = None,
+    cast: str | None = None,
+    profiles: Any = None,
+    weights_apart: bool = False,
+) -> list[Work]:
     """All that the targets compute, with what a model leaves to the fallback."""
     return [
         work
-        for target in _as_list(targets, shapes, cast, profiles)
-        for work in _work_of(target, gpu, shapes, cast, profiles)
+        for target in _as_list(targets, shapes, cast, profiles, weights_apart)
+        for work in _work_of(target, gpu, shapes, cast, profiles, weights_apart)
     ]
 
 
-def _work_of(target: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any) -> list[Work]:
+def _work_of(target: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Work]:
     if is_model(target):
-        return _model_work(target, gpu, shapes, cast, profiles)
+        return _model_work(target, gpu, shapes, cast, profiles, weights_apart)
     listed = _listed_workloads(target)
     for workload, _ in listed:
         require_extents_in_shapes(workload)
@@ -62,7 +74,7 @@ def suites_for(gpu: Gpu) -> list[str]:
     return [name for name, suite in SUITES.items() if all(templates_on(as_workload(spec), gpu) for spec, _ in suite)]
 
 
-def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any) -> list[Any]:
+def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Any]:
     """The targets, once it is sure that no option for models would be ignored."""
     listed = list(targets) if isinstance(targets, list | tuple) else [targets]
     if not listed:
@@ -71,6 +83,8 @@ def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any) -> list
         raise Refused("--shape and --cast apply to models, and no target is one. A spec gives its own sizes and dtype.")
     if profiles and not any(map(is_model, listed)):
         raise Refused("--profile applies to models, and no target is one. A spec gives its own sizes.")
+    if weights_apart and not any(map(is_model, listed)):
+        raise Refused("--weights-apart applies to models, and no target is one.")
     return listed
 
 
@@ -104,11 +118,12 @@ def _read_file(path: Path) -> list[tuple[Workload, int]]:
     return read_workload_file(path)
 
 
-def _model_work(model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any) -> list[Work]:
+def _model_work(model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Work]:
     from tcsched._compiler.frontend.load import load_to_tune
     from tcsched._compiler.pipeline import model_sites
 
-    sites = model_sites(load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles)), gpu, profiles)
+    mod = load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles), weights_apart=weights_apart)
+    sites = model_sites(mod, gpu, profiles)
     return [Work(site.operator, site.workloads, 1, site.macs, site.declined) for site in sites]
 
 

@@ -43,6 +43,7 @@ def tune(
     shapes: Any = None,
     profiles: Any = None,
     cast: str | None = None,
+    weights_apart: bool = False,
     progress: bool = False,
     cuda: int | None = None,
 ) -> dict[str, Any]:
@@ -55,6 +56,7 @@ def tune(
     `trials` is for each workload, and counts those already in the log, so the same call resumes. `time` is in seconds.
     With `template`, only that one is searched, and workloads that it cannot serve are left out.
     With `profiles`, a model is tuned at those shapes of its inputs, and the records serve static builds too.
+    With `weights_apart`, a model has the workloads that `tcsched.compile` gives it with `weights`.
     `cuda` is 12 or 13. By default it is `TCSCHED_CUDA`, or else what the driver that runs the candidates needs.
     The report is what `tcsched tune --json` prints.
     """
@@ -67,7 +69,7 @@ def tune(
     device = gpu_for_log(gpu, log)
     built_with = choose_cuda(cuda, device.arch)
     spaces = spaces_to_search(space, template)
-    groups = grouped_workloads(targets, device, shapes, cast, profiles, template)
+    groups = grouped_workloads(targets, device, shapes, cast, profiles, template, weights_apart)
     if rpc is not None and key is not None:
         from tcsched._search.tuner.rpc.runner import remote_runner
 
@@ -92,7 +94,13 @@ def tune(
 
 
 def grouped_workloads(
-    targets: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, template: str | None = None
+    targets: Any,
+    gpu: Gpu,
+    shapes: Any,
+    cast: str | None,
+    profiles: Any,
+    template: str | None = None,
+    weights_apart: bool = False,
 ) -> list[Group]:
     """Each target's workloads. One that an earlier target has, or that `template` cannot serve, is left out."""
     groups: list[Group] = []
@@ -101,7 +109,8 @@ def grouped_workloads(
     any_model = any(map(is_model, listed))
     for target in listed:
         # With no model among the targets, options for models are handed on to be refused.
-        found = workloads_of(target, gpu, *((shapes, cast, profiles) if is_model(target) or not any_model else ()))
+        options = (shapes, cast, profiles, weights_apart) if is_model(target) or not any_model else ()
+        found = workloads_of(target, gpu, *options)
         if profiles and is_model(target):
             static: Counter[Workload] = Counter()
             for workload, count in found:

@@ -25,6 +25,7 @@ from tcsched._tvm.aliases import Expr
 
 _Record = TypeVar("_Record")
 
+TRANSFORM_PREFIX = "tcsched_transform_"  # of the functions that prepare weights at loading
 MISSED = "it is legal, but no tensor-core kernel took its place. That is a fault in tcsched."
 _IN_TIR = (
     "it is computed by a TIR function. Only Relax's matmul, convolutions, einsum of two float tensors, and attention "
@@ -57,8 +58,17 @@ def key_of(value: Expr) -> Expr:
 
 
 def _still_called(mod: tvm.IRModule, by_key: Mapping[Expr, _Record]) -> list[_Record]:
-    keys = (key_of(each) for each in expressions_in(mod) if isinstance(each, relax.Call))
+    keys = (key_of(each) for each in expressions_in(_without_transforms(mod)) if isinstance(each, relax.Call))
     return [by_key[key] for key in keys if key in by_key]
+
+
+def _without_transforms(mod: tvm.IRModule) -> tvm.IRModule:
+    """A report counts only what runs in a call."""
+    mod = mod.clone()
+    for name in mod.get_global_vars():
+        if name.name_hint.startswith(TRANSFORM_PREFIX):
+            del mod[name]
+    return mod
 
 
 def emitted_sites(
@@ -93,5 +103,5 @@ def _gemms_left(mod: tvm.IRModule, gpu: Gpu, planned: Sequence[Site]) -> dict[Ex
         elif op_name(value).startswith("call_tir") and (macs := ranges.nominal(tir_multiply_accumulates(mod, value))):
             found[var] = Site(value.args[0].name_hint.rstrip("0123456789"), macs, None, (), _IN_TIR)
 
-    inspect(mod, look)
+    inspect(_without_transforms(mod), look)
     return found

@@ -70,7 +70,8 @@ def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     ranges, weight_bytes = AxisRanges.of(mod), _weight_bytes(mod)
     for name, manifest in compilation.manifests.items():
         storages = [stored(_size(nbytes, compilation.axes, ranges)) for nbytes in _storage_bytes(mod[name].body)]
-        compilation.manifests[name] = replace(manifest, weight_bytes=weight_bytes, storages=storages)
+        apart = manifest.weight_bytes or 0
+        compilation.manifests[name] = replace(manifest, weight_bytes=weight_bytes + apart, storages=storages)
     return mod
 
 

@@ -22,6 +22,7 @@ from tcsched._compiler.epilogue.terms import (
     Term,
     is_power_of_two,
 )
+from tcsched._compiler.graph.deferred import is_weight
 from tcsched._compiler.graph.exprs import dtype_of, is_float, is_one, is_static, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._tvm.aliases import Dim, Expr
@@ -56,7 +57,7 @@ class Use:
         uniform = not own or is_one(own[-1])
         if not (isinstance(channels, int) if uniform else shape and same_shape(shape[-1:], [channels])):
             return None
-        if (array := self.graph.constant(operand)) is not None:
+        if (array := self.graph.weight(operand)) is not None:
             return np.broadcast_to(array.astype(np.float64).reshape(-1), channels)
         return self.graph.typed(relax.op.broadcast_to(operand, [*own[:-1], channels])) if uniform else operand
 
@@ -74,14 +75,14 @@ def _bias(use: Use) -> Term | None:
     if values is None:
         return None
     if op_name(use.call) == "subtract":
-        values = -values if isinstance(values, np.ndarray) else use.graph.typed(-values)
+        values = -values if is_weight(values) else use.graph.typed(-values)
     return Bias(values)
 
 
 def _residual(use: Use) -> Term | None:
     if (other := use.other_operand()) is None:
         return None
-    shape, array, negated = shape_of(use.var), use.graph.constant(other), op_name(use.call) == "subtract"
+    shape, array, negated = shape_of(use.var), use.graph.weight(other), op_name(use.call) == "subtract"
     if array is not None and shape and is_static(shape) and math.prod(shape) <= max(array.size, _LARGEST_BROADCAST):
         return Residual(np.broadcast_to(-array if negated else array, shape))
     return Residual(other) if same_shape(shape_of(other), shape) and not negated else None
@@ -120,8 +121,8 @@ def _dynamic(name: str, dtype: str, use: Use) -> Term | None:
     product: Expr = use.graph.given(other) if isinstance(other, relax.Var) and dtype_of(other) == dtype else None
     if op_name(product) != "multiply":
         return None
-    constant, factor = sorted(product.args, key=lambda arg: use.graph.constant(arg) is None)
-    if use.graph.constant(constant) is None or shape_of(factor) is None or not all(map(is_one, shape_of(factor) or ())):
+    constant, factor = sorted(product.args, key=lambda arg: use.graph.weight(arg) is None)
+    if use.graph.weight(constant) is None or shape_of(factor) is None or not all(map(is_one, shape_of(factor) or ())):
         return None
     values = use.per_channel(constant)
     return None if values is None else RunTimeScaled(name, values, factor)

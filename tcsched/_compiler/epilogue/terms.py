@@ -1,7 +1,7 @@
 """Epilogue steps with their operands still in the graph: how each kind merges with the next, and what it becomes.
 
-An operand is a Relax tensor, or a NumPy array if it is constant. Two terms merge only where one gives what both would,
-to the last bit, so `(y + c) - c` stays two steps.
+An operand is a Relax tensor, a NumPy array if it is constant, or a DeferredArray if it is stored apart.
+Two terms merge only where one gives what both would, to the last bit, so `(y + c) - c` stays two steps.
 """
 
 import math
@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from tcsched._compiler.graph.deferred import DeferredArray, is_weight
 from tcsched._workloads.epilogue import Step
 
 Operand: TypeAlias = Any
@@ -73,8 +74,11 @@ class Bias(Term):
     def merged_with(self, following: Term) -> Term | None:
         if not (isinstance(following, Bias) and self.is_int32 and following.is_int32):
             return None
-        is_constant = are_known(self.values, following.values)
-        return replace(self, values=np.asarray(self.values + following.values)) if is_constant else None
+        if not (is_weight(self.values) and is_weight(following.values)):
+            return None
+        if are_known(self.values, following.values):
+            return replace(self, values=np.asarray(self.values + following.values))
+        return replace(self, values=self.values.astype(np.int32) + following.values.astype(np.int32))
 
     def is_cancelled_by(self, following: Term) -> bool:
         """Adding a large constant and taking it away again is a way to round."""
@@ -84,6 +88,8 @@ class Bias(Term):
 
     def for_float16_output(self, following: Sequence[Term]) -> list[Term]:
         """A bias that float16 cannot hold is added as two, the second being what the first lacks: 22 bits in all."""
+        if not self.is_int32 and isinstance(self.values, DeferredArray) and not self.values.is_exactly("float16"):
+            return self._split_at_loading(following)
         if self.is_int32 or not are_known(self.values):
             return [self]
         if not (abs(self.values) <= np.finfo(np.float16).max).all():
@@ -96,6 +102,13 @@ class Bias(Term):
         if rounds_twice or (is_coarse and any(term.may_magnify for term in following)):
             raise Unfit
         return [Bias(high), Bias(low)] if low.any() else [Bias(high)]
+
+    def _split_at_loading(self, following: Sequence[Term]) -> list[Term]:
+        """Whatever its values are, so some of them may be among float16's subnormal numbers."""
+        if any(term.may_magnify for term in following):
+            raise Unfit
+        high = self.values.narrowed()
+        return [Bias(high), Bias(np.where(np.isfinite(high), self.values - high, 0).astype(np.float16))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,7 +187,7 @@ class RunTimeScaled(Term):
 
     may_magnify = True
     name: str
-    values: np.ndarray
+    values: Operand
     factor: Operand
 
     @property

@@ -13,6 +13,8 @@ from tcsched._base.file_kinds import is_pytorch_program, is_tvm_json, refuse_loo
 from tcsched._base.files import refuse_device
 from tcsched._base.versions import install_command
 from tcsched._compiler.frontend.relax_module import import_module, read_module, why_not_a_model
+from tcsched._compiler.frontend.relax_weights import with_weights_apart
+from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.graph.garbage import collect_if_grown
 from tcsched._compiler.passes import cast_to_float16
 
@@ -25,20 +27,24 @@ def load_model(
     cast: str | None = None,
     *,
     keep_dynamic: bool = False,
+    apart: SourceWeights | None = None,
 ) -> tvm.IRModule:
     """The model as a module whose function `main` holds the weights as constants.
 
     `shapes` maps an input's name to its axes. An axis is a number or, if it is read at run time, a name or a range.
-    An ONNX input's open axes need one, unless `keep_dynamic`.
+    An ONNX input's open axes need one, unless `keep_dynamic`. With `apart`, the weights go there and not into `main`.
     """
     cast = cast_named(cast)
     collect_if_grown()
-    mod = _import(model, shapes, keep_dynamic)
+    mod = _import(model, shapes, keep_dynamic, apart)
+    mod = mod if apart is None else apart.noted_in(mod)
     collect_if_grown()
     return cast_to_float16(mod) if cast else mod
 
 
-def load_to_tune(model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool) -> tvm.IRModule:
+def load_to_tune(
+    model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool, weights_apart: bool = False
+) -> tvm.IRModule:
     """As `load_model`. A Relax module that only `tvm.compile` can build is taken as it is, as the pipeline takes it."""
     if form_of(model) == "tvm":
         model = _as_module(model)
@@ -49,7 +55,7 @@ def load_to_tune(model: Any, shapes: Any, cast: str | None, *, keep_dynamic: boo
                     "tensors, since tvm.compile builds it as it is. Give --profile, or change the module."
                 )
             return model.clone()
-    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic)
+    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic, apart=SourceWeights() if weights_apart else None)
 
 
 def _as_module(model: Any) -> tvm.IRModule:
@@ -64,26 +70,36 @@ def cast_named(cast: Any) -> str | None:
     return None if cast is None else "float16"
 
 
-def _import(model: Any, shapes: Any, keep_dynamic: bool) -> tvm.IRModule:
+def _import(model: Any, shapes: Any, keep_dynamic: bool, apart: SourceWeights | None) -> tvm.IRModule:
     if isinstance(model, str | os.PathLike):
         model = Path(model)
     form = form_of(model)
     if form == "tvm":
-        return import_module(_as_module(model), shapes)
+        mod = import_module(_as_module(model), shapes)
+        return mod if apart is None else with_weights_apart(mod, apart)
     if importlib.util.find_spec(form) is None:
         raise Refused(f"reading this model needs the {form} package. Run: {install_command(form)}")
     if form == "torch":
         from tcsched._compiler.frontend.torch.program import import_program
 
-        return import_program(model, shapes)
+        return import_program(model, shapes, apart=apart)
     from tcsched._compiler.frontend.onnx.model import import_onnx
 
-    return import_onnx(model, shapes, keep_dynamic=keep_dynamic)
+    return import_onnx(model, shapes, keep_dynamic=keep_dynamic, apart=apart)
 
 
 def form_of(model: Any) -> str:
     """The library that a model belongs to: "onnx", "torch" or "tvm"."""
     return _form_of_file(Path(model)) if isinstance(model, str | os.PathLike) else _form_of_object(model)
+
+
+def data_files_of(model: Any) -> list[Path]:
+    """The other files that importing it reads."""
+    if not isinstance(model, str | os.PathLike) or form_of(model) != "onnx" or importlib.util.find_spec("onnx") is None:
+        return []
+    from tcsched._compiler.frontend.onnx.external_data import files_beside
+
+    return files_beside(Path(model))
 
 
 def _form_of_file(path: Path) -> str:

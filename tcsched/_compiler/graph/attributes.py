@@ -6,6 +6,8 @@ OUTPUT_NAMES = "tcsched.outputs"
 DERIVED_AXES = "tcsched.derived_axes"
 NOT_NEGATIVE = "tcsched.not_negative"
 CONDITIONS = "tcsched.conditions"
+# Of a module that is compiled with its weights apart: their file's name, and the source model's tensors, as JSON.
+WEIGHTS_APART = "tcsched.weights_apart"
 # Of a function, by the name of each axis. These two are TVM's own.
 LOWER_BOUNDS = "tir_var_lower_bound"
 UPPER_BOUNDS = "tir_var_upper_bound"

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from tcsched._compiler.graph.deferred import DeferredArray, Weight
+
 _BLOCK_ELEMENTS = 2**20
 _ALIGNMENT = 64  # what TVM's functions assume of a tensor
 
@@ -26,8 +28,10 @@ def parts_of(array: np.ndarray) -> Iterator[np.ndarray]:
     return (flat[block] for block in blocks_of([array.size]))
 
 
-def elementwise(function: Callable[..., Any], arrays: Sequence[np.ndarray], dtype: Any) -> np.ndarray:
+def elementwise(function: Callable[..., Any], arrays: Sequence[Weight], dtype: Any) -> Weight:
     """`function` of arrays that broadcast, rounded to `dtype`."""
+    if any(isinstance(array, DeferredArray) for array in arrays):
+        return function(*arrays).astype(dtype)
     shape = np.broadcast_shapes(*(array.shape for array in arrays))
     result = _aligned_empty(shape, np.dtype(dtype))
     for block in blocks_of(shape):

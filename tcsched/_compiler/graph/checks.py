@@ -18,6 +18,7 @@ from tcsched._tvm.operators import define_operator
 
 CHECK_INDEX, CHECK_NONZERO = "check_index", "check_nonzero"
 HAS_CHECKS = "tcsched.has_checks"  # a module attribute: each operator that needs a check has one
+WEIGHT_VARIABLE = "checked_weight"  # names a check that runs at loading, when the loader knows whose weight it is
 BAD_INDEX, ZERO_DIVISOR = "has an index out of range", "divides an integer by zero"
 
 
@@ -74,11 +75,13 @@ def error_messages(mod: tvm.IRModule, failures: Sequence[tuple[str, str]]) -> li
     """For each pair of a variable's name and a failure, a sentence that names the layer."""
     layers = layers_of(mod) if failures else []
 
-    def layer(variable: str) -> str:
+    def subject(variable: str) -> str:
+        if variable.startswith(WEIGHT_VARIABLE):
+            return "a weight"
         label = label_named(variable)
-        return variable if label is None or label >= len(layers) else layers[label].name
+        return f"the layer {variable if label is None or label >= len(layers) else layers[label].name!r}"
 
-    return [f"the layer {layer(variable)!r} {failure}." for variable, failure in failures]
+    return [f"{subject(variable)} {failure}." for variable, failure in failures]
 
 
 def _index_type(call: Expr) -> relax.TensorType:

@@ -12,6 +12,7 @@ import tvm_ffi
 from tvm import relax
 
 from tcsched._compiler.graph.blocks import blocks_of, elementwise
+from tcsched._compiler.graph.deferred import DeferredArray, Weight
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.arrays import array_over, tensor_over
 from tcsched._tvm.relax_nodes import replace_attrs
@@ -149,8 +150,10 @@ def same_shape(first: Sequence[Dim] | None, second: Sequence[Dim] | None) -> boo
     return is_static(differences) and not any(differences)
 
 
-def as_constant(array: np.ndarray, dtype: str | None = None) -> Expr:
+def as_constant(array: Weight, dtype: str | None = None) -> Expr:
     """A large array is shared if it can be, so it must not change afterwards."""
+    if isinstance(array, DeferredArray):
+        return array.astype(dtype or array.dtype).as_call()
     array = np.asarray(array)
     wanted = np.dtype(dtype or array.dtype)
     if array.size < LARGE_ELEMENTS or not is_known_dtype(wanted.name):
@@ -175,8 +178,10 @@ def _one_of_equals(array: np.ndarray) -> np.ndarray:
     return first if is_equal else array
 
 
-def as_weight(array: np.ndarray, dtype: str | None = None) -> Expr:
+def as_weight(array: Weight, dtype: str | None = None) -> Expr:
     """A large array that lies in memory with its axes in another order stays so, behind a transpose."""
+    if isinstance(array, DeferredArray):
+        return as_constant(array, dtype)
     order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     if array.size < LARGE_ELEMENTS or array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous:
         return as_constant(array, dtype)

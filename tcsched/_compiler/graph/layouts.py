@@ -34,7 +34,7 @@ def permuted(graph: Graph, expr: Expr, axes: Sequence[int]) -> Expr:
         return permuted(graph, origin[0], [origin[1][axis] for axis in axes])
     if list(axes) == sorted(axes):
         return expr
-    array = graph.constant(expr)
+    array = graph.weight(expr)
     return relax.op.permute_dims(expr, list(axes)) if array is None else as_constant(array.transpose(axes))
 
 

@@ -17,6 +17,7 @@ import tvm
 from tvm import relax
 
 from tcsched._compiler.graph.blocks import blocks_of
+from tcsched._compiler.graph.deferred import DeferredArray, Weight, is_deferred, recipe_of
 from tcsched._compiler.graph.exprs import dtype_of, is_large, is_numpy_dtype, op_name, rebuilt
 from tcsched._compiler.graph.layers import label_of
 from tcsched._tvm.aliases import Expr, Pass
@@ -112,6 +113,12 @@ class Graph:
         if not isinstance(value, tvm.ir.GenericConst) or not is_numpy_dtype(dtype_of(value)):
             return None
         return np.from_dlpack(value.value) if value.value.device == tvm.cpu() else value.value.numpy()
+
+    def weight(self, expr: Expr) -> Weight | None:
+        """As `constant`, for a pass that needs no values: a weight that is stored apart comes as a DeferredArray."""
+        if is_deferred(value := self.value(expr)) and is_numpy_dtype(dtype_of(value)):
+            return DeferredArray(recipe_of(value))
+        return self.constant(expr)
 
     def scalar(self, expr: Expr) -> float | None:
         """The one value of a constant that holds no other."""

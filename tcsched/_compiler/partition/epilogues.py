@@ -15,6 +15,7 @@ from tcsched._base.sizes import bind
 from tcsched._compiler.epilogue.chains import Link, chain_after
 from tcsched._compiler.epilogue.requantize import for_int8_output, without_first_division
 from tcsched._compiler.epilogue.terms import Bias, Operand, Round, Scale, Term, Unfit, merged
+from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import as_constant, cast, dtype_of, is_float, op_name, simplified
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.partition.gemms import GemmMatch
@@ -85,6 +86,10 @@ def _terms(dtype: str, links: Sequence[Link]) -> list[Term]:
 
 
 def _tensor(graph: Graph, operand: Operand, dtype: str, taken: Container[Expr]) -> Expr:
+    if isinstance(operand, DeferredArray):
+        if not operand.is_exactly(dtype):
+            raise Unfit
+        return as_constant(operand, dtype)
     if isinstance(operand, np.ndarray):
         with np.errstate(all="ignore"):
             stored = operand.astype(dtype)

@@ -79,7 +79,7 @@ def _matmul(
 
     transpose_a = is_one(more_rows) and _is_free_to_transpose(graph, x)
     # A constant is laid out now with k contiguous, which gives the leanest kernels.
-    transpose_b = len(w_shape) == 1 or graph.constant(w) is not None or _is_free_to_transpose(graph, w)
+    transpose_b = len(w_shape) == 1 or graph.weight(w) is not None or _is_free_to_transpose(graph, w)
     if transpose_a:
         x = _with_last_axes_swapped(graph, x)
     if transpose_b and len(w_shape) > 1:

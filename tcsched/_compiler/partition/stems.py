@@ -28,7 +28,7 @@ def with_aligned_stem(graph: Graph, match: Match[GemmWorkload]) -> Match[GemmWor
     conv, (x, w) = match.workload, match.inputs
     if not isinstance(conv, Conv) or (conv.ci, conv.groups) != (_CHANNELS, 1) or why_illegal(conv):
         return match
-    weight = graph.constant(w)
+    weight = graph.weight(w)
     if weight is None or not transposed_from(graph, x) or conv.stride[-1] % _PADDED_CHANNELS == 0:
         return match
     stem = _with_aligned_rows(replace(conv, ci=_PADDED_CHANNELS))

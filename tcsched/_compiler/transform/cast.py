@@ -17,6 +17,7 @@ from tcsched._base.errors import Refused
 from tcsched._compiler.epilogue.steps import ACTIVATION_OPERATORS
 from tcsched._compiler.graph.attention import ATTENTION, AttentionCall
 from tcsched._compiler.graph.blocks import parts_of
+from tcsched._compiler.graph.deferred import DeferredArray, Weight, is_deferred
 from tcsched._compiler.graph.exprs import (
     array_in,
     as_weight,
@@ -87,12 +88,12 @@ class _Narrowing:
             return None
         return relax.op.astype(graph.emit(result), "float32") if is_half else result
 
-    def _next_name(self, weight: np.ndarray) -> str | None:
+    def _next_name(self, weight: Weight) -> str | None:
         """Folding keeps the GEMMs in order and their weights' sizes, which tells whose weight this is."""
         sizes = [size for _, size in self._weight_names]
         return self._weight_names.pop(sizes.index(weight.size))[0] if weight.size in sizes else None
 
-    def _check_fit(self, weight: np.ndarray, name: str | None) -> None:
+    def _check_fit(self, weight: Weight, name: str | None) -> None:
         if not _fits(weight):
             largest = max(float(abs(part[np.isfinite(part)]).max(initial=0)) for part in parts_of(weight))
             self.overflows.append(
@@ -110,15 +111,18 @@ def _narrowed(graph: Graph, call: Expr, out_dtype: str) -> Expr:
     return AttentionCall(query, transposed_key, value, AttentionCall.of(call).steps, out_dtype).as_call()
 
 
-def _weight(graph: Graph, operand: Expr) -> np.ndarray | None:
+def _weight(graph: Graph, operand: Expr) -> Weight | None:
     """A large one may still be bfloat16, behind the cast that widens it."""
     source, axes = transposed_from(graph, operand) or (operand, None)
     if not is_large(stored := graph.value(graph.operand(source, "astype"))):
-        return graph.constant(operand)
+        return graph.weight(operand)
     return array_in(stored) if axes is None else array_in(stored).transpose(axes)
 
 
-def _fits(array: np.ndarray) -> bool:
+def _fits(array: Weight) -> bool:
+    """A weight that is stored apart is checked when it is loaded."""
+    if isinstance(array, DeferredArray):
+        return True
     parts = parts_of(array)
     return all(_part_fits(part.astype(np.float32) if part.dtype == ml_dtypes.bfloat16 else part) for part in parts)
 
@@ -131,7 +135,9 @@ def _part_fits(array: np.ndarray) -> bool:
 
 
 def _half(graph: Graph, operand: Expr) -> Expr:
-    if (array := _weight(graph, operand)) is not None:
+    if isinstance(array := _weight(graph, operand), DeferredArray):
+        return array.narrowed().as_call()
+    if array is not None:
         with np.errstate(over="ignore"):
             return as_weight(array, "float16")
     source = graph.operand(operand, "astype")
@@ -153,11 +159,12 @@ def _kept_in_float16(graph: Graph, exempt: Container[Expr]) -> set[Expr]:
         return all(
             _fits(array_in(arg)) if is_constant(arg) else arg in operands or (arg in halves and arg in after_gemm)
             for arg in args
-            if dtype_of(arg)
+            if dtype_of(arg) and not is_deferred(calls.get(arg))
         )
 
     def adds_constant(var: Expr) -> bool:
-        return op_name(calls[var]) == "add" and any(map(is_constant, calls[var].args))
+        args = calls[var].args if op_name(calls[var]) == "add" else ()
+        return any(is_constant(arg) or is_deferred(calls.get(arg)) for arg in args)
 
     def may_stay(var: Expr) -> bool:
         # Two constants in a row may cancel, and leave only what float16 made of them.

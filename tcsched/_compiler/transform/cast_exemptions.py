@@ -122,13 +122,13 @@ def _positions_and_counts(graph: Graph) -> set[Expr]:
     quantized: set[Expr] = set()  # wide integers that stand for real numbers
 
     def has_counts(expr: Expr) -> bool:
-        is_integer = dtype_of(expr) in _WIDE_INTEGERS and graph.constant(expr) is None
+        is_integer = dtype_of(expr) in _WIDE_INTEGERS and graph.weight(expr) is None
         return expr in counts or (is_integer and expr not in flags and expr not in quantized)
 
     def is_factor(expr: Expr) -> bool:
         """Features times an integer mask are no counts, but positions times a mask, a constant or a scalar are."""
         is_scalar = (shape := shape_of(expr)) is not None and all(map(is_one, shape))
-        return has_counts(expr) or expr in flags or is_scalar or graph.constant(expr) is not None
+        return has_counts(expr) or expr in flags or is_scalar or graph.weight(expr) is not None
 
     for var, value in ((binding.var, binding.value) for binding in graph.bindings):
         name, operands = op_name(value), _tensors_read(graph, value)

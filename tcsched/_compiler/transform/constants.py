@@ -4,6 +4,8 @@ TVM's FoldConstant computes float16 in float16, drops NaNs and compiles a functi
 common operators, and TVM gets some others one at a time, in float64 if they round. The rest are left to run time.
 
 A pass holds the module that it reads until it ends. So large constants are folded in rounds, each of which makes few.
+
+An operator on a weight that is stored apart is folded too, into the recipe that makes that weight at loading.
 """
 
 import functools
@@ -15,6 +17,7 @@ import tvm
 from tvm import relax
 
 from tcsched._compiler.graph.blocks import elementwise
+from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import (
     CONVOLUTIONS,
     GEMMS,
@@ -37,6 +40,7 @@ from tcsched._compiler.graph.limits import MOST_COMPUTED_ELEMENTS
 from tcsched._compiler.graph.rewrite import Graph, Rule, expressions_in, rewrite
 from tcsched._compiler.transform.checks import folded_check
 from tcsched._compiler.transform.numpy_operators import ELEMENTWISE, EXACT, FLOAT_ONLY, MOVES
+from tcsched._compiler.transform.recipes import deferred_result
 from tcsched._tvm.aliases import Expr
 from tcsched._tvm.floats import opaque_on_host, with_floats_as_written
 
@@ -56,6 +60,9 @@ _IN_FLOAT64 = (
     *("nn.softmax", "nn.log_softmax", "nn.gelu", "nn.gelu_tanh", "nn.silu", "nn.softplus", *CONVOLUTIONS),
     *("divide", "floor_divide", "floor_mod", "mod", "power"),
 )
+_IN_NUMPY = {*MOVES, *EXACT, *FLOAT_ONLY}
+# A recipe may hold any operator that the fallback computes. A PrimFunc would have to go with it.
+_AT_LOADING = {*_IN_NUMPY, *_AS_THEY_ARE, *_IN_FLOAT64, "left_shift", "right_shift", "nn.layer_norm"} - {"call_tir"}
 
 
 def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
@@ -64,6 +71,8 @@ def fold_constants(mod: tvm.IRModule) -> tvm.IRModule:
             return None
         if (checked := folded_check(mod, graph, var, value)) is not None:
             return checked
+        if (deferred := _defer(graph, var, value, _AT_LOADING)) is not None:
+            return deferred
         folded = _fold_in_numpy(graph, var, value)
         return _fold_in_tvm(mod, graph, var, value) if folded is None else folded
 
@@ -74,20 +83,33 @@ def fold_in_numpy(mod: tvm.IRModule) -> tvm.IRModule:
     """Only the common operators. Quantized weights stay quantized."""
 
     def fold(graph: Graph, var: Expr, value: Expr) -> Expr | None:
-        waits = _waits_for_its_gemm(graph, var) or _widens_8_bits_for_a_gemm(graph, var, value)
-        return None if waits else _fold_in_numpy(graph, var, value)
+        if _waits_for_its_gemm(graph, var) or _widens_8_bits_for_a_gemm(graph, var, value):
+            return None
+        deferred = _defer(graph, var, value, _IN_NUMPY)
+        return _fold_in_numpy(graph, var, value) if deferred is None else deferred
 
     return _in_rounds(mod, fold)
 
 
 def fold_weights(mod: tvm.IRModule) -> tvm.IRModule:
-    """The transposes and casts of large constants that have waited until each GEMM's kernel was chosen."""
+    """The transposes and casts of large constants that have waited until each GEMM's kernel was chosen.
+
+    And all that passes have done to weights that are stored apart, unless it makes them larger.
+    """
 
     def fold(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+        if (deferred := _defer(graph, var, value, _AT_LOADING, most_new_elements=0)) is not None:
+            return deferred
         is_of_weight = op_name(value) in _DEFERRED and is_large(graph.value(value.args[0]))
         return _fold_in_numpy(graph, var, value) if is_of_weight else None
 
     return _in_rounds(mod, fold)
+
+
+def _defer(
+    graph: Graph, var: Expr, call: Expr, operators: set[str], most_new_elements: int = _MOST_NEW_ELEMENTS
+) -> Expr | None:
+    return deferred_result(graph, var, call, most_new_elements) if op_name(call) in operators else None
 
 
 def _in_rounds(mod: tvm.IRModule, fold: Rule) -> tvm.IRModule:
@@ -158,7 +180,8 @@ def _widens_8_bits_for_a_gemm(graph: Graph, var: Expr, call: Expr) -> bool:
     users = graph.users(var)
     if all(op_name(graph.given(user)) == "subtract" for user in users):
         users = [reader for user in users for reader in graph.users(user)]
-    return is_large(graph.value(call.args[0])) and all(op_name(graph.given(user)) in GEMMS for user in users)
+    weight = graph.value(call.args[0])
+    return (is_large(weight) or is_deferred(weight)) and all(op_name(graph.given(user)) in GEMMS for user in users)
 
 
 def _fold_in_numpy(graph: Graph, var: Expr, value: Expr) -> Expr | None:

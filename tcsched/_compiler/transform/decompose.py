@@ -8,6 +8,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.attention import scaled_dot_product_attention
 from tcsched._compiler.graph.blocks import elementwise
+from tcsched._compiler.graph.deferred import DeferredArray, Weight
 from tcsched._compiler.graph.exprs import (
     CONVOLUTIONS,
     as_constant,
@@ -70,9 +71,8 @@ def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
     dtype, axis = dtype_of(x), attrs.axis % x.ty.ndim
     wide = at_least_float32(dtype)
     along_axis = [-1] + [1] * (x.ty.ndim - 1 - axis)
-    arrays = [array.astype(np.float64) for arg in call.args[1:] if (array := graph.constant(arg)) is not None]
-    # With no variance the scale is infinite, and its product with x would meet an infinite shift.
-    if len(arrays) == 4 and (arrays[3] + attrs.epsilon > 0).all():
+    arrays = [array.astype(np.float64) for arg in call.args[1:] if (array := graph.weight(arg)) is not None]
+    if len(arrays) == 4 and _has_finite_scale(arrays[3], attrs.epsilon):
         gamma, beta, mean, variance = (array.reshape(along_axis) for array in arrays)
         scale = (gamma if attrs.scale else 1) / np.sqrt(variance + attrs.epsilon)
         shift = (beta if attrs.center else 0) - mean * scale
@@ -89,17 +89,22 @@ def _batch_norm(graph: Graph, call: Expr) -> Expr | None:
     return cast(graph.emit(result), dtype)
 
 
-def _folded_into_conv(graph: Graph, x: Expr, axis: int, scale: np.ndarray, shift: np.ndarray) -> Expr | None:
+def _has_finite_scale(variance: Weight, epsilon: float) -> bool:
+    """With no variance the scale is infinite, and its product with x would meet an infinite shift."""
+    return epsilon > 0 if isinstance(variance, DeferredArray) else (variance + epsilon > 0).all()
+
+
+def _folded_into_conv(graph: Graph, x: Expr, axis: int, scale: Weight, shift: Weight) -> Expr | None:
     """Only float32 weights take the scale. Float16 ones would be rounded again, so there it joins the epilogue."""
     add = graph.call(x, "add")
-    if add is not None and (bias := graph.constant(add.args[1])) is not None:
+    if add is not None and (bias := graph.weight(add.args[1])) is not None:
         if graph.sole_user(add.args[0]) is None or not same_shape(shape_of(add.args[0]), shape_of(x)):
             return None
         x, shift = add.args[0], shift + bias * scale
     conv = graph.call(x, *CONVOLUTIONS)
     if conv is None or dtype_of(x) != "float32" or conv.attrs.out_layout[axis] != "C":
         return None
-    weight = graph.constant(conv.args[1])
+    weight = graph.weight(conv.args[1])
     if weight is None or weight.dtype != np.float32:
         return None
     along_outputs = [size if conv.attrs.kernel_layout[dim] == "O" else 1 for dim, size in enumerate(weight.shape)]

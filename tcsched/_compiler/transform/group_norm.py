@@ -20,7 +20,7 @@ def group_norm(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     channels, parts = shape[1], grouped[1]
     if not is_static([channels, parts]) or channels % parts or not same_shape(shape[:1], grouped[:1]):
         return None
-    weights = [array for arg in norm.args[1:] if (array := graph.constant(arg)) is not None]
+    weights = [array for arg in norm.args[1:] if (array := graph.weight(arg)) is not None]
     if len(weights) != 2:
         return None
     gamma, beta = (as_constant(np.repeat(weight, channels // parts)) for weight in weights)

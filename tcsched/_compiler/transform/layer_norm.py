@@ -1,5 +1,6 @@
 """Recognising a layer norm that was exported as nine operators. As one, it is one launch, accumulated in float32."""
 
+import numpy as np
 from tvm import relax
 
 from tcsched._compiler.graph.exprs import as_constant, dtype_of, is_one, op_name, same_shape, shape_of
@@ -18,7 +19,7 @@ def recognise_layer_norms(graph: Graph, var: Expr, value: Expr) -> Expr | None:
         return None
     variance, epsilon = _constant_last(graph, graph.operand(division.args[1], "sqrt"), "add")
     x = _centred_from(graph, division.args[0])
-    if x is None or variance is None or epsilon.size != 1 or epsilon.ndim > x.ty.ndim:
+    if x is None or not isinstance(epsilon, np.ndarray) or epsilon.size != 1 or epsilon.ndim > x.ty.ndim:
         return None
     if not _is_square_of(graph, _averaged(graph, variance), division.args[0]):
         return None
@@ -35,7 +36,7 @@ def _constant_last(graph: Graph, expr: Expr | None, name: str) -> tuple[Expr, Ex
     """The other operand and the constant, as an array, of a call to `name`; or two Nones."""
     call = graph.call(expr, name)
     for other, operand in () if call is None else (call.args, reversed(list(call.args))):
-        if (array := graph.constant(operand)) is not None:
+        if (array := graph.weight(operand)) is not None:
             return other, array
     return None, None
 

@@ -128,7 +128,7 @@ class _Sinking:
         return found[0][0] if agreed else None
 
     def _elementwise(self, graph: Graph, var: Expr, call: Expr, operands: list[Expr]) -> Expr | None:
-        computed = [one for one in operands if graph.constant(one) is None and one.ty.ndim == var.ty.ndim]
+        computed = [one for one in operands if graph.weight(one) is None and one.ty.ndim == var.ty.ndim]
         whole = [one for one in computed if same_shape(shape_of(one), shape_of(var))]
         axes = self._common_axes(graph, whole or [one for one in computed if self._is_image(graph, one)])
         if axes is None:
@@ -165,7 +165,7 @@ def _convolution(graph: Graph, call: Expr) -> Expr | None:
     if spatial is None:
         return None
     layout, weight_shape = f"N{spatial}C", shape_of(call.args[1])
-    if attrs.data_layout == layout and graph.constant(call.args[1]) is None:
+    if attrs.data_layout == layout and graph.weight(call.args[1]) is None:
         # A better layout for the weight is not worth a transpose in every run, unless the data needs one too.
         return in_layout(graph, call, layout, attrs.kernel_layout)
     transposed = op_name(call).endswith("transpose")
@@ -179,7 +179,7 @@ def _untransposed(graph: Graph, operand: Expr, axes: list[int]) -> Expr:
     if operand.ty.ndim == 0:
         return operand
     if missing := list(range(len(axes) - operand.ty.ndim)):
-        array = graph.constant(operand)
+        array = graph.weight(operand)
         operand = (
             relax.op.expand_dims(operand, missing) if array is None else as_constant(np.expand_dims(array, missing))
         )

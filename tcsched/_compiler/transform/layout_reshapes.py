@@ -77,7 +77,7 @@ def _with_unit_axes(order: list[int], rank: int) -> list[int]:
 
 def into_weight(graph: Graph, matmul: Expr) -> Expr | None:
     """A dense layer on a flattened image: reordering its weight's rows undoes the transpose."""
-    unflattened, weight = graph.operand(matmul.args[0], *RESHAPES), graph.constant(matmul.args[1])
+    unflattened, weight = graph.operand(matmul.args[0], *RESHAPES), graph.weight(matmul.args[1])
     if (origin := transposed_from(graph, unflattened)) is None or weight is None or weight.ndim != 2:
         return None
     (source, axes), image, rows = origin, shape_of(unflattened), shape_of(matmul.args[0])

@@ -13,6 +13,7 @@ import tvm
 from tvm import relax
 
 from tcsched._compiler.epilogue.chains import chain_after
+from tcsched._compiler.graph.deferred import DeferredArray, Weight
 from tcsched._compiler.graph.exprs import (
     GEMMS,
     RESHAPES,
@@ -44,9 +45,9 @@ class _Kind:
 
 @dataclass(eq=False)
 class _Member:
-    weight: np.ndarray
+    weight: Weight
     result: Expr
-    steps: list[tuple[_Kind, np.ndarray]] = field(default_factory=list)
+    steps: list[tuple[_Kind, Weight]] = field(default_factory=list)
 
     @property
     def width(self) -> int:
@@ -69,7 +70,7 @@ def merge_gemms(mod: tvm.IRModule) -> tvm.IRModule:
             return None
         if group.merged is None:
             weights = [member.weight for member in group.members]
-            key = tuple((each.ctypes.data, each.shape, each.strides, each.dtype) for each in weights)
+            key = tuple(map(_identity, weights))
             if key not in joined:
                 joined[key] = as_weight(np.concatenate([each.T for each in weights]).T)
             group.merged = _merged(graph, group, joined[key])
@@ -79,6 +80,11 @@ def merge_gemms(mod: tvm.IRModule) -> tvm.IRModule:
         return cast(graph.emit(part), dtype_of(var))
 
     return rewrite(mod, rule)
+
+
+def _identity(weight: Weight) -> Hashable:
+    is_deferred = isinstance(weight, DeferredArray)
+    return weight.recipe if is_deferred else (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
 
 
 def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
@@ -95,7 +101,7 @@ def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
 
 
 def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
-    x, weight = call.args[0], graph.constant(call.args[1])
+    x, weight = call.args[0], graph.weight(call.args[1])
     if weight is None or weight.ndim != 2 or weight.shape[1] % _COLUMN_MULTIPLE or not weight.size or not shape_of(x):
         return None
     accumulator = _ACCUMULATORS.get(dtype_of(x))
@@ -116,15 +122,15 @@ def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
     return member
 
 
-def _step(graph: Graph, call: Expr, member: _Member) -> tuple[_Kind, np.ndarray] | None:
+def _step(graph: Graph, call: Expr, member: _Member) -> tuple[_Kind, Weight] | None:
     other, scalar = call.args[call.args[0].same_as(member.result)], None
     if call.ty.ndim != member.result.ty.ndim or not all(map(is_one, dims_of(other)[:-1] if shape_of(other) else ())):
         return None
     if (product := graph.call(other, "multiply")) is not None:
-        other, scalar = sorted(product.args, key=lambda arg: graph.constant(arg) is None)
+        other, scalar = sorted(product.args, key=lambda arg: graph.weight(arg) is None)
         if shape_of(scalar) is None or not all(map(is_one, dims_of(scalar))) or dtype_of(scalar) == "float16":
             return None
-    if (array := graph.constant(other)) is None:
+    if (array := graph.weight(other)) is None:
         return None
     # The merged GEMM keeps its float32 accumulator to the end, as an epilogue does.
     dtype = "int32" if dtype_of(call) == "int32" else "float32"
@@ -157,15 +163,16 @@ def _merged(graph: Graph, group: _Group, weight: Expr) -> Expr:
     return graph.emit(cast(result, dtypes.pop() if len(dtypes) == 1 else "float32"))
 
 
-def _aligned_steps(members: Sequence[_Member]) -> list[tuple[_Kind, np.ndarray]]:
+def _aligned_steps(members: Sequence[_Member]) -> list[tuple[_Kind, Weight]]:
     """One list of steps for all. A member that lacks one, as Whisper's keys lack a bias, gets its identity there."""
     left, aligned = [list(member.steps) for member in members], []
     while any(left):
         # Integer steps come before all others, and a run-time scalar's step waits until every member has reached it.
         kind = min((steps[0][0] for steps in left if steps), key=lambda k: (k.dtype != "int32", k.scalar is not None))
+        identity = _IDENTITIES[kind.operator]
         parts = [
-            steps.pop(0)[1] if steps and steps[0][0] == kind else np.full(member.width, _IDENTITIES[kind.operator])
+            steps.pop(0)[1] if steps and steps[0][0] == kind else np.full(member.width, identity).astype(kind.dtype)
             for steps, member in zip(left, members, strict=True)
         ]
-        aligned.append((kind, np.concatenate(parts).astype(kind.dtype)))
+        aligned.append((kind, np.concatenate(parts)))
     return aligned

@@ -1,7 +1,7 @@
 """What a compiled model says about itself. It is read from the file's bytes, with no driver and no code run.
 
-Format 2 added `output_types`, and the fields from `calls` to `conditions`. Format 3 added `profiles`, `body` and
-`errors`, holds its sizes and its variants' conditions as text, and has a `main` that may wait for the GPU.
+Format 2 added `output_types`, and the fields from `calls` to `conditions`. Format 3 added `profiles` and those
+after it, holds its sizes and its variants' conditions as text, and has a `main` that may wait for the GPU.
 """
 
 import dataclasses
@@ -65,6 +65,26 @@ class Call:
 
 
 @dataclass(frozen=True)
+class StoredWeight:
+    """A tensor of the source model. A checkpoint gives it under the first of these names that it has."""
+
+    names: list[str]
+    tied: bool  # whether the names mean one tensor, so that those that a checkpoint has must be equal
+    dtype: str
+    shape: tuple[int, ...]
+    crc32: int | None = None  # of its bytes, if it is compiled in
+
+
+@dataclass(frozen=True)
+class Transform:
+    """How loading makes one of the tensors that a model with its weights apart reads."""
+
+    function: str | None  # of the library; with none, the tensor is its one input as it is
+    inputs: list[int]  # among the manifest's weights
+    digest: str  # of what the function computes
+
+
+@dataclass(frozen=True)
 class Manifest:
     gpu: str
     arch: str
@@ -86,6 +106,10 @@ class Manifest:
     body: str | None = None  # the function that `main` wraps, which takes the kernels' flags and then the inputs
     errors: list[str] = field(default_factory=list)  # the message for each flag
     programmatic: bool = False  # whether its launches, but for plain ones, may overlap the launch before
+    weights_file: str | None = None  # if the weights are apart, the name of the file that was written with the library
+    weights: list[StoredWeight] = field(default_factory=list)  # that a checkpoint must have
+    fixed_weights: list[StoredWeight] = field(default_factory=list)  # that a checkpoint may have, but not change
+    transforms: list[Transform] = field(default_factory=list)  # if any, `main` takes their results last, as one tuple
     checksum: str = UNSET
 
     @property

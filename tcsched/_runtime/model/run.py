@@ -20,10 +20,10 @@ class ModelRun:
     launches: dict[str, int] | None  # by kernel; only the emulator counts them
 
 
-def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu") -> ModelRun:
+def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu", weights: Path | None = None) -> ModelRun:
     manifest = read_manifest(path)
     read_inputs(manifest, inputs)  # before the wait for loading
-    session = open_session(path, manifest, device, cuda_graph=False)
+    session = open_session(path, manifest, device, cuda_graph=False, checkpoint=weights)
     with Model(manifest, session) as model:
         return ModelRun(model(inputs), session.launches if isinstance(session, EmulatedSession) else None)
 

@@ -13,6 +13,7 @@ from tcsched._base.errors import Failed
 from tcsched._cuda.gpus import Gpu, stored_gpu
 from tcsched._cuda.tensors.layout import Layout
 from tcsched._cuda.tensors.view import View, view_of_array
+from tcsched._runtime.model.checkpoint import checkpoint_version
 from tcsched._runtime.model.manifest import Manifest, read_manifest
 from tcsched._runtime.serve.session import Place, weight_views
 from tcsched.emulator._driver import MockProcess, launch_counts
@@ -29,9 +30,10 @@ def emulated_gpu(manifest: Manifest) -> Gpu:
 class EmulatedSession:
     gpu: int | None = None
 
-    def __init__(self, path: Path, manifest: Manifest, cuda_graph: bool) -> None:
+    def __init__(self, path: Path, manifest: Manifest, cuda_graph: bool, checkpoint: Path | None = None) -> None:
         self._process, self._key = _process_for(emulated_gpu(manifest)), next(_keys)
-        self._source = path.resolve(), manifest, cuda_graph
+        self._source = path.resolve(), manifest, cuda_graph, checkpoint and checkpoint.absolute()
+        self._checkpoint_version = checkpoint and checkpoint_version(checkpoint)
         self.launches: dict[str, int] = {}  # of the last call, by kernel
         self._process.call(_open, self._key, *self._source)
 
@@ -41,9 +43,11 @@ class EmulatedSession:
         inputs = [*inputs, *weight_views(self._source[1], weights, None)]
         with self._process.lock:
             if not self._process.call(_is_open, self._key):  # the process is new after a fork, or any model's fault
-                path, manifest, _ = self._source
+                path, manifest, _, checkpoint = self._source
                 if read_manifest(path) != manifest:
                     raise Failed(f"the emulator has restarted, and {str(path)!r} has changed. Load it again.")
+                if checkpoint and checkpoint_version(checkpoint) != self._checkpoint_version:
+                    raise Failed(f"the emulator has restarted, and {str(checkpoint)!r} has changed. Load it again.")
                 self._process.call(_open, self._key, *self._source)
             try:
                 arrays, self.launches = self._process.call(_call, self._key, [view.to_array() for view in inputs])
@@ -59,10 +63,10 @@ class EmulatedSession:
         self._process.call_later(_close, self._key)
 
 
-def _open(key: int, path: Path, manifest: Manifest, cuda_graph: bool) -> None:
+def _open(key: int, path: Path, manifest: Manifest, cuda_graph: bool, checkpoint: Path | None) -> None:
     from tcsched._runtime.serve.gpu import GpuSession
 
-    _SESSIONS[key] = GpuSession(path, manifest, 0, cuda_graph)
+    _SESSIONS[key] = GpuSession(path, manifest, 0, cuda_graph, checkpoint)
 
 
 def _is_open(key: int) -> bool:

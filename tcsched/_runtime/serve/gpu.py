@@ -30,7 +30,14 @@ class GpuSession:
     """Calls share the model's buffers, so each waits for an event that ends the last."""
 
     def __init__(
-        self, path: Path, manifest: Manifest, ordinal: int, cuda_graph: bool, *, raises_errors: bool = True
+        self,
+        path: Path,
+        manifest: Manifest,
+        ordinal: int,
+        cuda_graph: bool,
+        checkpoint: Path | None = None,
+        *,
+        raises_errors: bool = True,
     ) -> None:
         """Without `raises_errors`, bad indices and the like are passed over, as made-up inputs may hold some."""
         self.gpu: int | None = ordinal
@@ -39,7 +46,9 @@ class GpuSession:
         self._context = int(self.device.context)
         self.graphs = GraphCache(cuda)
         with self.device.current():
-            self.library = Library(path, manifest, ordinal, before_reallocation=self.graphs.clear)
+            self.library = Library(
+                path, manifest, ordinal, before_reallocation=self.graphs.clear, checkpoint=checkpoint
+            )
             _UNCLOSED.add(self)
             abandon_gpu_tensors_at_exit()
             checked(cuda.cuStreamSynchronize(_DEFAULT_STREAM), "copying the weights to the GPU")

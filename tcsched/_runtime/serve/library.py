@@ -22,6 +22,7 @@ from tcsched._runtime.model.checksum import UNSET
 from tcsched._runtime.model.hosts import linker_for
 from tcsched._runtime.model.manifest import FUNCTION, Manifest
 from tcsched._runtime.serve.flags import ErrorFlags
+from tcsched._runtime.serve.loaded_weights import load_weights
 from tcsched._runtime.serve.memory import ModelMemory
 from tcsched._runtime.serve.session import weight_views
 from tcsched._tvm import vm
@@ -43,7 +44,12 @@ def address_in_place(view: View) -> int | None:
 
 class Library:
     def __init__(
-        self, path: Path, manifest: Manifest, ordinal: int, before_reallocation: Callable[[], None] = lambda: None
+        self,
+        path: Path,
+        manifest: Manifest,
+        ordinal: int,
+        before_reallocation: Callable[[], None] = lambda: None,
+        checkpoint: Path | None = None,
     ) -> None:
         """`before_reallocation` is told when one of the model's buffers is about to move."""
         if not has_cuda():
@@ -77,6 +83,8 @@ class Library:
         # The manifest was read first, and a compile to the same path may have ended since.
         if manifest.checksum != UNSET and f'"checksum": "{manifest.checksum}"' not in self.machine[FUNCTION]():
             raise Refused(f"{str(path)!r} was overwritten while it was being loaded. Load it again.")
+        self._weights = load_weights(checkpoint, manifest, self.machine, ordinal) if checkpoint else []
+        self._last_arguments = [tvm_ffi.Array([each.tensor for each in self._weights])] if self._weights else []
         self.flags = ErrorFlags(open_device(ordinal).cuda, manifest.errors)
         if manifest.body:
             self._main = functools.partial(self._main, self.flags.tensor)
@@ -86,7 +94,7 @@ class Library:
         """The results lie in the model's own memory until the next run, but for the `storages` that get an address."""
         try:
             with self.memory.in_use(storages or {}), tvm_ffi.use_raw_stream(self.device, stream):
-                return [self._view_of(result) for result in flattened(self._main(*arguments))]
+                return list(map(self._view_of, flattened(self._main(*arguments, *self._last_arguments))))
         except (RuntimeError, ValueError, TypeError, AssertionError) as error:
             clear_last_error()
             # The machine keeps its last results. If this run has outgrown their storage, the next would free that,
@@ -120,7 +128,7 @@ class Library:
 
     def unload(self) -> None:
         del self.weights_at
-        del self._main, self.machine
+        del self._main, self.machine, self._last_arguments, self._weights
         self.memory.clear()
         self.flags.free()
         del self.module

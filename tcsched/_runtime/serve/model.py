@@ -15,34 +15,47 @@ from tcsched._cuda.driver import NoGpu, local_device, why_no_models
 from tcsched._cuda.gpus import resolve_gpu
 from tcsched._cuda.tensors.layout import Layout
 from tcsched._cuda.tensors.view import View
+from tcsched._runtime.model.checkpoint import require_weights_if_apart
 from tcsched._runtime.model.manifest import Manifest, TensorInfo, read_manifest
 from tcsched._runtime.serve.arguments import InputReader, leading_view, read_targets, target_for
 from tcsched._runtime.serve.emulated import EmulatedSession
 from tcsched._runtime.serve.session import Session
 
 
-def load(path: str | os.PathLike[str], device: str = "gpu", cuda_graph: bool = True) -> "Model":
+def load(
+    path: str | os.PathLike[str],
+    device: str = "gpu",
+    cuda_graph: bool = True,
+    *,
+    weights: str | os.PathLike[str] | None = None,
+) -> "Model":
     """Load a library that `tcsched.compile` wrote. `device` is "gpu", "gpu:1" or "emulator".
 
-    With `cuda_graph`, a call whose shapes recur is replayed as a CUDA graph.
+    With `cuda_graph`, a call whose shapes recur is replayed as a CUDA graph. `weights` is a safetensors file, or
+    the index of its shards, for a library that was compiled with its weights apart.
     """
     if not isinstance(path, str | os.PathLike):
         raise Refused(f"load takes the path of a compiled model, not {type(path).__name__}.")
-    manifest = read_manifest(Path(path))
-    return Model(manifest, open_session(Path(path), manifest, device, cuda_graph))
+    if not isinstance(weights, str | os.PathLike | None):
+        raise Refused(f"weights is the path of a safetensors file, not {type(weights).__name__}.")
+    manifest, checkpoint = read_manifest(Path(path)), None if weights is None else Path(weights)
+    return Model(manifest, open_session(Path(path), manifest, device, cuda_graph, checkpoint))
 
 
-def open_session(path: Path, manifest: Manifest, device: str, cuda_graph: bool) -> Session:
+def open_session(
+    path: Path, manifest: Manifest, device: str, cuda_graph: bool, checkpoint: Path | None = None
+) -> Session:
+    require_weights_if_apart(path, manifest, checkpoint)
     ordinal = ordinal_of(device)
     if manifest.machine != platform.machine():
         raise Refused(f"{str(path)!r} is for an {manifest.machine} host, and this one is {platform.machine()}.")
     if ordinal is None:
-        return EmulatedSession(path, manifest, cuda_graph)
+        return EmulatedSession(path, manifest, cuda_graph, checkpoint)
     if reason := why_no_gpu(manifest.arch, ordinal):
         raise Refused(f'{reason} The emulator needs no GPU: use --device emulator, or device="emulator".')
     from tcsched._runtime.serve.gpu import GpuSession
 
-    return GpuSession(path, manifest, ordinal, cuda_graph)
+    return GpuSession(path, manifest, ordinal, cuda_graph, checkpoint)
 
 
 def ordinal_of(device: str) -> int | None:

@@ -31,8 +31,11 @@ _MOST_WORKLOADS, _MOST_CHANGES = 10, 5  # of a model, without --verbose
 )
 @click.option("--compare", "baseline", type=common.FILE, help="Earlier .json results. Exit 1 if a time has grown.")
 @click.option("-v", "--verbose", is_flag=True, help="List every launch of a compiled model.")
+@common.weights_option
 @common.request_options
-def command(outputs: tuple[Path, ...], baseline: Path | None, verbose: bool, as_json: bool, **options: Any) -> int:
+def command(
+    outputs: tuple[Path, ...], baseline: Path | None, verbose: bool, weights: Path | None, as_json: bool, **options: Any
+) -> int:
     """Check and time kernels, beside cuBLAS, cuDNN and PyTorch's SDPA.
 
     TARGET is a spec, a file of workloads, a model, an operator's name, or a suite such as resnet50, bert-base,
@@ -51,14 +54,19 @@ def command(outputs: tuple[Path, ...], baseline: Path | None, verbose: bool, as_
         raise click.UsageError("--log, --cast and --cuda apply when kernels are compiled, and this model already is.")
     if is_model and len(request.profiles) + bool(request.shapes) > 1:
         raise click.UsageError("a compiled model is benchmarked at one size. Give one --profile, or --shape.")
+    if is_model and request.weights_apart:
+        raise click.UsageError("--weights-apart applies to a source model. Name a library's checkpoint with --weights.")
+    if weights and not is_model:
+        raise click.UsageError("--weights names a checkpoint for a compiled model, and no TARGET is one.")
     if not is_model and request.gpu is None:
         raise click.MissingParameter(param_hint="'--gpu'", param_type="option")
+    sources = (*request.targets, request.log or "", weights or "")
     for path in outputs:
         files.require_writable(path)
-        if any(path.resolve() == Path(source).resolve() for source in (*request.targets, request.log or "")):
+        if any(path.resolve() == Path(source).resolve() for source in sources):
             raise click.UsageError(f"-o {path} would overwrite an input. Choose another name.")
     old = load_results(baseline) if baseline else None
-    results = _of_model(request, old) if is_model else _of_workloads(request, old)
+    results = _of_model(request, weights, old) if is_model else _of_workloads(request, old)
     changes = compare.compare(old, results) if old else []
     regressions = compare.count_regressions(results, changes)
 
@@ -73,14 +81,14 @@ def command(outputs: tuple[Path, ...], baseline: Path | None, verbose: bool, as_
     return int(bool(regressions) or (isinstance(results, Results) and not results.passed))
 
 
-def _of_model(request: common.Request, old: "AnyResults | None") -> "AnyResults":
+def _of_model(request: common.Request, weights: Path | None, old: "AnyResults | None") -> "AnyResults":
     with shown_steps("loading TVM"):
         from tcsched._compiler.frontend.profiles import shapes_in
         from tcsched._tools.bench.compare import require_comparable
         from tcsched._tools.bench.model.run import ModelBenchmark
 
         shapes = shapes_in(request.profiles[0]) if request.profiles else request.shapes
-        benchmark = ModelBenchmark(Path(request.targets[0]), request.gpu, shapes)
+        benchmark = ModelBenchmark(Path(request.targets[0]), request.gpu, shapes, weights)
         if old:
             require_comparable(old, benchmark.header)
         return benchmark.run()

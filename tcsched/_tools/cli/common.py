@@ -46,11 +46,17 @@ cast_option = click.option(
     callback=lambda _context, _option, given: given and "float16",
     help="Narrow the operands of a model's float32 matmuls and convs.",
 )
+weights_apart_option = click.option(
+    "--weights-apart", is_flag=True, help="Take the workloads that a model has when it is compiled with --weights."
+)
+weights_option = click.option(
+    "--weights", type=FILE, help="A safetensors file, or its shards' index, for a library whose weights are apart."
+)
 
 
 def request_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Those that every command for kernels has, after its own."""
-    return shape_option(profile_option(cast_option(cuda_option(json_option(command)))))
+    return shape_option(profile_option(cast_option(weights_apart_option(cuda_option(json_option(command))))))
 
 
 @dataclass(frozen=True)
@@ -64,6 +70,7 @@ class Request:
     profiles: tuple[str, ...]
     cast: str | None
     cuda: int | None
+    weights_apart: bool = False
 
     @functools.cached_property
     def hardware(self) -> "Gpu":
@@ -75,7 +82,9 @@ class Request:
         """How often each workload occurs."""
         from tcsched._tools.targets import workloads_of
 
-        return dict(workloads_of(self.targets, self.hardware, self.shapes, self.cast, self.profiles))
+        return dict(
+            workloads_of(self.targets, self.hardware, self.shapes, self.cast, self.profiles, self.weights_apart)
+        )
 
 
 def tracker(doing: str) -> Callable[[Sequence[Any]], Iterable[Any]]:

@@ -40,6 +40,11 @@ def _refuse_cuda(_context: click.Context, _option: click.Parameter, given: str |
 @shape_option
 @profile_option
 @cast_option
+@click.option(
+    "--weights",
+    type=click.Path(path_type=Path),
+    help="A safetensors file to write the weights to, apart from the library.",
+)
 @click.option("--check", is_flag=True, help="Run the result, and compare it with the source model.")
 @click.option("--inputs", type=click.Path(path_type=Path), help="An .npz file for --check, in place of random inputs.")
 @click.option("--host", help="The processor that will run the model: x86_64 or aarch64. This machine's by default.")
@@ -86,4 +91,5 @@ def _tune_command(model: Path, shapes: tuple[str, ...], options: dict[str, Any])
         *(word for each in options["profiles"] for word in ("--profile", each)),
     ]
     words += ["--cast", options["cast"]] if options["cast"] else []
+    words += ["--weights-apart"] if options["weights"] else []
     return shlex.join(map(str, [*words, "--log", options["log"] or "tuned.jsonl"]))

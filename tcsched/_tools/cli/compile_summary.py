@@ -38,6 +38,8 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         echo(f"{untuned} {subject} untuned. Run `{tune_command}` on the GPU to tune {pronoun}.")
     if path := report["output"]:
         bench = shlex.join(["tcsched", "bench", f"./{path}" if path.startswith("-") else path])
+        if weights := report["weights"]:
+            path, bench = f"{path} and {weights}", f"{bench} {shlex.quote(f'--weights={weights}')}"
         echo(f"Wrote {path}, for {report['gpu']} on {report['host']}. Next, run `{bench}` to time it.")
 
 

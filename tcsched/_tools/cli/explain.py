@@ -26,7 +26,7 @@ def command(source: bool, as_json: bool, **options: Any) -> int:
 
     request = common.Request(**options)
     gpu = request.hardware
-    work = work_of(request.targets, gpu, request.shapes, request.cast, request.profiles)
+    work = work_of(request.targets, gpu, request.shapes, request.cast, request.profiles, request.weights_apart)
     report = explain(work, gpu, request.log, source=source, cuda=request.cuda)
     if as_json:
         common.print_json(report)

@@ -46,7 +46,9 @@ def command(
     device, targets = request.hardware, request.targets
     spaces, known = spaces_to_search(space, template), open_log(request.log) if request.log else None
     listed = list(targets or suites_for(device))
-    groups = grouped_workloads(listed, device, request.shapes, request.cast, request.profiles, template)
+    groups = grouped_workloads(
+        listed, device, request.shapes, request.cast, request.profiles, template, request.weights_apart
+    )
     workloads = [pair for group in groups for pair in group]
     position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}
     report = write_pack(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from tcsched._compiler.frontend.onnx.table import all_nodes
@@ -47,6 +48,16 @@ class ExternalData:
         if not path.is_file():
             raise ValueError(f"{where}, and there is no such file")
         return path
+
+
+def files_beside(model_path: Path) -> list[Path]:
+    """Those that the model names. A file that is no model names none, and importing it will say so."""
+    try:
+        model = onnx.load(model_path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        return []
+    names = {each.value for tensor in _tensors_of(model) for each in tensor.external_data if each.key == "location"}
+    return [model_path.parent / name for name in names]
 
 
 def _hugging_face_blobs(folder: Path) -> list[Path]:

@@ -17,15 +17,20 @@ from tcsched._compiler.frontend.onnx.functions import inlined
 from tcsched._compiler.frontend.onnx.table import require_supported
 from tcsched._compiler.frontend.onnx.walk import Walker
 from tcsched._compiler.frontend.onnx.weights import split_off_weights, weights_of
+from tcsched._compiler.frontend.onnx.weights_apart import set_weights_apart
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.shapes import Dynamic, Shape, resolve_shapes
 from tcsched._compiler.frontend.signature import Signature, refusing
+from tcsched._compiler.frontend.source_weights import SourceWeights
+from tcsched._compiler.frontend.values import emit
 from tcsched._tvm.aliases import Expr
 
 _GIT_LFS_POINTER = b"version https://git-lfs"
 
 
-def import_onnx(model: Path | onnx.ModelProto, shapes: Any, *, keep_dynamic: bool) -> tvm.IRModule:
+def import_onnx(
+    model: Path | onnx.ModelProto, shapes: Any, *, keep_dynamic: bool, apart: SourceWeights | None = None
+) -> tvm.IRModule:
     source = repr(str(model)) if isinstance(model, Path) else "the ModelProto"
     model, large_weights = _read(model) if isinstance(model, Path) else split_off_weights(model, None)
     if not model.graph.output:
@@ -39,11 +44,13 @@ def import_onnx(model: Path | onnx.ModelProto, shapes: Any, *, keep_dynamic: boo
     dtypes = {info.name: _dtype(info) for info in inputs}
     declared = {info.name: _declared_shape(info, is_given=bool(shapes)) for info in inputs}
     resolved = resolve_shapes(declared, shapes, keep_dynamic=keep_dynamic)
+    stored = {} if apart is None else set_weights_apart(graph, weights, apart)
     signature = Signature()
 
     def emit_body() -> list[Expr]:
+        values = weights | {name: emit(each) for name, each in stored.items()} | signature.inputs
         with signature.relations.learning_all():
-            return Walker(signature.relations, opset, weights | signature.inputs).outputs_of(graph)
+            return Walker(signature.relations, opset, values).outputs_of(graph)
 
     while True:
         for name, shape in resolved.items():

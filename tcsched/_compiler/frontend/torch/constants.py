@@ -3,6 +3,7 @@
 from typing import Any
 
 import ml_dtypes
+import numpy as np
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
@@ -36,8 +37,12 @@ def evaluate(node: fx.Node, args: Any, kwargs: dict[str, Any]) -> Any:
         return node.target(*args, **on_cpu)
 
 
+def is_supported(dtype: torch.dtype) -> bool:
+    return dtype == torch.bfloat16 or is_numpy_dtype(dtype_name(dtype))
+
+
 def require_dtype(dtype: torch.dtype) -> None:
-    if dtype != torch.bfloat16 and not is_numpy_dtype(dtype_name(dtype)):
+    if not is_supported(dtype):
         raise ValueError(f"{dtype_name(dtype)} tensors are not supported")
 
 
@@ -46,14 +51,18 @@ def as_relax(tensor: torch.Tensor, name: str | None) -> Expr:
     require_dtype(tensor.dtype)
     tensor = tensor.to_dense().resolve_neg()
     stored = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())] if _is_large(tensor) else tensor
-    is_bfloat16 = tensor.dtype == torch.bfloat16
-    array = stored.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else stored.numpy()
+    array = as_array(stored)
     # `x @ weight.T` is a view of the weight, and kernels want just that layout.
     is_transposed = array.ndim == 2 and array.size >= LARGE_ELEMENTS and tensor.is_floating_point()
     if is_transposed := is_transposed and array.T.flags.c_contiguous and not array.flags.c_contiguous:
         array = array.T
     constant = as_constant(array) if name is None else named_constant(array, name)
     return expanded(relax.op.permute_dims(constant) if is_transposed else constant, list(tensor.shape))
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    is_bfloat16 = tensor.dtype == torch.bfloat16
+    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if is_bfloat16 else tensor.numpy()
 
 
 def _is_large(tensor: torch.Tensor) -> bool:

@@ -18,6 +18,7 @@ from tcsched._compiler.frontend.main_function import build_main
 from tcsched._compiler.frontend.ops.tensors import with_shape
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import Signature, default_output_names, refusing
+from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.frontend.torch.archive import read_archive
 from tcsched._compiler.frontend.torch.constants import require_dtype
 from tcsched._compiler.frontend.torch.cuda_operators import without_cuda_operators
@@ -26,11 +27,17 @@ from tcsched._compiler.frontend.torch.failures import refusal
 from tcsched._compiler.frontend.torch.guards import conditions_of
 from tcsched._compiler.frontend.torch.inputs import RelatingBuilder, declare_inputs
 from tcsched._compiler.frontend.torch.translator import Translator
+from tcsched._compiler.frontend.torch.weights_apart import set_weights_apart
+from tcsched._compiler.frontend.values import emit
 from tcsched._tvm.aliases import Expr
 
 
 def import_program(
-    source: Path | torch.export.ExportedProgram, shapes: Any, *, may_write_inputs: bool = True
+    source: Path | torch.export.ExportedProgram,
+    shapes: Any,
+    *,
+    may_write_inputs: bool = True,
+    apart: SourceWeights | None = None,
 ) -> tvm.IRModule:
     with _quiet_torch():
         program = read_program(source) if isinstance(source, Path) else source
@@ -38,14 +45,19 @@ def import_program(
         require_few_steps(program)
         decomposed = _decomposed(program)
     _check_mutations(decomposed, may_write_inputs)
+    stored = {} if apart is None else set_weights_apart(decomposed, apart)
     signature = Signature()
     while True:
         with contextlib.suppress(Learned):
-            return _imported(program, decomposed, signature, shapes)
+            return _imported(program, decomposed, signature, shapes, stored)
 
 
 def _imported(
-    original: torch.export.ExportedProgram, exported: torch.export.ExportedProgram, signature: Signature, shapes: Any
+    original: torch.export.ExportedProgram,
+    exported: torch.export.ExportedProgram,
+    signature: Signature,
+    shapes: Any,
+    stored: dict[str, Expr],
 ) -> tvm.IRModule:
     specs = exported.graph_signature
     placeholders = list(zip(specs.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
@@ -71,8 +83,8 @@ def _imported(
             if node.name in examples:
                 values.append(with_shape(signature.inputs[node.name], extents.shape(examples[node.name])))
             elif isinstance(spec.arg, TensorArgument):
-                values.append(_weight(exported, spec.target))
-                translator.add_weight(values[-1], spec.target)
+                translator.add_weight(weight := _weight(exported, spec.target), spec.target)
+                values.append(emit(stored.get(spec.target, weight)))
             else:
                 values.append(getattr(spec.arg, "value", None))
         results = translator.translate(exported.graph_module, values, returned)

@@ -30,14 +30,14 @@ _MOST_COPIED_BYTES = 2**30  # a short launch may read a few rows of a huge table
 
 
 def measure_model(
-    path: Path, manifest: Manifest, inputs: Mapping[str, np.ndarray]
+    path: Path, manifest: Manifest, inputs: Mapping[str, np.ndarray], weights: Path | None = None
 ) -> tuple[dict[str, Any], list[tuple[str, Timing]]]:
     """The measured fields of a `WholeModel`, and the time of each host function, in the order of their calls.
 
     Inputs and outputs stay on the GPU. The inputs are made up, so they may hold a bad index or a zero divisor.
     """
     begin_step("loading the model")
-    session = GpuSession(path, manifest, 0, cuda_graph=True, raises_errors=False)
+    session = GpuSession(path, manifest, 0, cuda_graph=True, checkpoint=weights, raises_errors=False)
     with contextlib.closing(session), session.device.current():
         device, library = session.device, session.library
         views = [read_view(name, uploaded(array, library.device)) for name, array in inputs.items()]

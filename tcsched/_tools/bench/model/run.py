@@ -16,6 +16,7 @@ from tcsched._kernels.configs.complete import as_logged
 from tcsched._kernels.configs.rank import estimate_seconds
 from tcsched._kernels.cost.fallback import fallback_seconds, peak_flops_per_s
 from tcsched._kernels.cost.overlap import overlap_seconds
+from tcsched._runtime.model.checkpoint import require_weights_if_apart
 from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
 from tcsched._runtime.model.samples import sample_inputs
 from tcsched._runtime.model.usage import extents_of, launches_of, memory_of, typical_sizes, variant_of
@@ -34,14 +35,19 @@ from tcsched._workloads.spec import as_workload
 class ModelBenchmark:
     """`header` has no times, and is known before anything runs."""
 
-    def __init__(self, path: Path, gpu: Any, shapes: Mapping[str, Any] | Sequence[str]) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, gpu: Any, shapes: Mapping[str, Any] | Sequence[str], weights: Path | None = None
+    ) -> None:
+        """A library whose weights are apart needs them to be measured, but not to be estimated."""
+        self._path, self._weights = path, weights
         self._manifest = manifest = read_manifest(path)
         self._sizes = sizes = typical_sizes(manifest, given_sizes(manifest, shapes))
         check_sizes(manifest, sizes)
         self._gpu = built_for = _gpu_for(manifest, gpu)
         found = _device_for(manifest)
         device = None if isinstance(found, str) else found
+        if device or weights:
+            require_weights_if_apart(path, manifest, weights)
         if device:
             self._gpu = describe_local(device)
         elif manifest.weight_bytes is None:
@@ -115,7 +121,8 @@ class ModelBenchmark:
         return rows, {"seconds": seconds, "calls_per_second": 1 / seconds if rows else None, "memory": memory}
 
     def _measured(self) -> tuple[list[LaunchRow], dict[str, Any]]:
-        figures, functions = measure_model(self._path, self._manifest, sample_inputs(self._manifest, self._sizes))
+        inputs = sample_inputs(self._manifest, self._sizes)
+        figures, functions = measure_model(self._path, self._manifest, inputs, self._weights)
         waiting: dict[str, collections.deque[Call]] = collections.defaultdict(collections.deque)
         for call in self._calls():
             waiting[call.function].append(call)

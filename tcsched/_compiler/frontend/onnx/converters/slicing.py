@@ -15,7 +15,8 @@ from tcsched._compiler.frontend.ops.compute import as_index
 from tcsched._compiler.frontend.ops.padding import pad
 from tcsched._compiler.frontend.ops.slicing import TO_THE_END, slice_at
 from tcsched._compiler.frontend.ops.tensors import as_dtype, like
-from tcsched._compiler.frontend.values import emit
+from tcsched._compiler.frontend.values import bound_value, emit
+from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import dims_of, is_constant, is_static, simplified
 from tcsched._tvm.aliases import Dim, Expr
 
@@ -63,7 +64,8 @@ def _within(node: Node, bound: Dim, extent: Dim, low: int, high: Dim) -> Dim:
     relations = node.relations
     if isinstance(bound, int) and abs(bound) >= TO_THE_END:
         return high if bound > 0 else low
-    if isinstance(bound, tirx.Var) and isinstance(high, int) and not low and is_constant(node.inputs[0]):
+    is_table = is_constant(node.inputs[0]) or is_deferred(bound_value(node.inputs[0]))
+    if isinstance(bound, tirx.Var) and isinstance(high, int) and not low and is_table:
         relations.limit(bound, high)  # a position table, which is no use if it is cut short
     if relations.proves_not_negative(bound):
         return relations.at_most(bound, high)

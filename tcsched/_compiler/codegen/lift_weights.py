@@ -1,0 +1,100 @@
+"""The pass that takes weights that are stored apart out of `main`, which gets them as one more parameter, a tuple.
+
+Each recipe becomes a function of the library, which runs once at loading. TVM's `LiftTransformParams` makes one for all
+weights, which needs every source tensor and every result on the GPU at once, and lets libraries share nothing.
+"""
+
+import math
+from dataclasses import replace
+
+import msgspec
+import tvm
+import tvm_ffi
+from tvm import relax
+
+from tcsched._base.cache import digest
+from tcsched._compiler.codegen.emitted import TRANSFORM_PREFIX
+from tcsched._compiler.codegen.fallback import legalize_other_operators
+from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.graph.attributes import WEIGHTS_APART
+from tcsched._compiler.graph.deferred import STORED, is_deferred, operator_of
+from tcsched._compiler.graph.exprs import dims_of, dtype_of
+from tcsched._compiler.graph.rewrite import Graph, rewrite_bindings, tidy
+from tcsched._compiler.transform.recipes import emit_recipe
+from tcsched._runtime.model.manifest import StoredWeight, Transform
+from tcsched._tvm.aliases import Expr
+
+
+def lift_weights(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
+    if WEIGHTS_APART not in mod.attrs or compilation.manifest is None:
+        return mod
+    file, sources = msgspec.json.decode(str(mod.attrs[WEIGHTS_APART]), type=tuple[str, list[StoredWeight]])
+    lifted: dict[tvm_ffi.StructuralKey, Expr] = {}  # the variable that stands for each distinct weight
+
+    def rule(_graph: Graph, _var: Expr, value: Expr) -> Expr | None:
+        if not is_deferred(value):
+            return None
+        return lifted.setdefault(tvm_ffi.StructuralKey(value), relax.Var("weight", value.ty))
+
+    mod = rewrite_bindings(mod, rule)
+    if lifted:
+        mod["main"] = _with_weights_parameter(mod["main"], list(lifted.values()))
+    mod = tidy(mod)
+    transforms, read = _add_transforms(mod, [key.key for key in lifted])
+    by_name = {each.names[0]: each for each in sources}
+    compilation.manifest = replace(
+        compilation.manifest,
+        weights_file=file,
+        weights=[by_name[name] for name in read],
+        fixed_weights=[each for each in sources if each.crc32 is not None],
+        transforms=transforms,
+        weight_bytes=sum(math.prod(dims_of(var)) * tvm.DataType(dtype_of(var)).itemsize for var in lifted.values()),
+    )
+    return legalize_other_operators(mod)
+
+
+def _with_weights_parameter(main: relax.Function, weights: list[Expr]) -> relax.Function:
+    """They are bound outside the dataflow blocks, so that no output is a view of one, as none is of a constant."""
+    packed, builder = relax.Var("weights", relax.TupleType([each.ty for each in weights])), relax.BlockBuilder()
+    fields = [relax.VarBinding(var, builder.normalize(packed[index])) for index, var in enumerate(weights)]
+    body = relax.SeqExpr([relax.BindingBlock(fields), *main.body.blocks], main.body.body)
+    result = relax.Function([*main.params, packed], body, main.ret_ty, main.is_pure, main.attrs)
+    # The virtual machine does not check the shapes of parameters past this number in every call.
+    return result.with_attr("num_input", len(main.params))
+
+
+def _add_transforms(mod: tvm.IRModule, weights: list[Expr]) -> tuple[list[Transform], list[str]]:
+    """With the names of the source tensors that their inputs count. Layers of one shape share a function."""
+    transforms: list[Transform] = []
+    numbers: dict[str, int] = {}
+    symbols: dict[str, str] = {}
+    for weight in weights:
+        if operator_of(weight) == STORED:
+            symbol, names, identity = None, [_name_of(weight)], ""
+        else:
+            function, names = _as_function(weight)
+            if (identity := digest(tvm.ir.save_json(function))[:16]) not in symbols:
+                symbols[identity] = f"{TRANSFORM_PREFIX}{len(symbols)}"
+                mod[symbols[identity]] = function.with_attr("global_symbol", symbols[identity])
+            symbol = symbols[identity]
+        transforms.append(Transform(symbol, [numbers.setdefault(name, len(numbers)) for name in names], identity))
+    return transforms, list(numbers)
+
+
+def _as_function(weight: Expr) -> tuple[relax.Function, list[str]]:
+    """With the name of the stored weight that each parameter takes."""
+    params: dict[str, Expr] = {}
+
+    def parameter(stored: Expr) -> Expr:
+        return params.setdefault(_name_of(stored), relax.Var(f"source{len(params)}", stored.ty))
+
+    builder = relax.BlockBuilder()
+    with builder.function("transform", private=True):
+        with builder.dataflow():
+            result = builder.emit_output(emit_recipe(builder, weight, parameter))
+        builder.emit_func_output(result, list(params.values()))
+    return builder.get()["transform"], list(params)
+
+
+def _name_of(stored: Expr) -> str:
+    return str(stored.args[0].value)

@@ -1,0 +1,47 @@
+"""Which of a program's tensors a checkpoint gives: those of its `state_dict()`, but for masks, indices and scalars."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+import torch
+from torch.export.graph_signature import InputKind, InputSpec
+
+from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, may_be_learned
+from tcsched._compiler.frontend.torch.constants import as_array, is_supported
+from tcsched._tvm.aliases import Expr
+
+
+def set_weights_apart(program: torch.export.ExportedProgram, source: SourceWeights) -> dict[str, Expr]:
+    """The stored weights that take the place of parameters and buffers, by name."""
+    specs, placeholders = program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder")
+    read = {spec.target for spec, node in zip(specs, placeholders, strict=True) if node.users}
+    changed = {spec.target for spec in program.graph_signature.output_specs}
+    tied: dict[Hashable, list[InputSpec]] = defaultdict(list)
+    for spec in specs:
+        if spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent):
+            tied[_place_of(program.state_dict[spec.target])].append(spec)
+    stored = {}
+    for group in tied.values():
+        names = [str(spec.target) for spec in group]
+        tensor = program.state_dict[names[0]]
+        if read.isdisjoint(names) or not is_supported(tensor.dtype):
+            continue
+        array = as_array(tensor.detach().cpu().to_dense().resolve_neg())
+        if changed.isdisjoint(names) and _is_learned(array, group[0].kind == InputKind.PARAMETER):
+            stored |= dict.fromkeys(names, source.store(names, array))
+        else:
+            source.fix(names, array)
+    return stored
+
+
+def _place_of(tensor: torch.Tensor) -> Hashable:
+    if tensor.layout != torch.strided or not tensor.numel():
+        return id(tensor)
+    return tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def _is_learned(array: np.ndarray, is_parameter: bool) -> bool:
+    if array.dtype == np.int32:  # a matrix of them holds packed weights
+        return array.ndim > 1 and bool(array.size)
+    return may_be_learned(array) and (is_parameter or (array.ndim > 0 and not is_mask(array)))
