@@ -88,6 +88,16 @@ CASES = {
         "a100",
         {"template": "mma", **WARPS, "block_k": 64},
     ),
+    "mma_packed": (
+        "dense:m=17,n=33,k=288,weight_dtype=uint4,block=32,zero_point=packed,epilogue=bias",
+        "a100",
+        {"template": "mma_packed", **WARPS, "block_k": 64},
+    ),
+    "mma_packed with run-time rows and split-K by the last block": (
+        "dense:m=3,n=33,k=424,weight_dtype=int8,block=424,dynamic=m",
+        "h100",
+        {"template": "mma_packed", **WARPS, "block_m": 16, "block_k": 64, "warps_m": 1, "warps_n": 2, "split_k": 2},
+    ),
     "wgmma with TMA": ("dense:m=129,n=72,k=328,epilogue=scale+bias", "h100", {"template": "wgmma", **WARPGROUPS}),
     "wgmma in ping-pong, with a residual": (
         "dense:m=257,n=72,k=136,epilogue=scale+bias+residual",
@@ -161,7 +171,7 @@ CASES = {
     "tcgen05 with run-time extents": ("dense:m=129,n=200,k=200,epilogue=bias,dynamic=m+n+k", "b200", TENSOR_MEMORY),
 }
 SLOW = {"tcgen05 with TMA", "wgmma with three consumers and an odd width", "mma through registers, with a residual"}
-SLOW |= {case for case in CASES if "run-time" in case or "cache" in case or case.startswith("flash_")}
+SLOW |= {case for case in CASES if "run-time" in case or "cache" in case or case.startswith(("flash_", "mma_packed"))}
 SLOW |= {case for case in CASES if "cluster" in case or "conv by TMA" in case or "two blocks" in case}
 SLOW |= {case for case in CASES if "last block" in case and not case.startswith(("mma", "flash"))}
 

@@ -20,6 +20,7 @@ from tcsched._runtime.check import check_kernel
 WORKLOADS = {
     "wmma": ("dense:m=40,n=24,k=64,epilogue=bias+gelu", "t4"),
     "mma": ("conv2d:n=1,h=9,w=9,ci=32,co=32,kernel=3,pad=1,dtype=int8,epilogue=bias+requantize", "a100"),
+    "mma_packed": ("dense:m=5,n=72,k=256,weight_dtype=uint4,block=32,zero_point=packed", "a100"),
     "wgmma": ("dense:m=136,n=72,k=256,epilogue=bias+relu", "h100"),
     "tcgen05": ("dense:m=136,n=72,k=256", "b200"),
     "grouped": ("conv2d:n=1,h=6,w=6,ci=32,co=32,groups=8,kernel=3,pad=1", "a100"),

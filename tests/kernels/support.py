@@ -26,6 +26,7 @@ INSTRUCTIONS = {
     "grouped": "mma.sync.aligned.m16n8",
     "wmma": "wmma.mma",
     "mma": "mma.sync.aligned.m16n8",
+    "mma_packed": "mma.sync.aligned.m16n8",
     "wgmma": "wgmma.mma_async",
     "tcgen05": "tcgen05.mma",
 }

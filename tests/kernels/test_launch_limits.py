@@ -29,6 +29,7 @@ ATTENTION = "attention:b=70000,heads=2,seq_q=512,seq_kv=512,head_dim=16"
 CASES = {
     "wmma": ("t4", GEMMS),
     "mma": ("rtx4090", GEMMS),
+    "mma_packed": ("rtx4090", ["dense:m=4096,n=4096,k=4096,weight_dtype=uint8,block=32,zero_point=packed"]),
     "wgmma": ("h100", GEMMS),
     "tcgen05": ("b200", GEMMS),
     "grouped": ("a100", ["conv2d:n=8,h=28,w=28,ci=512,co=512,kernel=3,pad=1,groups=64"]),

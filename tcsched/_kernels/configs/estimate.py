@@ -48,6 +48,9 @@ class _AnyTiling(GemmTemplate):
         self._template = template
         vars(self).update(name=template.name, keys=template.keys, added_knobs=template.added_knobs)
 
+    def accepts(self, workload: Workload) -> bool:
+        return self._template.accepts(workload)
+
     def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
         return self._template.why_not(_PLAIN_WORKLOAD, gpu)
 

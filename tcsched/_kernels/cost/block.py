@@ -78,7 +78,8 @@ def pipes_of(
     per_copy = p.copy_instructions * (2 - kernels.is_async) + p.gather_instructions * kernels.is_gathered
     fragment_loads = warps * (lines / np.minimum(kernels.fragment, _MOST_LDMATRIX_LINES)).sum(axis=0)
     multiplies = (accumulators / (MMA_M * MMA_N) + fragment_loads) * slices * loads_fragments + computing
-    instructions = multiplies + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
+    widening = accumulators / occupancy.warp_tile[0] * kernels.block_k / WARP * kernels.b_instructions
+    instructions = multiplies + widening + (copies * per_copy).sum(axis=0) + warps * p.loop_instructions + spills
 
     port = traffic.loaded / (kernels.blocks * kernels.steps) / port_bytes_per_cycle(gpu)
     special = kernels.tile[0] * kernels.block_k * kernels.a_specials / _SPECIALS_PER_CYCLE

@@ -48,6 +48,8 @@ class Kernels:
     # Those below are 0 unless they are given.
     a_instructions: np.ndarray = field(default_factory=_zero)  # for an element of A that warps compute, not load
     a_specials: np.ndarray = field(default_factory=_zero)  # those of them that the SFU runs, where MMAs overlap them
+    b_saved_share: np.ndarray = field(default_factory=_zero)  # of B's bytes, by its being packed
+    b_instructions: np.ndarray = field(default_factory=_zero)  # for each element of a packed B that a warp widens
     mma_wait_share: np.ndarray = field(default_factory=_zero)  # of a K tile's MMAs, that a warp which computes A awaits
     stages_output: np.ndarray = field(default_factory=_zero)  # 1 if the output passes through shared memory
     is_persistent: np.ndarray = field(default_factory=_zero)  # 1 if an SM's one block takes tile after tile
@@ -105,7 +107,7 @@ class Kernels:
     @functools.cached_property
     def is_loaded(self) -> np.ndarray:
         """A pair: the share of the operand's tile that a block loads from memory."""
-        return np.stack([self.a_instructions == 0, 1 - self.is_paired / 2])
+        return np.stack([self.a_instructions == 0, (1 - self.is_paired / 2) * (1 - self.b_saved_share)])
 
     @functools.cached_property
     def tiles_ahead(self) -> np.ndarray:

@@ -8,6 +8,7 @@ from tcsched._kernels.templates.flash_tcgen05.rules import FlashTcgen05Template
 from tcsched._kernels.templates.flash_wgmma.rules import FlashWgmmaTemplate
 from tcsched._kernels.templates.grouped.rules import GroupedTemplate
 from tcsched._kernels.templates.mma.rules import MmaTemplate
+from tcsched._kernels.templates.mma_packed.rules import MmaPackedTemplate
 from tcsched._kernels.templates.tcgen05.rules import Tcgen05Template
 from tcsched._kernels.templates.wgmma.rules import WgmmaTemplate
 from tcsched._kernels.templates.wmma.rules import WmmaTemplate
@@ -20,7 +21,7 @@ _ATTENTION = FlashTemplate(), FlashWgmmaTemplate(), FlashTcgen05Template()
 TEMPLATES: dict[str, Template] = {
     template.name: template
     for template in sorted(
-        [Tcgen05Template(), _WGMMA, _MMA, *_ATTENTION, GroupedTemplate(), _WMMA],
+        [Tcgen05Template(), _WGMMA, _MMA, MmaPackedTemplate(), *_ATTENTION, GroupedTemplate(), _WMMA],
         key=lambda template: -template.priority,
     )
 }

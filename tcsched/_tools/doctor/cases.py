@@ -13,6 +13,7 @@ from tcsched._workloads.spec import as_workload
 
 # No extent is a multiple of a tile, and K is long enough for the pipeline to wrap around.
 _DENSE = "dense:m=200,n=144,k=1104"
+_PACKED = "dense:m=13,n=144,k=1104"
 _CONV = "conv2d:n=2,h=13,w=11,ci=64,co=80,kernel=3x3,pad=1,kernel_layout=OHWI"
 _GROUPED = "conv2d:n=1,h=13,w=11,ci=64,co=64,kernel=3x3,pad=1,groups=8"
 _ATTENTION = "attention:b=2,heads=4,seq_q=150,seq_kv=200,head_dim=64"
@@ -31,6 +32,9 @@ _CASES = (
     ("unaligned rows", "dense:m=67,n=35,k=131", _WHOLE_K),
     ("run-time extents", "dense:m=70,n=72,k=136,dynamic=m", _WHOLE_K),
     ("run-time pitches and split-K", f"{_DENSE},dynamic=m+n+k", _SPLIT_K),
+    ("int4 weights", f"{_PACKED},weight_dtype=uint4,block=32,zero_point=8,epilogue=bias,dynamic=m", _SPLIT_K),
+    ("int4 zero points", f"{_DENSE},weight_dtype=int4,block=128,zero_point=packed,offset=1", _WHOLE_K),
+    ("int8 weights", f"{_PACKED},weight_dtype=int8,block=1104,scale_dtype=float32", _WHOLE_K),
     ("conv float16", f"{_CONV},epilogue=bias+silu", _WHOLE_K),
     ("conv int8", f"{_CONV},stride=2,dtype=int8", _WHOLE_K),
     ("conv channels first", "conv2d:n=2,h=13,w=11,ci=24,co=40,kernel=3x3,pad=1,layout=NCHW", _WHOLE_K),

@@ -1,0 +1,1 @@
+"""The `mma_packed` template: `mma`'s block, whose warps widen packed weights in registers."""

@@ -1,0 +1,90 @@
+"""The main loop's instructions and registers, counted from the code that is generated."""
+
+from tcsched._base.sizes import bind, ceil_div
+from tcsched._cuda.gpus import WARP
+from tcsched._kernels.hardware import MMA_M, MMA_N, QUAD, ROWS_AT_ONCE, WORD_BYTES
+from tcsched._kernels.templates.gemm.grid import k_tiles_per_split
+from tcsched._kernels.templates.mma_packed.plan import (
+    LANE_K,
+    STEP_K,
+    block_values,
+    loaded_rows,
+    masks_weights,
+    packed_bytes,
+    packed_workload,
+)
+from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.access import VECTOR_BYTES
+from tcsched._workloads.gemm.packed import FLOAT, PACKED, PackedDense
+from tcsched._workloads.gemm.views import GemmView
+
+_PAIRS = STEP_K // 2
+_MMAS_IN_STEP = 2
+# As benchmarks.sass reads them, rounded up.
+_ZERO_POINT_INSTRUCTIONS = 3
+_MASK_INSTRUCTIONS = 16  # for a step's masks
+_LOOP_INSTRUCTIONS = 12
+_REFILL_INSTRUCTIONS = 28
+_COPY_INSTRUCTIONS = 3
+_VALUE_COPY_INSTRUCTIONS = 8
+_UNALIGNED_COPY_INSTRUCTIONS = 6
+
+
+def arithmetic_instructions(workload: PackedDense) -> float:
+    """For each weight, those that the format itself asks for."""
+    operations = 1 + (workload.zero_point == FLOAT) + workload.offset
+    # A pair is picked and centred. In float32 each weight is converted and computed alone, and the pair converted back.
+    for_pair = 2 + (operations if workload.dequantize == "float16" else 3 + 2 * operations)
+    return (1 + _PAIRS * for_pair) / STEP_K
+
+
+def widening_instructions(view: GemmView, config: Config) -> float:
+    """For each of a lane's weights: all but the MMAs, the loads of A and the copies."""
+    workload, lines = packed_workload(view), _lines(config)
+    for_step = _PAIRS * _rows(view, config) / lines  # to pair A's values as the weights are
+    if masks_weights(workload, config["block_k"]):
+        for_step += _PAIRS + _MASK_INSTRUCTIONS / lines
+    for_run = len(workload.weight_tensors) + _ZERO_POINT_INSTRUCTIONS * (workload.zero_point == PACKED)
+    return arithmetic_instructions(workload) + for_step / STEP_K + for_run / LANE_K
+
+
+def loop_instructions(view: GemmView, config: Config) -> float:
+    """All of the main loop's, for each of a lane's weights."""
+    workload, lines = packed_workload(view), _lines(config)
+    unaligned = sum(each.alignment < WORD_BYTES for each in block_values(workload, config["block_k"]))
+    for_tile = _LOOP_INSTRUCTIONS + unaligned * lines
+    if bind(k_tiles_per_split(view, config), {}) >= config["stages"]:  # or else all copies come before the loop
+        for_tile += _copy_instructions(view, config)
+    for_step = _MMAS_IN_STEP * (config["block_m"] // config["warps_m"] // MMA_M) + _rows(view, config) / lines
+    return widening_instructions(view, config) + for_step / STEP_K + for_tile / weights_in_trip(config)
+
+
+def weights_in_trip(config: Config) -> int:
+    """A lane's, in one trip of the main loop."""
+    return _lines(config) * config["block_k"] // QUAD
+
+
+def _copy_instructions(view: GemmView, config: Config) -> int:
+    workload, block_k, threads = packed_workload(view), config["block_k"], WARP * config["warps_m"] * config["warps_n"]
+    tile_bytes = config["block_m"] * block_k * view.a.itemsize, config["block_n"] * packed_bytes(workload, block_k)
+    count = _REFILL_INSTRUCTIONS + _COPY_INSTRUCTIONS * sum(ceil_div(n, VECTOR_BYTES * threads) for n in tile_bytes)
+    for values in block_values(workload, block_k):
+        each = _VALUE_COPY_INSTRUCTIONS + _UNALIGNED_COPY_INSTRUCTIONS * bool(values.row_bytes % WORD_BYTES)
+        count += each * ceil_div(config["block_n"] * values.vectors, threads)
+    return count
+
+
+def added_registers(workload: PackedDense, config: Config) -> int:
+    """A step has twice `mma`'s fragments of A. Each line has two runs of weights and their values, in B's place."""
+    run = packed_bytes(workload, LANE_K) // WORD_BYTES + len(workload.weight_tensors) - 1
+    return 2 * 4 * (config["block_m"] // config["warps_m"]) // MMA_M + _lines(config) * (2 * run - 2)
+
+
+def _lines(config: Config) -> int:
+    """The lines of the weights that a lane reads."""
+    return config["block_n"] // config["warps_n"] // MMA_N
+
+
+def _rows(view: GemmView, config: Config) -> int:
+    """The rows of A that a lane reads."""
+    return ceil_div(loaded_rows(view, config), ROWS_AT_ONCE)
