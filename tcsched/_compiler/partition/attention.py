@@ -22,8 +22,8 @@ from tcsched._compiler.graph.exprs import (
 from tcsched._compiler.graph.products import ONE, ZERO, Product
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.graph.views import View, extents, views_into
-from tcsched._compiler.partition.attention_masks import band_and_rest, combined
-from tcsched._compiler.partition.attention_steps import Mask, greatest_score, scale_cap_and_masks
+from tcsched._compiler.partition.attention_cache import visible_keys
+from tcsched._compiler.partition.attention_steps import Mask, scale_cap_and_masks
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.match import Match
 from tcsched._compiler.transform.attention import MIXED_DTYPES
@@ -76,8 +76,9 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
 
     options = {split: sources(*split) for split in _batch_and_heads(graph, scores_leading, given_masks, query)}
     (batch, heads), operands = min(options.items(), key=lambda option: _copies(option[1]))
-    causal, window, masks = band_and_rest(graph, given_masks, greatest_score(graph, attention), ranges)
-    mask = combined(graph, masks, (batch, heads, seq_q, seq_kv))
+    causal, window, mask, lengths, starts = visible_keys(
+        graph, attention, given_masks, (batch, heads, seq_q, seq_kv), ranges
+    )
     (zeroed,) = next(step.operands for step in attention.steps if step.operator == "softmax")
     empty_rows = "nan" if zeroed == "none" else "zero"
     if empty_rows == "nan" and not same_shape([seq_q], [seq_kv]) and not ranges.proves_positive(seq_kv):
@@ -100,6 +101,8 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
         mask=mask.dtype if mask else "",
         masked_fill=mask is not None and mask.filled is not None,
         mask_axes="".join(mask.axes) if mask else MASK_AXES,
+        lengths=lengths is not None,
+        starts=starts is not None,
         empty_rows=empty_rows,
         nan_rows="zero" if zeroed == "nan" else "nan",
         layout=(*(storage.layout for storage in storages), layout),
@@ -110,7 +113,8 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
         out=canonical_dtype(dtype_of(after[-1])),
         dynamic=tuple(dynamic),
     )
-    inputs = (*(operand.tensor for operand in operands), *(mask.inputs if mask else ()))
+    bounds = (each for each in (lengths, starts) if each is not None)
+    inputs = (*(operand.tensor for operand in operands), *(mask.inputs if mask else ()), *bounds)
     return Match(workload, inputs, dynamic, after[-1]), after
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from tcsched._compiler.graph.exprs import (
     RESHAPES,
+    dims_of,
     dtype_of,
     is_one,
     op_name,
@@ -18,11 +19,14 @@ from tcsched._compiler.graph.exprs import (
     size_of,
 )
 from tcsched._compiler.graph.rewrite import Graph
+from tcsched._compiler.partition.attention_offsets import Offsets
 from tcsched._tvm.aliases import Dim, Expr
 
 CONJUNCTIONS = ("logical_and", "bitwise_and")
 _DISJUNCTIONS = ("logical_or", "bitwise_or")
-_DEEPEST = 12
+_POSITION_DTYPES = ("int32", "int64")
+_BATCH, _QUERIES, _KEYS, _OTHER = "batch", "queries", "keys", "other"  # axes of the scores
+_DEEPEST = 16
 _GREATEST_SHIFT = 2**24  # so that a few added to a position cannot wrap
 
 
@@ -59,34 +63,42 @@ def constant_band(attends: np.ndarray, scores: Sequence[Dim]) -> Band | None:
     return Band(low if low > 1 - queries else None, high if high < keys else None)
 
 
-def band_of(graph: Graph, mask: Expr, attends_where: bool, scores: Sequence[Dim], depth: int = _DEEPEST) -> Band | None:
-    """Of a boolean tensor that is broadcast to the scores."""
+def band_of(
+    graph: Graph,
+    mask: Expr,
+    attends_where: bool,
+    scores: Sequence[Dim],
+    offsets: Offsets | None = None,
+    depth: int = _DEEPEST,
+) -> Band | None:
+    """Of a boolean tensor that is broadcast to scores of this shape. With `offsets`, its bounds may depend on data."""
     if graph.scalar(mask) == attends_where:
         return Band()
     if (array := graph.constant(mask)) is not None:
-        return constant_band(array == attends_where, scores)
+        return constant_band(array == attends_where, scores[-2:])
     call = graph.value(_before_leading_axes(graph, mask))
     name = op_name(call) if depth else ""
     if name == "logical_not":
-        return band_of(graph, call.args[0], not attends_where, scores, depth - 1)
+        return band_of(graph, call.args[0], not attends_where, scores, offsets, depth - 1)
     if name in (CONJUNCTIONS if attends_where else _DISJUNCTIONS):
-        return _intersection([band_of(graph, arg, attends_where, scores, depth - 1) for arg in call.args])
+        return _intersection([band_of(graph, arg, attends_where, scores, offsets, depth - 1) for arg in call.args])
     if name not in ("less", "less_equal", "greater", "greater_equal"):
         return None
     lower, upper = call.args if ("less" in name) == attends_where else list(call.args)[::-1]
     gap = int(("equal" not in name) == attends_where)  # attends where lower + gap ≤ upper
-    if (distance := graph.operand(lower, "abs")) is not None:
-        return _intersection([_compared(graph, distance, sign, upper, gap, scores) for sign in (1, -1)])
-    return _compared(graph, lower, 1, upper, gap, scores)
-
-
-def _compared(graph: Graph, lower: Expr, sign: int, upper: Expr, gap: int, scores: Sequence[Dim]) -> Band | None:
-    """Where sign × lower + gap ≤ upper."""
-    left, right = (_linear(graph, each, scores, _DEEPEST) for each in (lower, upper))
+    distance = graph.operand(lower, "abs")
+    left, right = (
+        _positions(graph, each, scores, offsets) for each in (lower if distance is None else distance, upper)
+    )
     if left is None or right is None:
         return None
-    keys, queries, offset = right.plus(left, -sign)
-    if abs(keys) != 1 or not (queries == -keys or is_one(scores[0])):
+    signs = (1,) if distance is None else (1, -1)
+    return _intersection([_at_least(right.plus(left, -sign), gap, scores[-2]) for sign in signs])
+
+
+def _at_least(positions: _Linear, gap: int, query_count: Dim) -> Band | None:
+    keys, queries, offset = positions
+    if abs(keys) != 1 or not (queries == -keys or is_one(query_count)):
         return None
     return Band(low=simplified(gap - offset)) if keys == 1 else Band(high=simplified(offset - gap + 1))
 
@@ -118,23 +130,56 @@ def _before_leading_axes(graph: Graph, expr: Expr) -> Expr:
     return expr
 
 
-def _linear(graph: Graph, expr: Expr, scores: Sequence[Dim], depth: int) -> _Linear | None:
-    expr = _before_leading_axes(graph, expr)
-    if (own := shape_of(expr)) is None or dtype_of(expr) not in ("int32", "int64"):
+def _positions(graph: Graph, expr: Expr, scores: Sequence[Dim], offsets: Offsets | None) -> _Linear | None:
+    """Of a tensor that is broadcast to the scores."""
+    axes = [_OTHER] * (len(scores) - 2) + [_QUERIES, _KEYS]
+    if offsets and len(scores) > 2 and same_shape(scores[:1], [offsets.batch]):
+        axes[0] = _BATCH
+    along = _varying_axes(expr, scores, axes)
+    return None if along is None else _linear(graph, expr, along, offsets, _DEEPEST)
+
+
+def _varying_axes(expr: Expr, shape: Sequence[Dim], axes: Sequence[str]) -> list[str] | None:
+    """`expr` is broadcast to `shape`, whose axes have these names. The result names those of `expr` that are not 1."""
+    if (own := shape_of(expr)) is None or len(own) > len(shape):
         return None
-    if (first := first_of_run(graph, expr)) is not None:
-        for shape, factors in (([], (0, 0)), ([scores[1]], (1, 0)), ([scores[0], 1], (0, 1))):
-            if same_shape(own, [1] * (len(own) - len(shape)) + shape):
-                return _Linear(*factors, first)
-    if not depth or (call := graph.call(expr, "add", "subtract")) is None:
+    varying = [axis for axis in range(-len(own), 0) if not is_one(own[axis])]
+    return [axes[axis] for axis in varying] if all(same_shape([own[axis]], [shape[axis]]) for axis in varying) else None
+
+
+def _linear(graph: Graph, expr: Expr, along: Sequence[str], offsets: Offsets | None, depth: int) -> _Linear | None:
+    """`along` names the axis of the scores that each of the tensor's axes runs along, but for those of extent 1."""
+    if dtype_of(expr) not in _POSITION_DTYPES or not depth:
         return None
-    left, right = (_linear(graph, arg, scores, depth - 1) for arg in call.args)
-    return None if left is None or right is None else left.plus(right, 1 if op_name(call) == "add" else -1)
+    if along in ([], [_KEYS], [_QUERIES]) and (first := first_of_run(graph, expr)) is not None:
+        return _Linear(int(_KEYS in along), int(_QUERIES in along), first)
+    call, shape, names = graph.value(expr), dims_of(expr), iter(along)
+    name, axes = op_name(call), [_OTHER if is_one(extent) else next(names) for extent in shape]
+
+    def of_operand(operand: Expr) -> _Linear | None:
+        own = _varying_axes(operand, shape, axes)
+        return None if own is None else _linear(graph, operand, own, offsets, depth - 1)
+
+    found = None
+    if name in RESHAPES and same_shape(_without_ones(shape_of(call.args[0])), _without_ones(shape)):
+        found = _linear(graph, call.args[0], along, offsets, depth - 1)
+    elif name == "broadcast_to" or (name == "astype" and dtype_of(expr) == "int64"):
+        found = of_operand(call.args[0])
+    elif name in ("add", "subtract"):
+        left, right = map(of_operand, call.args)
+        found = None if left is None or right is None else left.plus(right, 1 if name == "add" else -1)
+    if found is None and offsets and along in ([], [_BATCH]):
+        return _Linear(0, 0, offsets.variable_for(expr))
+    return found
+
+
+def _without_ones(shape: Sequence[Dim] | None) -> list[Dim] | None:
+    return None if shape is None else [extent for extent in shape if not is_one(extent)]
 
 
 def first_of_run(graph: Graph, expr: Expr, depth: int = _DEEPEST) -> Dim | None:
     """The first value of a tensor of consecutive integers. Narrow ones could wrap."""
-    if dtype_of(expr) not in ("int32", "int64") or not depth:
+    if dtype_of(expr) not in _POSITION_DTYPES or not depth:
         return None
     expr = graph.before(expr, *RESHAPES)
     if (array := graph.constant(expr)) is not None:

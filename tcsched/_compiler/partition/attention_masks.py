@@ -51,21 +51,30 @@ class MaskTensor:
         return self.expr if self.dtype == "float32" else relax.op.astype(self.expr, "float32")
 
 
+def simple_parts(graph: Graph, masks: Sequence[Mask]) -> list[Mask]:
+    return [part for mask in masks for part in _parts(graph, mask) if not _changes_nothing(graph, part)]
+
+
+def not_undone(parts: Sequence[Mask]) -> Iterator[Mask]:
+    """A finite value that replaces scores undoes the masks before it, even one of −∞."""
+    for place, part in enumerate(parts):
+        if all(later.fill in (None, -math.inf) for later in parts[place + 1 :]):
+            yield part
+
+
 def band_and_rest(
-    graph: Graph, masks: Sequence[Mask], greatest_score: float, ranges: AxisRanges
+    graph: Graph, parts: list[Mask], greatest_score: float, ranges: AxisRanges
 ) -> tuple[str, int, list[Mask]]:
-    """The causal alignment, the window, and the masks that those do not replace. No score is beyond ±`greatest_score`.
+    """The causal alignment, the window, and the parts that those do not replace. No score is beyond ±`greatest_score`.
 
     The kernel drops the keys outside the band. That is right for −∞, and for a finite value alone if it outweighs
     every score.
     """
-    parts = [part for mask in masks for part in _parts(graph, mask) if not _changes_nothing(graph, part)]
     bands = {}
-    for place, part in enumerate(parts):
-        # Under a finite fill, a row that another mask empties attends to its future too. A later one undoes −∞.
-        is_undone = any(later.fill not in (None, -math.inf) for later in parts[place + 1 :])
-        if not is_undone and (found := _band_and_fill(graph, part)) is not None:
+    for part in not_undone(parts):
+        if (found := _band_and_fill(graph, part)) is not None:
             band, fill = found
+            # Under a finite fill, a row that another mask empties attends to its future too.
             if fill == -math.inf or (len(parts) == 1 and _outweighs(part, band, fill, greatest_score, ranges)):
                 bands[part] = band
     if not bands:
@@ -77,13 +86,14 @@ def band_and_rest(
         low, high = diagonal + 1 - window if window else None, diagonal + 1 if causal else window
         is_step = causal == BOTTOM_RIGHT and window and is_one(queries)  # whose one query has no future to hide
         if (causal or window) and (is_step or any(_is_bound(band.high, high) for band in bands.values())):
-            replaced = [
-                part
-                for part, band in bands.items()
-                if all(own is None or _is_bound(own, bound) for own, bound in ((band.low, low), (band.high, high)))
-            ]
+            replaced = [part for part, band in bands.items() if has_only_bounds(band, low, high)]
             return causal, window, [part for part in parts if part not in replaced]
     return "", 0, parts
+
+
+def has_only_bounds(band: Band, low: Dim | None, high: Dim | None) -> bool:
+    """Whether each bound that the band has is the given one."""
+    return all(own is None or _is_bound(own, bound) for own, bound in ((band.low, low), (band.high, high)))
 
 
 def _is_bound(one: Dim | None, other: Dim | None) -> bool:
@@ -92,11 +102,11 @@ def _is_bound(one: Dim | None, other: Dim | None) -> bool:
 
 def _band_and_fill(graph: Graph, mask: Mask) -> tuple[Band, float] | None:
     """With the greatest value that it gives or adds to what it hides, as the softmax meets it."""
-    scores, band, fill = mask.scores_shape[-2:], None, mask.fill
+    scores, band, fill = mask.scores_shape, None, mask.fill
     if fill is not None:
         band = band_of(graph, mask.tensor, mask.attends_where, scores)
     elif (array := graph.constant(mask.tensor)) is not None:
-        if (band := constant_band(array == 0, scores)) is not None:
+        if (band := constant_band(array == 0, scores[-2:])) is not None:
             return band, float((array[array != 0].astype(np.float64) * mask.factor).max(initial=-math.inf))
     elif (where := graph.call(mask.tensor, "where")) is not None:
         if_true, if_false = map(graph.scalar, where.args[1:])
@@ -112,7 +122,12 @@ def _outweighs(mask: Mask, band: Band, fill: float, greatest_score: float, range
     margins.append(None if band.high is None or band.low is None else band.high - band.low)  # its width
     if not all(margin is None or ranges.proves_positive(simplified(margin)) for margin in margins):
         return False
-    return fill + 2 * greatest_score * _ROUNDING_MARGIN < _VANISHING
+    return fill < outweighing_mask(greatest_score)
+
+
+def outweighing_mask(greatest_score: float) -> float:
+    """A key whose mask is below this has a probability of zero beside a key whose mask is zero."""
+    return _VANISHING - 2 * greatest_score * _ROUNDING_MARGIN
 
 
 def combined(graph: Graph, masks: Sequence[Mask], shape: Sequence[Dim]) -> MaskTensor | None:

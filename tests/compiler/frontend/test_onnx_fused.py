@@ -160,7 +160,7 @@ def outputs_of(net, *makers):
         ),
         (
             lambda net: group_query(net, 1, PAST, [3, 1], local_window_size=2, softcap=3.0, outputs=3)[0],
-            "soft_cap=3,mask=bool,",  # where each query stands is known only at run time
+            "causal=bottom_right,window=2,soft_cap=3,mask=bool,mask_axes=bk,lengths=1",
         ),
     ],
 )
