@@ -191,6 +191,12 @@ class Relations:
             self.derive(name, simplified(self.axes[name][0] - terms[name] * difference))
             self._is_stale = True
 
+    def fix(self, extent: Dim, size: int) -> None:
+        """An extent that only one size suits. If it is an axis, that is static from now on. Else the caller checks."""
+        if self._may_learn and isinstance(extent, tirx.Var) and extent.name in self.axes.keys() - self.derived.keys():
+            self.derive(extent.name, tirx.IntImm("int64", size))
+            self._is_stale = True
+
     def derive(self, name: str, value: PrimExpr) -> None:
         """From now on the axis is this expression of others, and its range is a condition on those."""
         axis, earlier, self.not_negative = self.axes[name][1], self.not_negative, []

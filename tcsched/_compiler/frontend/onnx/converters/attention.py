@@ -6,21 +6,20 @@ Queries, keys and values are [batch, heads, length, width] here.
 import functools
 import math
 
-from tvm import relax, tirx
+from tvm import relax
 from tvm.relax import op
 
 from tcsched._compiler.frontend.onnx.converters.indexing import require_within
 from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, reshape
 from tcsched._compiler.frontend.onnx.extents import as_tensor, from_extents
 from tcsched._compiler.frontend.onnx.node import Converter, Node
-from tcsched._compiler.frontend.ops import indexing
-from tcsched._compiler.frontend.ops.compute import clamped, compute
+from tcsched._compiler.frontend.ops import indexing, slicing
 from tcsched._compiler.frontend.ops.padding import pad
-from tcsched._compiler.frontend.ops.tensors import as_dtype, like, positions, unstretched, wide_dtype
+from tcsched._compiler.frontend.ops.tensors import as_dtype, like, positions, reshaped, unstretched, widened
 from tcsched._compiler.frontend.values import current_builder, emit, same_extent
 from tcsched._compiler.graph.attention import AttentionCall, scaled_dot_product_attention
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_one, simplified
-from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
+from tcsched._tvm.aliases import Dim, Expr
 
 
 def split_heads(node: Node, x: Expr, heads: int) -> Expr:
@@ -127,23 +126,30 @@ def _attention(node: Node) -> list[Expr]:
 
 def rotated(node: Node, x: Expr, cosines: Expr, sines: Expr, *, interleaved: bool) -> Expr:
     """The tables are [batch or 1, length, pairs]. They turn the first pairs of each head, and leave the rest."""
-    shape, dtype = dims_of(x), dtype_of(x)
-    batch, _, pairs = dims_of(cosines)
-    if 2 * pairs > shape[3]:
-        raise ValueError(f"it turns {2 * pairs} elements of a head that has {shape[3]}")
-    tables = [node.fitted(each, [batch if is_one(batch) else shape[0], shape[2], pairs]) for each in (cosines, sines)]
+    batch, _, length, width = dims_of(x)
+    table_batch, _, pairs = dims_of(cosines)
+    if 2 * pairs > width:
+        raise ValueError(f"it turns {2 * pairs} elements of a head that has {width}")
+    table_batch = 1 if is_one(table_batch) else batch
 
-    def element(index: list[PrimExpr], x: Tensor, *tables: Tensor) -> PrimExpr:
-        at = clamped(index[3], 2 * pairs) if 2 * pairs < shape[3] else index[3]
-        pair, is_second = (at // 2, at % 2) if interleaved else (at % pairs, at // pairs)
-        partner = at + (1 - 2 * is_second) * (1 if interleaved else pairs)
-        own, other = (x(*index[:3], column).astype(wide_dtype(dtype)) for column in (index[3], partner))
-        row = (index[0] * (not is_one(batch)), index[2], pair)
-        cosine, sine = (table(*row).astype(wide_dtype(dtype)) for table in tables)
-        turned = own * cosine + tirx.Select(is_second > 0, other, -other) * sine
-        return tirx.Select(index[3] < 2 * pairs, turned, own).astype(dtype)
+    def paired(first: Expr, second: Expr) -> Expr:
+        """Each has one column of every pair."""
+        if not interleaved:
+            return slicing.concatenate([emit(first), second], -1)
+        both = slicing.concatenate([emit(op.expand_dims(each, -1)) for each in (first, second)], -1)
+        return reshaped(both, [*dims_of(second)[:-1], 2 * pairs])
 
-    return compute("rotary", shape, element, x, *tables)
+    def by_column(table: Expr) -> Expr:
+        table = widened(reshaped(node.fitted(table, [table_batch, length, pairs]), [table_batch, 1, length, pairs]))
+        return paired(table, table)
+
+    own = widened(slicing.slice_at(x, 3, 0, 2 * pairs))
+    step, gap = (2, 1) if interleaved else (1, pairs)
+    first, second = (slicing.slice_at(own, 3, start, pairs, step) for start in (0, gap))
+    turned = as_dtype(own * by_column(cosines) + paired(op.negative(second), first) * by_column(sines), dtype_of(x))
+    if same_extent(2 * pairs, width):
+        return turned
+    return slicing.concatenate([turned, slicing.slice_at(x, 3, 2 * pairs, width - 2 * pairs)], 3)
 
 
 def rows_at(node: Node, tables: list[Expr], places: Expr) -> list[Expr]:

@@ -128,8 +128,10 @@ def _group_query_attention(node: Node) -> list[Expr]:
             rms_norm(x, -1, node.tensor(index), attributes.get(name, attributes["qk_norm_epsilon"]))
             for x, index, name in ((query, 14, "q_norm_epsilon"), (key, 15, "k_norm_epsilon"))
         )
-    (batch, _, length, _), (total,) = dims_of(query), node.extents(6)
+    (batch, _, length, width), (total,) = dims_of(query), node.extents(6)
     if past_key is not None:
+        for past in (past_key, past_value) if isinstance(width, int) else ():
+            node.relations.fix(dims_of(past)[3], width)  # onnxruntime-genai's exports only name the head size
         total = node.relations.simplified(te.max(as_index(total), as_index(dims_of(past_key)[2])))
     last = checked_indices(last, total, from_end=False)
     ends = by_sequence(node.fitted(reshape(node, last, [size_of(dims_of(last))]), [batch]))
