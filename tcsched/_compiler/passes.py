@@ -20,6 +20,7 @@ from tcsched._compiler.codegen.link import link
 from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
 from tcsched._compiler.codegen.plain_checks import check_plain_kernels
+from tcsched._compiler.codegen.state import order_writes, split_row_writes, write_in_place
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._compiler.graph.garbage import collect_if_grown
@@ -110,12 +111,14 @@ STAGES = (
     Stage(
         "fallback",
         [
+            split_row_writes,
             legalize_other_operators,
             note_fallback_gemms,
             lift_weights,
             fuse_and_schedule,
             count_emitted,
             check_plain_kernels,
+            order_writes,
             schedule_the_rest,
             list_calls,
         ],
@@ -128,6 +131,7 @@ STAGES = (
             relax.transform.ToNonDataflow(),
             relax.transform.RemovePurityChecking(),
             relax.transform.CallTIRRewrite(),
+            write_in_place,
             allocate_empty_constants,
         ],
     ),

@@ -32,6 +32,8 @@ def summarise_manifest(manifest: Manifest) -> dict[str, Any]:
     return {
         "inputs": [each.as_json() for each in manifest.inputs],
         "outputs": [each.as_json() for each in manifest.outputs],
+        "state": [each.as_json() for each in manifest.state_tensors],
+        "written_inputs": manifest.written_inputs,
         "profiles": manifest.profiles,
         "typical_sizes": sizes,
         "launches": sum(count for _, count in launches),

@@ -24,7 +24,7 @@ def input_checks(mod: tvm.IRModule, manifests: Mapping[str, Manifest]) -> dict[s
     """By the name of each public function. Each takes those of its function's arguments that are tensors."""
     checks = {}
     for name, manifest in manifests.items():
-        tensors = [each for each, param in zip(manifest.inputs, mod[name].params, strict=True) if is_tensor(param)]
+        tensors = [each for each, param in zip(manifest.arguments, mod[name].params, strict=True) if is_tensor(param)]
         # An importer takes an axis to start at 1. Relax itself lets it be empty.
         default_low = int(name == "main" and INPUT_NAMES in mod.attrs)
         params = [tirx.Var(f"input{number}", "handle") for number in range(len(tensors))]

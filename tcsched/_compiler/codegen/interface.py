@@ -20,6 +20,7 @@ from tcsched._compiler.graph.attributes import (
 )
 from tcsched._compiler.graph.exprs import axis_names, dtype_of, is_tensor, linear_terms, shape_of, simplified
 from tcsched._compiler.graph.rewrite import public_functions
+from tcsched._compiler.graph.state import INITIAL_STATE, Changes
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model import manifest
@@ -37,7 +38,9 @@ def describe_functions(mod: tvm.IRModule, gpu: Gpu, target: Target) -> dict[str,
 
 def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
     ranges, axes = AxisRanges.of_function(mod["main"]), input_axes(mod["main"])
-    inputs, derived_axes = _inputs(mod)
+    params, derived_axes = _inputs(mod)
+    changes, stored = Changes.of(mod), list(mod.attrs.get(INITIAL_STATE, {}))
+    inputs, state = params[: len(params) - len(changes.state)], params[len(params) - len(changes.state) :]
     bounds = {axes[axis]: [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
     triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
     return manifest.Manifest(
@@ -50,6 +53,18 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
         derived_axes=derived_axes,
         not_negative=list(map(_with_shown_names, mod.attrs.get(NOT_NEGATIVE, []))),
         conditions=list(map(_with_shown_names, mod.attrs.get(CONDITIONS, []))),
+        state=[
+            manifest.StateInfo(
+                each.name, each.dtype, each.shape, stored.index(each.name) if each.name in stored else None
+            )
+            for each in state
+        ],
+        written_inputs=[inputs[at].name for at in changes.updated if at < len(inputs)],
+        growth={
+            str(each.shape[0]): (_with_shown_names(str(changes.growth[each.name][0])), changes.growth[each.name][1])
+            for each in state
+            if each.shape and each.name in changes.growth
+        },
         versions={"tcsched": VERSION, "tvm": tvm.__version__},
     )
 
@@ -80,11 +95,14 @@ def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModu
     builder = relax.BlockBuilder(mod)
     with builder.function(manifest.FUNCTION, []):
         builder.emit_func_output(tvm.ir.StringImm(described.encoded()))
+    if initial := mod.attrs.get(INITIAL_STATE):
+        with builder.function(manifest.INITIAL_STATE, []):
+            builder.emit_func_output(relax.Tuple(list(initial.values())))
     return builder.get()
 
 
 def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
-    """The inputs, and the size of each of their axes that follows from others, such as `past + 1`."""
+    """The inputs and the state, and the size of each of their axes that follows from others, such as `past + 1`."""
     names_by_size = {str(size): shown_axis(str(name)) for name, size in mod.attrs.get(DERIVED_AXES, {}).items()}
     derived_axes: dict[str, Stored] = {}
     params, inputs = mod["main"].params, []
@@ -100,7 +118,8 @@ def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Sto
         derived_axes[name] = _with_shown_names(size)
         return name
 
-    for name, param in zip(mod.attrs.get(INPUT_NAMES) or [param.name for param in params], params, strict=False):
+    names = [*mod.attrs.get(INPUT_NAMES, ()), *Changes.of(mod).state] or [param.name for param in params]
+    for name, param in zip(names, params, strict=False):
         dims = _dims(param)
         shape = None if dims is None else tuple(axis_of(dim, is_tensor(param)) for dim in dims)
         inputs.append(manifest.TensorInfo(str(name), dtype_of(param) or None, shape))
@@ -109,6 +128,7 @@ def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Sto
 
 def _outputs(mod: tvm.IRModule, axes: Collection[str]) -> list[manifest.TensorInfo]:
     types = list(_leaves(mod["main"].ret_ty))
+    del types[len(types) - len(Changes.of(mod).updated) :]
     names = list(map(str, mod.attrs.get(OUTPUT_NAMES, [])))
     if len(names) != len(types):
         names = [f"output_{index}" for index in range(len(types))]

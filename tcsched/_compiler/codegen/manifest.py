@@ -15,6 +15,7 @@ from tcsched._compiler.fallback.report import FallbackLaunch
 from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, shape_of, simplified, size_of
 from tcsched._compiler.graph.layers import label_of, layers_of, names_by_launch
 from tcsched._compiler.graph.rewrite import expressions_in
+from tcsched._compiler.graph.state import SCATTER_ROWS
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.variants import Variant, condition_of
 from tcsched._kernels.toolchain.dependent_launch import has_dependent_launch
@@ -32,7 +33,9 @@ def fallback_entry(
     function: str, call: Expr, launches: Sequence[FallbackLaunch], axes: Mapping[str, str], ranges: AxisRanges
 ) -> Call:
     """A launch has nominal figures. They grow with the call's tensors, or with its results if it reads parts."""
-    tensors, results = tensor_bytes(call), _bytes_of(_results(call))
+    tensors, results = tensor_bytes(call), bytes_of(_results(call))
+    if launches[0].operators[-1:] == (SCATTER_ROWS,):  # it stores no more than it reads, however large its results are
+        tensors = results = tensors[: -len(results)]
     first, moved = launches[0], sum(launch.least_bytes for launch in launches)
     reads_whole_tensors = moved >= ranges.nominal(simplified(sum(tensors)))
     largest = max((each for each in tensors if not isinstance(each, int)), key=ranges.nominal, default=1)
@@ -77,7 +80,7 @@ def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
 
 def tensor_bytes(call: Expr) -> list[Dim]:
     """Of each input and each result of a call in destination-passing style."""
-    return _bytes_of([*getattr(call.args[1], "fields", ()), *_results(call)])
+    return bytes_of([*getattr(call.args[1], "fields", ()), *_results(call)])
 
 
 def _size(dim: Dim, axes: Mapping[str, str], ranges: AxisRanges) -> Size:
@@ -108,7 +111,7 @@ def _results(call: Expr) -> list[Expr]:
     return [relax.Var("result", each) for each in getattr(kind, "fields", [kind])]
 
 
-def _bytes_of(tensors: Iterable[Expr]) -> list[Dim]:
+def bytes_of(tensors: Iterable[Expr]) -> list[Dim]:
     shapes = ((shape_of(each), dtype_of(each)) for each in tensors)
     return [size_of([*shape, tvm.DataType(dtype).itemsize]) for shape, dtype in shapes if shape is not None and dtype]
 
@@ -119,10 +122,10 @@ def _storage_bytes(body: Expr) -> Iterator[Dim]:
         if op_name(binding.value) == "memory.alloc_storage":
             yield binding.value.args[0].values[0]
         elif op_name(binding.value) == "builtin.alloc_tensor":
-            yield from _bytes_of([binding.var])
+            yield from bytes_of([binding.var])
 
 
 def _weight_bytes(mod: tvm.IRModule) -> int:
     """The virtual machine keeps equal constants once."""
     constants = filter(is_constant, expressions_in(mod))
-    return sum({tvm_ffi.structural_hash(each.value): sum(_bytes_of([each])) for each in constants}.values())
+    return sum({tvm_ffi.structural_hash(each.value): sum(bytes_of([each])) for each in constants}.values())

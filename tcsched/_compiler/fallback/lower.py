@@ -82,7 +82,7 @@ class _Lowering:
     def _plan(self) -> list[PlanStep]:
         program = self._program
         others = {
-            position: self._want(_variables_in(binding.value))
+            position: self._want([*_variables_in(binding.value), *program.parts_read_before(position)])
             for position, binding in enumerate(program.bindings)
             if binding.var not in program.computed
         }
@@ -160,7 +160,8 @@ class _Lowering:
             source: min(count(source.size), sum(_elements_read(count, each, source) for each in inside))
             for source in inputs
         }
-        moved = {**read, **{each: count(each.size) for each in fusion.outputs.values()}}
+        stored = {each: min(count(each.size), count(size_of(each.computed_shape))) for each in fusion.outputs.values()}
+        moved = {**read, **stored}
         return FallbackLaunch(
             fusion.name,
             fusion.schedule,

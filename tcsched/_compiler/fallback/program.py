@@ -16,6 +16,7 @@ from tcsched._compiler.fallback.ir.values import DTYPES, Value, constant
 from tcsched._compiler.fallback.operators import DEFINITIONS
 from tcsched._compiler.fallback.operators.call import OperatorCall
 from tcsched._compiler.graph.exprs import dtype_of, is_constant, is_float, is_numpy_dtype, op_name
+from tcsched._compiler.graph.state import IN_PLACE
 from tcsched._tvm.aliases import Expr, PrimExpr
 
 _UNBOUNDED = 2**40
@@ -82,6 +83,16 @@ class TensorProgram:
                     self._define(position, binding.var, binding.value)
                 except Untranslatable:
                     continue  # The binding stays. If it needs a kernel, that gets the plain schedule and is reported.
+
+    def parts_read_before(self, position: int) -> list[Expr]:
+        """If this binding overwrites a buffer, what was taken from that earlier. Inlined, it would be read too late."""
+        if op_name(write := self.bindings[position].value) != IN_PLACE or write.args[0] not in self.inputs:
+            return []
+        buffer, earlier = self.inputs[write.args[0]], (each.var for each in self.bindings[:position])
+        results = {
+            var: without_reshapes(self.computed[var]) for var in earlier if isinstance(self.computed.get(var), Tensor)
+        }
+        return [var for var, each in results.items() if buffer in each.sources and each.size.high < buffer.size.high]
 
     def _returned_variables(self) -> set[Expr]:
         returned = {var for var in self._in_block if not isinstance(var, relax.DataflowVar)}

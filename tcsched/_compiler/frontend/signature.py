@@ -4,11 +4,13 @@ import contextlib
 import re
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import tvm
 from tvm import relax, tirx
 
 from tcsched._base.errors import Refused, first_line
 from tcsched._base.sizes import linear_size
+from tcsched._compiler.frontend.ops.tensors import as_dtype, with_shape
 from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.shapes import Axis
 from tcsched._compiler.graph.attributes import (
@@ -21,8 +23,9 @@ from tcsched._compiler.graph.attributes import (
     OUTPUT_NAMES,
     UPPER_BOUNDS,
 )
-from tcsched._compiler.graph.exprs import linear_terms
-from tcsched._tvm.aliases import Dim, PrimExpr
+from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, linear_terms
+from tcsched._compiler.graph.state import INITIAL_STATE, Changes
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 
 # What TVM's converters and type rules raise when they meet something that they cannot take.
 CONVERSION_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError)
@@ -36,15 +39,35 @@ class Signature:
 
     def __init__(self) -> None:
         self.inputs: dict[str, relax.Var] = {}
+        self.state: dict[str, relax.Var] = {}  # the parameters that follow the inputs
+        self.initial_state: dict[str, np.ndarray] = {}  # but for zeros
+        self.updated: list[relax.Var] = []  # the parameters whose new values follow the outputs
+        self.growth: dict[str, tuple[Dim, int]] = {}  # as `Changes` has it
         self.relations = Relations()
         self._extents: dict[str, tirx.Var] = {}
         self._taken: set[str] = set()
 
     def add_input(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
         """Adding an input again gives it a new shape."""
-        identifier = self.inputs[name].name if name in self.inputs else self._identifier("in_", name)
-        self.inputs[name] = relax.Var(identifier, relax.TensorType(list(shape), dtype))
-        return self.inputs[name]
+        return self._add(self.inputs, "in_", name, shape, dtype)
+
+    def add_state(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
+        return self._add(self.state, "state_", name, shape, dtype)
+
+    def _add(self, params: dict[str, relax.Var], prefix: str, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
+        identifier = params[name].name if name in params else self._identifier(prefix, name)
+        params[name] = relax.Var(identifier, relax.TensorType(list(shape), dtype))
+        return params[name]
+
+    @property
+    def params(self) -> list[relax.Var]:
+        return [*self.inputs.values(), *self.state.values()]
+
+    def results(self, outputs: Sequence[Expr], new_values: Sequence[Expr]) -> list[Expr]:
+        """What `build_main` takes, given the new value of each of `updated`."""
+        pairs = zip(new_values, self.updated, strict=True)
+        updates = [with_shape(as_dtype(new, dtype_of(param)), dims_of(param)) for new, param in pairs]
+        return [relax.Tuple([*outputs, *updates])] if updates else list(outputs)
 
     def extent(self, axis: Axis) -> PrimExpr:
         if isinstance(axis, int):
@@ -55,13 +78,18 @@ class Signature:
         return self.relations.resolved(self._extents[axis.name])
 
     def record(self, mod: tvm.IRModule, outputs: Sequence[str]) -> tvm.IRModule:
-        main, relations = mod["main"].with_attr("num_input", len(self.inputs)), self.relations
+        main, relations = mod["main"].with_attr("num_input", len(self.params)), self.relations
         axes = {name: axis for name, (_, axis) in relations.axes.items() if name not in relations.derived}
         for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
             bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end) is not None}
             main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
         mod["main"] = main
         attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
+        places = {param: at for at, param in enumerate(self.params)}
+        growth = {name: (_linear_text(length), capacity) for name, (length, capacity) in self.growth.items()}
+        attrs |= Changes(list(self.state), [places[param] for param in self.updated], growth).as_attrs()
+        if self.initial_state:
+            attrs[INITIAL_STATE] = {name: as_constant(array) for name, array in self.initial_state.items()}
         if relations.derived:
             attrs[DERIVED_AXES] = {name: _linear_text(value) for name, value in relations.derived.items()}
         if relations.not_negative:

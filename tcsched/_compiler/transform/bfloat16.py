@@ -10,6 +10,7 @@ from tvm import relax
 from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, rebuilt
 from tcsched._compiler.graph.rewrite import Graph, dtypes_in, rewrite
+from tcsched._compiler.graph.state import WRITE_ROWS
 from tcsched._tvm.aliases import Expr
 
 WIDENED_FROM = "tcsched.widened_from"  # a module attribute: the source model rounds to this dtype, though we do not
@@ -22,8 +23,14 @@ def widen_bfloat16(mod: tvm.IRModule) -> tvm.IRModule:
 def _in_float32(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     name = op_name(call)
     table = graph.value(call.args[0]) if name == "take" else None
-    # A called function has its own dtypes.
-    if not name or name.startswith("call_") or is_deferred(call) or is_constant(table) or is_deferred(table):
+    # A called function has its own dtypes, and so has the model's state.
+    if (
+        name in ("", WRITE_ROWS)
+        or name.startswith("call_")
+        or is_deferred(call)
+        or is_constant(table)
+        or is_deferred(table)
+    ):
         return None
     args = [_widened(graph, arg) for arg in call.args]
     keys = [key for key in ("dtype", "out_dtype") if str(getattr(call.attrs, key, "")) == "bfloat16"]

@@ -3,12 +3,14 @@
 import functools
 import math
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import TypeAlias
 
 import ml_dtypes  # noqa: F401 (it teaches NumPy the name bfloat16)
 import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
+Memory: TypeAlias = tuple[int, int, Shape, tuple[int, ...]]  # a tensor's address, itemsize, shape and strides
 
 REMEMBERED_LAYOUTS = 4096  # by each cache of them
 
@@ -43,6 +45,16 @@ class Layout:
                 return 0 in self.shape
             step *= self.shape[axis]
         return True
+
+
+def share_memory(first: Memory, second: Memory) -> bool:
+    """Whether two tensors have a byte in common. NumPy works that out from the addresses, and reads nothing."""
+
+    def as_array(address: int, itemsize: int, shape: Shape, strides: tuple[int, ...]) -> np.ndarray:
+        fields = {"data": (address, True), "shape": shape, "strides": tuple(itemsize * each for each in strides)}
+        return np.asarray(SimpleNamespace(__array_interface__={**fields, "typestr": f"|V{itemsize}", "version": 3}))
+
+    return 0 not in (*first[2], *second[2]) and np.shares_memory(as_array(*first), as_array(*second))
 
 
 def row_major_strides(shape: Shape) -> tuple[int, ...]:

@@ -23,6 +23,7 @@ from tcsched._runtime.model.old_sizes import sizes_as_text
 FORMAT = 3
 # The model has a function of this name, which returns the marker and then the manifest as one line of JSON.
 FUNCTION = "tcsched_manifest"
+INITIAL_STATE = "tcsched_initial_state"  # a function that the model has if any of its state does not start as zeros
 _MARKER = "tcsched-model-manifest "
 _START = f'{_MARKER}{{"format"'.encode()  # no name inside the JSON can hold this, since its quotes would be escaped
 _ANY_BODY = b"tcsched_body_of_"  # what the name of each function of a library begins with
@@ -47,6 +48,16 @@ class TensorInfo:
 
     def __str__(self) -> str:
         return f"{self.name}: {self.type}"
+
+
+@dataclass(frozen=True)
+class StateInfo:
+    """A tensor that the model keeps between calls."""
+
+    name: str
+    dtype: str | None
+    shape: tuple[int | str | None, ...] | None
+    initial: int | None = None  # its first value's place in the result of INITIAL_STATE, or None for zeros
 
 
 @dataclass(frozen=True)
@@ -110,11 +121,23 @@ class Manifest:
     weights: list[StoredWeight] = field(default_factory=list)  # that a checkpoint must have
     fixed_weights: list[StoredWeight] = field(default_factory=list)  # that a checkpoint may have, but not change
     transforms: list[Transform] = field(default_factory=list)  # if any, `main` takes their results last, as one tuple
+    state: list[StateInfo] = field(default_factory=list)  # `main` takes these after the inputs, and updates them
+    written_inputs: list[str] = field(default_factory=list)  # those that `main` changes in place
+    # For the axis of each cache that grows: its size after a call, and the cache's capacity. It starts at 0.
+    growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
     checksum: str = UNSET
 
     @property
+    def state_tensors(self) -> list[TensorInfo]:
+        return [TensorInfo(each.name, each.dtype, each.shape) for each in self.state]
+
+    @property
+    def arguments(self) -> list[TensorInfo]:
+        return [*self.inputs, *self.state_tensors]
+
+    @property
     def is_static(self) -> bool:
-        return all(each.shape is not None and all(type(axis) is int for axis in each.shape) for each in self.inputs)
+        return all(each.shape is not None and all(type(axis) is int for axis in each.shape) for each in self.arguments)
 
     def range_of(self, axis: str) -> tuple[int, int | None]:
         return _range(self.axes[axis])

@@ -1,9 +1,11 @@
 """What one run of a compiled model launches and holds, at given sizes of its axes. It is all read from the manifest."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
 from tcsched._base.conditions import holds
+from tcsched._base.dtypes import itemsize
 from tcsched._base.sizes import NOMINAL_AXIS, evaluate
 from tcsched._runtime.model.manifest import Call, Manifest
 from tcsched._runtime.model.relations import related_sizes, with_derived_axes
@@ -41,4 +43,8 @@ def launches_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> int
 
 def memory_of(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:
     workspace = sum(evaluate(each, sizes) for each in manifest.storages)
-    return {"weights": manifest.weight_bytes or 0, "workspace": workspace}
+    memory = {"weights": manifest.weight_bytes or 0, "workspace": workspace}
+    if manifest.state:
+        counts = (math.prod(sizes.get(axis, axis) for axis in each.shape) for each in manifest.state)
+        memory["state"] = sum(count * itemsize(each.dtype) for count, each in zip(counts, manifest.state, strict=True))
+    return memory

@@ -57,7 +57,7 @@ def _check_types(manifest: Manifest, views: Sequence[View]) -> None:
         if found.dtype != wanted.dtype or not _fits(wanted, found.shape, sizes):
             bound = "".join(f", with {axis} = {sizes[axis]}" for axis in wanted.shape or () if axis in sizes)
             raise Refused(f"the input {wanted.name!r} is {found}, and the model takes {wanted.type}{bound}.")
-    if sizes:
+    if sizes and not manifest.growth:  # else some are known only to the state, which checks them all
         check_sizes(manifest, sizes)
 
 

@@ -35,7 +35,13 @@ class EmulatedSession:
         self._source = path.resolve(), manifest, cuda_graph, checkpoint and checkpoint.absolute()
         self._checkpoint_version = checkpoint and checkpoint_version(checkpoint)
         self.launches: dict[str, int] = {}  # of the last call, by kernel
+        self._written = [at for at, each in enumerate(manifest.inputs) if each.name in manifest.written_inputs]
+        self._has_advanced = False  # whether its state is no longer what loading gives
         self._process.call(_open, self._key, *self._source)
+
+    def reset(self) -> None:
+        self._process.call(_reset, self._key)
+        self._has_advanced = False
 
     def call(
         self, inputs: Sequence[View], place: Place, stream: int | None, wait: bool, weights: tuple[int, ...] = ()
@@ -44,17 +50,23 @@ class EmulatedSession:
         with self._process.lock:
             if not self._process.call(_is_open, self._key):  # the process is new after a fork, or any model's fault
                 path, manifest, _, checkpoint = self._source
+                if self._has_advanced:
+                    raise Failed("the emulator has restarted, and the model's state is lost. Call reset().")
                 if read_manifest(path) != manifest:
                     raise Failed(f"the emulator has restarted, and {str(path)!r} has changed. Load it again.")
                 if checkpoint and checkpoint_version(checkpoint) != self._checkpoint_version:
                     raise Failed(f"the emulator has restarted, and {str(checkpoint)!r} has changed. Load it again.")
                 self._process.call(_open, self._key, *self._source)
             try:
-                arrays, self.launches = self._process.call(_call, self._key, [view.to_array() for view in inputs])
+                given = [view.to_array() for view in inputs]
+                arrays, written, self.launches = self._process.call(_call, self._key, given, self._written)
             except Failed:
                 if self._process.is_running and self._process.call(_has_faulted, self._key):
                     self._process.stop()
                 raise
+        self._has_advanced = bool(self._source[1].state)
+        for at, array in zip(self._written, written, strict=True):
+            ctypes.memmove(inputs[at].address, array.ctypes.data, array.nbytes)
         results = list(map(view_of_array, arrays))
         for target, result in zip(place([each.layout for each in results]), results, strict=True):
             ctypes.memmove(target.address, result.address, result.layout.nbytes)
@@ -73,7 +85,15 @@ def _is_open(key: int) -> bool:
     return key in _SESSIONS
 
 
-def _call(key: int, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], dict[str, int]]:
+def _reset(key: int) -> None:
+    if _is_open(key):
+        _SESSIONS[key].reset()
+
+
+def _call(
+    key: int, arrays: list[np.ndarray], written: list[int]
+) -> tuple[list[np.ndarray], list[np.ndarray], dict[str, int]]:
+    """The outputs, the inputs that are written, and the launches."""
     outputs: list[np.ndarray] = []
 
     def place(results: list[Layout]) -> list[View]:
@@ -82,7 +102,7 @@ def _call(key: int, arrays: list[np.ndarray]) -> tuple[list[np.ndarray], dict[st
 
     before = launch_counts()
     _SESSIONS[key].call(list(map(view_of_array, arrays)), place, None, True)
-    return outputs, dict(launch_counts() - before)
+    return outputs, [arrays[at] for at in written], dict(launch_counts() - before)
 
 
 def _has_faulted(key: int) -> bool:

@@ -12,9 +12,10 @@ from tcsched._cuda.tensors.view import View
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.serve.graphs import Graph, GraphCache
-from tcsched._runtime.serve.library import Library
+from tcsched._runtime.serve.library import Library, address_in_place
 from tcsched._runtime.serve.session import Place
 from tcsched._runtime.serve.shapes import Addresses, ShapeRecord
+from tcsched._runtime.serve.state import State
 from tcsched._tvm.faults import abandon_gpu_tensors, abandon_gpu_tensors_at_exit, never_free
 
 _DEFAULT_STREAM = 0
@@ -51,6 +52,7 @@ class GpuSession:
             )
             _UNCLOSED.add(self)
             abandon_gpu_tensors_at_exit()
+            self._state = State(cuda, manifest, self.library)
             checked(cuda.cuStreamSynchronize(_DEFAULT_STREAM), "copying the weights to the GPU")
             self._stream = int(checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "loading"))
             self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "loading")
@@ -60,6 +62,10 @@ class GpuSession:
         self._record_of: Callable[..., ShapeRecord] = functools.lru_cache(remembered)(lambda *_: ShapeRecord())
         self._flags = self.library.flags if raises_errors and manifest.errors else None
         self._has_waited = True  # for the last call
+        self._written = [at for at, each in enumerate(manifest.inputs) if each.name in manifest.written_inputs]
+
+    def reset(self) -> None:
+        self._state.reset()
 
     def call(
         self, inputs: Sequence[View], place: Place, stream: int | None, wait: bool, weights: tuple[int, ...] = ()
@@ -86,13 +92,18 @@ class GpuSession:
         if self.library.reads_on_host:
             self.device.synchronize(stream)
             stream, wait = _DEFAULT_STREAM, True
+        if self._flags and self._manifest.growth:  # the host counts a cache's rows, so it must know if the call fails
+            wait = True
         if self._flags and self._flags.are_set():
             self._raise_flagged_error(_EARLIER)
         when, self._has_waited = "" if self._has_waited else _NOW_OR_EARLIER, wait
         checked(cuda.cuStreamWaitEvent(stream, self._done, 0), "waiting for the previous call")
         try:
             try:
-                record = self._record_of(weights, *[view.layout.shape for view in inputs])
+                self._state.prepare(inputs, stream)
+                # An input that is written is never copied for a graph's sake, so each address has its own record.
+                written = tuple([address_in_place(inputs[at]) for at in self._written])
+                record = self._record_of(weights, written, *[view.layout.shape for view in inputs], *self._state.shapes)
                 enqueue = self._repeat_call if record.has_run else self._first_call
                 enqueue(record, inputs, weights, place, stream)
             finally:
@@ -104,6 +115,7 @@ class GpuSession:
             checked(cuda.cuStreamSynchronize(stream), "running the model")
             if self._flags and self._flags.are_set():
                 self._raise_flagged_error(when)
+        self._state.advance()
 
     def _raise_flagged_error(self, when: str) -> None:
         if self._flags:
@@ -117,7 +129,7 @@ class GpuSession:
     ) -> None:
         """It loads the kernels and allocates the buffers for its shapes, which a capture may not do."""
         results = self._run(inputs, weights, {}, stream)
-        record.learn(inputs, results, self.library.memory.storages_of(results))
+        record.learn(inputs, results, self.library.memory.storages_of(results), self._written)
         outputs = place(record.results)
         self._deliver(record, outputs, results, stream)
         if not self._captures:
@@ -143,6 +155,8 @@ class GpuSession:
         if graph:
             self._copy(graph.staging, [inputs[at] for at in graph.staged_inputs] + graph.unaligned_weights, stream)
             checked(self._cuda.cuGraphLaunch(graph.handle, stream), "running the model")
+            if self._written:
+                self._write_back(inputs, dict(zip(graph.staged_inputs, graph.staging, strict=False)), stream)
             results = graph.results
         else:
             results = self._run(inputs, weights, record.storages_in_place(addresses), stream)
@@ -163,12 +177,19 @@ class GpuSession:
         self, inputs: Sequence[View], weights: tuple[int, ...], storages: dict[int, int], stream: int
     ) -> list[View]:
         """Launch by launch. Each argument is read in place if it can be, and else from a copy."""
-        weight_views = self.library.weights_at(weights)
-        arguments = [*map(self.library.borrowed, inputs), *(view.tensor for view in weight_views)]
-        for at, view in enumerate([*inputs, *weight_views]):
+        others, staged = [*self._state.views, *self.library.weights_at(weights)], {}
+        arguments = [*map(self.library.borrowed, inputs), *(view.tensor for view in others)]
+        for at, view in enumerate([*inputs, *others]):
             if arguments[at] is None:
-                arguments[at] = self._staged(at, view, stream).tensor
-        return self.library.run(arguments, stream, storages)
+                staged[at] = self._staged(at, view, stream)
+                arguments[at] = staged[at].tensor
+        results = self.library.run(arguments, stream, storages)
+        self._write_back(inputs, staged, stream)
+        return results
+
+    def _write_back(self, inputs: Sequence[View], staged: dict[int, View], stream: int) -> None:
+        places = [at for at in self._written if at in staged]
+        self._copy([inputs[at] for at in places], [staged[at] for at in places], stream)
 
     def _capture(
         self, record: ShapeRecord, addresses: Addresses, inputs: Sequence[View], weights: tuple[int, ...]
@@ -176,7 +197,7 @@ class GpuSession:
         """It runs nothing."""
         library, stream, results = self.library, self._stream, list[View]()
         in_place, storages = record.inputs_in_place(addresses), record.storages_in_place(addresses)
-        views = [*inputs, *library.weights_at(weights)]
+        views = [*inputs, *self._state.views, *library.weights_at(weights)]
         arguments = [library.borrowed(view) if at in in_place else None for at, view in enumerate(inputs)]
         arguments += [view.tensor for view in views[len(inputs) :]]
         try:

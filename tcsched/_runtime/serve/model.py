@@ -20,6 +20,7 @@ from tcsched._runtime.model.manifest import Manifest, TensorInfo, read_manifest
 from tcsched._runtime.serve.arguments import InputReader, leading_view, read_targets, target_for
 from tcsched._runtime.serve.emulated import EmulatedSession
 from tcsched._runtime.serve.session import Session
+from tcsched._runtime.serve.written_inputs import strided_written_inputs
 
 
 def load(
@@ -92,6 +93,7 @@ class Model:
     def __init__(self, manifest: Manifest, session: Session) -> None:
         self.inputs: dict[str, TensorInfo] = {each.name: each for each in manifest.inputs}
         self.outputs: dict[str, TensorInfo] = {each.name: each for each in manifest.outputs}
+        self.state: dict[str, TensorInfo] = {each.name: each for each in manifest.state_tensors}
         self._manifest, self._session, self._lock = manifest, session, ForkSafeLock()
         self._reader = InputReader(manifest)
         self._finalizer = weakref.finalize(self, _close_dropped, session)
@@ -102,10 +104,26 @@ class Model:
 
         If all tensors are on the GPU, the work is only enqueued, on their framework's current stream.
         """
-        return self._call(self._reader.read(inputs), out)
+        views, targets = self._reader.read(inputs), {} if out is None else read_targets(out)
+        if not self._manifest.written_inputs:
+            return self._call(views, targets)
+        strided = strided_written_inputs(self._manifest, inputs, views, targets)
+        outputs = self._call(views, targets)
+        for own, copy in strided:
+            own.framework.assign(own.tensor, copy.tensor)
+        return outputs
 
-    def _call(self, views: list[View], out: Mapping[str, Any] | None, weights: tuple[int, ...] = ()) -> dict[str, Any]:
-        targets = {} if out is None else read_targets(out)
+    def reset(self) -> None:
+        """Put the model's state, such as a cache, back as it was at loading."""
+        with self._lock:
+            self._require_open()
+            self._session.reset()
+
+    def _require_open(self) -> None:
+        if not self._finalizer.alive:
+            raise Refused("the model has been closed. Load it again.")
+
+    def _call(self, views: list[View], targets: Mapping[str, View], weights: tuple[int, ...] = ()) -> dict[str, Any]:
         leader, on_host = leading_view([*views, *targets.values()], self._session.gpu)
         stream, wait = None, True
         if leader and leader.layout.gpu is not None:
@@ -125,8 +143,7 @@ class Model:
             return placed
 
         with self._lock:
-            if not self._finalizer.alive:
-                raise Refused("the model has been closed. Load it again.")
+            self._require_open()
             self._session.call(views, place, stream, wait, weights)
         return outputs
 

@@ -21,8 +21,12 @@ class Session(Protocol):
     ) -> None:
         """Run on `stream`, or on one of its own, and put the results in the tensors that `place` gives for them.
 
-        `weights` are the addresses of the inputs that follow `inputs`. They are read in place.
+        `weights` are the addresses of the inputs that follow `inputs`. They are read in place. An input that the
+        model changes is written where its view is.
         """
+
+    def reset(self) -> None:
+        """Later calls start from the state as it was at loading."""
 
     def close(self) -> None: ...
 

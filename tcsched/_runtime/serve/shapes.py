@@ -22,10 +22,17 @@ class ShapeRecord:
         self.has_run = False
         self._recent: collections.deque[Addresses] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
-    def learn(self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None]) -> None:
-        """`storages` has the number of the model's storage that each result fills, if it fills one."""
+    def learn(
+        self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None], written: Sequence[int]
+    ) -> None:
+        """`storages` has the number of the model's storage that each result fills, if it fills one.
+
+        An input that is `written` counts as large, since it would be copied both ways.
+        """
         self.results = [result.layout for result in results]
-        self.large_inputs = [at for at, view in enumerate(inputs) if view.layout.nbytes >= _LARGE_BYTES]
+        self.large_inputs = [
+            at for at, view in enumerate(inputs) if view.layout.nbytes >= _LARGE_BYTES or at in written
+        ]
         # A tensor that is returned twice is written to one of its outputs, and copied to the other.
         self._output_of_storage = {
             storage: at

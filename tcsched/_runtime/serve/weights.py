@@ -29,4 +29,4 @@ class ModelWithWeights(Model):
         return self._reader.read(dict(zip(self._names, tensors, strict=True)))
 
     def run(self, inputs: list[View], weights: tuple[int, ...]) -> list[Any]:
-        return list(self._call(inputs, None, weights).values())
+        return list(self._call(inputs, {}, weights).values())

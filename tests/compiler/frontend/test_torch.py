@@ -1,13 +1,12 @@
 """Imported torch.export programs against PyTorch."""
 
 import dataclasses
-import warnings
 
 import pytest
 from tvm import relax
 
 import tcsched
-from tcsched._base.errors import Refused, TcschedWarning
+from tcsched._base.errors import Refused
 from tcsched._compiler.check.references import reference_outputs
 from tcsched._compiler.frontend.load import load_model
 from tests.compiler.frontend.support import assert_all_close, gemm_dtypes, normal, on_cpu
@@ -201,16 +200,6 @@ def test_a_converter_that_gives_another_shape_is_caught(monkeypatch):
     for dynamic in (None, ({0: torch.export.Dim.DYNAMIC},)):
         with pytest.raises(Refused, match="where PyTorch has"):
             load_model(export(Function(lambda x: x.cumsum(0)), normal(4), dynamic_shapes=dynamic))
-
-
-def test_a_write_into_an_input_is_reported_unless_it_is_returned():
-    x = normal(3)
-    with pytest.warns(TcschedWarning, match="writes into its input 'x'"):
-        run = on_cpu(load_model(export(Function(lambda x: x.add_(1) * 2), x.copy())))
-    assert_all_close(run(x), [(x + 1) * 2])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", TcschedWarning)
-        assert_all_close(on_cpu(load_model(export(Function(lambda x: x.add_(1)), x.copy())))(x), [x + 1])
 
 
 def test_training_mode_is_refused():

@@ -6,6 +6,7 @@ from tcsched._compiler.fallback.operators import (
     elementwise,
     movement,
     pooling,
+    rows,
     scans,
     scatter,
     searching,
@@ -16,6 +17,18 @@ from tcsched._compiler.fallback.operators.call import Definer
 
 DEFINITIONS: dict[str, Definer] = {
     name: definer
-    for family in (checks, elementwise, movement, statistics, pooling, contractions, scans, searching, sorting, scatter)
+    for family in (
+        checks,
+        elementwise,
+        movement,
+        statistics,
+        pooling,
+        contractions,
+        scans,
+        searching,
+        sorting,
+        scatter,
+        rows,
+    )
     for name, definer in family.DEFINITIONS.items()
 }

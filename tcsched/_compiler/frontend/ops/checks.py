@@ -1,11 +1,12 @@
 """Checks of indices, divisors and assertions. One that can be made now raises ValueError if it fails."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from tvm import relax
 
 from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped
+from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.values import current_builder, emit
 from tcsched._compiler.graph.checks import ZERO_DIVISOR, check_index, check_nonzero, checked_constant
 from tcsched._compiler.graph.exprs import array_in, as_constant, dtype_of, is_constant, is_float
@@ -13,8 +14,10 @@ from tcsched._tvm.aliases import Dim, Expr
 
 
 class CheckingBuilder(relax.BlockBuilder):
-    def __init__(self) -> None:
+    def __init__(self, relations: Relations | None = None, changed: Iterable[Expr] = ()) -> None:
         super().__init__()
+        self.relations = relations or Relations()
+        self.changed = set(changed)  # the parameters that the model changes in place
         self.conditions: list[Expr] = []  # of the branches that are being emitted
         self.assertions: list[Expr] = []  # the results of the checks that `require` has emitted
 
@@ -29,6 +32,11 @@ def checked_divisor(divisor: Expr) -> Expr:
     if is_float(dtype_of(divisor)):
         return divisor
     return _emitted(check_nonzero(divisor, ZERO_DIVISOR, current_builder().conditions))
+
+
+def checked_claims(claims: Expr, failure: str) -> Expr:
+    """The bools themselves. One that is false is an error."""
+    return _emitted(check_nonzero(emit(claims), failure, current_builder().conditions))
 
 
 def require(claim: Expr, failure: str) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Sequence
 
 from tvm import relax
 
+from tcsched._compiler.frontend.ops import state
 from tcsched._compiler.frontend.ops.checks import checked_indices
 from tcsched._compiler.frontend.ops.compute import as_index, compute
 from tcsched._compiler.frontend.ops.slicing import concatenate, slice_at
 from tcsched._compiler.frontend.ops.tensors import aligned, broadcast_shape, expanded, reshaped, transposed
 from tcsched._compiler.frontend.values import emit, same_extent
-from tcsched._compiler.graph.exprs import dims_of, is_one, size_of
+from tcsched._compiler.graph.exprs import dims_of, is_one, same_shape, size_of
 from tcsched._compiler.graph.layouts import inverse
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
+
+_MOST_ROWS_IN_PLACE = 2**14  # Each is compared with every other, unless their positions are known to differ.
 
 
 def gather_elements(x: Expr, indices: Expr, axis: int, *, from_end: bool = True) -> Expr:
@@ -43,16 +46,21 @@ def index(x: Expr, indices: Sequence[Expr | None], *, from_end: bool = True) -> 
     return compute("index", plan.among(plan.extents, plan.shape), element, x, *plan.tensors)
 
 
-def index_put(x: Expr, indices: Sequence[Expr | None], values: Expr, reduction: str = "update") -> Expr:
+def index_put(
+    x: Expr, indices: Sequence[Expr | None], values: Expr, reduction: str = "update", *, from_end: bool = True
+) -> Expr:
     """`x` after `x[indices] = values`. "add", "mul", "max" and "min" combine the values with what is there."""
-    plan = _Indexing(x, indices, from_end=True)
+    plan = _Indexing(x, indices, from_end)
     if same_extent(size_of(plan.shape), 0):
         return x
     values = expanded(values, plan.among(plan.extents, plan.shape))
-    # Relax indexes only leading axes.
-    order = _to_front(plan.axes, x.ty.ndim)
     of_indices = range(plan.position, plan.position + len(plan.shape))
     values = transposed(values, _to_front(of_indices, values.ty.ndim))
+    if _is_written_in_place(x, size_of(plan.shape), reduction):
+        given = [expanded(each, plan.shape) for each in indices if each is not None]
+        return state.write_indexed(x, plan.axes, given, values, from_end=from_end)
+    # Relax indexes only leading axes.
+    order = _to_front(plan.axes, x.ty.ndim)
     components = [expanded(each, plan.shape) for each in plan.tensors]
     places = concatenate([reshaped(each, [*plan.shape, 1]) for each in components], -1)
     written = emit(relax.op.scatter_nd(transposed(x, order), places, values, reduction))
@@ -65,10 +73,19 @@ def scatter_elements(
     """`x` after `x[i, indices[i, j]] = values[i, j]`, for axis 1. `indices` may be smaller than the other two."""
     if same_extent(size_of(dims_of(indices)), 0):
         return x
-    indices = checked_indices(indices, dims_of(x)[axis], from_end=from_end)
-    for each, extent in enumerate(dims_of(indices)):
+    axis, shape = axis % x.ty.ndim, dims_of(indices)
+    checked = checked_indices(indices, dims_of(x)[axis], from_end=from_end)
+    for each, extent in enumerate(shape):
         values = slice_at(values, each, 0, extent)
-    return emit(relax.op.scatter_elements(x, indices, values, axis % x.ty.ndim, reduction))
+    are_whole_rows = same_shape([*shape[:axis], dims_of(x)[axis], *shape[axis + 1 :]], dims_of(x))
+    is_in_place = are_whole_rows and _is_written_in_place(x, shape[axis], reduction)
+    if is_in_place and (lines := state.as_lines(indices, axis)) is not None:
+        return state.write_lines(x, values, lines, axis, from_end=from_end)
+    return emit(relax.op.scatter_elements(x, checked, values, axis, reduction))
+
+
+def _is_written_in_place(x: Expr, count: Dim, reduction: str) -> bool:
+    return reduction == "update" and state.is_state(x) and not (isinstance(count, int) and count > _MOST_ROWS_IN_PLACE)
 
 
 def _to_front(axes: Sequence[int], rank: int) -> list[int]:

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from tvm import relax, tirx
 
 from tcsched._compiler.frontend.ops.compute import as_index, clamped, compute
-from tcsched._compiler.frontend.ops.tensors import expanded, with_shape
+from tcsched._compiler.frontend.ops.state import is_state, write_at
+from tcsched._compiler.frontend.ops.tensors import expanded, positions, scalar, with_shape
 from tcsched._compiler.frontend.values import current_builder, emit, same_extent
 from tcsched._compiler.graph.exprs import analyzer_for, dims_of, is_one, is_static, same_shape, shape_of, simplified
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
@@ -64,6 +65,9 @@ def with_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int = 1) -> Exp
     part = with_shape(part, [*shape[:axis], length, *shape[axis + 1 :]])
     if step == 1 and same_extent(length, shape[axis]):
         return part
+    if is_state(x):
+        places = positions([1, length], 1) * scalar(step, "int64") + scalar(first, "int64")
+        return write_at(x, part, emit(places), axis)
 
     def element(index: list[PrimExpr], x: Tensor, part: Tensor) -> PrimExpr:
         offset = index[axis] - first

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 import tvm
 from torch import fx
+from torch.utils import _pytree as pytree
 from tvm import relax
 
 from tcsched._compiler.frontend.ops.tensors import aligned, as_dtype, reshaped, scalar, wide_dtype
@@ -41,6 +42,35 @@ def graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:
 
 def all_nodes(root: fx.GraphModule) -> list[fx.Node]:
     return [node for module in graph_modules(root) for node in module.graph.nodes]
+
+
+def written_nodes(module: fx.GraphModule) -> set[fx.Node | None]:
+    """Those whose memory the graph may write, before it is decomposed."""
+    written = set()
+    for node in module.graph.nodes:
+        if _schema_of(node) and _schema_of(node).is_mutable:
+            written.update(map(base_of, pytree.tree_leaves((node.args[0], node.kwargs))))
+        for attribute in (each for each in node.all_input_nodes if each.op == "get_attr"):
+            # The body of a `torch.no_grad()` or an autocast takes the last arguments of the node that runs it.
+            if isinstance(body := operator.attrgetter(attribute.target)(module), fx.GraphModule):
+                inner, params = written_nodes(body), body.graph.find_nodes(op="placeholder")
+                pairs = zip(reversed(params), reversed(pytree.tree_leaves(node.args)), strict=False)
+                written.update(base_of(argument) for param, argument in pairs if param in inner)
+    return written
+
+
+def base_of(value: Any) -> fx.Node | None:
+    """The node whose memory a value may share."""
+    while isinstance(value, fx.Node):
+        results = _schema_of(value).returns if _schema_of(value) else ()
+        if value.target is not operator.getitem and not any(result.alias_info for result in results):
+            return value
+        value = value.args[0]
+    return None
+
+
+def _schema_of(node: Any) -> Any:
+    return node.target._schema if isinstance(getattr(node, "target", None), torch._ops.OpOverload) else None
 
 
 def enter_in(table: dict[Any, Converter], names: str, *bound: Any) -> Callable[[Converter], Converter]:

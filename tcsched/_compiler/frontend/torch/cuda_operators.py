@@ -6,15 +6,14 @@ gradients need is None.
 
 import copy
 import functools
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 from torch.nn import functional
 
-from tcsched._compiler.frontend.torch.call import all_nodes, enter_in, graph_modules
+from tcsched._compiler.frontend.torch.call import all_nodes, base_of, enter_in, graph_modules, written_nodes
 
 aten = torch.ops.aten
 
@@ -37,26 +36,11 @@ def without_cuda_operators(program: torch.export.ExportedProgram) -> torch.expor
 def allow_other_layouts(program: torch.export.ExportedProgram) -> None:
     """A `view` that fits a GPU kernel's result may not fit the CPU's. A copy will do, unless the memory is written."""
     for module in graph_modules(program.graph_module):
-        writers = (node for node in module.graph.nodes if _schema_of(node) and _schema_of(node).is_mutable)
-        written = {_base(each) for node in writers for each in (node.args[0], *node.kwargs.values())}
+        written = written_nodes(module)
         for node in module.graph.find_nodes(op="call_function", target=aten.view.default):
-            if _base(node) not in written:
+            if base_of(node) not in written:
                 node.target = aten.reshape.default
         module.graph = copy.deepcopy(module.graph)  # which indexes its nodes by target again
-
-
-def _schema_of(node: Any) -> Any:
-    return node.target._schema if isinstance(getattr(node, "target", None), torch._ops.OpOverload) else None
-
-
-def _base(value: Any) -> fx.Node | None:
-    """The node whose memory a value may share."""
-    while isinstance(value, fx.Node):
-        results = _schema_of(value).returns if _schema_of(value) else ()
-        if value.target is not operator.getitem and not any(result.alias_info for result in results):
-            return value
-        value = value.args[0]
-    return None
 
 
 def _gates(product: Tensor, bias: Tensor | None) -> Tensor:

@@ -199,7 +199,7 @@ def _unpool(op: Any, x: torch.Tensor, index: torch.Tensor, size: list[int], *res
     return get_decompositions([op])[op](x, _within(index, math.prod(size)), size, *rest)
 
 
-_OWN.update({op: functools.partial(_along_an_axis, op) for op in operators("index_add index_copy")})
+_OWN.update({op: functools.partial(_along_an_axis, op) for op in operators("index_add")})
 _OWN.update({op: functools.partial(_unpool, op) for op in operators("max_unpool2d max_unpool3d")})
 
 

@@ -9,7 +9,6 @@ from tvm import tirx
 
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.ops.checks import CheckingBuilder
-from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.shapes import Axis, Dynamic, resolve_shapes
 from tcsched._compiler.frontend.signature import Signature
 from tcsched._compiler.frontend.torch.call import dtype_name
@@ -26,14 +25,10 @@ _LEAST_SYMBOLIC_EXTENT = 2
 class RelatingBuilder(CheckingBuilder):
     """Learns of axes that must be equal though PyTorch does not say so, such as the lengths of keys and values."""
 
-    def __init__(self, relations: Relations) -> None:
-        super().__init__()
-        self._relations = relations
-
     def match_cast(self, value: Expr, wanted: Any, name_hint: str = "") -> Expr:
         for pair in zip(dims_of(value), wanted.shape.values, strict=True) if is_tensor(value) else ():
             with contextlib.suppress(ValueError):  # if they are equal at one size only, the cast checks that
-                self._relations.equate(*pair)
+                self.relations.equate(*pair)
         return super().match_cast(value, wanted, name_hint)
 
 

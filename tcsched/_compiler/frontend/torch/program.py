@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,19 +13,21 @@ from torch.export.graph_signature import InputKind, OutputKind, TensorArgument
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
-from tcsched._base.errors import Refused, TcschedWarning
+from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.main_function import build_main
 from tcsched._compiler.frontend.ops.tensors import with_shape
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import Signature, default_output_names, refusing
 from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.frontend.torch.archive import read_archive
-from tcsched._compiler.frontend.torch.constants import require_dtype
+from tcsched._compiler.frontend.torch.call import dtype_name
+from tcsched._compiler.frontend.torch.constants import as_array, require_dtype
 from tcsched._compiler.frontend.torch.cuda_operators import without_cuda_operators
 from tcsched._compiler.frontend.torch.decompositions import decomposition_table, require_few_steps
 from tcsched._compiler.frontend.torch.failures import refusal
 from tcsched._compiler.frontend.torch.guards import conditions_of
 from tcsched._compiler.frontend.torch.inputs import RelatingBuilder, declare_inputs
+from tcsched._compiler.frontend.torch.state import Buffer, changed_buffers, weight_named, with_own_buffers
 from tcsched._compiler.frontend.torch.translator import Translator
 from tcsched._compiler.frontend.torch.weights_apart import set_weights_apart
 from tcsched._compiler.frontend.values import emit
@@ -44,12 +46,24 @@ def import_program(
         _require_values(program)
         require_few_steps(program)
         decomposed = _decomposed(program)
-    _check_mutations(decomposed, may_write_inputs)
+    kinds = {spec.kind.name for spec in decomposed.graph_signature.output_specs}
+    if not may_write_inputs and any(kind.endswith("_MUTATION") for kind in kinds):
+        raise Refused("it changes an input or a buffer in place. In training mode? Call .eval().")
     stored = {} if apart is None else set_weights_apart(decomposed, apart)
-    signature = Signature()
+    signature, buffers = Signature(), changed_buffers(decomposed)
+    for buffer in buffers:
+        _declare_state(signature, buffer)
     while True:
         with contextlib.suppress(Learned):
-            return _imported(program, decomposed, signature, shapes, stored)
+            return _imported(program, decomposed, signature, shapes, stored, buffers)
+
+
+def _declare_state(signature: Signature, buffer: Buffer) -> None:
+    with refusing(f"cannot import the buffer {buffer.name!r}", (ValueError,)):
+        require_dtype(buffer.initial.dtype)
+    signature.add_state(buffer.name, buffer.initial.shape, dtype_name(buffer.initial.dtype))
+    if buffer.initial.reshape(-1).view(torch.uint8).any():
+        signature.initial_state[buffer.name] = as_array(buffer.initial)
 
 
 def _imported(
@@ -58,6 +72,7 @@ def _imported(
     signature: Signature,
     shapes: Any,
     stored: dict[str, Expr],
+    buffers: Sequence[Buffer],
 ) -> tvm.IRModule:
     specs = exported.graph_signature
     placeholders = list(zip(specs.input_specs, exported.graph.find_nodes(op="placeholder"), strict=True))
@@ -73,8 +88,16 @@ def _imported(
         for index, spec in enumerate(specs.output_specs)
         if spec.kind == OutputKind.USER_OUTPUT and isinstance(spec.arg, TensorArgument)
     ]
-    if not returned:
+    updates = {
+        index: signature.inputs[spec.target]
+        for index, spec in enumerate(specs.output_specs)
+        if spec.kind == OutputKind.USER_INPUT_MUTATION
+    }
+    if not returned and not updates:
         raise Refused("the program returns no tensor.")
+    updates |= {buffer.result: signature.state[buffer.name] for buffer in buffers}
+    state = {node: signature.state[buffer.name] for buffer in buffers for node in buffer.placeholders}
+    signature.updated = list(updates.values())
 
     @signature.relations.learning_all()
     def emit_body() -> list[Expr]:
@@ -82,18 +105,21 @@ def _imported(
         for spec, node in placeholders:
             if node.name in examples:
                 values.append(with_shape(signature.inputs[node.name], extents.shape(examples[node.name])))
+            elif node in state:
+                values.append(state[node])
             elif isinstance(spec.arg, TensorArgument):
                 translator.add_weight(weight := _weight(exported, spec.target), spec.target)
                 values.append(emit(stored.get(spec.target, weight)))
             else:
                 values.append(getattr(spec.arg, "value", None))
-        results = translator.translate(exported.graph_module, values, returned)
+        results = translator.translate(exported.graph_module, values, [*returned, *updates])
         if translator.failures:
             raise refusal(translator.failures)
         with refusing("cannot import the program's outputs", (ValueError,)):
-            return translator.as_relax(results)
+            results = translator.as_relax(results)
+            return signature.results(results[: len(returned)], results[len(returned) :])
 
-    mod = build_main(list(signature.inputs.values()), emit_body, RelatingBuilder(signature.relations))
+    mod = build_main(signature.params, emit_body, RelatingBuilder(signature.relations, signature.updated))
     return signature.record(mod, default_output_names(len(returned)))
 
 
@@ -125,7 +151,7 @@ def _require_values(program: torch.export.ExportedProgram) -> None:
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     _forget_ranges_of_expressions(program)
     with refusing("PyTorch cannot reduce the program to its core operators"), _as_it_was_traced(program):
-        return without_cuda_operators(program).run_decompositions(decomposition_table())
+        return without_cuda_operators(with_own_buffers(program)).run_decompositions(decomposition_table())
 
 
 def _as_it_was_traced(program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager:
@@ -146,26 +172,6 @@ def _forget_ranges_of_expressions(program: torch.export.ExportedProgram) -> None
             size.node.shape_env.var_to_range.pop(size.node.expr, None)
 
 
-def _check_mutations(program: torch.export.ExportedProgram, may_write_inputs: bool) -> None:
-    specs = program.graph_signature.output_specs
-    returned = {spec.arg.name for spec in specs if spec.kind == OutputKind.USER_OUTPUT}
-    for spec in specs:
-        if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
-            raise Refused(
-                f"the program changes its buffer {spec.target!r}, and a compiled model keeps no state. "
-                "If it is in training mode, export model.eval(). If that is a cache, make it an input and an output."
-            )
-        if spec.kind == OutputKind.USER_INPUT_MUTATION and not may_write_inputs:
-            raise Refused("it changes an input or a buffer in place. In training mode? Call .eval().")
-        if spec.kind == OutputKind.USER_INPUT_MUTATION and spec.arg.name not in returned:
-            warnings.warn(
-                f"the program writes into its input {spec.target!r}. The compiled model gives the same outputs, but "
-                "leaves that input as it is. If you need the new value, return it.",
-                TcschedWarning,
-                stacklevel=2,
-            )
-
-
 def _example(placeholder: torch.fx.Node) -> torch.Tensor:
     example = placeholder.meta.get("val")
     if not isinstance(example, torch.Tensor):
@@ -176,5 +182,4 @@ def _example(placeholder: torch.fx.Node) -> torch.Tensor:
 
 
 def _weight(program: torch.export.ExportedProgram, name: str) -> torch.Tensor:
-    tensor = program.state_dict[name] if name in program.state_dict else program.constants[name]
-    return tensor.detach().cpu().to_dense()
+    return weight_named(program, name).detach().cpu().to_dense()

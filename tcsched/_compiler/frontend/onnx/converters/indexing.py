@@ -15,6 +15,7 @@ from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
 from tcsched._compiler.frontend.ops import indexing
 from tcsched._compiler.frontend.ops.checks import checked_indices
 from tcsched._compiler.frontend.ops.compute import as_index, clamped, compute
+from tcsched._compiler.frontend.ops.state import is_state, write_run
 from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, positions, wide_dtype
 from tcsched._compiler.frontend.values import bound_value
 from tcsched._compiler.graph.exprs import (
@@ -144,6 +145,8 @@ def _tensor_scatter(node: Node) -> Expr:
     length = dims_of(update)[axis]
     update = node.fitted(update, [*shape[:axis], length, *shape[axis + 1 :]])
     starts = expanded(relax.const(0, "int64"), shape[:1]) if starts is None else node.fitted(starts, shape[:1])
+    if is_state(cache):
+        return write_run(cache, update, starts, axis, wraps=wraps)
     if not wraps:
         starts = checked_indices(starts, simplified(shape[axis] - length + 1), from_end=False)
 

@@ -93,6 +93,13 @@ def _index_put(call: AtenCall, x: Expr, indices: list[Expr | None], values: Expr
     return indexing.index_put(x, _as_integers(indices), values, "add" if accumulate else "update")
 
 
+@converts("index_copy")
+def _index_copy(call: AtenCall, x: Expr, axis: int, indices: Expr, source: Expr) -> Expr:
+    x, indices, source = map(call.with_an_axis, (x, indices, source))
+    result = indexing.index_put(x, [*[None] * (axis % x.ty.ndim), indices], source, from_end=False)
+    return call.without_added_axis(result)
+
+
 def _put_where(call: AtenCall, x: Expr, axis: int, mask: Expr, values: Expr, accumulate: bool) -> Expr:
     """`x[:, mask] = values`, which needs no count of the mask's true elements."""
     shape, end = dims_of(x), axis + mask.ty.ndim

@@ -1,0 +1,70 @@
+"""How a module says that it changes its state or its inputs.
+
+`main` stays pure until its kernels are known. Its state is parameters, after the inputs. Its result is a tuple of the
+outputs, and then the new value of each parameter that it changes. `codegen/state.py` puts those in their memory.
+"""
+
+from dataclasses import dataclass, field
+
+import msgspec
+import tvm
+from tvm import relax
+
+from tcsched._base.sizes import Stored
+from tcsched._compiler.graph.exprs import simplified
+from tcsched._tvm.aliases import Expr
+from tcsched._tvm.operators import define_operator
+
+WRITE_ROWS, SCATTER_ROWS, IN_PLACE = "write_rows", "scatter_rows", "in_place"
+_CHANGES = "tcsched.changes"
+INITIAL_STATE = "tcsched.initial_state"  # a module attribute: by name, the first value of each state that is not zeros
+
+
+@dataclass(frozen=True)
+class Changes:
+    state: list[str] = field(default_factory=list)  # the model's names of the parameters that follow the inputs
+    updated: list[int] = field(default_factory=list)  # the parameter that each of the last results is the new value of
+    # For each state that only gives a growing cache's length: that length after a call, and the cache's capacity.
+    growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, mod: tvm.IRModule) -> "Changes":
+        return msgspec.json.decode(str(mod.attrs.get(_CHANGES, "{}")), type=cls)
+
+    def as_attrs(self) -> dict[str, str]:
+        return {_CHANGES: msgspec.json.encode(self).decode()} if self.updated else {}
+
+
+def write_rows(buffer: Expr, rows: Expr, positions: Expr, axis: int) -> Expr:
+    """`buffer`, with row `i` of `rows` at `positions[b, i]` along `axis`, where `b` is the index along axis 0.
+
+    `positions` is int64, and its first extent may be 1. A row whose position is −1 is dropped. The other positions are
+    within the axis, and no two of one line are equal.
+    """
+    return _call(WRITE_ROWS, buffer, rows, positions, relax.prim_value(axis))
+
+
+def axis_written(call: Expr) -> int:
+    return simplified(call.args[3])
+
+
+def scatter_rows(write: Expr) -> Expr:
+    """The part of a `write_rows` that a kernel stores. Its other elements are undefined, and `in_place` takes it."""
+    return relax.Call(tvm.ir.Op.get(f"relax.{SCATTER_ROWS}"), write.args[1:], ty_args=[write.args[0].ty])
+
+
+def in_place(buffer: Expr, stored: Expr) -> Expr:
+    """`buffer`, but for the elements that a kernel stores in its output `stored`, which nothing else may read.
+
+    The output will be given the buffer's memory, or that of a copy. A kernel may write each buffer once.
+    """
+    return _call(IN_PLACE, buffer, stored)
+
+
+def _call(name: str, *args: Expr) -> Expr:
+    return relax.Call(tvm.ir.Op.get(f"relax.{name}"), args)
+
+
+define_operator(WRITE_ROWS, lambda call: call.args[0].ty)
+define_operator(SCATTER_ROWS)
+define_operator(IN_PLACE, lambda call: call.args[0].ty)
