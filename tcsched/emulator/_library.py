@@ -42,6 +42,7 @@ class LaunchArgs(ctypes.Structure):
         ("counts", c_void_p),
         ("stop", POINTER(c_uint32)),
         ("blocks_run", POINTER(c_uint64)),
+        ("touched_bytes", POINTER(c_uint64)),
     )
 
 

@@ -7,11 +7,13 @@ import sys
 import numpy as np
 import pytest
 
+import tcsched
 from tcsched._base.errors import Failed
 from tcsched._cuda.driver import MOCK_DRIVER_VARIABLE, checked
 from tcsched._cuda.fatbin import fatbin
 from tcsched._runtime.gpu import open_device
-from tcsched.emulator._driver import call_on_mock_driver, launch_counts, mock_driver_environment
+from tcsched._workloads.samples import sample_inputs
+from tcsched.emulator._driver import call_on_mock_driver, driver_counts, launch_counts, mock_driver_environment
 from tcsched.emulator._driver.child import call_in_environment
 from tests.runtime.kernels import assert_right, inputs_of, kernel_of
 from tests.runtime.on_mock import STORE_SEVEN, launch, status_of
@@ -146,3 +148,14 @@ def test_pytorch_is_kept_from_loading_the_real_cuda_runtime_first(tmp_path, monk
     (tmp_path / "torch.py").write_text("import os; os._exit(3)")
     monkeypatch.syspath_prepend(tmp_path)
     assert call_on_mock_driver("a100", tvm_finds_the_gpu)
+
+
+def child_counts_touched_bytes(kernel):
+    kernel(*sample_inputs(kernel.workload, exact=True))
+    return driver_counts()["touched_bytes"]
+
+
+def test_a_sector_that_many_blocks_read_is_touched_once():
+    kernel = tcsched.build("dense:m=64,n=128,k=64", "a100", {"block_m": 16, "block_n": 16, "split_k": 1})
+    environment = mock_driver_environment("a100", count_touched=True)
+    assert call_in_environment(environment, child_counts_touched_bytes, kernel) == kernel.workload.tensor_bytes

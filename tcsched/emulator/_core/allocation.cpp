@@ -19,4 +19,19 @@ u64* ByteFlags::make() {
   return words_;
 }
 
+void Allocation::touch(u64 at, u32 bytes) {
+  u64* const bits = touched_sectors.words_to_set();
+  const u64 first = (at - address) / kSectorBytes, end = (at - address + bytes + kSectorBytes - 1) / kSectorBytes;
+  each_word(first, end - first, [&](u64 word, u64 mask) {
+    if (~__atomic_load_n(bits + word, __ATOMIC_RELAXED) & mask) __atomic_fetch_or(bits + word, mask, __ATOMIC_RELAXED);
+  });
+}
+
+u64 Allocation::touched_bytes() const {
+  const u64* bits = touched_sectors.words();
+  u64 sectors = 0;
+  for (u64 word = 0; bits && word <= size / kSectorBytes / 64; ++word) sectors += __builtin_popcountll(bits[word]);
+  return sectors * kSectorBytes;
+}
+
 }  // namespace tcemu

@@ -10,6 +10,8 @@
 
 namespace tcemu {
 
+constexpr u32 kSectorBytes = 32;
+
 // Calls visit(word, mask) for the bits that stand for `size` bytes at `offset`.
 template <class Visit> void each_word(u64 offset, u64 size, Visit visit) {
   for (const u64 end = offset + size; offset < end; offset = (offset | 63) + 1) {
@@ -42,11 +44,17 @@ struct Footprint;
 
 struct Allocation : tcemu_allocation {
   explicit Allocation(const tcemu_allocation& given)
-      : tcemu_allocation(given), written_bytes(size, written), read_bytes(size, nullptr) {}
+      : tcemu_allocation(given),
+        written_bytes(size, written),
+        read_bytes(size, nullptr),
+        touched_sectors(size / kSectorBytes, nullptr) {}
   bool holds(u64 at, u64 bytes) const { return at - address < size && bytes <= size - (at - address); }
   u8* host_of(u64 at) const { return static_cast<u8*>(host) + (at - address); }
+  void touch(u64 at, u32 bytes);
+  u64 touched_bytes() const;
 
   ByteFlags written_bytes, read_bytes;      // reads are flagged only if a later launch may start before this one ends
+  ByteFlags touched_sectors;                // a bit for each sector, if the launch counts them
   std::vector<const Footprint*> contested;  // by earlier launches that may still be running
 };
 

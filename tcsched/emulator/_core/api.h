@@ -50,6 +50,7 @@ typedef struct {
   tcemu_counts* counts; /* NULL, or one zeroed entry for each decoded instruction */
   const uint32_t* stop; /* NULL, or a word that another thread sets to end the launch early, as a fault */
   uint64_t* blocks_run; /* NULL, or where to put how many blocks those clusters have */
+  uint64_t* touched_bytes; /* NULL, or where to put the bytes of the distinct 32-byte sectors that it reads or writes */
 } tcemu_launch_args;
 
 /* What a kernel's directives demand of its launches. Each is 0 where the PTX does not say. */

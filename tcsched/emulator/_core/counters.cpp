@@ -4,7 +4,7 @@
 namespace tcemu {
 namespace {
 
-constexpr u32 kBanks = 32, kBankBytes = 4, kSectorBytes = 32;
+constexpr u32 kBanks = 32, kBankBytes = 4;
 
 // The most different words that these lanes ask of any one bank.
 u32 count_wavefronts(const Access& access, Mask lanes) {

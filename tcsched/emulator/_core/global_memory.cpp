@@ -17,6 +17,7 @@ GlobalMemory::GlobalMemory(const Program& program, const tcemu_launch_args& laun
                            Ordering& ordering, u32 cluster_size)
     : allocations_(allocations),
       ordering_(ordering),
+      counts_sectors_(launch.touched_bytes),
       checks_(launch.checks),
       follows_ordering_(checks_ && (program.has_strong_global_reads || cluster_size > 1)),
       // Without launch_dependents, every block has exited before the next launch starts, so its reads are over.
@@ -128,6 +129,7 @@ void GlobalMemory::mark_written(Allocation& allocation, u64 address, u32 size, u
 [[gnu::flatten]] void GlobalMemory::write(u64 address, const u8* data, u32 size, Warp& warp, const Op& op, u32 lane) {
   Allocation& allocation = find(address, size, lane, "writes");
   if (allocation.read_only) fail("out of bounds", lane, "writes to a read-only array");
+  if (counts_sectors_) allocation.touch(address, size);
   u8* host = allocation.host_of(address);
   const u64 offset = address - allocation.address;
   if (replaying_) {

@@ -36,6 +36,7 @@ class GlobalMemory {
 
   const u8* read(u64 address, u32 size, Warp& warp, const Op& op, u32 lane) {
     Allocation& allocation = find(address, size, lane, "reads");
+    if (counts_sectors_) allocation.touch(address, size);
     if (checks_ && (input_reads_left_ || sees_every_read_ || allocation.written_bytes.words()))
       return checked_read(allocation, address, size, warp, op, lane);
     return allocation.host_of(address);
@@ -77,7 +78,7 @@ class GlobalMemory {
   Ordering& ordering_;
   std::vector<Allocation*> recent_;
   Allocation* last_ = nullptr;
-  const bool checks_, follows_ordering_, flags_reads_;
+  const bool counts_sectors_, checks_, follows_ordering_, flags_reads_;
   // Other blocks may build on this one's writes at once, so a replay cannot undo them, and is given the old reads.
   const bool journals_reads_;
   const bool sees_every_read_;

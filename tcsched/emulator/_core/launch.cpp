@@ -111,6 +111,10 @@ class Launch {
     }
     work();
     for (std::thread& helper : helpers) helper.join();
+    if (args_.touched_bytes) {
+      *args_.touched_bytes = 0;
+      for (const Allocation& allocation : allocations_) *args_.touched_bytes += allocation.touched_bytes();
+    }
     if (args_.stream) args_.stream->end_launch(program_.name, allocations_, waits_);
     return fault_.empty() ? find_early_read() : fault_;
   }

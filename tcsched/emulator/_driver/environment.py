@@ -26,6 +26,7 @@ def mock_driver_environment(
     checks: bool = True,
     execute: bool = True,
     defer: bool = True,
+    count_touched: bool = False,
     driver_version: int = 13000,
 ) -> dict[str, str]:
     """This process's environment, changed so that a child finds the mock driver. It has two GPUs, by default alike.
@@ -34,11 +35,12 @@ def mock_driver_environment(
     With `exclusive_locks`, a folder, the GPUs are in exclusive-process mode for all children that are given it.
     Without `checks` it does not look for races. Without `execute` it checks and counts launches, but runs none.
     With `defer`, work waits until something synchronizes with it, so that a missing wait gives a wrong result.
+    With `count_touched`, `driver_counts` has `touched_bytes`: each launch's distinct 32-byte sectors, once it has run.
     """
     if not (FOLDER / DRIVER_LIBRARY).exists():
         raise Failed(f"the mock driver is missing from {FOLDER}. Install tcsched again, with a C++ compiler.")
     lines = [  # as settings.cpp reads them
-        (driver_version, int(checks), int(execute), int(defer)),
+        (driver_version, int(checks), int(execute), int(defer), int(count_touched)),
         _description(resolve_gpu(gpu)),
         _description(resolve_gpu(second_gpu or gpu)),
     ]

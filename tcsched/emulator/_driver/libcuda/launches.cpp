@@ -46,9 +46,12 @@ void run(const Function& function, const LaunchConfig& config, const LaunchAttri
   args.allocations = memory.data();
   args.allocation_count = memory.size();
   args.checks = settings().checks;
+  uint64_t touched_bytes = 0;
+  args.touched_bytes = settings().count_touched ? &touched_bytes : nullptr;
   char message[4096];
   int outcome = tcemu_launch(function.program.get(), &args, message, sizeof message);
   if (outcome != TCEMU_OK) fault(message);
+  count("touched_bytes", touched_bytes);
 }
 
 }  // namespace

@@ -31,7 +31,7 @@ std::vector<Gpu> visible(const std::vector<Gpu>& all) {
 Settings read_settings() {
   std::istringstream lines(variable("TCSCHED_MOCK_DRIVER"));
   Settings read{};
-  lines >> read.driver_version >> read.checks >> read.execute >> read.defer;
+  lines >> read.driver_version >> read.checks >> read.execute >> read.defer >> read.count_touched;
   for (Gpu gpu{}; lines >> gpu.capability >> gpu.sms >> gpu.shared_bytes_per_block >> gpu.shared_bytes_per_sm >>
                   gpu.threads_per_sm >> gpu.blocks_per_sm >> gpu.l2_bytes >> std::ws;
        ++gpu.index) {

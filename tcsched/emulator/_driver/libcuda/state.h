@@ -83,7 +83,7 @@ struct Gpu {
   bool has_clusters() const { return capability >= 90; }
 };
 struct Settings {
-  int driver_version, checks, execute, defer;
+  int driver_version, checks, execute, defer, count_touched;
   std::string lock_folder;  // empty unless the GPUs are in exclusive-process mode
   std::vector<Gpu> gpus;    // those that CUDA_VISIBLE_DEVICES leaves, in its order
 };
