@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,21 +21,19 @@ from tcsched._workloads.reference import Reference
 Draw: TypeAlias = Callable[..., np.ndarray]  # from a shape or a count to that many values
 
 
-def reference_of(workload: Workload) -> Reference:
-    if isinstance(workload, Matmul) and workload.rotary:
-        return RotaryReference(workload, _reference_of(workload.without_rotary))
-    return _reference_of(workload)
-
-
 @functools.singledispatch
-def _reference_of(workload: Workload) -> Reference:
+def reference_of(workload: Workload) -> Reference:
     raise NotImplementedError(f"{workload.op} has no reference.")
 
 
-_reference_of.register(Matmul, MatmulReference)
-_reference_of.register(PackedDense, PackedReference)
-_reference_of.register(Conv, ConvReference)
-_reference_of.register(Attention, AttentionReference)
+def _of_matmul(kind: Callable[[Any], Reference], matmul: Matmul) -> Reference:
+    return RotaryReference(matmul, kind(matmul.without_rotary)) if matmul.rotary else kind(matmul)
+
+
+reference_of.register(Matmul, functools.partial(_of_matmul, MatmulReference))
+reference_of.register(PackedDense, functools.partial(_of_matmul, PackedReference))
+reference_of.register(Conv, ConvReference)
+reference_of.register(Attention, AttentionReference)
 
 
 def sample_inputs(
