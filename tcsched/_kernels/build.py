@@ -68,7 +68,7 @@ def _generate(workload: Workload, gpu: Gpu, config: Config) -> Program:
 def _compile(program: Program, workload: Workload, gpu: Gpu, config: Config, origin: str, cuda: int) -> Kernel:
     blocks = template_named(config["template"]).blocks_per_sm(workload, gpu, config)
     arch = program.arch or gpu.arch
-    source, binary = compile_for_occupancy(program.source, program.launches[0], arch, blocks, cuda)
+    source, binary = compile_for_occupancy(program.source, program.launches[program.main_index], arch, blocks, cuda)
     program = dataclasses.replace(program, source=source)
     kernel = Kernel(workload, gpu, config, origin, program, binary.ptx, binary.cubin, binary.resources)
     cache.store("kernels", _cache_key(workload, gpu, config, cuda), kernel_to_json(kernel))

@@ -40,7 +40,7 @@ def run_sample(
     kernel = _with_short_blocks(kernel, tiles, extents, macs // count)
     if tiles.splits == 1:
         emulation = _emulate(kernel, inputs, slots * tiles.blocks_each)
-        found = tiles.holding_outputs(emulation.runs[0].written(emulation.output))
+        found = tiles.holding_outputs(emulation.runs[kernel.program.main_index].written(emulation.output))
     else:
         emulation, found = _emulate_split(kernel, tiles, inputs, slots)
     if len(found) < len(slots) and not tiles.may_be_empty:
@@ -58,8 +58,9 @@ def _with_short_blocks(kernel: Kernel, tiles: OutputTiles, extents: Mapping[str,
 
     The widest grid still gives its first cluster two turns, so the step from one tile to the next is run.
     """
-    launch, parts = kernel.program.launches[0], tiles.count * tiles.splits * tiles.blocks_each
-    blocks = math.prod(kernel.program.launches_at(extents, kernel.gpu.sms)[0].grid)
+    index, parts = kernel.program.main_index, tiles.count * tiles.splits * tiles.blocks_each
+    launch = kernel.program.launches[index]
+    blocks = math.prod(kernel.program.launches_at(extents, kernel.gpu.sms)[index].grid)
     if blocks >= parts or not launch.is_persistent or tiles.count * tiles.macs_each <= blocks * macs_a_block:
         return kernel
     return kernel.with_first_launch(grid=((parts - 1) // launch.cluster * launch.cluster, 1, 1))
@@ -68,11 +69,16 @@ def _with_short_blocks(kernel: Kernel, tiles: OutputTiles, extents: Mapping[str,
 def _emulate(
     kernel: Kernel, inputs: Sequence[np.ndarray], parts: np.ndarray, shares: np.ndarray | None = None
 ) -> Emulation:
-    """Run the first launch's blocks that own `parts`, and the second's near these `shares` of its grid, from 0 to 1."""
+    """Run the first launch's blocks that own `parts`, and the second's near these `shares` of its grid, from 0 to 1.
+
+    A prologue is not counted, and runs whole.
+    """
 
     def blocks(index: int, grid: tuple[int, int, int]) -> list[int]:
         total = math.prod(grid)
-        if index == 0:
+        if index < kernel.program.main_index:
+            return list(range(total))
+        if index == kernel.program.main_index:
             return np.unique(parts % total).tolist()
         nearest = np.zeros(1, int) if shares is None else np.unique((shares * total).astype(np.int64))
         return np.unique(np.clip([nearest - 1, nearest, nearest + 1], 0, total - 1)).tolist()
@@ -86,6 +92,7 @@ def _emulate_split(
     """Every split of each chosen tile, and then the blocks of the second launch that reduce their results."""
     parts = slots + tiles.count * np.arange(tiles.splits)[:, None]
     probe = _emulate(kernel, inputs, parts[0])
-    partials = probe.runs[0].written(probe.workspace)[::PARTIAL_SUM_BYTES] // PARTIAL_SUM_BYTES
+    written = probe.runs[kernel.program.main_index].written(probe.workspace)
+    partials = written[::PARTIAL_SUM_BYTES] // PARTIAL_SUM_BYTES
     found = tiles.holding_partials(partials)
     return _emulate(kernel, inputs, parts, tiles.reduced_at(found)), found

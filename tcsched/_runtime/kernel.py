@@ -92,8 +92,10 @@ class Kernel:
         return replace(self, config=dict(config), program=program)
 
     def with_first_launch(self, **changes: Any) -> "Kernel":
-        first, *others = self.program.launches
-        return replace(self, program=replace(self.program, launches=(replace(first, **changes), *others)))
+        """The first after any prologue."""
+        launches, index = list(self.program.launches), self.program.main_index
+        launches[index] = replace(launches[index], **changes)
+        return replace(self, program=replace(self.program, launches=tuple(launches)))
 
 
 def kernel_to_json(kernel: Kernel) -> dict[str, Any]:

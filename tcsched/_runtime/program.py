@@ -86,6 +86,7 @@ class Launch(Generic[_Size]):
     # Whether the code has `griddepcontrol.wait`, so that it may start before the launch before it has ended.
     programmatic: bool = False
     condition: Size = 1  # of the run-time extents. Where it fails, a host neither makes the launch nor checks it
+    is_prologue: bool = False  # it prepares an operand for the launch that multiplies, as a norm does
 
     @staticmethod
     def over_tiles(
@@ -134,6 +135,11 @@ class Program:
     other_configs: tuple[tuple[Size, Mapping[str, Any]], ...] = ()
     # How many. A model's kernels share theirs. Elsewhere they are the workspace's last words, which the host clears.
     counters: int = 0
+
+    @property
+    def main_index(self) -> int:
+        """Of the first launch that is no prologue. The kernel's config describes that one."""
+        return sum(launch.is_prologue for launch in self.launches)
 
     @property
     def sets_flags(self) -> bool:

@@ -10,6 +10,7 @@ from tcsched._workloads.attention.workload import Attention
 from tcsched._workloads.epilogue import Step
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.matmul import Matmul, rotary_of
+from tcsched._workloads.gemm.norm import Norm
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import Workload
@@ -60,28 +61,32 @@ def torch_call(workload: Workload, arrays: Sequence[np.ndarray], device: str, *,
     if isinstance(workload, Attention):
         return None if fused else _attention(workload, tensors)
     assert isinstance(workload, Conv | Matmul)
-    x, w, *extras = tensors
-    calls = _conv(workload, x, w) if isinstance(workload, Conv) else _matmul(workload, x, w)
+    x, w, *others = tensors
+    norm_tensors, extras = others[: len(workload.norm_tensors)], others[len(workload.norm_tensors) :]
+    calls = _conv(workload, x, w) if isinstance(workload, Conv) else _matmul(workload, x, w, norm_tensors)
     names = tuple(step.name for step in workload.epilogue) if fused else ()
     covered = max((steps for steps in calls if steps == names[: len(steps)]), key=len)
     if fused and not covered:
         return None
     taken = sum(step.takes_tensor for step in workload.epilogue[: len(covered)])
     trailing = (1,) * (len(workload.output_shape) - 1 - workload.channel_axis)
-    others = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras[taken:])
-    rest = [(step, step.read(others)) for step in workload.epilogue[len(covered) :]]
+    left = (extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras[taken:])
+    rest = [(step, step.read(left)) for step in workload.epilogue[len(covered) :]]
     out_dtype = getattr(torch, workload.out)
 
     def call() -> Any:
         value = calls[covered](*extras[:taken])
         for step, tensor in rest:
             value = TORCH_STEPS[step.name](value, tensor, step)
+        if workload.gate:
+            gate, up = value.chunk(2, -1)[:: -1 if workload.gate_last else 1]
+            value = TORCH_STEPS[workload.gate](gate, None, Step(workload.gate)) * up
         return value.to(out_dtype)
 
     return call
 
 
-def _matmul(matmul: Matmul, x: Any, w: Any) -> _Calls:
+def _matmul(matmul: Matmul, x: Any, w: Any, norm_tensors: Sequence[Any]) -> _Calls:
     import torch
 
     x, w = x.mT if matmul.transpose_a else x, w.mT if matmul.transpose_b else w
@@ -89,14 +94,22 @@ def _matmul(matmul: Matmul, x: Any, w: Any) -> _Calls:
         return {(): lambda: torch._int_mm(x, w)}
     wider = {"out_dtype": torch.float32} if matmul.out == "float32" else {}
     multiply, add = (torch.mm, torch.addmm) if matmul.b is None else (torch.bmm, torch.baddbmm)
-    calls: _Calls = {(): lambda: multiply(x, w, **wider)}
-    calls["bias",] = calls["residual",] = lambda addend: add(addend, x, w, **wider)
+    operand = _norm(matmul.norm, x, *norm_tensors) if matmul.norm else lambda: x
+    calls: _Calls = {(): lambda: multiply(operand(), w, **wider)}
+    calls["bias",] = calls["residual",] = lambda addend: add(addend, operand(), w, **wider)
     if matmul.b is None and not wider:
-        calls["bias", "relu"] = lambda bias: torch._addmm_activation(bias, x, w)
+        calls["bias", "relu"] = lambda bias: torch._addmm_activation(bias, operand(), w)
         # cuBLASLt's gelu is the tanh form. It stands in for the exact one too, to the library's advantage.
         for gelu in ("gelu", "gelu_tanh"):
-            calls["bias", gelu] = lambda bias: torch._addmm_activation(bias, x, w, use_gelu=True)
+            calls["bias", gelu] = lambda bias: torch._addmm_activation(bias, operand(), w, use_gelu=True)
     return calls
+
+
+def _norm(norm: Norm, x: Any, weight: Any, *bias: Any) -> Call:
+    """By the library's one call, whose tensors have one dtype. It rounds once, to the library's advantage."""
+    tensors = [each.to(x.dtype) for each in (weight.float() + norm.offset, *bias)]
+    function = _functional().layer_norm if bias else _functional().rms_norm
+    return lambda: function(x, x.shape[-1:], *tensors, eps=norm.epsilon).half()
 
 
 def _conv(conv: Conv, x: Any, w: Any) -> _Calls:
@@ -155,6 +168,7 @@ TORCH_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "dynamic_scale": lambda value, factor, _: value * factor,
     "residual": lambda value, residual, _: value.add_(residual),
     "quantized_residual": lambda value, residual, step: value.add_((residual.float() - step.args[1]) * step.args[0]),
+    "multiply": lambda value, factor, _: value.mul_(factor),
     "relu": lambda value, *_: value.relu_(),
     "gelu": lambda value, *_: _functional().gelu(value),
     "gelu_tanh": lambda value, *_: _functional().gelu(value, approximate="tanh"),

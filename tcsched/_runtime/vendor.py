@@ -70,9 +70,10 @@ def time_vendor(workload: Workload, *, budget_seconds: float = 0.05) -> VendorTi
 
 
 def without_epilogue(workload: Workload) -> Workload:
-    return (
-        replace(workload, epilogue=(), out="") if isinstance(workload, GemmWorkload) and workload.epilogue else workload
-    )
+    """Nor any gate. A norm stays, since it makes the operand."""
+    if isinstance(workload, GemmWorkload) and (workload.epilogue or workload.gate):
+        return replace(workload, epilogue=(), gate="", gate_last=False, out="")
+    return workload
 
 
 def _runs(call: Call | None) -> bool:

@@ -60,6 +60,7 @@ class Operand:
 
 BIAS = Operand("bias", per_channel=True)
 RESIDUAL = Operand("residual", per_channel=False)
+FACTOR = Operand(None, per_channel=False)
 QUANTIZED_RESIDUAL = Operand("residual", per_channel=False, is_quantized=True)
 SCALE = Operand("scale", per_channel=True, is_multiplier=True)
 # Dynamic quantization finds the input's zero point and scale at run time. They are the factors of these two.
@@ -129,6 +130,13 @@ STEP_KINDS: dict[str, StepKind] = {
         signatures=(("SCALE", "ZERO_POINT"),),
         check_constants=_check_zero_point,
     ),
+    "multiply": StepKind(
+        lambda value, factor, _: value * factor,
+        step_math.multiply_error,
+        instructions=2,
+        operand=FACTOR,
+        accepts=(Domain.FLOAT32,),
+    ),
     "relu": StepKind(
         lambda value, *_: np.maximum(value, 0), step_math.clamp_error, is_activation=True, accepts=tuple(Domain)
     ),
@@ -183,6 +191,9 @@ STEP_KINDS: dict[str, StepKind] = {
         default_constants=(0,),
     ),
 }
+
+# The activations that a gate may have.
+GATES = tuple(name for name, kind in STEP_KINDS.items() if kind.is_activation and kind.signatures == ((),))
 
 
 @dataclass(frozen=True)

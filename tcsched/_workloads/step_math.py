@@ -77,6 +77,13 @@ def multiply_error(before: Bounded, factor: np.ndarray, _: Constants) -> np.ndar
     return before.error * abs(factor) + _STEP_ERROR * abs(before.value * factor)
 
 
+def product(a: Bounded, b: Bounded) -> Bounded:
+    """Of two values that each have an error."""
+    value = a.value * b.value
+    error = a.error * abs(b.value) + b.error * abs(a.value) + a.error * b.error
+    return Bounded(value, error + _STEP_ERROR * (abs(value) + error), exact=False)
+
+
 def requantize_error(before: Bounded, factor: np.ndarray, constants: Constants) -> np.ndarray:
     value, error = before.value * factor, multiply_error(before, factor, constants)
     low, nearest, high = (_to_int8(end, constants) for end in (value - error, value, value + error))

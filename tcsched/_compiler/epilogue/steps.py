@@ -13,6 +13,7 @@ from tcsched._compiler.epilogue.terms import (
     Bias,
     Clip,
     Divide,
+    Multiply,
     Operand,
     QuantizedResidual,
     Residual,
@@ -110,6 +111,12 @@ def _scale(use: Use) -> Term | None:
     return None if (factor := _factor(use)) is None else Scale(factor)
 
 
+def _multiply(use: Use) -> Term | None:
+    other = use.other_operand()
+    is_elementwise = isinstance(other, relax.Var) and same_shape(shape_of(other), shape_of(use.var))
+    return Multiply(other) if is_elementwise and dtype_of(use.var) == "float16" else None
+
+
 def _divide(use: Use) -> Term | None:
     if not isinstance(divisor := _factor(use), np.ndarray) or not divisor.all():
         return None
@@ -148,6 +155,7 @@ RELAX_STEPS = {
     "bias": Spelling(("add", "subtract"), _bias),
     "quantized_residual": Spelling(("add",), _quantized_residual),
     "residual": Spelling(("add", "subtract"), _residual),
+    "multiply": Spelling(("multiply",), _multiply),
     "scale": Spelling(("multiply",), _scale),
     "divide": Spelling(("divide",), _divide),
     "clip": Spelling(("clip", "maximum", "minimum"), _clip),

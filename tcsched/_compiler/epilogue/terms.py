@@ -131,6 +131,19 @@ class QuantizedResidual(Residual):
 
 
 @dataclass(frozen=True, eq=False)
+class Multiply(Term):
+    """By a tensor of the output's shape, as an activated gate is by its up projection."""
+
+    name = "multiply"
+    may_magnify = True
+    values: Operand
+
+    @property
+    def tensors(self) -> list[Operand]:
+        return [self.values]
+
+
+@dataclass(frozen=True, eq=False)
 class Scale(Term):
     factor: Operand  # one for each channel, or an array with no axes
 

@@ -4,7 +4,7 @@ The running value is float32, so a cast in the middle of a chain only keeps more
 guard against is in the tensors: a bias or a residual has the output's dtype, which may be narrower than the model's.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,39 +13,54 @@ from tvm import relax
 from tcsched._base.errors import Refused
 from tcsched._base.sizes import bind
 from tcsched._compiler.epilogue.chains import Link, chain_after
+from tcsched._compiler.epilogue.gates import Gate, gates_after
 from tcsched._compiler.epilogue.requantize import for_int8_output, without_first_division
-from tcsched._compiler.epilogue.terms import Bias, Operand, Round, Scale, Term, Unfit, merged
+from tcsched._compiler.epilogue.terms import Bias, Multiply, Operand, Round, Scale, Term, Unfit, merged
 from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import as_constant, cast, dtype_of, is_float, op_name, simplified
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.partition.gemms import GemmMatch
 from tcsched._tvm.aliases import Expr
+from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.legality import why_illegal
+from tcsched._workloads.records import Workload
 
 _WIDENINGS = {("float16", "float32"), ("int8", "float16"), ("int8", "float32"), ("int8", "int32")}
 
 
-def with_epilogue(graph: Graph, match: GemmMatch, taken: Container[Expr]) -> tuple[GemmMatch, list[Expr]]:
-    """The GEMM with the longest epilogue that fits, and the variables that it covers. Channels are last."""
+def with_epilogue(
+    graph: Graph, match: GemmMatch, taken: Container[Expr], has_kernel: Callable[[Workload], bool]
+) -> tuple[GemmMatch, list[Expr]]:
+    """The GEMM with the longest epilogue that fits, and the variables that it covers. Channels are last.
+
+    A gate after the whole chain joins it too, if the GPU then still `has_kernel`.
+    """
     channels = simplified(bind(match.workload.output_shape[-1], match.extents))
     links = list(chain_after(graph, match.result, channels, taken))
-    while links:
+    end = links[-1].result if links else match.result
+    gates = gates_after(graph, end, channels, taken) if isinstance(match.workload, Matmul) else ()
+    attempts = [*((links, gate) for gate in gates), *((links[:count], None) for count in range(len(links), 0, -1))]
+    for links, gate in attempts:
         try:
-            fused = _fused(graph, match, links, taken)
+            fused = _fused(graph, match, links, gate, taken)
         except (Unfit, Refused):
-            links.pop()
+            continue
+        if gate and not has_kernel(fused.workload):
             continue
         # A cast that the kernel reads past must not join another epilogue, which would leave its source uncomputed.
         operands: list[Operand] = [tensor for link in links if link.term for tensor in link.term.tensors]
         casts = [operand for operand in operands if _cast_source(graph, operand, taken) is not None]
         read_past = [var for var in casts if not any(map(var.same_as, fused.inputs))]
-        return fused, [*(link.result for link in links), *read_past]
+        return fused, [*(link.result for link in links), *(gate.variables if gate else ()), *read_past]
     return match, []
 
 
-def _fused(graph: Graph, match: GemmMatch, links: Sequence[Link], taken: Container[Expr]) -> GemmMatch:
+def _fused(
+    graph: Graph, match: GemmMatch, links: Sequence[Link], gate: Gate | None, taken: Container[Expr]
+) -> GemmMatch:
     """Raises Refused if the workload record does not take the steps, as when they are too many."""
-    out = dtype_of(links[-1].result)
+    result = gate.variables[-1] if gate else links[-1].result
+    out = dtype_of(result)
     if out not in ("float16", "float32", "int32", "int8"):
         raise Unfit
     terms = merged(_terms(dtype_of(match.result), links))
@@ -56,14 +71,17 @@ def _fused(graph: Graph, match: GemmMatch, links: Sequence[Link], taken: Contain
     if out == "int8":
         terms = for_int8_output(terms, match.workload.output_shape[-1])
     if out == "float16":
-        terms = merged([part for at, term in enumerate(terms) for part in term.for_float16_output(terms[at + 1 :])])
+        whole = [*terms, Multiply(result)] if gate else terms  # a gate magnifies errors as that step does
+        terms = merged([part for at, term in enumerate(terms) for part in term.for_float16_output(whole[at + 1 :])])
     workload = replace(match.workload, epilogue=tuple(term.step() for term in terms), out=out)
+    if gate:
+        workload = replace(workload, gate=gate.activation, gate_last=gate.is_last)
     if why_illegal(workload):
         raise Unfit
     operands = [tensor for term in terms for tensor in term.tensors]
     specs = workload.inputs[len(match.inputs) :]
     tensors = [_tensor(graph, operand, spec.dtype, taken) for operand, spec in zip(operands, specs, strict=True)]
-    return replace(match, workload=workload, inputs=(*match.inputs, *tensors), result=links[-1].result)
+    return replace(match, workload=workload, inputs=(*match.inputs, *tensors), result=result)
 
 
 def _terms(dtype: str, links: Sequence[Link]) -> list[Term]:

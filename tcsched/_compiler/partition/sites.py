@@ -1,8 +1,9 @@
 """Finding every workload of a model, fused as it will be built."""
 
 import functools
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tvm
 from tvm import relax
@@ -16,12 +17,14 @@ from tcsched._compiler.partition.dynamic import AxisRanges, default_workloads
 from tcsched._compiler.partition.epilogues import with_epilogue
 from tcsched._compiler.partition.gemms import multiply_accumulates, read_gemm
 from tcsched._compiler.partition.match import Match
+from tcsched._compiler.partition.norms import with_norms
 from tcsched._compiler.partition.variants import Variant
 from tcsched._compiler.transform.attention import written_out
 from tcsched._compiler.transform.cast_exemptions import why_left_in_float32
 from tcsched._cuda.gpus import Gpu
 from tcsched._search.strategy.registry import no_implementation, shortlist
 from tcsched._tvm.aliases import Expr
+from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.legality import why_illegal
 from tcsched._workloads.records import Workload
 
@@ -101,7 +104,20 @@ def _match_block(graph: Graph, gpu: Gpu, ranges: AxisRanges, ends: set[Expr]) ->
     for var in (var for var, name in operators.items() if name == ATTENTION):
         sites[var], covered = _attention_site(graph, var, gpu, ranges, ends)
         taken.update(covered)
-    return sites | {var: gemm_site(graph, var, gpu, ranges, taken) for var, name in operators.items() if name in GEMMS}
+    sites |= {var: gemm_site(graph, var, gpu, ranges, taken) for var, name in operators.items() if name in GEMMS}
+    return sites | _sites_with_norms(graph, sites, gpu, ranges, taken - ends)
+
+
+def _sites_with_norms(
+    graph: Graph, sites: Mapping[Expr, Site], gpu: Gpu, ranges: AxisRanges, taken: Container[Expr]
+) -> dict[Expr, Site]:
+    accepted: dict[Expr, Any] = {var: site.match for var, site in sites.items() if site.match and not site.declined}
+    matmuls = {var: match for var, match in accepted.items() if isinstance(match.workload, Matmul)}
+    return {
+        var: replace(sites[var], match=match, workloads=default_workloads(match, ranges))
+        for var, match in with_norms(graph, matmuls, ranges, taken).items()
+        if not _why_no_implementation(match.workload, gpu)
+    }
 
 
 def _variables_read(site: Site) -> Iterator[Expr]:
@@ -111,9 +127,10 @@ def _variables_read(site: Site) -> Iterator[Expr]:
 
 
 def _before_result(graph: Graph, var: Expr, site: Site) -> Iterator[Expr]:
-    while site.match and not site.declined and not var.same_as(site.match.result):
+    if site.match and not site.declined and not var.same_as(site.match.result):
         yield var
-        var = graph.sole_user(var)
+        for user in graph.users(var):  # there is one, but for a gate's two halves
+            yield from _before_result(graph, user, site)
 
 
 def _attention_site(
@@ -146,7 +163,7 @@ def gemm_site(graph: Graph, var: Expr, gpu: Gpu, ranges: AxisRanges, taken: set[
         match = read_gemm(graph, var, call, ranges)
         if declined := why_illegal(match.workload, gpu):
             return Site(operator, macs, match, (match.workload,), declined)
-        match, covered = with_epilogue(graph, match, taken)
+        match, covered = with_epilogue(graph, match, taken, lambda each: not _why_no_implementation(each, gpu))
         workloads = default_workloads(match, ranges)
     except Refused as error:
         return Site(operator, macs, None, (), str(error))

@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass
 
 from tcsched._base.dtypes import itemsize
-from tcsched._base.sizes import Size, Symbolic, ceil_div, known_factor, minimum, product, symbol
+from tcsched._base.sizes import Size, Symbolic, bind, ceil_div, known_factor, minimum, product, symbol
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.templates.gemm.grid import output_tiles
 from tcsched._kernels.templates.registry import GENERAL_TEMPLATES, template_named
@@ -16,7 +16,7 @@ from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.gemm.access import Role
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.views import view_of
-from tcsched._workloads.records import Workload
+from tcsched._workloads.records import MAX_EXTENT, Workload
 
 # Unaligned rows pass through registers, which leaves too few for a wide or a deep tile.
 _SIDES, _WARPS, _K_BYTES = (16, 32, 64, 128), (1, 2, 4), 64
@@ -58,6 +58,10 @@ def workspace_bytes(workload: Workload, gpu: Gpu, config: Config) -> Size:
     most = most_tiles_to_split(workload, gpu, config) * config["block_m"] * config["block_n"]
     outputs = product(view.extent(role) for role in (Role.BATCH, Role.ROW, Role.COLUMN))
     return minimum(outputs, most) * (config["split_k"] * PARTIAL_SUM_BYTES)
+
+
+def most_partial_sum_bytes(workload: Workload, gpu: Gpu, config: Config) -> int:
+    return bind(workspace_bytes(workload, gpu, config), dict.fromkeys(workload.dynamic, MAX_EXTENT))
 
 
 def _needs(workload: Workload, config: Config) -> list[Size]:

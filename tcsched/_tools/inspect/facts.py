@@ -27,7 +27,7 @@ class Facts:
 
 
 def facts_of(kernel: Kernel) -> Facts:
-    gpu, launch, resources = kernel.gpu, kernel.launches[0], kernel.resources
+    gpu, launch, resources = kernel.gpu, kernel.launches[kernel.program.main_index], kernel.resources
     blocks, threads = math.prod(launch.grid), math.prod(launch.block)
     limits = block_limits(gpu, threads, resources.registers, launch.shared_bytes)
     limited_by = min(limits, key=lambda resource: float(limits[resource]))

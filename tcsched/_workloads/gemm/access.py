@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tcsched._base.dtypes import itemsize
-from tcsched._base.sizes import Size, Symbolic, bind, known_factor, product
+from tcsched._base.sizes import Size, Symbolic, bind, ceil_div, known_factor, product
 from tcsched._workloads.records import TensorSpec
 
 VECTOR_BYTES = 16  # the widest load or store; every tensor starts at a multiple of it
@@ -115,6 +115,23 @@ class Access:
         """The same tensor in a GEMM without a batch, whose columns run through those of each batch in turn."""
         batch, rows, columns, reduction = self.sub_axes
         return replace(self, sub_axes=((), rows, _merged([*batch, *columns]), reduction))
+
+    def with_halves_interleaved(self, run: int) -> "Access":
+        """The same tensor in a GEMM whose columns come `run` at a time from its first half and its second in turn."""
+        if not self.varies_with(Role.COLUMN):
+            return self
+        (column,) = self.sub_axes[Role.COLUMN]
+        half = bind(column.extent, {}) // 2
+        added = (Bound(half),) if half % run else ()  # on a column's place in its half
+
+        def part(extent: int, columns: int, places: int) -> SubAxis:
+            return SubAxis(extent, (*(step * columns for step in column.steps), *(places for _ in added)))
+
+        parts = part(ceil_div(half, run), run, run), part(2, half, 0), part(run, 1, 1)
+        sub_axes = [[replace(each, steps=each.steps + (0,) * len(added)) for each in own] for own in self.sub_axes]
+        sub_axes[Role.COLUMN] = [each for each in parts if each.extent != 1]
+        origin = self.origin + (0,) * len(added)
+        return replace(self, origin=origin, bounds=self.bounds + added, sub_axes=tuple(map(tuple, sub_axes)))
 
     def split(self, role: Role, index: Any, extents: Mapping[str, Any]) -> list[Any]:
         """Each sub-axis's value at `index`: a number, an array or a TVM expression. The first does not wrap."""

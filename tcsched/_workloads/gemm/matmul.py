@@ -3,11 +3,14 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tcsched._base.errors import Refused
+from tcsched._base.errors import Refused, unknown
 from tcsched._base.sizes import Size
+from tcsched._workloads.epilogue import GATES
 from tcsched._workloads.gemm.rotary import CACHES, Rotary
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import TensorSpec, Workload, check_extents
+
+NORM_MULTIPLE = 8  # a norm reads its rows in whole 16-byte vectors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,13 +33,22 @@ class Matmul(GemmWorkload):
 
     @property
     def operand_shapes(self) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
-        *batch, m, n = self.output_shape
+        *batch, m, n = self.result_shape
         k = self.size("k")
         return (*batch, *((k, m) if self.transpose_a else (m, k))), (*batch, *((n, k) if self.transpose_b else (k, n)))
 
     @property
-    def output_shape(self) -> tuple[Size, ...]:
+    def result_shape(self) -> tuple[Size, ...]:
         return tuple(map(self.size, "mn" if self.b is None else "bmn"))
+
+    @property
+    def output_shape(self) -> tuple[Size, ...]:
+        return (*self.result_shape[:-1], self.n // 2) if self.gate else self.result_shape
+
+    @property
+    def one_half(self) -> "Matmul":
+        """Of a gated matmul: the same without its gate, for the columns of one half."""
+        return replace(self, n=self.n // 2, gate="", gate_last=False)
 
     @property
     def channel_axis(self) -> int:
@@ -88,8 +100,30 @@ class Matmul(GemmWorkload):
             raise Refused("dense has no extent 'b' to read at run time; use batch_matmul.")
         if self.rotary:
             self._check_rotary(self.rotary)
+        if self.gate or self.gate_last:
+            self._check_halves()
+        if self.norm:
+            self._check_norm()
+
+    def _check_halves(self) -> None:
+        if not self.gate:
+            raise Refused("gate_last needs a gate, such as gate=silu.")
+        if self.gate not in GATES:
+            raise Refused(unknown("gate", self.gate, GATES))
+        if self.n % 2 or "n" in self.dynamic:
+            raise Refused("a gate multiplies one half of the columns by the other, so n must be even and fixed.")
+        if step := next((step for step in self.epilogue if step.operand and not step.operand.per_channel), None):
+            raise Refused(f"the steps before a gate take only tensors with a value for each column, unlike {step}.")
+
+    def _check_norm(self) -> None:
+        if self.b is not None or self.transpose_a or self.dtype != "float16":
+            raise Refused("a norm is for a float16 dense whose x is [m, k].")
+        if self.k % NORM_MULTIPLE or set(self.dynamic) - {"m"}:
+            raise Refused(f"with a norm, k must be a multiple of {NORM_MULTIPLE}, and only m may be read at run time.")
 
     def _check_rotary(self, rotary: Rotary) -> None:
+        if self.gate:
+            raise Refused("a dense has a gate or a rotary embedding, not both.")
         if self.b is not None or self.transpose_a or set(self.dynamic) - {"m"}:
             raise Refused("a rotary embedding follows a dense with x as [m, k], whose only run-time extent is m.")
         if self.out != "float16" or self.output_shape[-1] != rotary.all_heads * rotary.head_dim:

@@ -7,6 +7,7 @@ from tcsched._base.errors import Refused
 from tcsched._workloads.epilogue import parse_epilogue
 from tcsched._workloads.gemm.conv import SPATIAL_LETTERS, Conv
 from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.norm import parse_norm
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.rotary import ROTARY_KEYS, with_rotary_gathered
 from tcsched._workloads.keys import Operator, Reader, read_dtype, read_flag, read_integer, read_integers, read_names
@@ -16,6 +17,8 @@ _COMMON_KEYS: dict[str, Reader] = {
     "epilogue": lambda _, text: parse_epilogue(text),
     "dynamic": read_names,
 }
+_GATE_KEYS: dict[str, Reader] = {"gate": lambda _, text: text.lower(), "gate_last": read_flag}
+_NORM_KEYS: dict[str, Reader] = {"norm": lambda _, text: parse_norm(text)}
 _PACKED_KEYS: dict[str, Reader] = {
     "block": read_integer,
     "scale_dtype": read_dtype,
@@ -27,7 +30,8 @@ _PACKED_KEYS: dict[str, Reader] = {
 
 def matmul_operator(*, batched: bool) -> Operator:
     transposes = dict.fromkeys(("transpose_a", "transpose_b"), read_flag)
-    optional = {**transposes, **_COMMON_KEYS, **({} if batched else _PACKED_KEYS | ROTARY_KEYS)}
+    of_dense = {} if batched else _NORM_KEYS | _PACKED_KEYS | ROTARY_KEYS
+    optional = {**transposes, **_COMMON_KEYS, **_GATE_KEYS, **of_dense}
     return Operator(_matmul, dict.fromkeys("bmnk" if batched else "mnk", read_integer), optional)
 
 

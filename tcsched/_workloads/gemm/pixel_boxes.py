@@ -15,6 +15,7 @@ from typing import Any
 from tcsched._base.sizes import bind, ceil_div
 from tcsched._workloads.gemm.access import Axis, Index, Role, make_access
 from tcsched._workloads.gemm.conv import Conv
+from tcsched._workloads.gemm.gated_views import gated_view, run_of
 from tcsched._workloads.gemm.views import GemmView
 
 # The values of the knob `window_copy`.
@@ -26,7 +27,9 @@ def loads_windows_by_tma(config: Mapping[str, Any]) -> bool:
 
 
 def tiled_view(view: GemmView, config: Mapping[str, Any]) -> GemmView:
-    """The view whose rows a legal config's tiles divide."""
+    """The view whose rows and columns a legal config's tiles divide."""
+    if view.workload.gate:
+        return view if view.run else gated_view(view, run_of(config))
     if view.pixel_box or not loads_windows_by_tma(config):
         return view
     assert isinstance(view.workload, Conv)

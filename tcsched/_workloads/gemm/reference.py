@@ -3,11 +3,12 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from tcsched._base.dtypes import is_integer
+from tcsched._base.sizes import bind
 from tcsched._workloads.epilogue import Domain
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.tiles import Tiles
@@ -24,6 +25,7 @@ _FLOAT16_TINY = 2.0**-24
 _INT8_SPREAD = 74  # the standard deviation of uniform int8 values
 _ROWS_AT_ONCE = 256
 
+Coordinates: TypeAlias = tuple[np.ndarray, ...]  # of some elements: an array for each axis
 _Gemm = TypeVar("_Gemm", bound=GemmWorkload)
 
 
@@ -62,34 +64,15 @@ class GemmReference(Reference[_Gemm]):
         return generator.standard_normal(shape, dtype=np.float32).astype(tensor.dtype)
 
     def output(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
-        start = Bounded(self._whole_accumulators(inputs[0], inputs[1]), np.zeros(()), exact=True)
-        return rounded(self._apply_epilogue(start, self._epilogue_tensors(inputs)).value, self.workload.out)
+        return rounded(self._result(inputs, exact=True).value, self.workload.out)
 
     def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
-        x, w = inputs[:2]
-        adds_exactly = exact or is_integer(self.workload.dtype)
-        magnitude = np.zeros(()) if adds_exactly else self._whole_accumulators(abs(x), abs(w))
-        extras = self._epilogue_tensors(inputs)
-        return self._range(self._whole_accumulators(x, w), magnitude, extras, exact=exact)
+        return self._range(self._result(inputs, exact=exact))
 
     def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
         """It is cheapest when the points share rows and channels, as the outputs of a tile do."""
-        workload = self.workload
-        shape = workload.output.shape_at({})
-        where = np.unravel_index(points, shape)
-        channels = where[workload.channel_axis]
-        rows = np.ravel_multi_index(self._without_channel(where), self._without_channel(shape))
-        total, magnitude = np.zeros(len(points)), np.zeros(len(points))
-        for members in _clusters(self.group_of(rows, channels), rows):
-            some_rows, row_of = np.unique(rows[members], return_inverse=True)
-            some_channels, column_of = np.unique(channels[members], return_inverse=True)
-            for x, w in self.gather_operands(inputs[0], inputs[1], some_rows, some_channels):
-                x, w = x.astype(np.float64), w.astype(np.float64)
-                total[members] += (x @ w.T)[row_of, column_of]
-                if not (exact or is_integer(workload.dtype)):
-                    magnitude[members] += (abs(x) @ abs(w).T)[row_of, column_of]
-        extras = [np.broadcast_to(extra, shape)[where] for extra in self._epilogue_tensors(inputs)]
-        return self._range(total, magnitude, extras, exact=exact)
+        where = np.unravel_index(points, self.workload.output.shape_at({}))
+        return self._range(self._result_at(inputs, where, exact=exact))
 
     def sample_points(self, side: int, seed: int) -> np.ndarray:
         """At most `side` rows by `side` channels of the output: both ends of each, and a seeded rest. Sorted."""
@@ -110,20 +93,62 @@ class GemmReference(Reference[_Gemm]):
     def tiles(self, config: Mapping[str, Any]) -> Tiles:
         return Tiles(tiled_view(view_of(self.workload), config), config)
 
-    def _range(self, total: np.ndarray, magnitude: np.ndarray, extras: Sequence[np.ndarray], *, exact: bool) -> Range:
-        """`allowed_range` for any set of outputs, given their Σx·w, their Σ|x·w| and the epilogue's values there."""
+    def _range(self, result: Bounded) -> Range:
+        out = self.workload.out
+        return rounded(result.value - result.error, out), rounded(result.value + result.error, out)
+
+    def _result(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Bounded:
+        """The output before it is rounded."""
+        return self._apply_epilogue(self._sums(inputs, exact=exact), self._epilogue_tensors(inputs))
+
+    def _result_at(self, inputs: Sequence[np.ndarray], where: Coordinates, *, exact: bool) -> Bounded:
+        extras = [np.broadcast_to(extra, self._result_shape)[where] for extra in self._epilogue_tensors(inputs)]
+        return self._apply_epilogue(self._sums_at(inputs, where, exact=exact), extras)
+
+    def _sums(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Bounded:
+        x, w = inputs[:2]
+        adds_exactly = exact or is_integer(self.workload.dtype)
+        magnitude = np.zeros(()) if adds_exactly else self._whole_accumulators(abs(x), abs(w))
+        return self._bounded(self._whole_accumulators(x, w), magnitude, exact=exact)
+
+    def _sums_at(self, inputs: Sequence[np.ndarray], where: Coordinates, *, exact: bool) -> Bounded:
+        return self._bounded(*self._gathered(inputs[0], inputs[1], where, exact=exact), exact=exact)
+
+    def _gathered(
+        self, x: np.ndarray, w: np.ndarray, where: Coordinates, *, exact: bool
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Σx·w at these places, and Σ|x·w| unless they add exactly."""
+        channels = where[self.workload.channel_axis]
+        rows = np.ravel_multi_index(self._without_channel(where), self._without_channel(self._result_shape))
+        total, magnitude = np.zeros(len(rows)), np.zeros(len(rows))
+        for members in _clusters(self.group_of(rows, channels), rows):
+            some_rows, row_of = np.unique(rows[members], return_inverse=True)
+            some_channels, column_of = np.unique(channels[members], return_inverse=True)
+            for left, right in self.gather_operands(x, w, some_rows, some_channels):
+                left, right = left.astype(np.float64), right.astype(np.float64)
+                total[members] += (left @ right.T)[row_of, column_of]
+                if not (exact or is_integer(self.workload.dtype)):
+                    magnitude[members] += (abs(left) @ abs(right).T)[row_of, column_of]
+        return total, magnitude
+
+    def _bounded(self, total: np.ndarray, magnitude: np.ndarray, *, exact: bool) -> Bounded:
+        """Any set of accumulators, given their Σx·w and their Σ|x·w|."""
         workload = self.workload
         growth = math.sqrt(workload.reduction_length) + 4
         error = growth * _ACCUMULATOR_ERROR[workload.accumulate] * magnitude
         if workload.accumulate == "float16" and not exact:
             error = error + growth * _FLOAT16_TINY
-        value, error, _ = self._apply_epilogue(Bounded(total, error, exact or is_integer(workload.dtype)), extras)
-        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+        return Bounded(total, error, exact or is_integer(workload.dtype))
+
+    @property
+    def _result_shape(self) -> tuple[int, ...]:
+        return tuple(bind(size, {}) for size in self.workload.result_shape)
 
     def _epilogue_tensors(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The epilogue's tensors, shaped to broadcast against the output."""
         trailing = (1,) * (len(self.workload.output_shape) - 1 - self.workload.channel_axis)
-        return [extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in inputs[2:]]
+        extras = inputs[2 + len(self.workload.norm_tensors) :]
+        return [extra.reshape(-1, *trailing) if extra.ndim == 1 else extra for extra in extras]
 
     def _whole_accumulators(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
         """float64 holds every int32 accumulator exactly."""

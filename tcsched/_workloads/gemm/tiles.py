@@ -96,11 +96,11 @@ class Tiles(OutputTiles):
         shape = self.view.workload.output.shape_at({})
         where = np.array([_value(index, coordinates) for index in self.view.out_indices])
         inside = ((where >= 0) & (where < np.array(shape)[:, None])).all(axis=0)
-        return np.sort(np.ravel_multi_index(tuple(where[:, inside]), shape))
+        return np.unique(np.ravel_multi_index(tuple(where[:, inside]), shape))
 
     def cells_at(self, outputs: np.ndarray) -> tuple[np.ndarray, ...]:
-        """The inverse of `outputs_at`."""
-        coordinates: dict[Axis, np.ndarray] = {}
+        """The inverse of `outputs_at`. Of a gated output's two cells, it gives the first."""
+        coordinates = {axis: np.zeros_like(outputs) for axes in self.view.axes for axis in axes}
         where = np.unravel_index(outputs, self.view.workload.output.shape_at({}))
         for index, values in zip(self.view.out_indices, where, strict=True):
             coordinates.update(_solve(index, values))

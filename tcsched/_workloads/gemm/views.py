@@ -32,6 +32,7 @@ class GemmView:
     # Run-time extents that the view takes to be multiples of some number, each as such a product: `8 * (k // 8)`.
     assumed_sizes: Mapping[str, Size] = field(default_factory=dict)
     pixel_box: tuple[int, ...] = ()  # its sides, if a convolution's rows run box by box
+    run: int = 0  # if a gated GEMM's columns come from its halves in turn, how many at a time
 
     def extent(self, role: Role) -> Size:
         return product(axis.extent for axis in self.axes[role])
@@ -54,8 +55,19 @@ class GemmView:
     def operands(self) -> tuple[tuple[Access, Role], tuple[Access, Role]]:
         return (self.a, Role.ROW), (self.b, Role.COLUMN)
 
+    @property
+    def run_starts(self) -> tuple[int, ...]:
+        """How far from its first column lies each of the columns that make one output."""
+        return (0, self.run) if self.run else (0,)
+
+    def by_column(self, access: Access) -> Access:
+        """A tensor of the workload's own view, with its columns in this view's order."""
+        return access.with_halves_interleaved(self.run) if self.run else access
+
     def beside_output(self, tensor: TensorSpec, dims: Sequence[int | None]) -> Access:
         """An epilogue's tensor. `dims` gives the output dimension that each of its own follows; None stays at 0."""
+        if self.run:
+            return self.by_column(view_of(self.workload).beside_output(tensor, dims))
         indices = [Index({}) if dim is None else self.out_indices[dim] for dim in dims]
         return _access(tensor, indices, self.axes, self.assumed_sizes)
 
@@ -91,7 +103,7 @@ def _matmul_view(matmul: Matmul) -> GemmView:
     batch = () if matmul.b is None else (Axis(matmul.size("b")),)
     m, n, k = (Axis(assumed.get(key, matmul.size(key))) for key in "mnk")
     axes = (batch, (m,), (n,), (k,))
-    x, w = matmul.inputs[:2]
+    x, w = replace(matmul.inputs[0], dtype=matmul.dtype), matmul.inputs[1]  # x is as a norm leaves it
 
     def indices(*order: Axis) -> tuple[Index, ...]:
         return tuple(Index({axis: 1}) for axis in (*batch, *order))

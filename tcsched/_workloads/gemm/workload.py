@@ -11,6 +11,7 @@ from typing import TypeVar
 from tcsched._base.dtypes import is_integer
 from tcsched._base.sizes import Size
 from tcsched._workloads.epilogue import STEP_KINDS, Domain, Operand, Step, check_limits
+from tcsched._workloads.gemm.norm import Norm
 from tcsched._workloads.records import TensorSpec, Workload
 
 # The longest int8 reduction that fits an int32 accumulator whatever the values: each term can be (−128)².
@@ -26,6 +27,11 @@ class GemmWorkload(Workload):
 
     weight_dtype: str = ""
     epilogue: tuple[Step, ...] = ()
+    # A matmul alone has the rest. A gate follows the epilogue: it activates one half of the columns, and multiplies
+    # that by the other half.
+    gate: str = ""
+    gate_last: bool = False  # whether the second half is the activated one
+    norm: Norm | None = None
 
     @property
     @abstractmethod
@@ -41,12 +47,19 @@ class GemmWorkload(Workload):
     def reduction_length(self) -> int:
         """The most multiply-accumulates that go into one output."""
 
+    @property
+    def result_shape(self) -> tuple[Size, ...]:
+        """Of the epilogue's result, which is the output unless there is a gate."""
+        return self.output_shape
+
     def __post_init__(self) -> None:
         check_limits(self.epilogue)
         super().__post_init__()
 
     def _spec_keys(self) -> dict[str, object]:
-        return super()._spec_keys() | ({"epilogue": "+".join(map(str, self.epilogue))} if self.epilogue else {})
+        steps = "+".join(map(str, self.epilogue))
+        fused = {"norm": self.norm, "epilogue": steps, "gate": self.gate, "gate_last": int(self.gate_last)}
+        return super()._spec_keys() | {key: value for key, value in fused.items() if value}
 
     def _dtype_defaults(self) -> dict[str, str]:
         if is_integer(self.dtype):
@@ -61,8 +74,13 @@ class GemmWorkload(Workload):
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The operand `x`, the weights, and then the tensors of the epilogue's steps."""
-        return (TensorSpec("x", self.operand_shapes[0], self.dtype), *self.weight_tensors, *self.epilogue_specs)
+        """The operand `x`, the weights, the norm's tensors, and then those of the epilogue's steps."""
+        x = TensorSpec("x", self.operand_shapes[0], self.norm.x_dtype if self.norm else self.dtype)
+        return (x, *self.weight_tensors, *self.norm_tensors, *self.epilogue_specs)
+
+    @property
+    def norm_tensors(self) -> tuple[TensorSpec, ...]:
+        return self.norm.tensors(self.reduction_length) if self.norm else ()
 
     @property
     def weight_tensors(self) -> tuple[TensorSpec, ...]:
@@ -84,7 +102,7 @@ class GemmWorkload(Workload):
             if operand := step.operand:
                 seen[step.name] += 1
                 name = step.name if seen[step.name] == 1 else f"{step.name}{seen[step.name]}"
-                shape = (self.output_shape[self.channel_axis],) if operand.per_channel else self.output_shape
+                shape = (self.result_shape[self.channel_axis],) if operand.per_channel else self.result_shape
                 yield TensorSpec(name, shape, operand.dtype(domain, self.out)), operand
                 if operand.has_factor:
                     yield TensorSpec(f"{name}_factor", (1,), operand.dtype(domain, self.out)), operand
@@ -94,7 +112,7 @@ class GemmWorkload(Workload):
         return self.dtype, self.weight_dtype
 
     def check_legality(self) -> str | None:
-        return self._check_epilogue() or self._check_output() or self._check_overflow()
+        return self._check_epilogue() or self._check_gate() or self._check_output() or self._check_overflow()
 
     def _check_epilogue(self) -> str | None:
         for step, domain in zip(self.epilogue, self.domains, strict=False):
@@ -109,6 +127,11 @@ class GemmWorkload(Workload):
             limit = _INTEGER_LIMITS.get(domain) if kind.constants_are_bounds else None
             if limit and not all(bound.is_integer() and -limit <= bound < limit for bound in step.args):
                 return f"{step} clamps integers here, so its bounds must be whole numbers from {-limit} to {limit - 1}."
+        return None
+
+    def _check_gate(self) -> str | None:
+        if self.gate and self.domains[-1] != Domain.FLOAT32:
+            return f"gate={self.gate} needs real numbers. Give the epilogue a scale step, and no requantize."
         return None
 
     def _check_output(self) -> str | None:

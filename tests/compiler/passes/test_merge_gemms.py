@@ -14,7 +14,7 @@ MERGED = "dense:m=10,n=16,k=16"
 @pytest.mark.parametrize(
     ("body", "right", "spec"),
     [
-        (lambda g, u: nn.relu(g) * u, lambda g, u: g.clip(0) * u, MERGED),
+        (lambda g, u: nn.relu(g) * u, lambda g, u: g.clip(0) * u, f"{MERGED},gate=relu"),
         (lambda g, u: (g + const(BIAS)) * u, lambda g, u: (g + BIAS) * u, f"{MERGED},epilogue=bias"),
         (
             lambda g, u: (g * const(BIAS) + const(BIAS)) * ((u + const(BIAS)) * const(2, "float16")),

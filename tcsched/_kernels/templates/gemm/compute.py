@@ -32,8 +32,8 @@ def placeholders(workload: Workload) -> list[Any]:
 
 
 def define(workload: Workload, tensors: Sequence[Any]) -> Any:
-    """The output of `workload`, given a tensor for each of its inputs."""
-    assert isinstance(workload, GemmWorkload)
+    """The result of the epilogue, given a tensor for each input. Kernels add a norm before it and a gate after it."""
+    assert isinstance(workload, GemmWorkload) and not workload.norm
     x, weights, extras = workload.split_inputs(tensors)
     if isinstance(workload, Matmul):
         shape, term = _matmul(workload, x, weights)
@@ -43,7 +43,7 @@ def define(workload: Workload, tensors: Sequence[Any]) -> Any:
     gemm = te.compute(shape, term, name="gemm", attrs={WORKLOAD_ATTRIBUTE: str(workload)})
 
     def finish(*index: Any) -> Any:
-        return _epilogue(workload, gemm, extras, index, TIR_STEPS).astype(workload.out)
+        return _epilogue(workload, gemm, extras, index, TIR_STEPS).astype(_result_dtype(workload))
 
     return te.compute(shape, finish, name="out", attrs={EPILOGUE_ATTRIBUTE: [gemm, *extras]})
 
@@ -52,7 +52,18 @@ def device_epilogue(workload: GemmWorkload, stage: Any) -> Any:
     """The body of the last stage that `define` made, in the form that kernels compute."""
     gemm, *extras = stage.attrs[EPILOGUE_ATTRIBUTE]
     value = _epilogue(workload, gemm, extras, [axis.var for axis in stage.axis], {**TIR_STEPS, **DEVICE_STEPS})
-    return saturated_int8(value) if workload.out == "int8" else value.astype(workload.out)
+    return saturated_int8(value) if workload.out == "int8" else value.astype(_result_dtype(workload))
+
+
+def device_gate(workload: GemmWorkload, first: Any, second: Any) -> Any:
+    """An output, from the epilogue's result in each half of the columns."""
+    gate, up = (second, first) if workload.gate_last else (first, second)
+    activation = {**TIR_STEPS, **DEVICE_STEPS}[workload.gate]
+    return (activation(gate, None, Step(workload.gate)) * up).astype(workload.out)
+
+
+def _result_dtype(workload: GemmWorkload) -> str:
+    return "float32" if workload.gate else workload.out
 
 
 def _matmul(matmul: Matmul, x: Any, weights: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
@@ -154,6 +165,7 @@ def _sigmoid(value: Any) -> Any:
 TIR_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "bias": lambda v, bias, _: v + bias,
     "residual": lambda v, residual, _: v + residual,
+    "multiply": lambda v, factor, _: v * factor,
     "quantized_residual": _quantized_residual,
     "relu": lambda v, *_: _clamped(v, 0, None),
     "gelu": lambda v, *_: 0.5 * v * (1.0 + tirx.erf(v * math.sqrt(0.5))),

@@ -12,7 +12,7 @@ from tcsched._kernels.hardware import CACHE_LINE_BYTES
 from tcsched._kernels.templates.gemm.copies import copy_kind
 from tcsched._kernels.templates.gemm.rules import COMMON_KEYS
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.epilogue import QUANTIZED_RESIDUAL, RESIDUAL
+from tcsched._workloads.epilogue import FACTOR, QUANTIZED_RESIDUAL, RESIDUAL, STEP_KINDS, StepKind
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.pixel_boxes import loads_windows_by_tma, tiled_view
 from tcsched._workloads.gemm.views import GemmView
@@ -47,7 +47,8 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         min(access.tensor.nbytes_at(workload.extents), batch * extent * depth * size)
         for access, extent in ((view.a, rows), (view.b, columns))
     ]
-    residual_bytes = {RESIDUAL: itemsize(workload.out), QUANTIZED_RESIDUAL: 1}
+    residual_bytes = {RESIDUAL: itemsize(workload.out), FACTOR: itemsize(workload.out), QUANTIZED_RESIDUAL: 1}
+    steps = steps_by_column(workload)
 
     def each(value: object) -> np.ndarray:
         return filled(value, (count,))
@@ -64,10 +65,10 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         operand_bytes=pair(distinct),
         cold_share=each(1),
         accumulator_bytes=each(itemsize(workload.accumulate)),
-        output_bytes=each(itemsize(workload.out)),
+        output_bytes=each(itemsize(workload.out) / (2 if workload.gate else 1)),
         residual_bytes=each(sum(residual_bytes.get(step.operand, 0) for step in workload.epilogue if step.operand)),
-        output_instructions=each(sum(step.kind.instructions for step in workload.epilogue)),
-        output_specials=each(sum(step.kind.specials for step in workload.epilogue)),
+        output_instructions=each(sum(kind.instructions * share for kind, share in steps)),
+        output_specials=each(sum(kind.specials * share for kind, share in steps)),
         inputs_from_dram=each(bool(view.epilogue_inputs)),
         tile=tile,
         block_k=block_k,
@@ -86,6 +87,12 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         barriers=each(np.where(stages == 1, 2, 1)),
         fragment_passes=each(1),
     )
+
+
+def steps_by_column(workload: GemmWorkload) -> list[tuple[StepKind, float]]:
+    """Each step after the MMAs, with the share of the GEMM's columns that it is done for."""
+    gate = [(STEP_KINDS[name], 0.5) for name in (workload.gate, "multiply")] if workload.gate else []
+    return [*((step.kind, 1.0) for step in workload.epilogue), *gate]
 
 
 def _run(access: Access, along: Role, side: np.ndarray, workload: GemmWorkload) -> np.ndarray:

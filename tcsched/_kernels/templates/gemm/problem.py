@@ -1,6 +1,7 @@
 """What a GEMM template's code generator is given, read from a compute definition."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import tvm
@@ -13,6 +14,7 @@ from tcsched._kernels.templates.gemm.compute import (
     WORKLOAD_ATTRIBUTE,
     define,
     device_epilogue,
+    device_gate,
     placeholders,
 )
 from tcsched._kernels.templates.gemm.rotary import RotaryInside
@@ -40,10 +42,15 @@ class Problem:
         """One output element, from its accumulator and the value of each of `extras` there."""
         return substitute(self._body, self._variables, (accumulator, *extra_values))
 
+    @property
+    def gate(self) -> Callable[[PrimExpr, PrimExpr], PrimExpr] | None:
+        """If there is one, it makes an output of what `epilogue` gives in each half of the columns."""
+        return functools.partial(device_gate, self.view.workload) if self.view.workload.gate else None
+
 
 def problem_of_workload(workload: Workload, config: Config | None = None) -> Problem:
-    gemm = view_of(workload).workload
-    return problem_of(define(gemm, placeholders(gemm)), config=config)
+    after_norm = replace(view_of(workload).workload, norm=None)
+    return problem_of(define(after_norm, placeholders(after_norm)), workload, config)
 
 
 def problem_of(output: Tensor, resized: Workload | None = None, config: Config | None = None) -> Problem:
@@ -59,7 +66,8 @@ def problem_of(output: Tensor, resized: Workload | None = None, config: Config |
         raise Refused(f"{output.op.name} has the shape {output.shape}, not the GEMM's {gemm.shape}.")
     reader = _EpilogueReader(view, gemm, [axis.var for axis in output.op.axis])
     body = reader.read(output, reader.index)
-    out = replace(view.out, tensor=replace(view.out.tensor, dtype=str(output.dtype)))
+    out_dtype = view.workload.out if view.workload.gate else str(output.dtype)
+    out = replace(view.out, tensor=replace(view.out.tensor, dtype=out_dtype))
     operands = list(gemm.op.input_tensors)
     if not all(isinstance(operand.op, te.PlaceholderOp) for operand in operands):
         raise Refused("the GEMM's operands must be placeholders: compute them in a kernel of their own.")
@@ -79,7 +87,7 @@ class _EpilogueReader:
     def read(self, tensor: Tensor, indices: Sequence[PrimExpr]) -> PrimExpr:
         if tensor.op.same_as(self.gemm.op):
             for dim, found in enumerate(self._dims(tensor, indices)):
-                if found != dim and self.view.workload.output_shape[dim] != 1:
+                if found != dim and self.view.workload.result_shape[dim] != 1:
                     raise Refused("only elementwise stages can be fused after a GEMM, not one that moves elements.")
             return self.accumulator
         if isinstance(tensor.op, te.PlaceholderOp):
@@ -115,9 +123,9 @@ class _EpilogueReader:
             own = [spec.name for spec in self.view.workload.epilogue_specs if spec.name not in self.tensors]
             name = str(tensor.op.name) if tensor.op.name in own else f"extra{len(self.tensors)}"
             self.tensors[name] = tensor
-        output_shape = self.view.workload.output_shape
+        result_shape = self.view.workload.result_shape
         sizes = zip(tensor.shape, dims, strict=True)
-        shape = tuple(int(size) if isinstance(size, tirx.IntImm) else output_shape[dim or 0] for size, dim in sizes)
+        shape = tuple(int(size) if isinstance(size, tirx.IntImm) else result_shape[dim or 0] for size, dim in sizes)
         access = self.view.beside_output(TensorSpec(name, shape, str(tensor.dtype)), dims)
         return self.extras.setdefault(access, tirx.Var(name, str(tensor.dtype)))
 

@@ -16,7 +16,7 @@ from tcsched._workloads.gemm.views import GemmView
 class LastBlockReduction:
     """The `warps_m` × `warps_n` warps that stored a tile take its vectors in turn, row by row."""
 
-    length: int  # of a vector
+    length: int  # of a vector. A gate takes one of half the usual length from each half
     vectors_at_once: int  # of one thread
     rounds: int  # how often a thread waits for its loads, at the typical extents
 
@@ -25,9 +25,11 @@ def last_block_reduction(view: GemmView, config: Config) -> LastBlockReduction |
     split = config["split_k"]
     if split == 1:
         return None
-    length = math.gcd(VECTOR_BYTES // PARTIAL_SUM_BYTES, known_factor(view.extent(Role.COLUMN)))
-    in_row, threads = config["block_n"] // length, WARP * config["warps_m"] * config["warps_n"]
-    needed = ceil_div(min(tiled_view(view, config).shape[Role.ROW], config["block_m"]) * in_row, threads)
+    view = tiled_view(view, config)
+    columns = math.gcd(VECTOR_BYTES // PARTIAL_SUM_BYTES, known_factor(view.extent(Role.COLUMN)))
+    length = columns // len(view.run_starts)
+    in_row, threads = config["block_n"] // columns, WARP * config["warps_m"] * config["warps_n"]
+    needed = ceil_div(min(view.shape[Role.ROW], config["block_m"]) * in_row, threads)
     # It divides a thread's share of the whole tile, so that no trip runs on into the next tile.
     share, most = config["block_m"] * in_row // threads, max(min(PARTIAL_SUMS_IN_FLIGHT // split, needed), 1)
     at_once = max(count for count in range(1, most + 1) if share % count == 0)

@@ -8,6 +8,7 @@ from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
 from tcsched._kernels.templates.base import Knobs, KnobValues
 from tcsched._kernels.templates.gemm.grid import group_rows
+from tcsched._kernels.templates.gemm.norm import with_norm_traits
 from tcsched._kernels.templates.gemm.rotary import FEW_ROWS, RotaryInside, with_rotary_traits
 from tcsched._kernels.templates.gemm.rules import GemmRules
 from tcsched._kernels.templates.gemm.space import configs_worth_trying, describe_tiling, nearest_config
@@ -16,6 +17,7 @@ from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Program
 from tcsched._workloads.gemm.access import Role
 from tcsched._workloads.gemm.matmul import rotary_of
+from tcsched._workloads.gemm.norm import NORM_ROWS
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.tiles import Tiles
@@ -35,6 +37,16 @@ class GemmTemplate(GemmRules):
 
     def group_rows(self, view: GemmView, config: Config) -> int:
         return group_rows(view, config)
+
+    def has_norm_inside(self, view: GemmView, config: Config) -> bool:
+        """Whether each block repeats the workload's norm. Otherwise the norm, if there is one, is launched first."""
+        return False
+
+    def priority_for(self, workload: Workload, gpu: Gpu) -> int:
+        """For a few rows, a template that would launch the norm gives way to one that has it inside."""
+        view = view_of(workload)
+        has_few_rows = view.workload.norm and view.shape[Role.ROW] <= NORM_ROWS
+        return self.priority - bool(has_few_rows and not self.has_norm_inside(view, {"block_m": NORM_ROWS}))
 
     def arch(self, gpu: Gpu) -> str:
         """What its kernels are compiled for."""
@@ -78,6 +90,8 @@ class GemmTemplate(GemmRules):
             has_launch_bounds=1,
             group_rows=[self.group_rows(view, config) for config in configs],
         )
+        if view.workload.norm:
+            traits = with_norm_traits(traits, view, [self.has_norm_inside(view, config) for config in configs])
         if rotary := rotary_of(workload):
             return with_rotary_traits(traits, rotary, [self.rotary_inside(workload, config) for config in configs])
         return traits

@@ -31,6 +31,7 @@ class TmaLayout:
             stride_bytes=tuple(map(self._stride_bytes, self.roles[1:])),
             box=tuple(box[role] for role in self.roles),
             swizzle_bytes=line_bytes,
+            offset_bytes=self.access.origin[0] * self.access.itemsize,
         )
 
     def _extent(self, role: Role) -> Size:

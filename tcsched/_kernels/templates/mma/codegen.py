@@ -11,11 +11,13 @@ from tcsched._kernels.templates.gemm.problem import Problem
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._kernels.templates.mma.fragments import Fragments, Operands, WarpOperands
 from tcsched._kernels.templates.mma.registers import held_inputs
+from tcsched._kernels.templates.mma.rules import has_norm_inside
 from tcsched._kernels.templates.tirx.accumulator import Accumulator
 from tcsched._kernels.templates.tirx.builder import KernelBuilder
 from tcsched._kernels.templates.tirx.columns import ColumnVectors
 from tcsched._kernels.templates.tirx.iterators import GemmIndex
 from tcsched._kernels.templates.tirx.last_block import ThreadGroup
+from tcsched._kernels.templates.tirx.normalized_copy import NormalizedCopy
 from tcsched._kernels.templates.tirx.operand_copy import OperandCopy, StageCopy
 from tcsched._kernels.templates.tirx.output import Epilogue, OutputIterator, gemm_destination, plane_of
 from tcsched._kernels.templates.tirx.pipeline import StageRing
@@ -51,7 +53,7 @@ def multistage_kernel(
         reduce_if_last(kernel, problem, config, block.tile, group)
     else:
         rotate_if_last(kernel, problem, block.tile, group)
-    return kernel.finish(tiling(problem.view, config), config["stages"] * block.stage_bytes)
+    return kernel.finish(tiling(problem.view, config), block.shared_bytes)
 
 
 class Block:
@@ -68,12 +70,15 @@ class Block:
 
         a, b = self.view.operands
         a_plan = plan_copy(*a, config["block_m"], config["block_k"], kernel.threads)
-        vector_tiles = min(max(1, self.destination.out.vector_length(Role.COLUMN) // 2), self.warp_n // MMA_N)
+        run = self.view.run or self.warp_n  # of the warp's columns, so many are neighbours in memory
+        vector_tiles = min(max(1, self.destination.out.vector_length(Role.COLUMN) // 2), run // MMA_N)
         self.vectors = ColumnVectors(vector_tiles, reorders_b=copy_kind(*b).along == Role.REDUCTION)
         self.a_copy = OperandCopy(kernel, self.view, a, a_plan, self.tile, kernel.thread)
         b_copies, self.operands = self._plan_operands()
-        self.copies: list[StageCopy] = [self.a_copy, *b_copies]
+        self.norm = NormalizedCopy(self.a_copy, self.tile, config) if has_norm_inside(self.view, config) else None
+        self.copies: list[StageCopy] = [self.norm or self.a_copy, *b_copies]
         self.stage_bytes = sum(copy.nbytes for copy in self.copies)
+        self.shared_bytes = self.stages * self.stage_bytes + (self.norm.own_bytes if self.norm else 0)
         self.shared = kernel.shared_memory()
         self.accumulator = Accumulator(kernel, self.view.workload.accumulate, self.warp_m // MMA_M, self.warp_n)
         self.batch = plane_of(kernel, self.view, self.tile.split, self.tile.batch)
@@ -96,6 +101,8 @@ class Block:
         )
 
     def fill_pipeline(self) -> None:
+        if self.norm:
+            self.norm.request_weights(self.shared + self.stages * self.stage_bytes)
         for stage in range(self.stages - 1):
             if self._has_k_tile(stage):
                 for request in self._requests(stage * self.stage_bytes, stage):
@@ -108,7 +115,11 @@ class Block:
             ):
                 copy.clear_beyond_edge(address)
         self._request_epilogue_inputs()
-        self._await_stage()
+        if self.norm:
+            self.norm.find_statistics([self.shared + stage * self.stage_bytes for stage in range(self.stages)])
+            self._wait_for_copies(self.stages - 2)
+            threads.sync_block(self.kernel)  # for the statistics, and the norm's weights
+        self._await_stage(0, k_tile=0)
         self.operands.load(0, self._operand_stages(0), k_tile=0, k_step=0)
 
     def multiply(self) -> None:
@@ -137,7 +148,7 @@ class Block:
                     if refills:
                         self._end_copies(ring.filling)
                     self._commit_copies()
-                    self._await_stage()
+                    self._await_stage(ring.following, k_tile + 1)
                     ring.advance()
                     self.operands.load((step + 1) % 2, self._operand_stages(ring.reading), k_tile + 1, 0)
                 with kernel.when(pin) if pin is not None and step == 0 else contextlib.nullcontext():
@@ -145,19 +156,21 @@ class Block:
         self._wait_for_copies(0)  # no copy may outlive the block that owns its shared memory
 
     def write_output(self) -> None:
-        kernel, in_quad = self.kernel, self.lane % QUAD
-        row, column = self._first_output()
+        kernel, (row, column) = self.kernel, self._first_output()
         epilogue = Epilogue(kernel, self.view, self.destination, self.batch, self.extent, self._held)
         out = OutputIterator(kernel, self.view, self.destination.out, self.batch, self.extent)
         rows = range(0, self.warp_m, ROWS_AT_ONCE)
-        for first in range(0, self.warp_n // MMA_N, self.vectors.tiles):
-            vector_start = column + first * MMA_N
+        for left in range(0, self.warp_n // len(epilogue.run_starts), self.vectors.tiles * MMA_N):
             for down in rows:
-                epilogue.fetch(row + down, vector_start, self.vectors.length)
+                epilogue.fetch(row + down, column + left, self.vectors.length)
             for down in rows:
-                pairs = [self.accumulator.pair(down, first + index) for index in range(self.vectors.tiles)]
-                values = self.accumulator.values(self.vectors.gather(kernel, pairs, in_quad))
-                out.write(row + down, vector_start, epilogue.finish(row + down, vector_start, values))
+                runs = [self._vector(down, left + start) for start in epilogue.run_starts]
+                out.write(row + down, column + left, epilogue.finish(row + down, column + left, *runs))
+
+    def _vector(self, down: int, left: int) -> list[PrimExpr]:
+        """This lane's accumulators of the vector that lies so far from its first."""
+        pairs = [self.accumulator.pair(down, left // MMA_N + index) for index in range(self.vectors.tiles)]
+        return self.accumulator.values(self.vectors.gather(self.kernel, pairs, self.lane % QUAD))
 
     def _first_output(self) -> tuple[GemmIndex, GemmIndex]:
         """The row and column of this lane's first vector, named at their first use."""
@@ -206,6 +219,8 @@ class Block:
         if any(copy.kind.is_async for copy in self.copies):
             cp_async.wait(self.kernel, still_pending)
 
-    def _await_stage(self) -> None:
+    def _await_stage(self, stage: PrimExpr, k_tile: PrimExpr) -> None:
         self._wait_for_copies(self.stages - 2)
+        if self.norm:
+            self.norm.normalize(self.shared + stage, k_tile)
         threads.sync_block(self.kernel)

@@ -9,15 +9,21 @@ from tcsched._kernels.templates.checks import check_mma_sync, check_powers_of_tw
 from tcsched._kernels.templates.gemm.copies import copy_registers, plan_copy
 from tcsched._kernels.templates.gemm.cost import gemm_traits, warp_level_share
 from tcsched._kernels.templates.gemm.grid import stage_bytes
+from tcsched._kernels.templates.gemm.norm import shared_bytes_of_norm
 from tcsched._kernels.templates.gemm.rules import accumulator_registers
 from tcsched._kernels.templates.gemm.template import GemmTemplate
 from tcsched._kernels.templates.mma.registers import held_inputs
 from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.norm import NORM_ROWS
 from tcsched._workloads.gemm.views import GemmView
 
 MAX_K_BYTES = 512
 MAX_STAGES = 16
 _LOOP_REGISTERS = 24
+
+
+def has_norm_inside(view: GemmView, config: Config) -> bool:
+    return bool(view.workload.norm) and config["block_m"] <= NORM_ROWS
 
 
 class MmaTemplate(GemmTemplate):
@@ -41,8 +47,12 @@ class MmaTemplate(GemmTemplate):
                 return f"block_{side}={block} must give each of warps_{side}={warps} at least {MMA_M}, for ldmatrix."
         return check_stage_count(config["stages"], MAX_STAGES)
 
+    def has_norm_inside(self, view: GemmView, config: Config) -> bool:
+        return has_norm_inside(view, config)
+
     def shared_bytes(self, view: GemmView, config: Config) -> int:
-        return config["stages"] * stage_bytes(view, config)
+        of_norm = shared_bytes_of_norm(view, config) if has_norm_inside(view, config) else 0
+        return config["stages"] * stage_bytes(view, config) + of_norm
 
     def registers(self, view: GemmView, config: Config) -> int:
         warp_m, warp_n = config["block_m"] // config["warps_m"], config["block_n"] // config["warps_n"]

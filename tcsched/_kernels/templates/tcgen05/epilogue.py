@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from tcsched._cuda.gpus import WARP
 from tcsched._kernels.hardware import TCGEN05_M, WARPGROUP, WARPGROUP_WARPS
 from tcsched._kernels.templates.tcgen05 import plan
-from tcsched._kernels.templates.tcgen05.pairs import finish_in_pairs
+from tcsched._kernels.templates.tcgen05.pairs import combine_in_pairs, finish_in_pairs
 from tcsched._kernels.templates.tirx.iterators import GemmIndex
 from tcsched._kernels.templates.tirx.output import plane_of
 from tcsched._kernels.templates.tirx.pipeline import Pipeline, PipelineState
@@ -23,7 +23,7 @@ _EXTRAS_BYTES = 128  # of bias and the like, that a thread has the registers to 
 
 @dataclass(frozen=True)
 class _Fragment:
-    """The columns of a box that one load brings, counted from the box's first."""
+    """The columns of a box that one load brings, or with a gate one from each half. They are counted from its first."""
 
     index: int
     box: Box
@@ -44,8 +44,10 @@ class TensorMemoryEpilogue:
         self._warp_column = kernel.let("warp_column", warp // WARPGROUP_WARPS * plan.warp_columns(config))
         self.staging = block.staging_buffers(warp)
         column_bytes = sum(access.itemsize for access in block.unstaged_extras if access.varies_with(Role.COLUMN))
-        widest = _WIDEST_LOAD if column_bytes * _WIDEST_LOAD <= _EXTRAS_BYTES // 2 else _NARROWEST_LOAD
-        self._loads_extras_ahead = column_bytes * widest <= _EXTRAS_BYTES
+        self._run_starts = self.destination.run_starts(block.view)
+        has_room = column_bytes * _WIDEST_LOAD <= _EXTRAS_BYTES // 2 and not self.destination.gate
+        widest = _WIDEST_LOAD if has_room else _NARROWEST_LOAD
+        self._loads_extras_ahead = column_bytes * widest * len(self._run_starts) <= _EXTRAS_BYTES
         self._fragments = [
             _Fragment(index, box, across, min(widest, box.columns))
             for index, box in enumerate(self.staging.boxes)
@@ -62,8 +64,8 @@ class TensorMemoryEpilogue:
         address = kernel.let("accumulator_address", state.data + first_word)
         loading = self._start_load(address, self._fragments[0])
         for fragment, following in zip(self._fragments, [*self._fragments[1:], None], strict=True):
-            registers = loading
-            tcgen05.wait_for_load(kernel, registers)
+            runs = loading
+            tcgen05.wait_for_load(kernel, [register for run in runs for register in run])
             if following is None:
                 self._release_accumulator()
             else:
@@ -72,7 +74,7 @@ class TensorMemoryEpilogue:
                     self._read_extras(following)
             if fragment.across == 0:
                 buffer = self.staging.acquire(fragment.index)
-            self._finish(fragment, registers, buffer)
+            self._finish(fragment, runs, buffer)
             if fragment.across + fragment.columns == fragment.box.columns:
                 self.staging.store(fragment.index)
         state.advance()
@@ -98,22 +100,26 @@ class TensorMemoryEpilogue:
         self.staging.begin({Role.BATCH: batch, Role.ROW: top, Role.COLUMN: left})
         self._read_extras(self._fragments[0])
 
-    def _start_load(self, address: PrimExpr, fragment: _Fragment) -> list[PrimExpr]:
+    def _start_load(self, address: PrimExpr, fragment: _Fragment) -> list[list[PrimExpr]]:
         column = fragment.box.down // TCGEN05_M * self._columns + fragment.box.left + fragment.across
         dtype = "uint32" if self._accumulate == "float16" else self._accumulate
-        return tcgen05.start_load(self.kernel, address + column, fragment.columns, dtype)
+        starts = (address + (column + start) for start in self._run_starts)
+        return [tcgen05.start_load(self.kernel, start, fragment.columns, dtype) for start in starts]
 
-    def _read_extras(self, fragment: _Fragment) -> dict[Access, list[PrimExpr]]:
-        """Only the first call for a fragment loads anything."""
+    def _read_extras(self, fragment: _Fragment) -> list[dict[Access, list[PrimExpr]]]:
+        """For each run. Only the first call for a fragment loads anything."""
         row, column = self._row + fragment.box.down, self._column + (fragment.box.left + fragment.across)
         extras = self._extras[fragment.box.down]
-        return {access: extra.read(row, column, fragment.columns) for access, extra in extras.items()}
+        return [
+            {access: extra.read(row, column + start, fragment.columns) for access, extra in extras.items()}
+            for start in self._run_starts
+        ]
 
-    def _finish(self, fragment: _Fragment, registers: list[PrimExpr], buffer: PrimExpr) -> None:
+    def _finish(self, fragment: _Fragment, runs: list[list[PrimExpr]], buffer: PrimExpr) -> None:
         """Runs the epilogue, and puts the results in this thread's line of the buffer, where its residual was."""
         kernel, out, tile = self.kernel, self.destination.out, self.staging.tile_of(fragment.box)
         if self._accumulate == "float16":  # each has the low half of a word
-            registers = [unpack([register], "float16", 1)[0] for register in registers]
+            runs = [[unpack([register], "float16", 1)[0] for register in run] for run in runs]
         direct, length = self._read_extras(fragment), VECTOR_BYTES // out.itemsize
         line = tile.offset(self._lane, 0)
         addresses = {
@@ -122,8 +128,11 @@ class TensorMemoryEpilogue:
         }
         if self.block.residual:
             words = [word for to in addresses.values() for word in memory.load_shared(kernel, to, VECTOR_BYTES)]
-            direct[self.block.residual] = unpack(words, out.tensor.dtype, fragment.columns)
+            direct[0][self.block.residual] = unpack(words, out.tensor.dtype, fragment.columns)
         for start, address in addresses.items():
-            extras = [direct[access][start : start + length] for access in self.destination.extras]
-            results = finish_in_pairs(kernel, self.destination, registers[start : start + length], extras)
+            vector, finished = slice(start, start + length), []
+            for run, values in zip(runs, direct, strict=True):
+                extras = [values[access][vector] for access in self.destination.extras]
+                finished.append(finish_in_pairs(kernel, self.destination, run[vector], extras))
+            results = combine_in_pairs(kernel, self.destination, finished)
             memory.store(kernel, "shared", address, pack(kernel, results, out.tensor.dtype), VECTOR_BYTES)

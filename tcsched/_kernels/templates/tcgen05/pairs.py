@@ -24,6 +24,15 @@ def finish_in_pairs(
 ) -> list[PrimExpr]:
     """As `Destination.finish`, for an even number of accumulators."""
     outputs = [destination.epilogue(value, [extra[at] for extra in extras]) for at, value in enumerate(accumulators)]
+    return _in_pairs(kernel, outputs)
+
+
+def combine_in_pairs(kernel: KernelBuilder, destination: Destination, runs: Sequence[list[PrimExpr]]) -> list[PrimExpr]:
+    """As `Destination.combine`."""
+    return _in_pairs(kernel, list(map(destination.gate, *runs))) if destination.gate else runs[0]
+
+
+def _in_pairs(kernel: KernelBuilder, outputs: Sequence[PrimExpr]) -> list[PrimExpr]:
     pairs = (_paired(kernel, outputs[first : first + 2]) for first in range(0, len(outputs), 2))
     return [kernel.let("result", unsaturated(value)) for pair in pairs for value in pair]
 

@@ -5,7 +5,14 @@ The producer warpgroup comes first, then the `warps_m` × `warps_n` epilogue war
 
 from tcsched._cuda.gpus import GPUS, WARP
 from tcsched._kernels.hardware import BARRIER_BYTES, TCGEN05_M, WARPGROUP
-from tcsched._kernels.templates.warp_specialized.plan import Box, SharedLayout, boxes_of, lay_out, stored_itemsize
+from tcsched._kernels.templates.warp_specialized.plan import (
+    Box,
+    SharedLayout,
+    boxes_of,
+    lay_out,
+    stored_columns,
+    stored_itemsize,
+)
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.gemm.views import GemmView
 
@@ -40,7 +47,7 @@ def warp_columns(config: Config) -> int:
 
 
 def output_boxes(view: GemmView, config: Config) -> tuple[Box, ...]:
-    return boxes_of(warp_columns(config), stored_itemsize(view, config), row_starts(config))
+    return boxes_of(stored_columns(view, config), stored_itemsize(view, config), row_starts(config))
 
 
 def shared_layout(view: GemmView, config: Config) -> SharedLayout:

@@ -11,7 +11,7 @@ from tcsched._kernels.cost.occupancy import SCHEDULERS
 from tcsched._kernels.hardware import LINE_BYTES, TCGEN05_M, TENSOR_MEMORY_COLUMNS, WARPGROUP_WARPS
 from tcsched._kernels.templates.base import Knobs
 from tcsched._kernels.templates.checks import check_tcgen05
-from tcsched._kernels.templates.gemm.cost import gemm_traits
+from tcsched._kernels.templates.gemm.cost import gemm_traits, steps_by_column
 from tcsched._kernels.templates.gemm.grid import cluster_size
 from tcsched._kernels.templates.gemm.rules import COMMON_KEYS
 from tcsched._kernels.templates.gemm.template import GemmTemplate
@@ -116,9 +116,9 @@ class Tcgen05Template(GemmTemplate):
 
 def _epilogue_instructions(workload: GemmWorkload) -> tuple[float, float]:
     """For one output, and how many pairs save. An int8 GEMM's sums are of integers or fused, and stay single."""
-    kinds = [step.kind for step in workload.epilogue]
-    paired = sum(kind.paired for kind in kinds if kind.is_activation or not is_integer(workload.dtype))
-    return sum(kind.instructions for kind in kinds), paired / 2
+    steps = steps_by_column(workload)
+    paired = sum(kind.paired * share for kind, share in steps if kind.is_activation or not is_integer(workload.dtype))
+    return sum(kind.instructions * share for kind, share in steps), paired / 2
 
 
 def _check_pair(view: GemmView, config: Config) -> str | None:

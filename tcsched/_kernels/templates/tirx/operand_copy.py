@@ -104,9 +104,12 @@ class OperandCopy:
         self._works = True if plan.working_threads == plan.threads else thread < plan.working_threads
 
         own, k = (kernel.let("in_tile", index) for index in self._own_and_k(*self._first_patch(thread)))
+        self._first = own, k
         self._shared_offset = kernel.let("copy_offset", self.shared_tile.offset(*self._line_and_byte(own, k)))
         self._own = GemmIndex(kernel.let("own_index", tile.start(self.role) + self._ordered(own)))
         self._iterator = TensorIterator(kernel, self.access, tile.batch)
+        # Whether a patch lies at a constant distance from the thread's first. A gate's runs are powers of two.
+        self._has_fixed_steps = len(self.access.sub_axes[self.role]) <= 1 or bool(view.run)
         self._start_reduction(tile, k)
         for patch in self._patches():
             for across, along in self._vectors(patch):
@@ -155,6 +158,12 @@ class OperandCopy:
                     self.kernel, "shared", self._shared_address(stage, *patch), words, VECTOR_BYTES, self._works
                 )
 
+    def own_vectors(self) -> list[tuple[PrimExpr, PrimExpr, PrimExpr]]:
+        """The place in the tile of each vector that this thread copies by cp.async, and whether it does."""
+        own, k = self._first
+        places = (self._own_and_k(*patch) for patch in self._patches())
+        return [(total([own, down]), total([k, along]), self._works) for down, along in places]
+
     @property
     def _vector_bytes(self) -> int:
         return self.kind.vector * self.access.itemsize
@@ -191,7 +200,7 @@ class OperandCopy:
     def _start_reduction(self, tile: Tile, k: PrimExpr) -> None:
         iterator, sub_axes = self._iterator, self.access.sub_axes[K]
         start = iterator.start
-        if len(self.access.sub_axes[self.role]) <= 1:
+        if self._has_fixed_steps:
             start += iterator.part(self.role, self._own)
         # While no K tile straddles a carry, the block's threads share their sub-axes, and one iterator does for all.
         self._one_k_iterator = len(sub_axes) <= 1 or known_factor(sub_axes[-1].extent) % self._block_k == 0
@@ -205,10 +214,9 @@ class OperandCopy:
         self._k_room = self.kernel.let("k_room", tile.k_end - tile.k_start - (k if self._ragged_k else 0))
 
     def _own_part(self, own: int) -> Offset:
-        sub_axes = self.access.sub_axes[self.role]
-        if len(sub_axes) > 1:
+        if not self._has_fixed_steps:
             return self._iterator.part(self.role, self._own + self._ordered(own))
-        return self._iterator.of_sub_axes(self.role, [self._ordered(own)] * len(sub_axes))
+        return self._iterator.of_sub_axes(self.role, self._iterator.split(self.role, self._ordered(own)))
 
     def _source(self, across: int, along: int) -> tuple[Offset, PrimExpr, PrimExpr]:
         """Where a vector is, and whether it lies before the edge of the operand's own index, and before K's."""

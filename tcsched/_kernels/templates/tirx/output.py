@@ -28,6 +28,7 @@ class Destination:
     out: Access
     extras: tuple[Access, ...]
     epilogue: Callable[[PrimExpr, Sequence[PrimExpr]], PrimExpr]
+    gate: Callable[[PrimExpr, PrimExpr], PrimExpr] | None = None  # an output, from the epilogue's result in each half
 
     def finish(
         self, kernel: KernelBuilder, accumulators: Sequence[PrimExpr], extras: Sequence[Sequence[PrimExpr]]
@@ -38,9 +39,20 @@ class Destination:
             for index, value in enumerate(accumulators)
         ]
 
+    def combine(self, kernel: KernelBuilder, runs: Sequence[list[PrimExpr]]) -> list[PrimExpr]:
+        """The outputs, from what `finish` gave for the one run of columns, or for the two that a gate takes."""
+        if self.gate is None:
+            (results,) = runs
+            return results
+        return [kernel.let("gated", self.gate(first, second)) for first, second in zip(*runs, strict=True)]
+
+    def run_starts(self, view: GemmView) -> tuple[int, ...]:
+        """Of the runs of columns that are combined. A gated GEMM's partial sums are stored as any others are."""
+        return view.run_starts if self.gate else (0,)
+
 
 def final_destination(problem: Problem) -> Destination:
-    return Destination(problem.out, problem.extras, problem.epilogue)
+    return Destination(problem.out, problem.extras, problem.epilogue, problem.gate)
 
 
 def gemm_destination(problem: Problem, config: Config) -> Destination:
@@ -140,14 +152,18 @@ class Epilogue:
     ) -> None:
         """`held` has the iterators of the extras that were read ahead."""
         self.kernel, self.destination = kernel, destination
+        self.run_starts = destination.run_starts(view)
         self._extras = [
             (held or {}).get(access) or OutputIterator(kernel, view, access, batch, tile)
             for access in destination.extras
         ]
 
-    def fetch(self, row: GemmIndex, column: GemmIndex, count: int) -> list[list[PrimExpr]]:
+    def fetch(self, row: GemmIndex, column: GemmIndex, count: int) -> list[list[list[PrimExpr]]]:
         """Load what a vector will need. Fetching several before the first is finished overlaps their latencies."""
-        return [extra.read(row, column, count) for extra in self._extras]
+        return [[extra.read(row, column + start, count) for extra in self._extras] for start in self.run_starts]
 
-    def finish(self, row: GemmIndex, column: GemmIndex, accumulators: Sequence[PrimExpr]) -> list[PrimExpr]:
-        return self.destination.finish(self.kernel, accumulators, self.fetch(row, column, len(accumulators)))
+    def finish(self, row: GemmIndex, column: GemmIndex, *runs: Sequence[PrimExpr]) -> list[PrimExpr]:
+        """A vector of outputs, from the accumulators that lie at each of `run_starts` from `column`."""
+        extras = self.fetch(row, column, len(runs[0]))
+        results = [self.destination.finish(self.kernel, *run) for run in zip(runs, extras, strict=True)]
+        return self.destination.combine(self.kernel, results)

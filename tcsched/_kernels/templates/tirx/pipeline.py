@@ -20,7 +20,12 @@ class StageRing:
 
     def advance(self) -> None:
         self.kernel.assign(self.filling, self.reading)
-        self.kernel.assign(self.reading, select(self.reading == self._last, 0, self.reading + self._stage_bytes))
+        self.kernel.assign(self.reading, self.following)
+
+    @property
+    def following(self) -> PrimExpr:
+        """The stage that the next trip reads."""
+        return select(self.reading == self._last, 0, self.reading + self._stage_bytes)
 
 
 @dataclass(frozen=True, eq=False)

@@ -73,6 +73,7 @@ class OperandTile:
     k_major: bool
     start: int = 0  # in its stage
     k_bytes: int = LINE_BYTES
+    run: int = 0  # if only so many rows are neighbours in global memory, a box has no more
 
     @property
     def nbytes(self) -> int:
@@ -84,12 +85,12 @@ class OperandTile:
 
     @property
     def box_lines(self) -> int:
-        return self.extent if self.k_major else self.depth
+        return (self.run or self.extent) if self.k_major else self.depth
 
     @property
     def box_starts(self) -> range:
         """The rows at which boxes start."""
-        return range(0, self.extent, self.extent if self.k_major else LINE_BYTES // itemsize(self.dtype))
+        return range(0, self.extent, self.box_lines if self.k_major else LINE_BYTES // itemsize(self.dtype))
 
     @property
     def k_steps(self) -> range:

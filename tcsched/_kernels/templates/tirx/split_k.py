@@ -19,6 +19,7 @@ from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Launch
 from tcsched._tvm.aliases import PrimExpr, PrimFunc
 from tcsched._workloads.gemm.access import Role
+from tcsched._workloads.gemm.views import GemmView
 
 _REDUCE_THREADS = 128
 
@@ -29,7 +30,8 @@ def reduce_if_last(kernel: KernelBuilder, problem: Problem, config: Config, tile
     plan = last_block_reduction(view, config)
     assert plan
     rows, columns = (kernel.size(view.extent(role)) for role in (Role.ROW, Role.COLUMN))
-    length, in_row, step = plan.length, shape[1] // plan.length, plan.vectors_at_once * group.count
+    length, step = plan.length, plan.vectors_at_once * group.count
+    in_row = shape[1] // (length * len(view.run_starts))
     assert shape[0] * in_row % step == 0
 
     for access in problem.extras:  # their latency passes while the counter's does
@@ -43,7 +45,8 @@ def reduce_if_last(kernel: KernelBuilder, problem: Problem, config: Config, tile
             vectors = []
             for first in range(0, step, group.count):
                 down, across = divide(kernel.let("vector", total([trip * step, group.thread, first])), in_row)
-                row, column = kernel.let("row", tile.row + down), kernel.let("column", tile.column + across * length)
+                row = kernel.let("row", tile.row + down)
+                column = kernel.let("column", tile.column + _first_column(view, across * length))
                 vectors.append((GemmIndex(row), GemmIndex(column)))
             _reduce(kernel, problem, split, tile.batch, vectors, length, shape)
         rotate_if_last(kernel, problem, tile, group)
@@ -52,6 +55,7 @@ def reduce_if_last(kernel: KernelBuilder, problem: Problem, config: Config, tile
 def reduction_kernel(problem: Problem, split: int, name: str) -> tuple[PrimFunc, Launch]:
     """A thread for each vector of the output."""
     batches, rows, columns, _ = map(problem.view.extent, Role)
+    columns //= len(problem.view.run_starts)
     length = partial_sums(problem.view, split).vector_length(Role.COLUMN)
     vectors = batches * rows * (columns // length)
     kernel = KernelBuilder(name, _REDUCE_THREADS, problem.view.workload.dynamic)
@@ -59,9 +63,14 @@ def reduction_kernel(problem: Problem, split: int, name: str) -> tuple[PrimFunc,
     with kernel.when(index < kernel.size(vectors)):
         line, vector_in_row = divide(index, kernel.size(columns // length))
         batch, row = (kernel.let("index", value) for value in divide(kernel.let("line", line), kernel.size(rows)))
-        column = kernel.let("column", vector_in_row * length)
+        column = kernel.let("column", _first_column(problem.view, vector_in_row * length))
         _reduce(kernel, problem, split, batch, [(GemmIndex(row), GemmIndex(column))], length, (1, 1))
     return kernel.finish([(vectors, _REDUCE_THREADS)], shared_bytes=0)
+
+
+def _first_column(view: GemmView, output_column: PrimExpr) -> PrimExpr:
+    """Of the GEMM's columns that make this one of the output."""
+    return output_column + divide(output_column, view.run)[0] * view.run if view.run else output_column
 
 
 def _reduce(
@@ -78,16 +87,17 @@ def _reduce(
     epilogue = Epilogue(kernel, view, destination, batch, tile)
     for row, column in vectors:
         epilogue.fetch(row, column, length)
-    sums: list[list[PrimExpr]] = [[] for _ in vectors]
+    runs = [(row, column + start) for row, column in vectors for start in view.run_starts]
+    sums: list[list[PrimExpr]] = [[] for _ in runs]
     for first in range(0, split, PARTIAL_SUMS_IN_FLIGHT):
         parts = range(first, min(first + PARTIAL_SUMS_IN_FLIGHT, split))
         planes = [OutputIterator(kernel, view, partial, plane_of(kernel, view, part, batch), tile) for part in parts]
-        loaded = [[plane.read(row, column, length) for plane in planes] for row, column in vectors]
+        loaded = [[plane.read(row, column, length) for plane in planes] for row, column in runs]
         sums = [
             [kernel.let("sum", total(terms)) for terms in zip(*([so_far] if first else []), *more, strict=True)]
             for so_far, more in zip(sums, loaded, strict=True)
         ]
     out = OutputIterator(kernel, view, destination.out, batch, tile)
-    for (row, column), values in zip(vectors, sums, strict=True):
-        accumulators = [kernel.let("sum", value.astype(view.workload.accumulate)) for value in values]
-        out.write(row, column, epilogue.finish(row, column, accumulators))
+    accumulators = ([kernel.let("sum", value.astype(view.workload.accumulate)) for value in run] for run in sums)
+    for row, column in vectors:
+        out.write(row, column, epilogue.finish(row, column, *(next(accumulators) for _ in view.run_starts)))

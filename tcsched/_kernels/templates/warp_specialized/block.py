@@ -47,7 +47,9 @@ class PersistentBlock:
         self._problem = problem
         a, b = self.view.operands
         self.a = OperandTile(self.view.workload.dtype, config["block_m"], is_k_major(*a))
-        self.b = OperandTile(self.view.workload.dtype, b_columns, is_k_major(*b), start=self.a.nbytes)
+        self.b = OperandTile(
+            self.view.workload.dtype, b_columns, is_k_major(*b), start=self.a.nbytes, run=self.view.run
+        )
         barriers = shared + layout.pipeline_barriers
         self.pipeline = Pipeline(kernel, shared, barriers, config["stages"], self.a.nbytes + self.b.nbytes)
         self._producer = Producer(self.view, self.pipeline, self.a, self.b, self.cluster, is_pair=is_pair)

@@ -12,7 +12,9 @@ from tcsched._kernels.templates.gemm.grid import cluster_size
 from tcsched._kernels.templates.gemm.tma import check_tma, is_plain
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Access, Role
-from tcsched._workloads.gemm.views import GemmView
+from tcsched._workloads.gemm.gated_views import run_of
+from tcsched._workloads.gemm.matmul import Matmul
+from tcsched._workloads.gemm.views import GemmView, view_of
 
 PAIR = 2  # of blocks. Larger clusters do not fill every GPC, and so leave SMs idle
 
@@ -34,9 +36,18 @@ def check_view(view: GemmView, template: str, *, int8_needs_k_major: bool = True
                 return f"{template} gathers {VECTOR_BYTES} bytes at a time, and {access.tensor.name} allows less."
         elif reason := check_tma(access, (role, Role.REDUCTION)):
             return reason
-    if not view.out.is_contiguous_along(Role.COLUMN):
+    half_row_bytes = view.shape[Role.COLUMN] // 2 * view.b.itemsize
+    if view.workload.gate and not is_k_major(view.b, Role.COLUMN) and half_row_bytes % VECTOR_BYTES:
+        return f"the second half of each row of w starts at no multiple of {VECTOR_BYTES} bytes, which TMA needs."
+    if not output_matrix(view).is_contiguous_along(Role.COLUMN):
         return f"{template} stores whole lines with TMA, and the output has a single column."
-    return check_tma(view.out, (Role.COLUMN, Role.ROW))
+    return check_tma(output_matrix(view), (Role.COLUMN, Role.ROW))
+
+
+def output_matrix(view: GemmView) -> Access:
+    """The output, by its own rows and columns. A gated GEMM has twice as many columns."""
+    workload = view.workload
+    return view_of(workload.one_half).out if isinstance(workload, Matmul) and workload.gate else view.out
 
 
 def check_block_k(view: GemmView, config: Config) -> str | None:
@@ -49,7 +60,8 @@ def check_stages(view: GemmView, config: Config) -> str | None:
     """B's tile must be whole TMA boxes, and so must each warp's columns of the output."""
     step = (32 if view.out.itemsize == 1 else 16) * config["warps_n"]
     if not is_k_major(view.b, Role.COLUMN):
-        step = LINE_BYTES // view.b.itemsize
+        step = LINE_BYTES // view.b.itemsize * (config["warps_n"] if view.run else 1)
+    step *= len(view.run_starts)
     if config["block_n"] % step or config["block_n"] > MAX_MMA_N:
         return f"block_n={config['block_n']} must be a multiple of {step} here, up to {MAX_MMA_N}."
     return check_stage_count(config["stages"], _MAX_STAGES)
@@ -84,6 +96,11 @@ def gather_registers(view: GemmView, config: Config) -> int:
 
 def stored_itemsize(view: GemmView, config: Config) -> int:
     return view.out.itemsize if config["split_k"] == 1 else PARTIAL_SUM_BYTES
+
+
+def stored_columns(view: GemmView, config: Config) -> int:
+    """Of each warp that runs the epilogue."""
+    return run_of(config) if view.workload.gate and config["split_k"] == 1 else config["block_n"] // config["warps_n"]
 
 
 def staged_residual(view: GemmView, config: Config) -> str | None:

@@ -5,21 +5,47 @@ from tcsched._kernels.templates.gemm.conv_maps import CHANNEL, GROUP, PHASE, POS
 from tcsched._kernels.templates.gemm.tma import is_plain, tma_layout
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, divide, select, total
 from tcsched._kernels.templates.tirx.ptx.tma import Corner, TmaTensor
+from tcsched._kernels.templates.warp_specialized.plan import output_matrix
 from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.conv import Conv
 from tcsched._workloads.gemm.pixel_boxes import part_of_box
-from tcsched._workloads.gemm.views import GemmView
+from tcsched._workloads.gemm.views import GemmView, view_of
 
 
 def tma_tensor(
     kernel: KernelBuilder, view: GemmView, access: Access, roles: tuple[Role, Role], line_bytes: int, lines: int
 ) -> TmaTensor:
     """The tensor's matrices are indexed by `roles`."""
+    if view.run and access in (view.b, view.out):
+        return _Gated(kernel, view, access, roles, line_bytes, lines)
     if is_plain(access, roles):
         layout = tma_layout(access, roles)
         return TmaTensor(kernel, layout.tensor_map(line_bytes, lines), layout.roles)
     return (_Input if Role.REDUCTION in roles else _Output)(kernel, view, access, line_bytes, lines)
+
+
+class _Gated(TmaTensor):
+    """A gated GEMM's weight or output. A box lies within one run of columns, so the map is that of a plain matrix."""
+
+    def __init__(
+        self,
+        kernel: KernelBuilder,
+        view: GemmView,
+        access: Access,
+        roles: tuple[Role, Role],
+        line_bytes: int,
+        lines: int,
+    ) -> None:
+        is_weight = access == view.b
+        layout = tma_layout(view_of(view.workload).b if is_weight else output_matrix(view), roles)
+        self._run, self._second_half = view.run, view.workload.output_shape[-1] if is_weight else 0
+        super().__init__(kernel, layout.tensor_map(line_bytes, lines), layout.roles)
+
+    def coordinates(self, corner: Corner) -> Corner:
+        runs, within = divide(self.kernel.let("column", corner[Role.COLUMN]), self._run)
+        group, half = divide(runs, 2)
+        return {**corner, Role.COLUMN: total([group * self._run, half * self._second_half, within])}
 
 
 class _Image(TmaTensor):

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 from tcsched._cuda.gpus import WARP
 from tcsched._kernels.hardware import MMA_N, QUAD, ROWS_AT_ONCE, WARPGROUP, WARPGROUP_WARPS, WGMMA_M
@@ -56,19 +57,24 @@ class TmaEpilogue:
         self.staging.begin({Role.BATCH: batch, Role.ROW: top, Role.COLUMN: tile.column})
 
     def write(self, accumulator: Accumulator) -> None:
-        dtype = self.destination.out.tensor.dtype
+        dtype, starts = self.destination.out.tensor.dtype, self.destination.run_starts(self.block.view)
         for index, box in enumerate(self.staging.boxes):
             # Without a residual the buffer is needed only once the results are ready, so the wait comes later.
             buffer = self.staging.acquire(index) if self.block.residual else None
-            # Inputs are taken pair by pair, which leaves ptxas free to hold few of them at once.
-            extras = [self._values(access, box, buffer) for access in self.destination.extras]
-            words = {}
-            for (across, down), *inputs in zip(_pairs(box), *extras, strict=True):
-                pair = accumulator.pair(box.down // WGMMA_M * WARP_ROWS + down, (box.left + across) // MMA_N)
-                results = self.destination.finish(self.kernel, accumulator.values(pair), inputs)
-                words[across, down] = pack(self.kernel, results, dtype)
+            runs = [self._results(accumulator, replace(box, left=box.left + start), buffer) for start in starts]
+            words = {
+                at: pack(self.kernel, self.destination.combine(self.kernel, results), dtype)
+                for at, *results in zip(_pairs(box), *runs, strict=True)
+            }
             self._fill(box, buffer if self.block.residual else self.staging.acquire(index), words)
             self.staging.store(index)
+
+    def _results(self, accumulator: Accumulator, box: Box, buffer: PrimExpr) -> Iterator[list[PrimExpr]]:
+        """At each of the box's `_pairs`. Inputs are taken pair by pair, so that ptxas may hold few of them at once."""
+        extras = [self._values(access, box, buffer) for access in self.destination.extras]
+        for (across, down), *inputs in zip(_pairs(box), *extras, strict=True):
+            pair = accumulator.pair(box.down // WGMMA_M * WARP_ROWS + down, (box.left + across) // MMA_N)
+            yield self.destination.finish(self.kernel, accumulator.values(pair), inputs)
 
     def _values(self, access: Access, box: Box, buffer: PrimExpr) -> Iterator[list[PrimExpr]]:
         """A tensor's values at each of the box's `_pairs`."""

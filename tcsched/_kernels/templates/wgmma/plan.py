@@ -10,6 +10,7 @@ from tcsched._kernels.templates.warp_specialized.plan import (
     gathers,
     lay_out,
     staged_residual,
+    stored_columns,
     stored_itemsize,
 )
 from tcsched._runtime.kernel import Config
@@ -62,7 +63,8 @@ def input_registers(view: GemmView, config: Config) -> int:
 
 
 def output_boxes(view: GemmView, config: Config) -> tuple[Box, ...]:
-    return boxes_of(config["block_n"], stored_itemsize(view, config), range(0, consumer_rows(config), WGMMA_M))
+    row_starts = range(0, consumer_rows(config), WGMMA_M)
+    return boxes_of(stored_columns(view, config), stored_itemsize(view, config), row_starts)
 
 
 def shared_layout(view: GemmView, config: Config) -> SharedLayout:

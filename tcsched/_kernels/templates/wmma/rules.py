@@ -31,6 +31,13 @@ class WmmaTemplate(GemmTemplate):
     priority = 10
     keys = (*COMMON_KEYS, "fragment_m")
 
+    def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
+        if view.workload.gate:
+            return "wmma has no gate, since its schedule makes each output from one accumulator."
+        if view.workload.norm:
+            return "wmma has no norm, since its schedule reads x as it is given."
+        return None
+
     def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
         if config["fragment_m"] not in FRAGMENT_N_BY_M:
             return f"fragment_m={config['fragment_m']} must be 8, 16 or 32."
