@@ -52,7 +52,7 @@ def test_a_tuned_config_reaches_every_command_and_runs_from_c(capsys, tmp_path):
 
     assert main(["export", *options, "-o", "c", "--name", "net"]) == 0
     library = compile_library(tmp_path / "c")
-    sizes = {"m": 1}, {"m": 1100}  # the second is too large to split
+    sizes = {"m": 3}, {"m": 1100}  # the second is too large to split
     jobs = [(kernel, sample_inputs(kernel.workload.at(**extents), exact=False), extents) for extents in sizes]
     for child in (child_calls_plainly, child_calls_packed):
         for output, (_, inputs, extents) in zip(call_on_mock_driver("h100", child, library, jobs), jobs, strict=True):

@@ -28,9 +28,7 @@ def random_spec(rng):
 
 
 def random_config(workload, gpu, rng):
-    """One that the space offers, or any that is legal, whose tile may be far too large."""
-    if rng.random() < 0.5:
-        return rng.choice(legal_configs(workload, gpu))
+    """Any that is legal. Its tile may be far too large."""
     choices = {"block_m": (16, 32, 64), "block_n": (16, 32, 64, 128), "block_k": (64, 128, 256), "stages": (2, 3, 4)}
     choices |= {"warps_m": (1, 2), "warps_n": (2, 4), "split_k": (1, 1, 2, 3, 5)}
     while True:
@@ -44,7 +42,11 @@ def random_config(workload, gpu, rng):
 def test_a_random_pair_matches_numpy(seed):
     rng = random.Random(f"packed {seed}")
     workload, gpu = as_workload(random_spec(rng)), on_few_sms(rng.choice(GPUS["mma"]))
-    kernel = tcsched.build(workload, gpu, random_config(workload, gpu, rng))
+    if seed % 2:
+        kernel = tcsched.build(workload, gpu, random_config(workload, gpu, rng))
+    else:
+        kernel = tcsched.build(workload, gpu, rng.choice(legal_configs(workload, gpu)))
+        assert kernel.resources.defect is None
     assert_right(kernel)
     for rows in (1, workload.m + rng.randint(1, 60)) if workload.dynamic else ():
         assert_exact(kernel, m=rows)

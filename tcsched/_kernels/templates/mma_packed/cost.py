@@ -6,6 +6,7 @@ from tcsched._kernels.hardware import MMA_M, MMA_N, QUAD, ROWS_AT_ONCE, WORD_BYT
 from tcsched._kernels.templates.gemm.grid import k_tiles_per_split
 from tcsched._kernels.templates.mma_packed.plan import (
     LANE_K,
+    QUAD_K,
     STEP_K,
     block_values,
     loaded_rows,
@@ -23,11 +24,12 @@ _MMAS_IN_STEP = 2
 # As benchmarks.sass reads them, rounded up.
 _ZERO_POINT_INSTRUCTIONS = 3
 _MASK_INSTRUCTIONS = 16  # for a step's masks
-_LOOP_INSTRUCTIONS = 12
-_REFILL_INSTRUCTIONS = 28
+_LOOP_INSTRUCTIONS = 18
+_REFILL_INSTRUCTIONS = 22
 _COPY_INSTRUCTIONS = 3
 _VALUE_COPY_INSTRUCTIONS = 8
 _UNALIGNED_COPY_INSTRUCTIONS = 6
+_UNALIGNED_LOAD_INSTRUCTIONS = 4
 
 
 def arithmetic_instructions(workload: PackedDense) -> float:
@@ -52,16 +54,11 @@ def loop_instructions(view: GemmView, config: Config) -> float:
     """All of the main loop's, for each of a lane's weights."""
     workload, lines = packed_workload(view), _lines(config)
     unaligned = sum(each.alignment < WORD_BYTES for each in block_values(workload, config["block_k"]))
-    for_tile = _LOOP_INSTRUCTIONS + unaligned * lines
+    for_tile = _LOOP_INSTRUCTIONS + _UNALIGNED_LOAD_INSTRUCTIONS * unaligned * lines
     if bind(k_tiles_per_split(view, config), {}) >= config["stages"]:  # or else all copies come before the loop
         for_tile += _copy_instructions(view, config)
     for_step = _MMAS_IN_STEP * (config["block_m"] // config["warps_m"] // MMA_M) + _rows(view, config) / lines
-    return widening_instructions(view, config) + for_step / STEP_K + for_tile / weights_in_trip(config)
-
-
-def weights_in_trip(config: Config) -> int:
-    """A lane's, in one trip of the main loop."""
-    return _lines(config) * config["block_k"] // QUAD
+    return widening_instructions(view, config) + for_step / STEP_K + for_tile / (lines * config["block_k"] // QUAD)
 
 
 def _copy_instructions(view: GemmView, config: Config) -> int:
@@ -76,8 +73,19 @@ def _copy_instructions(view: GemmView, config: Config) -> int:
 
 def added_registers(workload: PackedDense, config: Config) -> int:
     """A step has twice `mma`'s fragments of A. Each line has two runs of weights and their values, in B's place."""
-    run = packed_bytes(workload, LANE_K) // WORD_BYTES + len(workload.weight_tensors) - 1
-    return 2 * 4 * (config["block_m"] // config["warps_m"]) // MMA_M + _lines(config) * (2 * run - 2)
+    warp_m = config["block_m"] // config["warps_m"]
+    return 2 * 4 * warp_m // MMA_M + _lines(config) * (2 * _run_registers(workload) - 2)
+
+
+def k_tile_registers(view: GemmView, config: Config) -> int:
+    """Those that a lane loads from one stage."""
+    run_of_a = LANE_K * view.a.itemsize // WORD_BYTES
+    for_run = _rows(view, config) * run_of_a + _lines(config) * _run_registers(packed_workload(view))
+    return for_run * config["block_k"] // QUAD_K
+
+
+def _run_registers(workload: PackedDense) -> int:
+    return packed_bytes(workload, LANE_K) // WORD_BYTES + len(workload.weight_tensors) - 1
 
 
 def _lines(config: Config) -> int:

@@ -8,13 +8,14 @@ from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
 from tcsched._kernels.hardware import BANKS_BYTES, CACHE_LINE_BYTES, MMA_M, ROWS_AT_ONCE
 from tcsched._kernels.templates.base import KnobValues
+from tcsched._kernels.templates.gemm.rules import accumulator_registers
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._kernels.templates.mma.rules import MAX_K_BYTES, MmaTemplate
 from tcsched._kernels.templates.mma_packed.cost import (
     added_registers,
     arithmetic_instructions,
+    k_tile_registers,
     loop_instructions,
-    weights_in_trip,
     widening_instructions,
 )
 from tcsched._kernels.templates.mma_packed.plan import (
@@ -32,7 +33,7 @@ from tcsched._workloads.records import Workload
 # At an H100's full bandwidth, this many instructions for each byte of weights take 70% of the schedulers' cycles.
 _MOST_INSTRUCTIONS_PER_BYTE = 6
 _MOST_BESIDE_ARITHMETIC = 1.375  # what that leaves for each 4-bit weight, if a scale is all its arithmetic
-_MOST_WEIGHTS_IN_TRIP = 256  # ptxas loads a longer trip's operands so early that it may spill
+_OTHER_REGISTERS = 76  # beside the accumulator and a K tile's operands, in the kernels that nearly spill
 
 
 class MmaPackedTemplate(MmaTemplate):
@@ -51,8 +52,6 @@ class MmaPackedTemplate(MmaTemplate):
 
     def suits_shape(self, view: GemmView, gpu: Gpu, config: Config) -> bool:
         """A warp reads the scales of eight lines at once. If those are longer, they conflict in the banks."""
-        if weights_in_trip(config) > _MOST_WEIGHTS_IN_TRIP:
-            return False
         lines = block_values(packed_workload(view), config["block_k"])
         return config["block_k"] == QUAD_K or all(ROWS_AT_ONCE * each.line_bytes <= BANKS_BYTES for each in lines)
 
@@ -69,7 +68,9 @@ class MmaPackedTemplate(MmaTemplate):
         return super().shared_bytes(view, config) - config["stages"] * _saved_stage_bytes(view, config)
 
     def registers(self, view: GemmView, config: Config) -> int:
-        return super().registers(view, config) + added_registers(packed_workload(view), config)
+        """ptxas may load all of a K tile's operands at once, to reach the barrier early, and then spills."""
+        at_once = accumulator_registers(view, config) + k_tile_registers(view, config) + _OTHER_REGISTERS
+        return max(super().registers(view, config) + added_registers(packed_workload(view), config), at_once)
 
     def tiling_traits(self, view: GemmView, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
         workload, kernels = packed_workload(view), super().tiling_traits(view, gpu, configs)
