@@ -44,6 +44,7 @@ from tcsched._compiler.transform.layer_norm import recognise_layer_norms
 from tcsched._compiler.transform.layout import to_channels_last
 from tcsched._compiler.transform.layout_reshapes import merge_reshapes
 from tcsched._compiler.transform.merge_gemms import merge_gemms
+from tcsched._compiler.transform.rotary.rewrite import recognise_rotary_embeddings
 from tcsched._cuda.gpus import Gpu
 from tcsched._tvm.aliases import Pass
 
@@ -98,7 +99,7 @@ STAGES = (
             each_binding(as_attention),  # where transposes that have now cancelled hid one
         ],
     ),
-    Stage("merge", [merge_gemms]),
+    Stage("merge", [merge_gemms, recognise_rotary_embeddings]),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
     Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given

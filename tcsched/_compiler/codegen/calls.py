@@ -17,6 +17,7 @@ from tcsched._compiler.graph.exprs import op_name, simplified
 from tcsched._compiler.graph.layers import label_of
 from tcsched._compiler.graph.layouts import without_reshapes
 from tcsched._compiler.graph.rewrite import Graph, rewrite
+from tcsched._compiler.graph.state import in_place
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.match import Match
 from tcsched._compiler.partition.sites import Site
@@ -51,6 +52,7 @@ def call_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         extents = {key: match.extents[key] for key in match.workload.dynamic}
         outputs = {match.workload.output.name: match.result}
         named = {spec.name: tensor for spec, tensor in zip(match.workload.inputs, inputs, strict=True)}
+        outputs |= {name: named.pop(name) for name in match.workload.updated}  # which `in_place` gives their memory
         counters = counters_in(graph)  # so they are cleared before the first kernel, and not between two layers
         if any(compilation.kernels[each].program.counters for each in boxes):
             named[COUNTERS] = counters
@@ -65,10 +67,8 @@ def call_kernels(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
             compilation.variants[name] = site.variants
         entry = tensor_core_entry(name, extents, compilation.axes, ranges)
         compilation.calls[callee] = EmittedCall(entry, _result_layers(graph, match.result), replace(site, match=None))
-        result = relax.call_dps_packed(
-            callee, [*named.values(), *extents.values()], [each.ty for each in outputs.values()]
-        )
-        return result[0] if WORKSPACE in outputs else result
+        arguments = [*named.values(), *extents.values()]
+        return relax.call_dps_packed(callee, arguments, [each.ty for each in outputs.values()])
 
     called = _replace_sites(mod, compilation.planned, call)
     # A match would keep its weights alive, in the layout that they had before.
@@ -82,22 +82,35 @@ def call_unbuilt_kernels(mod: tvm.IRModule, sites: Sequence[Site]) -> tuple[tvm.
 
     def call(_: Graph, site: Site, match: Match[Workload], callee: relax.ExternFunc, inputs: list[Expr]) -> Expr:
         by_callee[callee] = site
-        return relax.call_dps_packed(callee, inputs, match.result.ty)
+        return relax.call_dps_packed(callee, inputs, [each.ty for each in (match.result, *match.updates)])
 
     return _replace_sites(mod, sites, call), by_callee
 
 
 def _replace_sites(mod: tvm.IRModule, sites: Sequence[Site], call: Callable[..., Expr]) -> tvm.IRModule:
-    """`call(graph, site, match, callee, inputs)` gives what takes the place of each site that was not declined."""
+    """`call(graph, site, match, callee, inputs)` gives the call that replaces each site that was not declined.
+
+    Its results are the workload's output, then the inputs that it updates, and then any others.
+    """
+    stored: dict[Expr, Expr] = {}  # by the variable of each write to a cache
     by_result = {site.match.result: (site, site.match) for site in sites if site.match and not site.declined}
 
-    def replaced(graph: Graph, var: Expr, _value: Expr) -> Expr | None:
+    def replaced(graph: Graph, var: Expr, value: Expr) -> Expr | None:
+        if var in stored:
+            return in_place(value.args[0], stored[var])
         if var not in by_result:
             return None
         site, match = by_result[var]
-        inputs = [without_reshapes(graph, graph.emit(tensor)) for tensor in match.inputs]
+        updated = [each.name in match.workload.updated for each in match.workload.inputs]
+        pairs = zip(map(graph.emit, match.inputs), updated, strict=True)
+        inputs = [tensor if is_updated else without_reshapes(graph, tensor) for tensor, is_updated in pairs]
         signature = digest(list(map(repr, site.variants)), [str(tensor.ty) for tensor in (*inputs, var)])
-        return call(graph, site, match, relax.ExternFunc(f"launch_{match.workload.op}_{signature[:12]}"), inputs)
+        result = call(graph, site, match, relax.ExternFunc(f"launch_{match.workload.op}_{signature[:12]}"), inputs)
+        if not isinstance(result.ty_args[0], tvm.ir.TupleType):
+            return result
+        result = graph.emit(result)
+        stored.update({write: graph.emit(result[number]) for number, write in enumerate(match.updates, start=1)})
+        return result[0]
 
     return rewrite(mod, replaced)
 

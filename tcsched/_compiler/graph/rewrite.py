@@ -44,13 +44,18 @@ class Graph:
     def _users(self) -> dict[Expr, list[Expr]]:
         users = defaultdict(list)
         for binding in self.bindings:
-            for used in _variables_in(binding.value):
+            for used in variables_in(binding.value):
                 users[used].append(binding.var)
         return users
 
     def users(self, var: Expr) -> list[Expr]:
         """The variables of this block whose values read `var`, once for each time that they do."""
         return self._users.get(var, [])
+
+    @functools.cached_property
+    def places(self) -> dict[Expr, int]:
+        """The number of each variable's binding."""
+        return {binding.var: place for place, binding in enumerate(self.bindings)}
 
     def sole_user(self, var: Expr) -> Expr | None:
         users = self.users(var)
@@ -161,6 +166,11 @@ def rewrite_bindings(mod: tvm.IRModule, rule: Rule, cast_rule: Rule = _keep) -> 
     return _block_pass(lambda block: Graph(block)._rewritten(rule, cast_rule))(mod)
 
 
+def with_blocks(mod: tvm.IRModule, change: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> tvm.IRModule:
+    """For a change that is not to one binding at a time."""
+    return _block_pass(change)(mod)
+
+
 def each_binding(rule: Rule) -> Pass:
     """`rewrite` by this rule, as a pass."""
     return functools.partial(rewrite, rule=rule)
@@ -210,13 +220,13 @@ def _block_pass(transform: Callable[[relax.DataflowBlock], relax.DataflowBlock])
     return relax.transform.dataflowblock_pass(lambda block, *_: transform(block), opt_level=0, name="tcsched")
 
 
-def _variables_in(value: Expr) -> list[Expr]:
+def variables_in(value: Expr) -> list[Expr]:
     if isinstance(value, relax.Var):
         return [value]
     if isinstance(value, relax.Call):
-        return [var for arg in (value.op, *value.args) for var in _variables_in(arg)]
+        return [var for arg in (value.op, *value.args) for var in variables_in(arg)]
     if isinstance(value, relax.Tuple):
-        return [var for field in value.fields for var in _variables_in(field)]
+        return [var for field in value.fields for var in variables_in(field)]
     if isinstance(value, relax.TupleGetItem):
-        return _variables_in(value.tuple_value)
+        return variables_in(value.tuple_value)
     return list(relax.analysis.free_vars(value)) if isinstance(value, relax.Function | relax.If) else []

@@ -17,3 +17,4 @@ class Match(Generic[WorkloadT]):
     inputs: tuple[Expr, ...]  # one for each of `workload.inputs`
     extents: dict[str, Dim]  # the value of each of the workload's run-time extents
     result: Expr  # the variable that the kernel gives
+    updates: tuple[Expr, ...] = ()  # the variable of the write that gives each of `workload.updated` its new value

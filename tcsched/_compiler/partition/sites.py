@@ -18,6 +18,7 @@ from tcsched._compiler.partition.epilogues import with_epilogue
 from tcsched._compiler.partition.gemms import multiply_accumulates, read_gemm
 from tcsched._compiler.partition.match import Match
 from tcsched._compiler.partition.norms import with_norms
+from tcsched._compiler.partition.rotary import with_rotary
 from tcsched._compiler.partition.variants import Variant
 from tcsched._compiler.transform.attention import written_out
 from tcsched._compiler.transform.cast_exemptions import why_left_in_float32
@@ -164,6 +165,7 @@ def gemm_site(graph: Graph, var: Expr, gpu: Gpu, ranges: AxisRanges, taken: set[
         if declined := why_illegal(match.workload, gpu):
             return Site(operator, macs, match, (match.workload,), declined)
         match, covered = with_epilogue(graph, match, taken, lambda each: not _why_no_implementation(each, gpu))
+        match = with_rotary(graph, match, taken)
         workloads = default_workloads(match, ranges)
     except Refused as error:
         return Site(operator, macs, None, (), str(error))

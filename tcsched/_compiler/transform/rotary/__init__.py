@@ -1,0 +1,1 @@
+"""Recognising the rotary embedding of a merged projection, however a model spells it."""
