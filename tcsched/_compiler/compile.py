@@ -11,10 +11,11 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from tcsched._base.errors import CheckFailed, Failed, Refused, TcschedError
+from tcsched._base.errors import Failed, Refused, TcschedError
 from tcsched._base.files import atomic_write
 from tcsched._base.steps import begin_step
-from tcsched._compiler.check.references import reference_outputs, require_reference
+from tcsched._compiler.check.library import check_library
+from tcsched._compiler.check.references import Source, require_reference
 from tcsched._compiler.check.tolerance import tolerance_for
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
@@ -26,14 +27,11 @@ from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
 from tcsched._compiler.weights_file import weights_written
 from tcsched._cuda.gpus import Gpu
-from tcsched._runtime.model.agreement import compare
 from tcsched._runtime.model.checkpoint import checkpoint_version
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
-from tcsched._runtime.model.manifest import Manifest, read_manifest, seal
-from tcsched._runtime.model.run import checked_inputs, run_model
+from tcsched._runtime.model.manifest import read_manifest, seal
 from tcsched._runtime.model.safetensors import write_safetensors
-from tcsched._runtime.model.samples import sample_inputs
-from tcsched._runtime.serve.model import Model, open_session, why_no_gpu
+from tcsched._runtime.serve.model import Model, open_session
 from tcsched._search.log.audit import gpu_for_log
 from tcsched._tvm.errors import let_errors_through
 from tcsched._tvm.library import write_objects
@@ -58,6 +56,11 @@ class CompiledModel:
         if device not in self._loaded:
             self._loaded.setdefault(device, self._load(device))
         return self._loaded[device](inputs)
+
+    def reset(self) -> None:
+        """Put its state back as it was at loading."""
+        for model in list(self._loaded.values()):
+            model.reset()
 
     def _load(self, device: str) -> Model:
         manifest = read_manifest(self.path)
@@ -107,6 +110,7 @@ def compile(
     host: str | None = None,
     dump: PathLike | None = None,
     weights: PathLike | None = None,
+    state: Mapping[str, str] | None = None,
 ) -> CompiledModel:
     """Compile a model into a library that holds its weights and its compiled kernels. No GPU is needed.
 
@@ -115,6 +119,7 @@ def compile(
     `dump` is a folder for the module after each stage of passes, and for each kernel's CUDA.
     `profiles` lists the inputs' shapes that matter most. Each gets the configs that a static build would get.
     With `weights`, they go into that safetensors file under the source's names, and the library loads any checkpoint.
+    `state` maps ONNX inputs to outputs, with `*` for any text. Each pair is one buffer, which the loaded model owns.
     """
     gpu, machine, path = gpu_for_log(gpu, log), resolve_host(host), Path(output)
     linker, checks = linker_for(machine, path), check is not False and check is not None
@@ -122,12 +127,13 @@ def compile(
         if machine != resolve_host(None):
             raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
         require_reference(model)
+    source = Source(model, shapes, state)
     let_errors_through()
     with atomic_write(path, model, log) as temporary, weights_written(weights, path, model, log) as checkpoint:
         dumping = None if dump is None else Dump(Path(dump))
         begin_step("importing the model")
         apart = None if weights is None else SourceWeights(Path(weights).name)
-        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles), apart=apart)
+        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles), apart=apart, state=state)
         narrowed, tolerance = int(mod.attrs.get(NARROWED, 0)), tolerance_for(mod) if checks else 0
         # Beside the output, since the weights are among them and the usual temporary folder may be in memory.
         objects, compilation = _write_objects(mod, gpu, machine, log, profiles, temporary.parent, dumping)
@@ -146,7 +152,7 @@ def compile(
             "cast": cast_named(cast),
             "narrowed": narrowed,
             **report_of(compilation),
-            "check": _check(temporary, checkpoint, manifest, gpu, tolerance, model, shapes, check) if checks else None,
+            "check": check_library(temporary, checkpoint, manifest, gpu, tolerance, source, check) if checks else None,
         }
         if checks and not report["check"]["ok"]:
             raise Disagreement({**report, "output": None, "weights": None})
@@ -169,36 +175,3 @@ def _write_objects(
         raise
     except CONVERSION_ERRORS as error:
         raise Failed(f"TVM could not compile the model: {cause(error)}") from error
-
-
-def _check(
-    library: Path,
-    weights: Path | None,
-    manifest: Manifest,
-    gpu: Gpu,
-    tolerance: float,
-    model: Any,
-    shapes: Any,
-    given: Any,
-) -> dict[str, Any]:
-    arrays = checked_inputs(manifest, sample_inputs(manifest) if given is True else given)
-    inputs = {wanted.name: array for wanted, array in zip(manifest.inputs, arrays, strict=True)}
-    device = "emulator" if why_no_gpu(gpu.arch) else "gpu"
-    begin_step(f"running the library on the {device}")
-    # The library runs first, since it names the layer of a bad index, and a reference may crash on a zero divisor.
-    try:
-        found = run_model(library, inputs, device, weights).outputs
-    except CheckFailed as error:
-        raise CheckFailed(f"cannot check on {'random' if given is True else 'these'} inputs: {error}") from None
-    begin_step("running the source model")
-    reference, wanted = reference_outputs(model, shapes, inputs)
-    if len(found) != len(wanted):
-        raise Failed(f"the compiled model has {len(found)} outputs, and {reference} gives {len(wanted)}.")
-    outputs = [compare(*pair, right, tolerance) for pair, right in zip(found.items(), wanted, strict=True)]
-    return {
-        "ok": all(output.ok for output in outputs),
-        "reference": reference,
-        "device": device,
-        "tolerance": tolerance,
-        "outputs": list(map(dataclasses.asdict, outputs)),
-    }

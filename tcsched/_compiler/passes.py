@@ -212,6 +212,11 @@ def lower(
     return mod
 
 
+def simplify(mod: tvm.IRModule) -> tvm.IRModule:
+    """The stages up to "simplify", which use `mod` up. They may be run again."""
+    return _used_up_by(mod, *_NAMES[: _NAMES.index("simplify") + 1])
+
+
 def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
     """`--cast float16`, which uses `mod` up. It comes after "simplify", so that weights are rounded once."""
     mod = widen_bfloat16(_used_up_by(mod, "dataflow", "int8"))

@@ -29,6 +29,7 @@ def workloads_of(
     cast: str | None = None,
     profiles: Any = None,
     weights_apart: bool = False,
+    state: Any = None,
 ) -> list[tuple[Workload, int]]:
     """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
 
@@ -36,8 +37,8 @@ def workloads_of(
     With `profiles`, a model has only their workloads. With `weights_apart`, it has those that `--weights` gives it.
     """
     counts: Counter[Workload] = Counter()
-    for target in _as_list(targets, shapes, cast, profiles, weights_apart):
-        for work in _accepted(_work_of(target, gpu, shapes, cast, profiles, weights_apart)):
+    for target in _as_list(targets, shapes, cast, profiles, weights_apart, state):
+        for work in _accepted(_work_of(target, gpu, shapes, cast, profiles, weights_apart, state)):
             counts.update(dict.fromkeys(work.workloads, work.count))
     return list(counts.items())
 
@@ -49,18 +50,21 @@ def work_of(
     cast: str | None = None,
     profiles: Any = None,
     weights_apart: bool = False,
+    state: Any = None,
 ) -> list[Work]:
     """All that the targets compute, with what a model leaves to the fallback."""
     return [
         work
-        for target in _as_list(targets, shapes, cast, profiles, weights_apart)
-        for work in _work_of(target, gpu, shapes, cast, profiles, weights_apart)
+        for target in _as_list(targets, shapes, cast, profiles, weights_apart, state)
+        for work in _work_of(target, gpu, shapes, cast, profiles, weights_apart, state)
     ]
 
 
-def _work_of(target: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Work]:
+def _work_of(
+    target: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any
+) -> list[Work]:
     if is_model(target):
-        return _model_work(target, gpu, shapes, cast, profiles, weights_apart)
+        return _model_work(target, gpu, shapes, cast, profiles, weights_apart, state)
     listed = _listed_workloads(target)
     for workload, _ in listed:
         require_extents_in_shapes(workload)
@@ -74,7 +78,7 @@ def suites_for(gpu: Gpu) -> list[str]:
     return [name for name, suite in SUITES.items() if all(templates_on(as_workload(spec), gpu) for spec, _ in suite)]
 
 
-def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Any]:
+def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any) -> list[Any]:
     """The targets, once it is sure that no option for models would be ignored."""
     listed = list(targets) if isinstance(targets, list | tuple) else [targets]
     if not listed:
@@ -83,8 +87,8 @@ def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any, weights
         raise Refused("--shape and --cast apply to models, and no target is one. A spec gives its own sizes and dtype.")
     if profiles and not any(map(is_model, listed)):
         raise Refused("--profile applies to models, and no target is one. A spec gives its own sizes.")
-    if weights_apart and not any(map(is_model, listed)):
-        raise Refused("--weights-apart applies to models, and no target is one.")
+    if (weights_apart or state) and not any(map(is_model, listed)):
+        raise Refused(f"{'--state' if state else '--weights-apart'} applies to models, and no target is one.")
     return listed
 
 
@@ -118,11 +122,13 @@ def _read_file(path: Path) -> list[tuple[Workload, int]]:
     return read_workload_file(path)
 
 
-def _model_work(model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool) -> list[Work]:
+def _model_work(
+    model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any
+) -> list[Work]:
     from tcsched._compiler.frontend.load import load_to_tune
     from tcsched._compiler.pipeline import model_sites
 
-    mod = load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles), weights_apart=weights_apart)
+    mod = load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles), weights_apart=weights_apart, state=state)
     sites = model_sites(mod, gpu, profiles)
     return [Work(site.operator, site.workloads, 1, site.macs, site.declined) for site in sites]
 

@@ -44,6 +44,7 @@ def tune(
     profiles: Any = None,
     cast: str | None = None,
     weights_apart: bool = False,
+    state: Any = None,
     progress: bool = False,
     cuda: int | None = None,
 ) -> dict[str, Any]:
@@ -57,6 +58,7 @@ def tune(
     With `template`, only that one is searched, and workloads that it cannot serve are left out.
     With `profiles`, a model is tuned at those shapes of its inputs, and the records serve static builds too.
     With `weights_apart`, a model has the workloads that `tcsched.compile` gives it with `weights`.
+    `state` is as for `tcsched.compile`.
     `cuda` is 12 or 13. By default it is `TCSCHED_CUDA`, or else what the driver that runs the candidates needs.
     The report is what `tcsched tune --json` prints.
     """
@@ -69,7 +71,7 @@ def tune(
     device = gpu_for_log(gpu, log)
     built_with = choose_cuda(cuda, device.arch)
     spaces = spaces_to_search(space, template)
-    groups = grouped_workloads(targets, device, shapes, cast, profiles, template, weights_apart)
+    groups = grouped_workloads(targets, device, shapes, cast, profiles, template, weights_apart, state)
     if rpc is not None and key is not None:
         from tcsched._search.tuner.rpc.runner import remote_runner
 
@@ -101,6 +103,7 @@ def grouped_workloads(
     profiles: Any,
     template: str | None = None,
     weights_apart: bool = False,
+    state: Any = None,
 ) -> list[Group]:
     """Each target's workloads. One that an earlier target has, or that `template` cannot serve, is left out."""
     groups: list[Group] = []
@@ -109,7 +112,7 @@ def grouped_workloads(
     any_model = any(map(is_model, listed))
     for target in listed:
         # With no model among the targets, options for models are handed on to be refused.
-        options = (shapes, cast, profiles, weights_apart) if is_model(target) or not any_model else ()
+        options = (shapes, cast, profiles, weights_apart, state) if is_model(target) or not any_model else ()
         found = workloads_of(target, gpu, *options)
         if profiles and is_model(target):
             static: Counter[Workload] = Counter()

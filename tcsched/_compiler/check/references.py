@@ -2,8 +2,9 @@
 
 import importlib.util
 import os
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
@@ -18,6 +19,14 @@ from tcsched._tvm.tensors import flattened
 
 LIBRARIES = {"onnx": "onnxruntime", "torch": "PyTorch", "tvm": "TVM on the CPU"}
 _MOST_PROTOBUF_BYTES = 2**31 - 2**24  # less some room for the graph
+
+
+class Source(NamedTuple):
+    """A model, as `tcsched.compile` was given it."""
+
+    model: Any
+    shapes: Any = None
+    state: Any = None
 
 
 def require_reference(model: Any) -> None:
@@ -35,11 +44,24 @@ def require_reference(model: Any) -> None:
 
 def reference_outputs(model: Any, shapes: Any, inputs: dict[str, np.ndarray]) -> tuple[str, list[np.ndarray]]:
     """The reference's name and outputs. `inputs` are in the model's order."""
-    form = form_of(model)
+    reference, (outputs,) = reference_calls(Source(model, shapes), [inputs])
+    return reference, outputs
+
+
+def reference_calls(
+    source: Source,
+    calls: Sequence[dict[str, np.ndarray]],
+    first_state: Iterable[tuple[str, np.ndarray]] = (),
+    written: Collection[str] = (),
+) -> tuple[str, list[list[np.ndarray]]]:
+    """For calls in a row. The inputs that are `written` follow each call's outputs."""
+    form = form_of(source.model)
     if form == "onnx":
-        return LIBRARIES[form], _onnxruntime(model, inputs)
+        return LIBRARIES[form], list(_onnxruntime(source, calls, dict(first_state)))
     try:
-        return LIBRARIES[form], _pytorch(model, inputs) if form == "torch" else _tvm(model, shapes, inputs)
+        if form == "torch":
+            return LIBRARIES[form], list(_pytorch(source.model, calls, written))
+        return LIBRARIES[form], [_tvm(source.model, source.shapes, inputs) for inputs in calls]
     except CONVERSION_ERRORS as error:
         raise _cannot_run(form, error) from None
 
@@ -50,42 +72,59 @@ def _cannot_run(form: str, error: Exception) -> Failed:
     )
 
 
-def _onnxruntime(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _onnxruntime(
+    source: Source, calls: Sequence[dict[str, np.ndarray]], state: dict[str, np.ndarray]
+) -> Iterator[list[np.ndarray]]:
     import onnxruntime
     from onnxruntime.capi import onnxruntime_pybind11_state as states
+
+    from tcsched._compiler.frontend.onnx.state import state_pairs
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    source = os.fspath(model) if isinstance(model, str | os.PathLike) else model.SerializeToString()
+    model = os.fspath(source.model) if isinstance(source.model, str | os.PathLike) else source.model.SerializeToString()
     errors = tuple(kind for kind in vars(states).values() if isinstance(kind, type) and issubclass(kind, Exception))
     try:
-        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"]).run(None, inputs)
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        names = [each.name for each in session.get_outputs()]
+        pairs = state_pairs(source.state, [each.name for each in session.get_inputs()], names)
+        for inputs in calls:
+            outputs = session.run(None, inputs | {name: state[name] for name in pairs})
+            state = {name: outputs[names.index(output)] for name, output in pairs.items()}
+            yield [each for name, each in zip(names, outputs, strict=True) if name not in pairs.values()]
     except errors as error:
         raise _cannot_run("onnx", error) from None
 
 
-def _pytorch(model: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+def _pytorch(
+    model: Any, calls: Sequence[dict[str, np.ndarray]], written: Collection[str]
+) -> Iterator[list[np.ndarray]]:
     import torch
     from torch.utils import _pytree as pytree
 
     from tcsched._compiler.frontend.torch.cuda_operators import without_cuda_operators
     from tcsched._compiler.frontend.torch.program import read_program
+    from tcsched._compiler.frontend.torch.state import with_own_buffers
 
     program = read_program(Path(model)) if isinstance(model, str | os.PathLike) else model
     examples = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    arrays = iter(inputs.values())
     specs = [spec.arg for spec in program.graph_signature.input_specs if spec.kind.name == "USER_INPUT"]
-    leaves = [
-        spec.value if hasattr(spec, "value") else torch.tensor(next(arrays), device=examples[spec.name].device)
-        for spec in specs
-    ]
-    args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
-    with torch.no_grad():
-        results = pytree.tree_leaves(without_cuda_operators(program).module()(*args, **kwargs))
-    tensors = (result.cpu() for result in results if isinstance(result, torch.Tensor))
-    return [(result.float() if result.dtype == torch.bfloat16 else result).numpy() for result in tensors]
+    module = without_cuda_operators(with_own_buffers(program)).module()  # the caller's own buffers must not change
+    for inputs in calls:
+        arrays = iter(inputs.values())
+        leaves = [
+            spec.value if hasattr(spec, "value") else torch.tensor(next(arrays), device=examples[spec.name].device)
+            for spec in specs
+        ]
+        args, kwargs = pytree.tree_unflatten(leaves, program.call_spec.in_spec)
+        with torch.no_grad():
+            results = pytree.tree_leaves(module(*args, **kwargs))
+        results += [leaf for spec, leaf in zip(specs, leaves, strict=True) if spec.name in written]
+        # An output may be a buffer, which the next call changes.
+        tensors = (result.detach().cpu() for result in results if isinstance(result, torch.Tensor))
+        yield [(result.float() if result.dtype == torch.bfloat16 else result).numpy().copy() for result in tensors]
 
 
 def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import tvm
 from tvm import tirx
 
 from tcsched._base.conditions import parse_condition
-from tcsched._base.sizes import parse
+from tcsched._base.sizes import Size, names_in, parse, symbol
 from tcsched._compiler.graph.attributes import INPUT_NAMES
 from tcsched._compiler.graph.exprs import is_tensor
 from tcsched._runtime.arguments import ALIGNMENT
@@ -66,12 +66,18 @@ def _relation_checks(manifest: Manifest, sizes: Mapping[str, PrimExpr]) -> list[
         statements.append(tirx.Bind(variable, value))
         return variable
 
+    def can_check(*parts: Size) -> bool:
+        """A padded input does not show its own size."""
+        return all(name in sizes for part in parts for name in names_in(part))
+
     for axis, size in manifest.derived_axes.items():
+        if not can_check(symbol(axis), parse(size)):
+            continue
         message = f"the axis {axis} of the input {input_with(manifest, axis)!r} must have size {size}."
         statements.append(require(sizes[axis] == as_tir(parse(size), sizes), message))
-    for size in manifest.not_negative:
+    for size in (each for each in manifest.not_negative if can_check(parse(each))):
         statements.append(require(as_tir(parse(size), sizes) >= 0, f"the model needs {inequality_text(size)}."))
-    for condition in manifest.conditions:
+    for condition in (each for each in manifest.conditions if can_check(parse_condition(each))):
         holds = truth(as_tir(parse_condition(condition), sizes, variable_for))
         message = f"the model was traced for sizes where {condition}. Export it again at these sizes."
         statements.append(require(holds, message))

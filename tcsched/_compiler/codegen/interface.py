@@ -20,7 +20,7 @@ from tcsched._compiler.graph.attributes import (
 )
 from tcsched._compiler.graph.exprs import axis_names, dtype_of, is_tensor, linear_terms, shape_of, simplified
 from tcsched._compiler.graph.rewrite import public_functions
-from tcsched._compiler.graph.state import INITIAL_STATE, Changes
+from tcsched._compiler.graph.state import INITIAL_STATE, UNPADDED_PARAMS, Changes
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model import manifest
@@ -37,10 +37,12 @@ def describe_functions(mod: tvm.IRModule, gpu: Gpu, target: Target) -> dict[str,
 
 
 def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
-    ranges, axes = AxisRanges.of_function(mod["main"]), input_axes(mod["main"])
-    params, derived_axes = _inputs(mod)
-    changes, stored = Changes.of(mod), list(mod.attrs.get(INITIAL_STATE, {}))
-    inputs, state = params[: len(params) - len(changes.state)], params[len(params) - len(changes.state) :]
+    main = mod["main"]
+    # Callers give the inputs as they were before any was padded.
+    given = relax.Function(mod.attrs.get(UNPADDED_PARAMS, main.params), main.body, main.ret_ty, attrs=main.attrs)
+    ranges, axes = AxisRanges.of_function(given), input_axes(given)
+    params, derived_axes = _inputs(mod, given.params)
+    inputs = params[: len(params) - len(Changes.of(mod).state)]
     bounds = {axes[axis]: [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
     triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
     return manifest.Manifest(
@@ -53,20 +55,31 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
         derived_axes=derived_axes,
         not_negative=list(map(_with_shown_names, mod.attrs.get(NOT_NEGATIVE, []))),
         conditions=list(map(_with_shown_names, mod.attrs.get(CONDITIONS, []))),
-        state=[
-            manifest.StateInfo(
-                each.name, each.dtype, each.shape, stored.index(each.name) if each.name in stored else None
-            )
-            for each in state
-        ],
-        written_inputs=[inputs[at].name for at in changes.updated if at < len(inputs)],
-        growth={
-            str(each.shape[0]): (_with_shown_names(str(changes.growth[each.name][0])), changes.growth[each.name][1])
-            for each in state
-            if each.shape and each.name in changes.growth
-        },
+        **_changes(mod, inputs, params[len(inputs) :]),
         versions={"tcsched": VERSION, "tvm": tvm.__version__},
     )
+
+
+def _changes(
+    mod: tvm.IRModule, inputs: Sequence[manifest.TensorInfo], state: Sequence[manifest.TensorInfo]
+) -> dict[str, Any]:
+    """The manifest's fields for what a call changes."""
+    changes, (params, _) = Changes.of(mod), _inputs(mod, mod["main"].params)
+    initial = {name: place for place, name in enumerate(mod.attrs.get(INITIAL_STATE, {}))}
+    lengths = {each.name: each.shape[0] for each in state if each.shape}
+    return {
+        "state": [
+            manifest.StateInfo(
+                each.name, each.dtype, each.shape, initial.get(each.name), changes.growing_axes.get(each.name)
+            )
+            for each in params[len(inputs) :]
+        ],
+        "written_inputs": [inputs[at].name for at in changes.updated if at < len(inputs)],
+        "growth": {
+            lengths[name]: (_with_shown_names(str(size)), most) for name, (size, most) in changes.growth.items()
+        },
+        "padded_inputs": {own.name: own.shape for own, each in zip(params, inputs, strict=False) if own != each},
+    }
 
 
 def input_axes(*functions: relax.Function) -> dict[str, str]:
@@ -101,11 +114,11 @@ def with_manifest(mod: tvm.IRModule, described: manifest.Manifest) -> tvm.IRModu
     return builder.get()
 
 
-def _inputs(mod: tvm.IRModule) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
+def _inputs(mod: tvm.IRModule, params: Sequence[relax.Var]) -> tuple[list[manifest.TensorInfo], dict[str, Stored]]:
     """The inputs and the state, and the size of each of their axes that follows from others, such as `past + 1`."""
     names_by_size = {str(size): shown_axis(str(name)) for name, size in mod.attrs.get(DERIVED_AXES, {}).items()}
     derived_axes: dict[str, Stored] = {}
-    params, inputs = mod["main"].params, []
+    inputs = []
     axes = {dim.name for param in params for dim in shape_of(param) or () if isinstance(dim, relax.Var)}
 
     def axis_of(dim: Dim, of_tensor: bool) -> int | str | None:

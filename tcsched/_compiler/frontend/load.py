@@ -12,11 +12,12 @@ from tcsched._base.errors import Refused, unknown
 from tcsched._base.file_kinds import is_pytorch_program, is_tvm_json, refuse_lookalike
 from tcsched._base.files import refuse_device
 from tcsched._base.versions import install_command
+from tcsched._compiler.frontend.fixed_shapes import with_fixed_shapes
 from tcsched._compiler.frontend.relax_module import import_module, read_module, why_not_a_model
 from tcsched._compiler.frontend.relax_weights import with_weights_apart
 from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.graph.garbage import collect_if_grown
-from tcsched._compiler.passes import cast_to_float16
+from tcsched._compiler.passes import cast_to_float16, simplify
 
 _FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
 
@@ -28,34 +29,38 @@ def load_model(
     *,
     keep_dynamic: bool = False,
     apart: SourceWeights | None = None,
+    state: Any = None,
 ) -> tvm.IRModule:
     """The model as a module whose function `main` holds the weights as constants.
 
     `shapes` maps an input's name to its axes. An axis is a number or, if it is read at run time, a name or a range.
     An ONNX input's open axes need one, unless `keep_dynamic`. With `apart`, the weights go there and not into `main`.
+    `state` maps an ONNX model's inputs to the outputs that are their next values.
     """
     cast = cast_named(cast)
     collect_if_grown()
-    mod = _import(model, shapes, keep_dynamic, apart)
+    mod = _import(model, shapes, keep_dynamic, apart, state)
     mod = mod if apart is None else apart.noted_in(mod)
     collect_if_grown()
-    return cast_to_float16(mod) if cast else mod
+    mod = cast_to_float16(mod) if cast else mod
+    return with_fixed_shapes(simplify(mod)) if state else mod
 
 
 def load_to_tune(
-    model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool, weights_apart: bool = False
+    model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool, weights_apart: bool = False, state: Any = None
 ) -> tvm.IRModule:
     """As `load_model`. A Relax module that only `tvm.compile` can build is taken as it is, as the pipeline takes it."""
     if form_of(model) == "tvm":
         model = _as_module(model)
         if why_not_a_model(model):
-            if shapes or cast:
+            if shapes or cast or state:
                 raise Refused(
                     "--shape and --cast do not apply to a module of several functions, or with parameters that are not "
                     "tensors, since tvm.compile builds it as it is. Give --profile, or change the module."
                 )
             return model.clone()
-    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic, apart=SourceWeights() if weights_apart else None)
+    apart = SourceWeights() if weights_apart else None
+    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic, apart=apart, state=state)
 
 
 def _as_module(model: Any) -> tvm.IRModule:
@@ -70,10 +75,12 @@ def cast_named(cast: Any) -> str | None:
     return None if cast is None else "float16"
 
 
-def _import(model: Any, shapes: Any, keep_dynamic: bool, apart: SourceWeights | None) -> tvm.IRModule:
+def _import(model: Any, shapes: Any, keep_dynamic: bool, apart: SourceWeights | None, state: Any) -> tvm.IRModule:
     if isinstance(model, str | os.PathLike):
         model = Path(model)
     form = form_of(model)
+    if state and form != "onnx":
+        raise Refused("--state is for ONNX models. A PyTorch program's state is the buffers that it changes.")
     if form == "tvm":
         mod = import_module(_as_module(model), shapes)
         return mod if apart is None else with_weights_apart(mod, apart)
@@ -85,7 +92,7 @@ def _import(model: Any, shapes: Any, keep_dynamic: bool, apart: SourceWeights | 
         return import_program(model, shapes, apart=apart)
     from tcsched._compiler.frontend.onnx.model import import_onnx
 
-    return import_onnx(model, shapes, keep_dynamic=keep_dynamic, apart=apart)
+    return import_onnx(model, shapes, keep_dynamic=keep_dynamic, apart=apart, state=state)
 
 
 def form_of(model: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from tcsched._base.errors import Refused, unknown
 from tcsched._compiler.frontend.shapes import Dynamic, parse_shapes, resolve_shapes
 from tcsched._runtime.model.manifest import Manifest
-from tcsched._runtime.model.relations import input_with, with_derived_axes
+from tcsched._runtime.model.relations import input_with, with_cache_lengths, with_derived_axes
 from tcsched._runtime.serve.arguments import check_sizes
 
 # A shape may itself have commas, so this is one that comes after a shape and before a name.
@@ -51,7 +51,7 @@ def given_sizes(manifest: Manifest, shapes: Any) -> dict[str, int]:
                 raise Refused(f"the shape of {name!r} has the range {axis}, where one size is needed.")
             if isinstance(own, Dynamic) and isinstance(axis, int) and own.name:
                 given[own.name] = axis
-    return given
+    return with_cache_lengths(manifest, given)
 
 
 def _sizes_in_any(manifests: Sequence[Manifest], shapes: Mapping[str, Any]) -> dict[str, int]:
@@ -77,6 +77,7 @@ def _sizes_in_any(manifests: Sequence[Manifest], shapes: Mapping[str, Any]) -> d
 
 def _all_sizes(manifest: Manifest, shapes: Mapping[str, Any]) -> dict[str, int]:
     given = given_sizes(manifest, {name: (each,) if isinstance(each, int) else each for name, each in shapes.items()})
+    given = dict.fromkeys(manifest.growth, 0) | given
     for axis in manifest.axes:
         if axis not in given and axis not in manifest.derived_axes:
             raise Refused(

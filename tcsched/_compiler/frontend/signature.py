@@ -26,6 +26,7 @@ from tcsched._compiler.graph.attributes import (
 from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, linear_terms
 from tcsched._compiler.graph.state import INITIAL_STATE, Changes
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
+from tcsched._tvm.sizes import from_tir
 
 # What TVM's converters and type rules raise when they meet something that they cannot take.
 CONVERSION_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError)
@@ -42,7 +43,8 @@ class Signature:
         self.state: dict[str, relax.Var] = {}  # the parameters that follow the inputs
         self.initial_state: dict[str, np.ndarray] = {}  # but for zeros
         self.updated: list[relax.Var] = []  # the parameters whose new values follow the outputs
-        self.growth: dict[str, tuple[Dim, int]] = {}  # as `Changes` has it
+        self.growth: dict[str, tuple[Dim, int]] = {}  # as `Changes` has these two
+        self.growing_axes: dict[str, int] = {}
         self.relations = Relations()
         self._extents: dict[str, tirx.Var] = {}
         self._taken: set[str] = set()
@@ -53,6 +55,10 @@ class Signature:
 
     def add_state(self, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
         return self._add(self.state, "state_", name, shape, dtype)
+
+    def clear_state(self) -> None:
+        self._taken -= {each.name for each in self.state.values()}
+        self.state, self.growth = {}, {}
 
     def _add(self, params: dict[str, relax.Var], prefix: str, name: str, shape: Sequence[Dim], dtype: str) -> relax.Var:
         identifier = params[name].name if name in params else self._identifier(prefix, name)
@@ -86,8 +92,10 @@ class Signature:
         mod["main"] = main
         attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
         places = {param: at for at, param in enumerate(self.params)}
-        growth = {name: (_linear_text(length), capacity) for name, (length, capacity) in self.growth.items()}
-        attrs |= Changes(list(self.state), [places[param] for param in self.updated], growth).as_attrs()
+        growth = {name: (str(from_tir(length)), capacity) for name, (length, capacity) in self.growth.items()}
+        attrs |= Changes(
+            list(self.state), [places[param] for param in self.updated], growth, self.growing_axes
+        ).as_attrs()
         if self.initial_state:
             attrs[INITIAL_STATE] = {name: as_constant(array) for name, array in self.initial_state.items()}
         if relations.derived:

@@ -19,13 +19,16 @@ WRITE_ROWS, SCATTER_ROWS, IN_PLACE = "write_rows", "scatter_rows", "in_place"
 _CHANGES = "tcsched.changes"
 INITIAL_STATE = "tcsched.initial_state"  # a module attribute: by name, the first value of each state that is not zeros
 
+UNPADDED_PARAMS = "tcsched.unpadded_params"  # another: `main`'s as they were imported, if some have been padded since
+
 
 @dataclass(frozen=True)
 class Changes:
     state: list[str] = field(default_factory=list)  # the model's names of the parameters that follow the inputs
     updated: list[int] = field(default_factory=list)  # the parameter that each of the last results is the new value of
-    # For each state that only gives a growing cache's length: that length after a call, and the cache's capacity.
+    # For each empty state whose first axis is a growing cache's length: that length after a call, and the capacity.
     growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
+    growing_axes: dict[str, int] = field(default_factory=dict)  # of each such cache
 
     @classmethod
     def of(cls, mod: tvm.IRModule) -> "Changes":

@@ -58,6 +58,7 @@ class StateInfo:
     dtype: str | None
     shape: tuple[int | str | None, ...] | None
     initial: int | None = None  # its first value's place in the result of INITIAL_STATE, or None for zeros
+    grows_along: int | None = None  # the axis along which the source model's tensor grows, from empty
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ class Manifest:
     written_inputs: list[str] = field(default_factory=list)  # those that `main` changes in place
     # For the axis of each cache that grows: its size after a call, and the cache's capacity. It starts at 0.
     growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
+    # The shape at which `main` takes each of these inputs. The host pads what the caller gives with zeros.
+    padded_inputs: dict[str, tuple[int | str | None, ...]] = field(default_factory=dict)
     checksum: str = UNSET
 
     @property
@@ -133,7 +136,11 @@ class Manifest:
 
     @property
     def arguments(self) -> list[TensorInfo]:
-        return [*self.inputs, *self.state_tensors]
+        """What `main` takes, but for any weights."""
+        inputs = (
+            dataclasses.replace(each, shape=self.padded_inputs.get(each.name, each.shape)) for each in self.inputs
+        )
+        return [*inputs, *self.state_tensors]
 
     @property
     def is_static(self) -> bool:

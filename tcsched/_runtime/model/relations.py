@@ -23,7 +23,7 @@ def inequality_text(not_negative: Stored) -> str:
 
 
 def input_with(manifest: Manifest, axis: str) -> str:
-    return next(each.name for each in manifest.arguments if axis in (each.shape or ()))
+    return next(each.name for each in (*manifest.inputs, *manifest.state) if axis in (each.shape or ()))
 
 
 def check_relations(manifest: Manifest, sizes: Mapping[str, int]) -> None:
@@ -46,6 +46,17 @@ def check_relations(manifest: Manifest, sizes: Mapping[str, int]) -> None:
 
 def with_derived_axes(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:
     return {**sizes, **{axis: evaluate(size, sizes) for axis, size in manifest.derived_axes.items()}}
+
+
+def with_cache_lengths(manifest: Manifest, given: Mapping[str, int]) -> dict[str, int]:
+    """With the length of each growing cache that follows from the inputs' sizes, as from that of a mask."""
+    sizes = dict(given)
+    for axis, size in manifest.derived_axes.items():
+        terms = _linear_terms(size)
+        unknown = [name for name in terms if name and name not in sizes]
+        if axis in sizes and len(unknown) == 1 and unknown[0] in manifest.growth:
+            sizes[unknown[0]] = (sizes[axis] - evaluate(size, {**sizes, unknown[0]: 0})) // terms[unknown[0]]
+    return sizes
 
 
 def related_sizes(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:

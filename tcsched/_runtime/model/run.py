@@ -25,7 +25,17 @@ def run_model(path: Path, inputs: Mapping[str, Any], device: str = "gpu", weight
     read_inputs(manifest, inputs)  # before the wait for loading
     session = open_session(path, manifest, device, cuda_graph=False, checkpoint=weights)
     with Model(manifest, session) as model:
-        return ModelRun(model(inputs), session.launches if isinstance(session, EmulatedSession) else None)
+        return ModelRun(
+            outputs_of(model, manifest, inputs), session.launches if isinstance(session, EmulatedSession) else None
+        )
+
+
+def outputs_of(model: Model, manifest: Manifest, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """Of one call, and then the new value of each input that it writes. The inputs that are given do not change."""
+    written = {
+        each.name: np.array(inputs[each.name]) for each in manifest.inputs if each.name in manifest.written_inputs
+    }
+    return model({**inputs, **written}) | written
 
 
 def checked_inputs(manifest: Manifest, inputs: Mapping[str, Any]) -> list[np.ndarray]:

@@ -1,24 +1,34 @@
 """Made-up inputs for a compiled model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from tcsched._runtime.model.manifest import Manifest, TensorInfo
-from tcsched._runtime.model.relations import admitted_sizes
+from tcsched._runtime.model.relations import admitted_sizes, with_derived_axes
 
 _DYNAMIC_SIZES = (2, 19, 5, 11)
 
 
 def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
     """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
-    generator = np.random.default_rng(0)
+    generator, sizes = np.random.default_rng(0), sizes or small_sizes(manifest)
+    return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
+
+
+def small_sizes(manifest: Manifest, lengths: Mapping[str, int] | None = None) -> dict[str, int]:
+    """Of the dynamic axes. A growing cache is empty, or has the length that is given."""
     small = {
         axis: min(max(_DYNAMIC_SIZES[index % len(_DYNAMIC_SIZES)], low or 1), high or 2**31)
         for index, (axis, (low, high)) in enumerate(manifest.axes.items())
     }
-    sizes = sizes or admitted_sizes(manifest, small)
-    return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
+    if not manifest.growth:
+        return admitted_sizes(manifest, small)
+    # Room is left for a second call.
+    most = max(min(capacity for _, capacity in manifest.growth.values()) // 2, 1)
+    small = {axis: max(min(size, most), manifest.range_of(axis)[0]) for axis, size in small.items()}
+    return with_derived_axes(manifest, {**small, **(lengths or dict.fromkeys(manifest.growth, 0))})
 
 
 def _sample(wanted: TensorInfo, sizes: dict[Any, int], generator: np.random.Generator) -> np.ndarray:

@@ -13,6 +13,7 @@ from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.serve.graphs import Graph, GraphCache
 from tcsched._runtime.serve.library import Library, address_in_place
+from tcsched._runtime.serve.padding import padded
 from tcsched._runtime.serve.session import Place
 from tcsched._runtime.serve.shapes import Addresses, ShapeRecord
 from tcsched._runtime.serve.state import State
@@ -52,7 +53,7 @@ class GpuSession:
             )
             _UNCLOSED.add(self)
             abandon_gpu_tensors_at_exit()
-            self._state = State(cuda, manifest, self.library)
+            self.state = State(cuda, manifest, self.library)
             checked(cuda.cuStreamSynchronize(_DEFAULT_STREAM), "copying the weights to the GPU")
             self._stream = int(checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "loading"))
             self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "loading")
@@ -65,7 +66,7 @@ class GpuSession:
         self._written = [at for at, each in enumerate(manifest.inputs) if each.name in manifest.written_inputs]
 
     def reset(self) -> None:
-        self._state.reset()
+        self.state.reset()
 
     def call(
         self, inputs: Sequence[View], place: Place, stream: int | None, wait: bool, weights: tuple[int, ...] = ()
@@ -100,10 +101,11 @@ class GpuSession:
         checked(cuda.cuStreamWaitEvent(stream, self._done, 0), "waiting for the previous call")
         try:
             try:
-                self._state.prepare(inputs, stream)
+                self.state.prepare(inputs, stream)
+                inputs = self.padded_inputs(inputs, stream) if self._manifest.padded_inputs else inputs
                 # An input that is written is never copied for a graph's sake, so each address has its own record.
                 written = tuple([address_in_place(inputs[at]) for at in self._written])
-                record = self._record_of(weights, written, *[view.layout.shape for view in inputs], *self._state.shapes)
+                record = self._record_of(weights, written, *[view.layout.shape for view in inputs], *self.state.shapes)
                 enqueue = self._repeat_call if record.has_run else self._first_call
                 enqueue(record, inputs, weights, place, stream)
             finally:
@@ -115,7 +117,14 @@ class GpuSession:
             checked(cuda.cuStreamSynchronize(stream), "running the model")
             if self._flags and self._flags.are_set():
                 self._raise_flagged_error(when)
-        self._state.advance()
+        self.state.advance()
+
+    def padded_inputs(self, inputs: Sequence[View], stream: int) -> list[View]:
+        shapes = (self._manifest.padded_inputs.get(each.name) for each in self._manifest.inputs)
+        return [
+            view if shape is None else padded(self._cuda, self.library, at, view, shape, stream)
+            for at, (view, shape) in enumerate(zip(inputs, shapes, strict=True))
+        ]
 
     def _raise_flagged_error(self, when: str) -> None:
         if self._flags:
@@ -177,7 +186,7 @@ class GpuSession:
         self, inputs: Sequence[View], weights: tuple[int, ...], storages: dict[int, int], stream: int
     ) -> list[View]:
         """Launch by launch. Each argument is read in place if it can be, and else from a copy."""
-        others, staged = [*self._state.views, *self.library.weights_at(weights)], {}
+        others, staged = [*self.state.views, *self.library.weights_at(weights)], {}
         arguments = [*map(self.library.borrowed, inputs), *(view.tensor for view in others)]
         for at, view in enumerate([*inputs, *others]):
             if arguments[at] is None:
@@ -197,7 +206,7 @@ class GpuSession:
         """It runs nothing."""
         library, stream, results = self.library, self._stream, list[View]()
         in_place, storages = record.inputs_in_place(addresses), record.storages_in_place(addresses)
-        views = [*inputs, *self._state.views, *library.weights_at(weights)]
+        views = [*inputs, *self.state.views, *library.weights_at(weights)]
         arguments = [library.borrowed(view) if at in in_place else None for at, view in enumerate(inputs)]
         arguments += [view.tensor for view in views[len(inputs) :]]
         try:

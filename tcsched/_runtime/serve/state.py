@@ -1,6 +1,6 @@
 """The tensors that a loaded model keeps between calls. Kernels update them in place."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tcsched._base.errors import Refused
@@ -18,11 +18,12 @@ class State:
 
     def __init__(self, cuda: Any, manifest: Manifest, library: Library) -> None:
         self._cuda, self._manifest, self._library = cuda, manifest, library
-        self._axes = {axis for each in manifest.state for axis in each.shape or () if isinstance(axis, str)}
-        self._axes |= manifest.growth.keys()
+        axes = {axis for each in manifest.state for axis in each.shape or () if isinstance(axis, str)}
+        self._is_static, self._axes = not axes, axes | manifest.growth.keys()
+        self._is_held = False
         has_values = any(each.initial is not None for each in manifest.state)
         self._initial = [each.data_ptr() for each in library.machine[INITIAL_STATE]()] if has_values else []
-        self.views = [] if self._axes else self._views_at({})
+        self.views = self._views_at({}) if self._is_static else []
         self.reset()
 
     def reset(self) -> None:
@@ -34,6 +35,7 @@ class State:
         """Before a call with these inputs is enqueued."""
         if self._axes:
             self._sizes_after = self._checked_sizes(inputs)
+        if not self._is_static:
             self.views = self._views_at(self._sizes_after | self._sizes)
         if not self._is_restored:
             for info, view in zip(self._manifest.state, self.views, strict=True):
@@ -42,13 +44,17 @@ class State:
 
     def advance(self) -> None:
         """After a call that has not failed."""
-        if self._axes:
+        if self._axes and not self._is_held:
             self._sizes = self._sizes_after
+
+    def hold(self, sizes: Mapping[str, int]) -> None:
+        """Take calls of these sizes again and again, as a benchmark does, as if no cache grew."""
+        self._sizes, self._is_held = {axis: sizes[axis] for axis in self._axes}, True
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
         """Those that may differ between calls."""
-        return [view.layout.shape for view in self.views] if self._axes else []
+        return [] if self._is_static else [view.layout.shape for view in self.views]
 
     def _checked_sizes(self, inputs: Sequence[View]) -> dict[str, int]:
         """Of the state's axes, as they will be after the call."""

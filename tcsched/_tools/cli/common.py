@@ -46,6 +46,12 @@ cast_option = click.option(
     callback=lambda _context, _option, given: given and "float16",
     help="Narrow the operands of a model's float32 matmuls and convs.",
 )
+state_option = click.option(
+    "--state",
+    multiple=True,
+    metavar="IN=OUT",
+    help="An ONNX model's input and output that are one buffer, which the loaded model keeps. * matches any text.",
+)
 weights_apart_option = click.option(
     "--weights-apart", is_flag=True, help="Take the workloads that a model has when it is compiled with --weights."
 )
@@ -56,7 +62,8 @@ weights_option = click.option(
 
 def request_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Those that every command for kernels has, after its own."""
-    return shape_option(profile_option(cast_option(weights_apart_option(cuda_option(json_option(command))))))
+    command = state_option(weights_apart_option(cuda_option(json_option(command))))
+    return shape_option(profile_option(cast_option(command)))
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,7 @@ class Request:
     cast: str | None
     cuda: int | None
     weights_apart: bool = False
+    state: tuple[str, ...] = ()
 
     @functools.cached_property
     def hardware(self) -> "Gpu":
@@ -83,7 +91,9 @@ class Request:
         from tcsched._tools.targets import workloads_of
 
         return dict(
-            workloads_of(self.targets, self.hardware, self.shapes, self.cast, self.profiles, self.weights_apart)
+            workloads_of(
+                self.targets, self.hardware, self.shapes, self.cast, self.profiles, self.weights_apart, self.state
+            )
         )
 
 

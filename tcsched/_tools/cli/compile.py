@@ -17,6 +17,7 @@ from tcsched._tools.cli.common import (
     print_json,
     profile_option,
     shape_option,
+    state_option,
 )
 from tcsched._tools.cli.compile_summary import print_summary
 from tcsched._tools.cli.main import EXIT_FAILED
@@ -40,6 +41,7 @@ def _refuse_cuda(_context: click.Context, _option: click.Parameter, given: str |
 @shape_option
 @profile_option
 @cast_option
+@state_option
 @click.option(
     "--weights",
     type=click.Path(path_type=Path),
@@ -89,6 +91,7 @@ def _tune_command(model: Path, shapes: tuple[str, ...], options: dict[str, Any])
         options["gpu"],
         *(word for each in shapes for word in ("--shape", each)),
         *(word for each in options["profiles"] for word in ("--profile", each)),
+        *(word for each in options["state"] for word in ("--state", each)),
     ]
     words += ["--cast", options["cast"]] if options["cast"] else []
     words += ["--weights-apart"] if options["weights"] else []

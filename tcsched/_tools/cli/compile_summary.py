@@ -20,6 +20,8 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
     lists = {
         "Inputs": _tensors(report["inputs"], verbose),
         "Outputs": _tensors(report["outputs"], verbose),
+        "State": _tensors(report["state"], verbose) if report["state"] else [],
+        "Writes into": _few([printable(name) for name in report["written_inputs"]], verbose),
         "Profiles": _few([_profile(report, number) for number in range(len(report["profiles"]))], verbose),
         "Launches": [_launches(report)],
         "Memory": [memory_text(report["memory"])],

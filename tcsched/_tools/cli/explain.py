@@ -26,7 +26,9 @@ def command(source: bool, as_json: bool, **options: Any) -> int:
 
     request = common.Request(**options)
     gpu = request.hardware
-    work = work_of(request.targets, gpu, request.shapes, request.cast, request.profiles, request.weights_apart)
+    work = work_of(
+        request.targets, gpu, request.shapes, request.cast, request.profiles, request.weights_apart, request.state
+    )
     report = explain(work, gpu, request.log, source=source, cuda=request.cuda)
     if as_json:
         common.print_json(report)

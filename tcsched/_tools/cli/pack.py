@@ -47,7 +47,7 @@ def command(
     spaces, known = spaces_to_search(space, template), open_log(request.log) if request.log else None
     listed = list(targets or suites_for(device))
     groups = grouped_workloads(
-        listed, device, request.shapes, request.cast, request.profiles, template, request.weights_apart
+        listed, device, request.shapes, request.cast, request.profiles, template, request.weights_apart, request.state
     )
     workloads = [pair for group in groups for pair in group]
     position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}

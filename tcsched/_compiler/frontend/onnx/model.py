@@ -14,10 +14,12 @@ from tcsched._compiler.frontend.main_function import build_main
 from tcsched._compiler.frontend.onnx.definitions import OLDEST_OPSET, opset_of, upgraded
 from tcsched._compiler.frontend.onnx.external_data import ExternalData
 from tcsched._compiler.frontend.onnx.functions import inlined
+from tcsched._compiler.frontend.onnx.state import JoinedState, state_pairs
 from tcsched._compiler.frontend.onnx.table import require_supported
 from tcsched._compiler.frontend.onnx.walk import Walker
 from tcsched._compiler.frontend.onnx.weights import split_off_weights, weights_of
 from tcsched._compiler.frontend.onnx.weights_apart import set_weights_apart
+from tcsched._compiler.frontend.ops.checks import CheckingBuilder
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.shapes import Dynamic, Shape, resolve_shapes
 from tcsched._compiler.frontend.signature import Signature, refusing
@@ -29,7 +31,12 @@ _GIT_LFS_POINTER = b"version https://git-lfs"
 
 
 def import_onnx(
-    model: Path | onnx.ModelProto, shapes: Any, *, keep_dynamic: bool, apart: SourceWeights | None = None
+    model: Path | onnx.ModelProto,
+    shapes: Any,
+    *,
+    keep_dynamic: bool,
+    apart: SourceWeights | None = None,
+    state: Any = None,
 ) -> tvm.IRModule:
     source = repr(str(model)) if isinstance(model, Path) else "the ModelProto"
     model, large_weights = _read(model) if isinstance(model, Path) else split_off_weights(model, None)
@@ -45,32 +52,46 @@ def import_onnx(
     declared = {info.name: _declared_shape(info, is_given=bool(shapes)) for info in inputs}
     resolved = resolve_shapes(declared, shapes, keep_dynamic=keep_dynamic)
     stored = {} if apart is None else set_weights_apart(graph, weights, apart)
-    signature = Signature()
+    signature, names = Signature(), [info.name for info in graph.output]
+    pairs = state_pairs(state, declared, names)
+    joined, returned = (
+        JoinedState(signature, pairs, resolved, dtypes),
+        [each for each in names if each not in pairs.values()],
+    )
+    if not returned:
+        raise Refused("--state takes all of the model's outputs, so it would give none.")
 
     def emit_body() -> list[Expr]:
         values = weights | {name: emit(each) for name, each in stored.items()} | signature.inputs
         with signature.relations.learning_all():
-            return Walker(signature.relations, opset, values).outputs_of(graph)
+            outputs = Walker(signature.relations, opset, values | joined.values()).outputs_of(graph)
+        with signature.relations.learning_all():
+            by_name = dict(zip(names, outputs, strict=True))
+            new_values = joined.new_values(by_name)
+        with refusing("cannot join the state with its outputs", (ValueError,)):
+            return signature.results([by_name[name] for name in returned], new_values)
 
     while True:
         for name, shape in resolved.items():
-            signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
+            if name not in pairs:
+                signature.add_input(name, list(map(signature.extent, shape)), dtypes[name])
+        joined.declare()
         # Each attempt that ends this way has settled an axis or a slice, and those are finite.
         with contextlib.suppress(Learned):
-            mod = build_main(list(signature.inputs.values()), emit_body)
-            return signature.record(mod, _output_names(graph, mod["main"].ret_ty))
+            mod = build_main(signature.params, emit_body, CheckingBuilder(signature.relations, signature.updated))
+            types = mod["main"].ret_ty.fields if len(returned) > 1 or pairs else [mod["main"].ret_ty]
+            return signature.record(mod, _output_names(returned, types))
 
 
-def _output_names(graph: onnx.GraphProto, result: Any) -> list[str]:
+def _output_names(outputs: list[str], types: list[Any]) -> list[str]:
     """One for each tensor. An output that is listed again, and the tensors of a sequence, are named by position."""
-    types = result.fields if len(graph.output) > 1 else [result]
-    unused = {info.name for info in graph.output}
+    unused = set(outputs)
     taken, names = frozenset(unused), []
-    for info, kind in zip(graph.output, types, strict=True):
+    for output, kind in zip(outputs, types, strict=False):
         count = len(kind.fields) if isinstance(kind, relax.TupleType) else 1
-        if count == 1 and info.name in unused:
-            unused.remove(info.name)
-            names.append(info.name)
+        if count == 1 and output in unused:
+            unused.remove(output)
+            names.append(output)
             continue
         for _ in range(count):
             name = f"output_{len(names)}"

@@ -17,6 +17,7 @@ from tcsched._cuda.tensors.layout import Layout
 from tcsched._cuda.tensors.view import View, read_view
 from tcsched._runtime.gpu import Device
 from tcsched._runtime.model.manifest import Manifest
+from tcsched._runtime.model.usage import memory_of
 from tcsched._runtime.serve.gpu import GpuSession
 from tcsched._runtime.timing import Call, Timing, time_calls, time_in_a_row
 from tcsched._tvm.runtime import cuda_device
@@ -26,11 +27,16 @@ from tcsched._tvm.vm import view_as
 WARM_UP_SECONDS, BUDGET_SECONDS = 0.2, 3.0  # trtexec's defaults
 FEWEST_SAMPLES, _MOST_SAMPLES = 100, 20_000  # a 99th percentile needs a hundred
 _LAUNCH_BUDGET_SECONDS = 0.01
+_FILL_SECONDS = 10.0  # a model whose inputs give the position never fills its cache
 _MOST_COPIED_BYTES = 2**30  # a short launch may read a few rows of a huge table
 
 
 def measure_model(
-    path: Path, manifest: Manifest, inputs: Mapping[str, np.ndarray], weights: Path | None = None
+    path: Path,
+    manifest: Manifest,
+    inputs: Mapping[str, np.ndarray],
+    sizes: Mapping[str, int],
+    weights: Path | None = None,
 ) -> tuple[dict[str, Any], list[tuple[str, Timing]]]:
     """The measured fields of a `WholeModel`, and the time of each host function, in the order of their calls.
 
@@ -50,7 +56,14 @@ def measure_model(
             return outputs
 
         call = functools.partial(session.call, views, place, device.stream)
+        session.state.hold(sizes)
         call(True)  # it loads the kernels and allocates
+        if manifest.state and manifest.errors:
+            # A call's time grows with its cache. Once that is full, each call fails and leaves the state as it is.
+            begin_step("filling the cache")
+            end = time.perf_counter() + _FILL_SECONDS
+            while not library.flags.are_set() and time.perf_counter() < end:
+                call(True)
         begin_step("warming up")
         warm_up = _waited_for(call, WARM_UP_SECONDS, 1)
         begin_step("timing whole calls")
@@ -63,9 +76,14 @@ def measure_model(
             "calls_per_second": count / total,
             "warm_up_calls": 1 + len(warm_up),
             "cuda_graph": bool(session.graphs),
-            "memory": {"weights": manifest.weight_bytes, "workspace": library.memory.workspace_bytes},
+            "memory": {
+                **memory_of(manifest, sizes),
+                "weights": manifest.weight_bytes,
+                "workspace": library.memory.workspace_bytes,
+            },
         }
-        return figures, _time_each_function(session, [view.tensor for view in views])
+        arguments = [*session.padded_inputs(views, device.stream), *session.state.views]
+        return figures, _time_each_function(session, [view.tensor for view in arguments])
 
 
 def latency_figures(samples: list[float]) -> dict[str, float]:

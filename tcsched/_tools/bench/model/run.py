@@ -122,7 +122,7 @@ class ModelBenchmark:
 
     def _measured(self) -> tuple[list[LaunchRow], dict[str, Any]]:
         inputs = sample_inputs(self._manifest, self._sizes)
-        figures, functions = measure_model(self._path, self._manifest, inputs, self._weights)
+        figures, functions = measure_model(self._path, self._manifest, inputs, self._sizes, self._weights)
         waiting: dict[str, collections.deque[Call]] = collections.defaultdict(collections.deque)
         for call in self._calls():
             waiting[call.function].append(call)
