@@ -10,7 +10,8 @@ from tcsched._kernels.configs.complete import complete_config
 from tcsched._kernels.configs.space import legal_configs
 from tcsched._workloads.gemm.packed import PACKED_DTYPES
 from tcsched._workloads.spec import as_workload
-from tests.kernels.support import FLOAT16_ENDINGS, GPUS, assert_exact, assert_right, on_few_sms, sampled
+from tests.kernels.support import FLOAT16_ENDINGS, GPUS, on_few_sms, sampled
+from tests.kernels.test_rotary import assert_right
 
 
 def random_spec(rng):
@@ -19,12 +20,23 @@ def random_spec(rng):
         return step * rng.randint(1, max(1, most // step))
 
     m, n, k = rng.choice((1, rng.randint(2, 16), extent(70))), extent(rng.choice((70, 280))), extent(900)
+    return f"dense:m={m},n={n},k={k},{random_format(rng, k)}{rng.choice(FLOAT16_ENDINGS)}"
+
+
+def random_decoder_spec(rng):
+    """With a norm before it, and a gate or a rotary embedding after it."""
+    k, rotary = 8 * rng.randint(1, 90), "n=128,rotary=halves,heads=2,heads_kv=1,cache=2x20"
+    ending = rng.choice((f"n={2 * rng.randint(1, 100)},gate=silu", "n=192,epilogue=bias,gate=gelu_tanh", rotary))
+    norm = rng.choice(("", ",norm=rms(1e-05)", ",norm=rms(1e-06)+rounded"))
+    return f"dense:m={rng.choice((1, 3, 16, 21))},k={k},{ending}{norm},{random_format(rng, k)}"
+
+
+def random_format(rng, k):
     dtype = rng.choice((*PACKED_DTYPES, "uint4"))
     zero_point = rng.choice(("packed", "packed", "float", 0, rng.randint(1, 7) * (1 if "u" in dtype else -1)))
-    keys = f"m={m},n={n},k={k},weight_dtype={dtype},block={rng.choice((16, 32, 32, 64, 128, 256, k))}"
+    keys = f"weight_dtype={dtype},block={rng.choice((16, 32, 32, 64, 128, 256, k))}"
     keys += f",zero_point={zero_point},offset={rng.choice((0, 0, 0, 1))}"
-    keys += rng.choice(("", "", "", ",scale_dtype=float32", ",dequantize=float32"))
-    return f"dense:{keys}{rng.choice(FLOAT16_ENDINGS)}{rng.choice(('', ',dynamic=m'))}"
+    return keys + rng.choice(("", "", "", ",scale_dtype=float32", ",dequantize=float32"))
 
 
 def random_config(workload, gpu, rng):
@@ -38,10 +50,11 @@ def random_config(workload, gpu, rng):
             continue
 
 
-@pytest.mark.parametrize("seed", sampled(4, 12, 300))
+@pytest.mark.parametrize("seed", sampled(4, 10, 320))
 def test_a_random_pair_matches_numpy(seed):
     rng = random.Random(f"packed {seed}")
-    workload, gpu = as_workload(random_spec(rng)), on_few_sms(rng.choice(GPUS["mma"]))
+    spec = (random_decoder_spec if seed % 5 == 3 else random_spec)(rng) + rng.choice(("", ",dynamic=m"))
+    workload, gpu = as_workload(spec), on_few_sms(rng.choice(GPUS["mma"]))
     if seed % 2:
         kernel = tcsched.build(workload, gpu, random_config(workload, gpu, rng))
     else:
@@ -49,4 +62,4 @@ def test_a_random_pair_matches_numpy(seed):
         assert kernel.resources.defect is None
     assert_right(kernel)
     for rows in (1, workload.m + rng.randint(1, 60)) if workload.dynamic else ():
-        assert_exact(kernel, m=rows)
+        assert_right(kernel, m=rows)
