@@ -244,6 +244,13 @@ def _sum(weight: DeferredArray, axis: int | Sequence[int], dtype: Any, keepdims:
     return _applied(relax.op.sum, weight.astype(dtype), np.ravel(axis).tolist(), keepdims)
 
 
+def _tensordot(weight: DeferredArray, matrix: np.ndarray, axes: tuple[int, int]) -> DeferredArray:
+    """For short sums, since it multiplies element by element."""
+    last = weight.transpose([*(axis for axis in range(weight.ndim) if axis != axes[0]), axes[0]])
+    products = np.expand_dims(last, -1) * np.moveaxis(matrix, axes[1], 0)
+    return _sum(products, -2, products.dtype)
+
+
 _FUNCTIONS: dict[Any, Callable[..., DeferredArray]] = {
     np.broadcast_to: _broadcast_to,
     np.concatenate: _concatenate,
@@ -252,6 +259,7 @@ _FUNCTIONS: dict[Any, Callable[..., DeferredArray]] = {
     np.repeat: lambda weight, repeats, axis=None: _applied(relax.op.repeat, weight, repeats, axis),
     np.sum: _sum,
     np.take: _take,
+    np.tensordot: _tensordot,
     np.where: lambda condition, *choices: _applied(relax.op.where, condition, *_promoted(choices)),
 }
 

@@ -13,6 +13,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tcsched._compiler.graph.deferred import is_weight
 from tcsched._compiler.graph.exprs import CONVOLUTIONS, cast, dtype_of, is_static, op_name, rebuilt, shape_of
 from tcsched._compiler.graph.layouts import spatial_letters
 from tcsched._compiler.graph.rewrite import Graph
@@ -23,7 +24,6 @@ from tcsched._compiler.transform.int8.tensors import (
     Tensor,
     as_expr,
     combined,
-    is_known,
     is_scalar,
     is_zero,
     reshaped,
@@ -82,13 +82,13 @@ def _int32_gemm(graph: Graph, call: Expr, x: Tensor, w: Tensor, **changes: objec
 
 def _less(graph: Graph, accumulator: Expr, zero_point: Tensor, sums: Tensor) -> Expr:
     """`accumulator − zero_point × sums`, written as a sum, which an epilogue can hold."""
-    known, other = (sums, zero_point) if is_known(sums) else (zero_point, sums)
+    known, other = (sums, zero_point) if is_weight(sums) else (zero_point, sums)
     negated = combined(graph, "subtract", np.array(0, np.int32), known)
     return combined(graph, "add", accumulator, combined(graph, "multiply", other, negated))
 
 
 def _centred_sums(graph: Graph, w: Operand, axes: Sequence[int]) -> Tensor:
-    if w.is_known:
+    if w.is_weight:
         return w.centred_sums(axes).astype(np.int32)
     if is_zero(w.zero_point):
         return summed(graph, w.data, axes)

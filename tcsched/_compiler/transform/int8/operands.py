@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tcsched._compiler.graph.blocks import blocks_of, elementwise
+from tcsched._compiler.graph.deferred import Weight, is_weight
 from tcsched._compiler.graph.exprs import dtype_of, is_float, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.transform.int8.signed import EIGHT_BIT, dequantize_of_8_bits, is_zero_point_of, signed
@@ -40,8 +41,10 @@ class Operand:
     def rank(self) -> int:
         return len(shape(self.data))
 
-    def centred_sums(self, axes: Collection[int], function: Callable[[np.ndarray], Any] = np.asarray) -> np.ndarray:
-        """Σ function(data − zero_point) in int64, with the summed axes kept. Both must be known."""
+    def centred_sums(self, axes: Collection[int], function: Callable[[np.ndarray], Any] = lambda x: x) -> Weight:
+        """Σ function(data − zero_point) in int64, with the summed axes kept. Both must be weights."""
+        if not self.is_known:
+            return np.sum(function(self.data.astype(np.int32) - self.zero_point), tuple(axes), np.int64, keepdims=True)
         sums = np.zeros([1 if axis in axes else size for axis, size in enumerate(self.data.shape)], np.int64)
         zero_point = np.broadcast_to(self.zero_point, self.data.shape)
         for block in blocks_of(self.data.shape):
@@ -53,6 +56,10 @@ class Operand:
     @property
     def is_known(self) -> bool:
         return is_known(self.data) and is_known(self.zero_point)
+
+    @property
+    def is_weight(self) -> bool:
+        return is_weight(self.data) and is_weight(self.zero_point)
 
 
 def summed_weight_axes(gemm: Expr) -> list[int]:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 from tvm import relax
 
+from tcsched._compiler.graph.deferred import Weight
 from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_static, op_name
 from tcsched._compiler.graph.layouts import spatial_letters
 from tcsched._compiler.graph.rewrite import Graph
@@ -24,7 +25,7 @@ _LONGEST_EPILOGUE = 12
 
 
 def should_pad(graph: Graph, output: Expr, x: Operand, w: Operand) -> bool:
-    if not (is_known(x.zero_point) and w.is_known and is_static(shape(output))):
+    if not (is_known(x.zero_point) and w.is_weight and is_static(shape(output))):
         return True
     # Padding is free in the elementwise kernel that quantizes a model's input.
     is_free = graph.call(as_expr(x.data), "quantize", "astype") is not None and not follows_gemm(graph, x.data)
@@ -54,16 +55,18 @@ def padded_with_zero_point(graph: Graph, conv: Expr, x: Operand) -> Expr:
     return converted(graph, combined(graph, "add", graph.emit(relax.op.nn.pad(centred, widths)), zero_point), "int8")
 
 
-def border_sums(conv: Expr, w: Operand) -> np.ndarray:
+def border_sums(conv: Expr, w: Operand) -> Weight:
     """Σ (w − zw) over the taps that fall inside the image, for each output position and channel."""
     attrs, spatial = conv.attrs, spatial_letters(conv) or ""
     image = dict(zip(attrs.data_layout, shape(conv.args[0]), strict=True))
     output = dict(zip(attrs.out_layout, shape(conv), strict=True))
     by_tap = w.centred_sums([attrs.kernel_layout.index("I")])
-    sums = np.einsum(f"{attrs.kernel_layout}->C{spatial}".replace("O", "C"), by_tap)
+    by_tap = by_tap.transpose([attrs.kernel_layout.index(letter) for letter in f"O{spatial}I"])
+    sums = by_tap.reshape(by_tap.shape[:-1])
     for index, letter in enumerate(spatial):
         starts = np.arange(output[letter]) * int(attrs.strides[index]) - int(attrs.padding[index])
         positions = starts + np.arange(sums.shape[1])[:, None] * int(attrs.dilation[index])
         # Each round takes the first axis of taps, and adds an axis of outputs at the end.
         sums = np.tensordot(sums, (positions >= 0) & (positions < image[letter]), axes=(1, 0))
-    return sums[None].transpose([f"NC{spatial}".index(letter) for letter in attrs.out_layout]).astype(np.int32)
+    order = [f"NC{spatial}".index(letter) for letter in attrs.out_layout]
+    return np.expand_dims(sums, 0).transpose(order).astype(np.int32)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import GEMMS, RESHAPES, dtype_of, is_static, op_name, shape_of
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.transform.int8.operands import Operand, summed_weight_axes
@@ -33,6 +34,7 @@ def bounds_of(graph: Graph, tensor: Tensor, depth: int = _DEEPEST) -> Bounds:
     """What is not understood, or may have wrapped around, has its dtype's whole range."""
     if is_known(tensor := read(graph, tensor)):
         return Bounds(int(tensor.min()), int(tensor.max())) if tensor.size else Bounds(0, 0)
+    tensor = tensor.recipe if isinstance(tensor, DeferredArray) else tensor
     dtype = dtype_of(tensor)
     derived = _derived(graph, graph.value(tensor), depth - 1) if depth else None
     return derived if derived and derived.fit(dtype) else Bounds(np.iinfo(dtype).min, np.iinfo(dtype).max)
