@@ -23,7 +23,9 @@ def trained(module, seed):
 
 def saved(module, path):
     """As its user would save it: by safetensors' own code, with tied weights once."""
-    pytest.importorskip("safetensors.torch").save_model(module, str(path))
+    from safetensors.torch import save_model
+
+    save_model(module, str(path))
     return path
 
 
