@@ -15,6 +15,7 @@ from tvm.relax import op
 from tcsched._compiler.graph.attention import AttentionCall
 from tcsched._compiler.graph.exprs import is_one, op_name, same_shape, simplified
 from tcsched._compiler.graph.rewrite import Graph
+from tcsched._compiler.graph.state import WRITE_ROWS
 from tcsched._compiler.graph.views import VIEWS
 from tcsched._compiler.partition.attention_bands import Band, band_of
 from tcsched._compiler.partition.attention_masks import (
@@ -32,7 +33,7 @@ from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.attention.workload import BOTTOM_RIGHT
 
-CACHE_WRITES = ("write_rows", "scatter_nd", "scatter_elements")
+CACHE_WRITES = (WRITE_ROWS, "scatter_nd", "scatter_elements")
 _INT32_MAX = 2**31 - 1
 _WIDEST_WINDOW = 2**30  # so that a length which saturates in int32 still leaves its window beyond the cache
 _MILD_MASK = -1024.0  # a key with at least this mask, as under a position bias, outweighs those that a fill hides

@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 
+import tcsched
+from tcsched._base.errors import CheckFailed
 from tcsched._compiler.frontend.load import load_model
+from tcsched._runtime.model.manifest import read_manifest
 from tests.compiler.frontend.onnx_support import check, compiled
 from tests.compiler.frontend.support import assert_all_close, normal, run_onnxruntime
 from tests.compiler.frontend.test_onnx_fused import BATCH, HEADS, HIDDEN, WIDTH, FusedNet
@@ -37,7 +40,7 @@ def shapes_with(past):
     return {"qkv": f"{BATCH}x1..4x128", "mask": f"{BATCH}x1..{ROOM}", "past_key": f"{BATCH}x2x{past}x?"}
 
 
-@pytest.mark.slow
+@pytest.mark.full
 def test_group_query_attention_over_a_growing_or_a_roomy_cache(tmp_path):
     net, outputs = as_genai_exports()
     shapes = shapes_with(f"1..{ROOM}")
@@ -45,6 +48,24 @@ def test_group_query_attention_over_a_growing_or_a_roomy_cache(tmp_path):
         assert "causal=bottom_right,mask=bool,mask_axes=bk,lengths=1," in workload
     others = step_feeds(4, [4, 2], ROOM), step_feeds(1, [9, 5], ROOM)
     check(tmp_path, net, *outputs, others=others, tolerance=6e-3, shapes=shapes)
+
+
+@pytest.mark.slow
+def test_group_query_attention_writes_its_state_in_place_until_that_is_full(tmp_path):
+    """The prompts are padded at their ends. onnxruntime is given its own caches back."""
+    net, (y, *presents) = as_genai_exports()
+    source, state = net.model(y, *presents), dict(zip(CACHES, presents, strict=True))
+    library = tcsched.compile(source, "a100", tmp_path / "model.so", shapes=shapes_with(f"1..{ROOM}"), state=state)
+    assert not any(call.schedule == "copy" for call in read_manifest(library.path).calls)
+    caches = dict.fromkeys(CACHES, np.zeros((BATCH, 2, ROOM, WIDTH), "float16"))
+    with tcsched.load(library.path, "emulator") as model:
+        for new, lengths in (4, [4, 2]), *((1, [length, length - 2]) for length in range(5, ROOM + 1)):
+            feeds = {name: array for name, array in step_feeds(new, lengths, 1).items() if name not in CACHES}
+            wanted, *kept = run_onnxruntime(source, feeds | caches)
+            assert_all_close(list(model(feeds).values()), [wanted], 6e-3)
+            caches = dict(zip(CACHES, kept, strict=True))
+        with pytest.raises(CheckFailed, match="full"):
+            model({**feeds, "mask": np.int32(2) * feeds["mask"][:, :7]})
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,12 @@ from tcsched._compiler.frontend.onnx.node import Converter, Node
 from tcsched._compiler.frontend.ops.checks import checked_indices
 from tcsched._compiler.frontend.ops.compute import as_index, clamped, compute
 from tcsched._compiler.frontend.ops.norms import rms_norm
+from tcsched._compiler.frontend.ops.state import is_state, write_run
 from tcsched._compiler.frontend.ops.tensors import like, positions
 from tcsched._compiler.frontend.values import emit, same_extent
 from tcsched._compiler.graph.exprs import dims_of, is_one, size_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
+from tcsched._workloads.records import MAX_EXTENT
 
 _LOWEST = float(np.finfo(np.float32).min)
 
@@ -128,12 +130,13 @@ def _group_query_attention(node: Node) -> list[Expr]:
             rms_norm(x, -1, node.tensor(index), attributes.get(name, attributes["qk_norm_epsilon"]))
             for x, index, name in ((query, 14, "q_norm_epsilon"), (key, 15, "k_norm_epsilon"))
         )
-    (batch, _, length, width), (total,) = dims_of(query), node.extents(6)
-    if past_key is not None:
-        for past in (past_key, past_value) if isinstance(width, int) else ():
-            node.relations.fix(dims_of(past)[3], width)  # onnxruntime-genai's exports only name the head size
-        total = node.relations.simplified(te.max(as_index(total), as_index(dims_of(past_key)[2])))
-    last = checked_indices(last, total, from_end=False)
+    (batch, _, length, width), pasts = dims_of(query), (past_key, past_value)
+    for past in pasts if past_key is not None and isinstance(width, int) else ():
+        node.relations.fix(dims_of(past)[3], width)  # onnxruntime-genai's exports only name the head size
+    is_in_place = past_key is not None and all(map(is_state, pasts))
+    total = dims_of(past_key)[2] if is_in_place else _present_length(node, past_key)
+    # A write in place checks for itself, and its error says that the cache is full.
+    last = checked_indices(last, MAX_EXTENT if is_in_place else total, from_end=False)
     ends = by_sequence(node.fitted(reshape(node, last, [size_of(dims_of(last))]), [batch]))
     ends = emit(ends + like(ends, 1))
     # A first prompt is padded at its end, so it begins at 0 however short it is.
@@ -143,12 +146,26 @@ def _group_query_attention(node: Node) -> list[Expr]:
         tables = rows_at(node, [cosines, sines], counted if places is None else places)
         interleaved = bool(attributes["rotary_interleaved"])
         query, key = (rotated(node, x, *tables, interleaved=interleaved) for x in (query, key))
-    key, value = _present(node, past_key, key, first, total), _present(node, past_value, value, first, total)
+    key, value = (
+        (_written if is_in_place else _present)(node, past, new, first, total)
+        for past, new in zip(pasts, (key, value), strict=True)
+    )
     window, masks = attributes["local_window_size"], [op.less(key_positions(key), ends), bias]
     behind, ahead = window - 1 if window > 0 else -1, 0 if attributes["causal"] else -1
     start = 0 if same_extent(total, length) else first  # no sequence is longer than the total
     attention = attend(node, query, key, value, masks, first=start, behind=behind, ahead=ahead)
     return [join_heads(node, emit(attention.as_call())), key, value]
+
+
+def _present_length(node: Node, past: Expr | None) -> Dim:
+    (total,) = node.extents(6)
+    return total if past is None else node.relations.simplified(te.max(as_index(total), as_index(dims_of(past)[2])))
+
+
+def _written(node: Node, past: Expr, new: Expr, first: Expr, total: Dim) -> Expr:
+    """As onnxruntime does when past and present share a buffer: the other rows stay as they are."""
+    batch, heads, _, width = dims_of(new)
+    return write_run(node.fitted(past, [batch, heads, total, width]), new, first, 2)
 
 
 def _present(node: Node, past: Expr | None, new: Expr, first: Expr, total: Dim) -> Expr:
