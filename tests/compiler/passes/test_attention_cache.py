@@ -1,5 +1,9 @@
 """Finding the live keys of a cache of fixed size, from the masks that models have."""
 
+import functools
+import operator
+import random
+
 import numpy as np
 import pytest
 
@@ -105,7 +109,7 @@ def with_nan_outside(seen):
 
 
 def assert_attends(compiled, cache, rest, mask, q=Q):
-    (found,) = compiled(dict(zip("xyzuv", [q, *cache, *rest], strict=False)), device="emulator").values()
+    (found,) = compiled(dict(zip("xyzuvw", [q, *cache, *rest], strict=False)), device="emulator").values()
     np.testing.assert_allclose(found, attend(q, K, V, mask, scale=0.25, empty=np.nan)[0], atol=4e-3, rtol=4e-3)
 
 
@@ -142,3 +146,44 @@ def test_the_live_keys_of_a_written_cache_are_computed_from_any_mask(tmp_path, d
     run(seen, with_nan_outside(seen))
     for _ in range(4):
         run(generator.random((B, 1, NEW, ROOM)) < 0.04, (K, V))
+
+
+def random_mask(generator, new):
+    """From a batch's counts, another count and a padding mask, by `wrap` and the operators of Relax or of NumPy."""
+    comparisons = [
+        (
+            generator.choice([operator.lt, operator.le] if index == 0 else [operator.le, operator.gt, operator.ge]),
+            generator.choice([0, 0, 0, 1]),  # which count
+            generator.choice([1, 1, 1, 0]),  # whether it moves with the query
+            generator.choice([0, 0, 1, -new, -6, -11]),
+            generator.random() < 0.3,  # whether it is spelt as the opposite of its opposite
+        )
+        for index in range(generator.randint(1, 3))
+    ]
+    opposites = {operator.lt: operator.ge, operator.le: operator.gt, operator.gt: operator.le, operator.ge: operator.lt}
+    is_padded = generator.random() < 0.3
+
+    def visible(library, wrap, counts, count, padding):
+        parts = [padding] * is_padded
+        for compare, which, moves, shift, is_negated in comparisons:
+            own = (counts, count)[which] + wrap(np.int64(shift))
+            own = own + wrap(np.arange(new)[:, None]) if moves else own
+            compared = (opposites[compare] if is_negated else compare)(wrap(KEYS), own)
+            parts.append(library.logical_not(compared) if is_negated else compared)
+        return functools.reduce(library.logical_and, parts)
+
+    return visible
+
+
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.full] * (seed >= 1)) for seed in range(60)])
+def test_random_comparisons_of_positions_keep_their_values(tmp_path, seed):
+    generator, values = random.Random(seed), np.random.default_rng(seed)
+    q = np.ascontiguousarray(Q[:, :, : generator.choice([1, NEW, NEW])])
+    visible = random_mask(generator, q.shape[2])
+    inputs = ((B, 1, 1, 1), "int64"), COUNT, ((B, 1, 1, ROOM), "bool")
+    mod = over_cache(hiding(functools.partial(visible, op, const)), *inputs, q=q)
+    compiled = tcsched.compile(mod, "a100", tmp_path / "model.so")
+    for _ in range(4):
+        counts = values.integers(-4, ROOM + 8, (B, 1, 1, 1))
+        rest = counts, np.array(counts.min() - 2), (values.integers(0, 12, (B, 1, 1, 1)) <= KEYS) & (KEYS % 7 != 0)
+        assert_attends(compiled, (K, V), rest, visible(np, np.asarray, *rest), q)
