@@ -88,6 +88,11 @@ CASES = {
         "a100",
         {"template": "mma", **WARPS, "block_k": 64},
     ),
+    "mma with a gate, and a norm of run-time rows": (
+        "dense:m=3,n=40,k=200,norm=rms(1e-05)+rounded,epilogue=bias,gate=silu,dynamic=m",
+        "a100",
+        {"template": "mma", **WARPS, "block_m": 16, "block_k": 64, "warps_m": 1, "warps_n": 2},
+    ),
     "mma_packed": (
         "dense:m=17,n=33,k=288,weight_dtype=uint4,block=32,zero_point=packed,epilogue=bias",
         "a100",

@@ -27,6 +27,12 @@ CASES = {
     "wmma": Case("dense:m=40,n=24,k=64,out=float32", "a100", {"template": "wmma"}),
     "tensor_maps": Case("dense:m=136,n=72,k=256", "h100", {"template": "wgmma"}),
     "tensor_maps_split": Case("dense:m=64,n=64,k=512,dtype=int8", "h100", {"template": "wgmma", "split_k": 2}),
+    "norm_first": Case(
+        "dense:m=70,n=48,k=256,norm=rms(1e-05),gate=silu,dynamic=m",
+        "h100",
+        {"template": "wgmma", "split_k": 2},
+        {"m": 83},
+    ),
     # One map is of a tensor under 128 KiB and one is not, since the driver's maps of small ones have to be mended.
     "tensor_memory": Case("dense:m=136,n=72,k=520", "b200", {"template": "tcgen05"}),
     "beside_tensor_memory": Case("dense:m=40,n=24,k=60", "b200", {"template": "mma"}),

@@ -32,7 +32,8 @@ def command(output: Path, name: str, as_json: bool, **options: Any) -> int:
         common.print_json(report)
         return 0
     columns = {"function": "function", "template": "implementation", "origin": "origin", "workspace": "workspace_bytes"}
-    common.print_table(list(columns), ([kernel[key] for key in columns.values()] for kernel in report["kernels"]))
+    rows = ([kernel[key] for key in columns.values()] for kernel in report["kernels"])
+    common.print_table(list(columns), (["grows with m" if cell is None else cell for cell in row] for row in rows))
     common.echo(
         f"Wrote {report['header']} and {report['source']} for {report['gpu']} ({report['arch']}) "
         f"and {needed_driver(report['cuda'])}."

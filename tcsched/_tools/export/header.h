@@ -4,7 +4,8 @@
  * thread's CUDA context, and does not wait for it. Threads may call them at once. Tensors are in device memory,
  * contiguous, row-major and aligned to $alignment bytes. `workspace` holds at least <function>_workspace_bytes, need not
  * be cleared, and may be NULL if that is 0. Neither it nor `out` may overlap another tensor. With run-time extents that
- * size does for every call, and <function>_workspace_bytes_at gives what one call needs.
+ * size does for every call, and <function>_workspace_bytes_at gives what one call needs. A workspace that
+ * grows with the rows, as a norm's may, has only the function.
  *
  * A function returns 0, one of the negative statuses below, or the driver's CUresult.
  */

@@ -68,6 +68,11 @@ def source_text(name: str, kernels: Sequence[Kernel]) -> str:
     return "\n".join(parts)
 
 
+def workspace_for_every_call(kernel: Kernel) -> int | None:
+    """In bytes. None if it holds the rows of a norm, whose number only a call knows."""
+    return None if kernel.workload.dynamic and kernel.program.main_index else kernel.most_workspace_bytes
+
+
 def _cuda_of(kernels: Sequence[Kernel]) -> int:
     return max(kernel.cuda for kernel in kernels)
 
@@ -99,7 +104,9 @@ def _declaration(name: str, kernel: Kernel) -> str:
     ]
     comment = "\n * ".join(line.replace("*/", "* /") for line in lines)
     function = function_name(name, kernel.workload)
-    lines = [f"/* {comment}\n */", f"#define {function}_workspace_bytes ((size_t){kernel.most_workspace_bytes})"]
+    lines = [f"/* {comment}\n */"]
+    if (nbytes := workspace_for_every_call(kernel)) is not None:
+        lines.append(f"#define {function}_workspace_bytes ((size_t){nbytes})")
     if kernel.workload.dynamic:
         lines.append(f"{_workspace_signature(name, kernel)}; /* 0 if the extents are out of range */")
     return "\n".join([*lines, f"{_signature(name, kernel)};\n"])

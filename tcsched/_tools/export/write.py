@@ -12,7 +12,14 @@ from tcsched._kernels.build import build_kernels
 from tcsched._kernels.toolchain.choice import choose_cuda_for_file
 from tcsched._runtime.kernel import Kernel
 from tcsched._search.strategy.choice import choose, count_hits
-from tcsched._tools.export.source import FIRST_WORDS, FORMAT, function_name, header_text, source_text
+from tcsched._tools.export.source import (
+    FIRST_WORDS,
+    FORMAT,
+    function_name,
+    header_text,
+    source_text,
+    workspace_for_every_call,
+)
 from tcsched._workloads.records import Workload
 
 
@@ -30,7 +37,7 @@ def export(
         {
             "workload": str(kernel.workload),
             "function": function_name(name, kernel.workload),
-            "workspace_bytes": kernel.most_workspace_bytes,
+            "workspace_bytes": workspace_for_every_call(kernel),
             "implementation": choice.implementation,
             "config": kernel.config,
             "origin": kernel.origin,

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tcsched._runtime.gpu import open_device
-from tcsched._tools.export.source import function_name
+from tcsched._tools.export.source import function_name, header_text, workspace_for_every_call
 from tcsched._tools.export.write import write_kernels
 from tcsched.emulator._driver import call_on_mock_driver, driver_counts, launch_counts
 from tests.runtime.kernels import CASES, assert_right, inputs_of, kernel_of, names_for
@@ -47,7 +47,8 @@ class PlainCall:
         self.function = ctypes.CDLL(library)[function_name("net", kernel.workload)]
         sizes = [*(array.nbytes for array in inputs), self.out.nbytes_at(extents)]
         self.addresses = [self.device.allocate(size) for size in sizes]
-        self.workspace = self.device.allocate(kernel.most_workspace_bytes) if kernel.workspace_bytes else None
+        nbytes = workspace_for_every_call(kernel) or kernel.workspace.nbytes_at(extents)
+        self.workspace = self.device.allocate(nbytes) if nbytes else None
         for address, array in zip(self.addresses, inputs, strict=False):
             self.device.upload(address, array)
 
@@ -73,6 +74,11 @@ def test_plain_functions_give_the_right_result(gpu, library_for):
     outputs = call_on_mock_driver(gpu, child_calls_plainly, library_for(gpu), list(map(job_of, names)))
     for name, output in zip(names, outputs, strict=True):
         assert_right(name, output)
+
+
+def test_a_workspace_that_grows_without_end_has_no_macro():
+    header = header_text("net", [kernel_of("norm_first")])
+    assert "dynamic_m_workspace_bytes_at(int32_t m)" in header and "dynamic_m_workspace_bytes " not in header
 
 
 def test_the_source_is_also_valid_cpp(library_for):

@@ -12,8 +12,8 @@ from tcsched._cuda.gpus import WARP
 from tcsched._kernels.hardware import WORD_BYTES
 from tcsched._kernels.templates.gemm.norm import LOADS_IN_FLIGHT
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, cast, intrinsic, select, total
-from tcsched._kernels.templates.tirx.ptx import floats, memory, threads
-from tcsched._kernels.templates.tirx.ptx.packing import pack, unpack
+from tcsched._kernels.templates.tirx.ptx import floats, halves, memory, threads
+from tcsched._kernels.templates.tirx.ptx.packing import unpack
 from tcsched._runtime.program import WORKSPACE, Launch
 from tcsched._tvm.aliases import PrimExpr, PrimFunc
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
@@ -55,18 +55,23 @@ class RowNorm:
 
     def normalized(self, x: Words, statistics: Statistics, weight: Words, bias: Words = ()) -> list[PrimExpr]:
         """The words of one vector's float16 values."""
-        norm, results = self.norm, []
-        weights = self._widened(weight, norm.weight_dtype)
-        biases = self._widened(bias, norm.weight_dtype) if bias else []
-        for index, value in enumerate(self._widened(x, norm.x_dtype)):
-            value = value if statistics.mean is None else floats.subtract(value, statistics.mean)
-            value = floats.multiply(value, statistics.factor)
-            if norm.rounded:
-                value = self.kernel.let("rounded", value.astype("float16")).astype("float32")
-            factor = floats.add(weights[index], floats.constant(1)) if norm.offset else weights[index]
-            value = floats.fma(value, factor, biases[index]) if biases else floats.multiply(value, factor)
-            results.append(self.kernel.let("normalized", value.astype("float16")))
-        return pack(self.kernel, results, "float16")
+        norm, values = self.norm, self._widened(x, self.norm.x_dtype)
+        if statistics.mean is not None:
+            values = [floats.subtract(value, statistics.mean) for value in values]
+        values = [floats.multiply(value, statistics.factor) for value in values]
+        if norm.rounded:
+            words = floats.to_halves(self.kernel, values)
+            if not (norm.offset or norm.float32_weight):  # one instruction gives two of the same products
+                return [halves.multiply(self.kernel, *pair) for pair in zip(words, weight, strict=True)]
+            values = self._widened(words, "float16")
+        factors = self._widened(weight, norm.weight_dtype)
+        if norm.offset:
+            factors = [floats.add(factor, floats.constant(1)) for factor in factors]
+        if bias:
+            results = map(floats.fma, values, factors, self._widened(bias, norm.weight_dtype))
+        else:
+            results = map(floats.multiply, values, factors)
+        return floats.to_halves(self.kernel, list(results))
 
     def load_weights(self, load: Callable[[PrimExpr, int], Words], address: PrimExpr) -> list[PrimExpr]:
         """A vector's weights or biases. `load` takes an address and a number of bytes."""
