@@ -28,7 +28,7 @@ CASES = {
     "tensor_maps": Case("dense:m=136,n=72,k=256", "h100", {"template": "wgmma"}),
     "tensor_maps_split": Case("dense:m=64,n=64,k=512,dtype=int8", "h100", {"template": "wgmma", "split_k": 2}),
     "norm_first": Case(
-        "dense:m=70,n=48,k=256,norm=rms(1e-05),gate=silu,dynamic=m",
+        "dense:m=70,n=48,k=256,norm=rms(1),gate=relu,dynamic=m",
         "h100",
         {"template": "wgmma", "split_k": 2},
         {"m": 83},

@@ -14,7 +14,7 @@ import tcsched
 from tcsched._runtime.gpu import open_device
 from tcsched._tools.export.write import write_kernels
 from tcsched.emulator._driver import call_on_mock_driver, launch_counts
-from tests.compiler.passes.models import model
+from tests.compiler.passes.models import model, named
 from tests.runtime.kernels import CASES, inputs_of, kernel_of, names_for
 from tests.tools.export.test_functions import PlainCall, compile_library
 
@@ -32,6 +32,17 @@ def conv_3x3(x, w):
 
 def relax_dense(x, w, dtype=None):
     return op.matmul(x, op.permute_dims(w), dtype)
+
+
+def gated_norm(x, w, weight):
+    operand = (x / np.sqrt((x * x).mean(-1, keepdims=True) + 1) * weight).astype("float16")
+    gate, up = np.split(dense(operand, w), 2, axis=-1)
+    return np.maximum(gate, 0) * up
+
+
+def relax_gated_norm(x, w, weight):
+    halves = named(op.split(relax_dense(op.nn.rms_norm(x, weight, epsilon=1), w), 2, axis=-1))
+    return op.nn.relu(halves[0]) * halves[1]
 
 
 # Each case of CASES in NumPy and in Relax, and the dynamic axes of its inputs.
@@ -54,6 +65,7 @@ DEFINITIONS = {
     ),
     "wmma": (dense, lambda x, w: relax_dense(x, w, "float32"), ()),
     "tensor_maps": (dense, relax_dense, ()),
+    "norm_first": (gated_norm, relax_gated_norm, (("m",),)),
     "tensor_memory": (dense, relax_dense, ()),
     "beside_tensor_memory": (dense, relax_dense, ()),
     "tensor_maps_split": (dense, lambda x, w: relax_dense(x, w, "int32"), ()),

@@ -117,9 +117,10 @@ class Block:
         self._request_epilogue_inputs()
         if self.norm:
             self.norm.find_statistics([self.shared + stage * self.stage_bytes for stage in range(self.stages)])
-            self._wait_for_copies(self.stages - 2)
+        self._wait_for_copies(self.stages - 2)
+        if self.norm:
             threads.sync_block(self.kernel)  # for the statistics, and the norm's weights
-        self._await_stage(0, k_tile=0)
+        self._share_stage(0, k_tile=0)
         self.operands.load(0, self._operand_stages(0), k_tile=0, k_step=0)
 
     def multiply(self) -> None:
@@ -148,7 +149,8 @@ class Block:
                     if refills:
                         self._end_copies(ring.filling)
                     self._commit_copies()
-                    self._await_stage(ring.following, k_tile + 1)
+                    self._wait_for_copies(self.stages - 2)
+                    self._share_stage(ring.following, k_tile + 1)
                     ring.advance()
                     self.operands.load((step + 1) % 2, self._operand_stages(ring.reading), k_tile + 1, 0)
                 with kernel.when(pin) if pin is not None and step == 0 else contextlib.nullcontext():
@@ -219,8 +221,8 @@ class Block:
         if any(copy.kind.is_async for copy in self.copies):
             cp_async.wait(self.kernel, still_pending)
 
-    def _await_stage(self, stage: PrimExpr, k_tile: PrimExpr) -> None:
-        self._wait_for_copies(self.stages - 2)
+    def _share_stage(self, stage: PrimExpr, k_tile: PrimExpr) -> None:
+        """Once this thread's own copies into it have landed."""
         if self.norm:
             self.norm.normalize(self.shared + stage, k_tile)
         threads.sync_block(self.kernel)
