@@ -44,6 +44,9 @@ from tcsched._compiler.transform.layer_norm import recognise_layer_norms
 from tcsched._compiler.transform.layout import to_channels_last
 from tcsched._compiler.transform.layout_reshapes import merge_reshapes
 from tcsched._compiler.transform.merge_gemms import merge_gemms
+from tcsched._compiler.transform.packed.affine import has_small_integers, keep_packed
+from tcsched._compiler.transform.packed.storage import in_fewest_bits, without_padding, without_repacking
+from tcsched._compiler.transform.packed.tir import keep_packed_in_tir
 from tcsched._compiler.transform.rotary.rewrite import recognise_rotary_embeddings
 from tcsched._cuda.gpus import Gpu
 from tcsched._tvm.aliases import Pass
@@ -61,7 +64,12 @@ class Stage:
 STAGES = (
     # Inlined, a subroutine is fused with its neighbours, and each call of it is counted.
     Stage("dataflow", [relax.transform.InlinePrivateFunctions(), as_checked_dataflow]),
-    # This comes before constant folding, which would turn quantized weights into float32.
+    # These two come before constant folding, which would turn quantized weights into floats.
+    Stage(
+        "packed",
+        [keep_packed_in_tir, each_binding(keep_packed), each_binding(without_repacking), each_binding(without_padding)],
+        only_if=has_small_integers,
+    ),
     Stage(
         "int8",
         [
@@ -100,6 +108,7 @@ STAGES = (
         ],
     ),
     Stage("merge", [merge_gemms, recognise_rotary_embeddings]),
+    Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
     Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
@@ -219,6 +228,6 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
 
 def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
     """`--cast float16`, which uses `mod` up. It comes after "simplify", so that weights are rounded once."""
-    mod = widen_bfloat16(_used_up_by(mod, "dataflow", "int8"))
+    mod = widen_bfloat16(_used_up_by(mod, "dataflow", "packed", "int8"))
     names = weight_names(mod)  # constant folding loses them
     return narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names)

@@ -1,5 +1,6 @@
 """The source model's own outputs, from the library that it belongs to."""
 
+import copy
 import importlib.util
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -84,7 +85,12 @@ def _onnxruntime(
     options.log_severity_level = 4
     # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
     options.add_session_config_entry("session.x64quantprecision", "1")
-    model = os.fspath(source.model) if isinstance(source.model, str | os.PathLike) else source.model.SerializeToString()
+    # Without this, it rounds the activations of a matmul with 4-bit weights to int8.
+    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+    model = _at_full_accuracy(source.model)
+    if isinstance(source.model, str | os.PathLike) and isinstance(model, bytes):
+        folder = str(Path(source.model).absolute().parent)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     errors = tuple(kind for kind in vars(states).values() if isinstance(kind, type) and issubclass(kind, Exception))
     try:
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
@@ -96,6 +102,25 @@ def _onnxruntime(
             yield [each for name, each in zip(names, outputs, strict=True) if name not in pairs.values()]
     except errors as error:
         raise _cannot_run("onnx", error) from None
+
+
+def _at_full_accuracy(model: Any) -> str | bytes:
+    """The model for onnxruntime, with no `accuracy_level`. A file that has none is left for it to read."""
+    import onnx
+
+    is_file = isinstance(model, str | os.PathLike)
+    proto = onnx.load(model, format="protobuf", load_external_data=False) if is_file else model
+
+    def levels(proto: Any) -> list[Any]:
+        nodes = (node for node in proto.graph.node if node.op_type == "MatMulNBits")
+        return [each for node in nodes for each in node.attribute if each.name == "accuracy_level" and each.i]
+
+    if not levels(proto):
+        return os.fspath(model) if is_file else model.SerializeToString()
+    proto = proto if is_file else copy.deepcopy(model)
+    for level in levels(proto):
+        level.i = 0
+    return proto.SerializeToString()
 
 
 def _pytorch(

@@ -71,6 +71,7 @@ def choose_members(tensors: Sequence[Tensor], stored: Collection[Tensor]) -> set
         is_computed_once = len(use.copies) == 1 and not use.broadcast
         is_worth_inlining = not cost or (not use.in_inner_loop and (is_cheap or is_computed_once))
         is_worth_inlining &= len(use.copies) <= _MOST_COPIES and use.depth < _DEEPEST_CHAIN
+        is_worth_inlining |= isinstance(tensor, Elementwise) and tensor.always_inlined
         if tensor in stored or tensor.always_stored or not isinstance(tensor, Elementwise) or not is_worth_inlining:
             members.add(tensor)
             use = _Use({tensor}, always_broadcast=False)

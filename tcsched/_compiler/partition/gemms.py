@@ -11,6 +11,7 @@ from tcsched._compiler.graph.layouts import permuted_weight, spatial_letters, tr
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.match import Match
+from tcsched._compiler.partition.packed import read_packed_dense
 from tcsched._compiler.partition.stems import with_aligned_stem
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.gemm.conv import Conv
@@ -24,6 +25,8 @@ GemmMatch: TypeAlias = Match[GemmWorkload]
 def read_gemm(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> GemmMatch:
     """The GEMM alone, with no epilogue. Raises Refused if no workload describes it."""
     x, w, out = _shapes(var, call)
+    if op_name(call) == "matmul" and (packed := read_packed_dense(graph, var, call, ranges)):
+        return packed
     dtypes = {
         "dtype": canonical_dtype(dtype_of(call.args[0])),
         "weight_dtype": canonical_dtype(dtype_of(call.args[1])),

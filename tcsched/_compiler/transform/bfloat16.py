@@ -9,6 +9,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, rebuilt
+from tcsched._compiler.graph.packed import DEQUANTIZE_PACKED
 from tcsched._compiler.graph.rewrite import Graph, dtypes_in, rewrite
 from tcsched._compiler.graph.state import WRITE_ROWS
 from tcsched._tvm.aliases import Expr
@@ -34,7 +35,8 @@ def _in_float32(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         return None
     args = [_widened(graph, arg) for arg in call.args]
     keys = [key for key in ("dtype", "out_dtype") if str(getattr(call.attrs, key, "")) == "bfloat16"]
-    if not keys and all(new.same_as(old) for new, old in zip(args, call.args, strict=True)):
+    is_packed = name == DEQUANTIZE_PACKED and dtype_of(var) == "bfloat16"  # its scales may be float32
+    if not keys and not is_packed and all(new.same_as(old) for new, old in zip(args, call.args, strict=True)):
         return None
     wide = rebuilt(call, args, **dict.fromkeys(keys, tvm.DataType("float32")))
     result = graph.emit(relax.Call(wide.op, args, wide.attrs, list(map(_widened_type, call.ty_args))))

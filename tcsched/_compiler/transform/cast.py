@@ -6,7 +6,7 @@ from the start. Softmax, normalisations, masks and the model's outputs are never
 """
 
 import functools
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +21,7 @@ from tcsched._compiler.graph.deferred import DeferredArray, Weight, is_deferred
 from tcsched._compiler.graph.exprs import (
     array_in,
     as_weight,
+    dims_of,
     dtype_of,
     is_constant,
     is_large,
@@ -38,6 +39,7 @@ from tcsched._compiler.transform.cast_exemptions import (
     with_exemptions,
 )
 from tcsched._compiler.transform.int8.signed import SELECTIONS
+from tcsched._compiler.transform.packed.narrowing import extreme_values, narrowed_packed
 from tcsched._tvm.aliases import Expr
 
 CAST = "tcsched.cast"
@@ -81,6 +83,9 @@ class _Narrowing:
             self.count += len(multiplied_operands(call)) - 1
             for weight, name in zip(weights, names, strict=True):
                 self._check_fit(weight, name)
+            for operand in multiplied_operands(call):
+                if (extremes := extreme_values(graph, graph.before(operand, "astype"))) is not None:
+                    self._check_fit(extremes, None, dims_of(operand))
             result = _narrowed(graph, call, "float16" if is_half else dtype_of(var))
         elif is_half:
             result = rebuilt(call, [_half(graph, arg) if dtype_of(arg) == "float32" else arg for arg in call.args])
@@ -93,11 +98,12 @@ class _Narrowing:
         sizes = [size for _, size in self._weight_names]
         return self._weight_names.pop(sizes.index(weight.size))[0] if weight.size in sizes else None
 
-    def _check_fit(self, weight: Weight, name: str | None) -> None:
+    def _check_fit(self, weight: Weight, name: str | None, shape: Sequence[int] = ()) -> None:
         if not _fits(weight):
+            shown = repr(name) if name else f"of shape {tuple(shape) or weight.shape}"
             largest = max(float(abs(part[np.isfinite(part)]).max(initial=0)) for part in parts_of(weight))
             self.overflows.append(
-                f"--cast float16 would overflow the weight {repr(name) if name else f'of shape {weight.shape}'}: with "
+                f"--cast float16 would overflow the weight {shown}: with "
                 f"any batch norm folded in, it reaches {largest:g}, and float16 ends at {FLOAT16_MAX:g}. "
                 "Rescale that layer, or compile without --cast."
             )
@@ -140,6 +146,8 @@ def _half(graph: Graph, operand: Expr) -> Expr:
     if array is not None:
         with np.errstate(over="ignore"):
             return as_weight(array, "float16")
+    if (packed := narrowed_packed(graph, operand)) is not None:
+        return packed
     source = graph.operand(operand, "astype")
     return source if source is not None and dtype_of(source) == "float16" else relax.op.astype(operand, "float16")
 

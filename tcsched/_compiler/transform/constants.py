@@ -16,6 +16,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tcsched._compiler.graph.bit_fields import PACK, UNPACK
 from tcsched._compiler.graph.blocks import elementwise
 from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import (
@@ -193,7 +194,8 @@ def _fold_in_numpy(graph: Graph, var: Expr, value: Expr) -> Expr | None:
     if evaluate is None or shape is None or not is_static(shape) or not is_known_dtype(dtype):
         return None
     arrays = _arrays(graph, value)
-    if arrays is None or _grows_too_much(var, arrays):
+    # What is unpacked on the way to another layout is let go within its round.
+    if arrays is None or (name not in (UNPACK, PACK) and _grows_too_much(var, arrays)):
         return None
     if name not in MOVES:
         if not all(array.size for array in arrays):

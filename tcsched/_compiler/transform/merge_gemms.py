@@ -26,6 +26,7 @@ from tcsched._compiler.graph.exprs import (
     op_name,
     shape_of,
 )
+from tcsched._compiler.graph.packed import PackedWeight, packed_weight
 from tcsched._compiler.graph.rewrite import Graph, rewrite
 from tcsched._tvm.aliases import Expr
 
@@ -45,13 +46,14 @@ class _Kind:
 
 @dataclass(eq=False)
 class _Member:
-    weight: Weight
+    weights: list[Weight]  # each has a row for each column of the result
+    packed: PackedWeight | None  # the weight that they are the tensors of, unless they are one plain matrix
     result: Expr
     steps: list[tuple[_Kind, Weight]] = field(default_factory=list)
 
     @property
     def width(self) -> int:
-        return self.weight.shape[1]
+        return self.weights[0].shape[0]
 
 
 @dataclass(eq=False)
@@ -69,10 +71,10 @@ def merge_gemms(mod: tvm.IRModule) -> tvm.IRModule:
         if (group := groups(graph).get(var)) is None:
             return None
         if group.merged is None:
-            weights = [member.weight for member in group.members]
-            key = tuple(map(_identity, weights))
+            weights = [weight for member in group.members for weight in member.weights]
+            key = (_storage(group.members[0]), *map(_identity, weights))
             if key not in joined:
-                joined[key] = as_weight(np.concatenate([each.T for each in weights]).T)
+                joined[key] = _joined(group.members)
             group.merged = _merged(graph, group, joined[key])
         index = next(index for index, member in enumerate(group.members) if member.result.same_as(var))
         start = sum(member.width for member in group.members[:index])
@@ -87,6 +89,18 @@ def _identity(weight: Weight) -> Hashable:
     return weight.recipe if is_deferred else (weight.ctypes.data, weight.shape, weight.strides, weight.dtype)
 
 
+def _storage(member: _Member) -> Hashable:
+    """Weights can be joined if they agree in this."""
+    return member.packed and member.packed.packing, *(each.dtype for each in member.weights)
+
+
+def _joined(members: Sequence[_Member]) -> Expr:
+    tensors = [np.concatenate(parts) for parts in zip(*(member.weights for member in members), strict=True)]
+    if (packed := members[0].packed) is None:
+        return as_weight(tensors[0].T)
+    return packed.with_tensors(list(map(as_constant, tensors))).transposed()
+
+
 def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
     graph = graph.as_given()
     by_input = defaultdict(list)
@@ -95,19 +109,23 @@ def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
         if member and not _is_needed_whole(graph, member):
             # Steps that read different run-time scalars cannot become one.
             run_time = tuple(kind for kind, _ in member.steps if kind.scalar is not None)
-            by_input[binding.value.args[0], dtype_of(member.result) == "int32", run_time].append(member)
+            by_input[binding.value.args[0], dtype_of(member.result) == "int32", run_time, _storage(member)].append(
+                member
+            )
     groups = [_Group(key[0], members) for key, members in by_input.items() if len(members) > 1]
     return {member.result: group for group in groups for member in group.members}
 
 
 def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
-    x, weight = call.args[0], graph.weight(call.args[1])
-    if weight is None or weight.ndim != 2 or weight.shape[1] % _COLUMN_MULTIPLE or not weight.size or not shape_of(x):
+    x, packed = call.args[0], packed_weight(graph, call.args[1])
+    weights = list(map(graph.weight, packed.tensors if packed else call.args[1:]))
+    if any(each is None or each.ndim != 2 or not each.size for each in weights) or not shape_of(x):
         return None
-    accumulator = _ACCUMULATORS.get(dtype_of(x))
-    if weight.dtype.name != dtype_of(x) or accumulator is None or dtype_of(var) not in (accumulator, "float16"):
+    member, accumulator = _Member(weights if packed else [weights[0].T], packed, var), _ACCUMULATORS.get(dtype_of(x))
+    if member.width % _COLUMN_MULTIPLE or dtype_of(call.args[1]) != dtype_of(x):
         return None
-    member = _Member(weight, var)
+    if accumulator is None or dtype_of(var) not in (accumulator, "float16"):
+        return None
     while (user := graph.sole_user(member.result)) is not None:
         call = graph.value(user)
         if op_name(call) == "astype" and dtype_of(user) in ("float16", "float32"):

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tcsched._compiler.graph.exprs import RESHAPES, dims_of, simplified
+from tcsched._compiler.graph.bit_fields import PACK, UNPACK, bits_of, packed_array, unpacked_array
+from tcsched._compiler.graph.exprs import RESHAPES, dims_of, dtype_of, simplified
 from tcsched._tvm.aliases import Expr
 
 Evaluate: TypeAlias = Callable[..., Any]
@@ -77,6 +78,8 @@ MOVES: dict[str, Evaluate] = {
     "concat": lambda call, *parts: np.concatenate(parts, _axis(call)),
     "strided_slice": _strided_slice,
     "take": _take,
+    UNPACK: lambda call, words, _: unpacked_array(words, bits_of(call), dims_of(call)[-1], dtype_of(call)),
+    PACK: lambda call, values, _: packed_array(values, bits_of(call), dims_of(call)[-1]),
     "where": _elementwise(np.where),
     "full": lambda _, value: value,
     "zeros": lambda _: np.array(0),

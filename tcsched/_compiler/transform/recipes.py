@@ -6,6 +6,7 @@ from collections.abc import Callable
 import tvm
 from tvm import relax
 
+from tcsched._compiler.graph.bit_fields import PACK, UNPACK
 from tcsched._compiler.graph.checks import WEIGHT_VARIABLE, check_nonzero
 from tcsched._compiler.graph.deferred import (
     NARROWED,
@@ -16,7 +17,16 @@ from tcsched._compiler.graph.deferred import (
     operator_of,
     recipe_of,
 )
-from tcsched._compiler.graph.exprs import dims_of, is_constant, is_static, is_tensor, rebuilt, shape_of, variables_of
+from tcsched._compiler.graph.exprs import (
+    dims_of,
+    is_constant,
+    is_static,
+    is_tensor,
+    op_name,
+    rebuilt,
+    shape_of,
+    variables_of,
+)
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._tvm.aliases import Expr
 
@@ -32,7 +42,9 @@ def deferred_result(graph: Graph, var: Expr, call: Expr, most_new_elements: int)
         return None
     step = rebuilt(call, args)
     read = sum(math.prod(dims_of(operand)) for operand in operands_of(step))
-    return DeferredArray.of(step).as_call() if 0 < math.prod(shape) <= max(most_new_elements, read) else None
+    may_grow = op_name(call) in (UNPACK, PACK)  # on the way to another packed layout
+    fits = may_grow or math.prod(shape) <= max(most_new_elements, read)
+    return DeferredArray.of(step).as_call() if fits and math.prod(shape) else None
 
 
 def _as_operand(graph: Graph, arg: Expr) -> Expr | None:

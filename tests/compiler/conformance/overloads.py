@@ -50,6 +50,8 @@ def calls(x, n):
     results = [op(*args) for names, *args in table for op in operators(names)]
     results += [
         aten.div.Scalar_mode(n, 4, rounding_mode="floor"),
+        aten._weight_int8pack_mm(x.view(-1, 16), (x.view(-1, 16)[:8] * 9).char(), x.flatten()[:8] / 9),
+        aten._weight_int4pack_mm_for_cpu(x.flatten()[:64].view(2, 32), *_int4_weight()),
         aten.sort.stable(n, stable=True, descending=True),
         aten.scatter.reduce(matrix, 0, at, -matrix, reduce="add"),
         aten.scatter.value_reduce(matrix, 0, at, 2.0, reduce="multiply"),
@@ -58,6 +60,11 @@ def calls(x, n):
         *(each.copy_(matrix) + each.shape[0] for each in _empty_tensors(matrix)),
     ]
     return torch.utils._pytree.tree_leaves(results)
+
+
+def _int4_weight():
+    integers = torch.arange(16 * 32, dtype=torch.int32).view(16, 32) % 13
+    return torch.ops.aten._convert_weight_to_int4pack_for_cpu(integers, 1), 32, torch.arange(32.0).view(1, 16, 2) / 64
 
 
 def _empty_tensors(like):

@@ -55,7 +55,8 @@ def test_samples_in_float32_and_every_converter(tmp_path, converted):
 
     check(tmp_path, calls, normal(2, 3, 4, 5, 6), np.arange(-7, 13).reshape(4, 5) % 17 - 4, tolerance=2e-5)
     counts = check_samples("float32")
-    # The kernels of attention, and matmuls with an `out_dtype`, do not all run on a CPU. They have tests of their own.
+    # The kernels of attention, and some matmuls, do not all run on a CPU. They have tests of their own.
+    for_a_gpu = ("mm.dtype", "_weight_int4pack_mm.default")
     unseen = (str(op) for op in CONVERTERS if op not in converted)
-    assert [name for name in unseen if "_scaled_dot_product" not in name and not name.endswith("mm.dtype")] == []
+    assert [name for name in unseen if "_scaled_dot_product" not in name and not name.endswith(for_a_gpu)] == []
     assert counts == COUNTS["float32"]

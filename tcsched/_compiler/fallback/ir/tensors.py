@@ -152,6 +152,7 @@ class Elementwise(Tensor):
 
     body: Body
     is_reshape: bool = False
+    always_inlined: bool = False  # its sources are far smaller than it is
 
     def at(self, read: Read, point: Indices) -> Sequence[Value]:
         return (self.body(read, point),)

@@ -5,6 +5,7 @@ from tcsched._compiler.fallback.operators import (
     contractions,
     elementwise,
     movement,
+    packed,
     pooling,
     rows,
     scans,
@@ -15,20 +16,10 @@ from tcsched._compiler.fallback.operators import (
 )
 from tcsched._compiler.fallback.operators.call import Definer
 
+_FAMILIES = (
+    *(checks, elementwise, movement, statistics, pooling, contractions, packed),
+    *(scans, searching, sorting, scatter, rows),
+)
 DEFINITIONS: dict[str, Definer] = {
-    name: definer
-    for family in (
-        checks,
-        elementwise,
-        movement,
-        statistics,
-        pooling,
-        contractions,
-        scans,
-        searching,
-        sorting,
-        scatter,
-        rows,
-    )
-    for name, definer in family.DEFINITIONS.items()
+    name: definer for family in _FAMILIES for name, definer in family.DEFINITIONS.items()
 }

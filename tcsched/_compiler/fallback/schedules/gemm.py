@@ -93,7 +93,10 @@ def _copy(work: Work, gemm: Gemm, operand: _Operand, origin: Indices, staged: Bu
     """A thread's share of one slice. Vectors lie along the contiguous axis. What is out of bounds is zero."""
     first = work.offsets(lambda read: operand.body(read, operand.point(ZERO, ZERO, ZERO)))
     second = work.offsets(lambda read: operand.body(read, operand.point(ZERO, ZERO, ONE)))
-    along_depth = any(second[each] - first[each] == 1 for each in first)
+    ninth = work.offsets(lambda read: operand.body(read, operand.point(ZERO, ZERO, index(8))))
+    # A packed weight has several elements in each word.
+    is_packed = any(second[each] == first[each] and ninth[each] - first[each] in (1, 2, 4) for each in first)
+    along_depth = is_packed or any(second[each] - first[each] == 1 for each in first)
     threads = thread.high + 1
     narrowest = min((itemsize(each.dtype) for each in first), default=4)
     width = min(VECTOR_BYTES // narrowest, operand.tile * _DEPTH // threads)

@@ -12,6 +12,7 @@ import numpy as np
 from tvm import relax
 
 from tcsched._compiler.frontend.values import emit
+from tcsched._compiler.graph.bit_fields import unpack
 from tcsched._compiler.graph.exprs import (
     array_in,
     as_constant,
@@ -25,7 +26,8 @@ from tcsched._compiler.graph.exprs import (
 )
 from tcsched._tvm.aliases import Dim, Expr
 
-# What a node reads or gives: a Relax expression, `Extents`, a tuple for a sequence, or None for what is left out.
+# What a node reads or gives: a Relax expression, `Extents`, a `SubByteTensor`, a tuple for a sequence, or None for what
+# is left out.
 Value: TypeAlias = Any
 
 MOST_ELEMENTS = 64
@@ -38,6 +40,25 @@ class Extents:
     values: np.ndarray  # of dtype object
     dtype: str = "int64"
     divisor: int = 1
+
+
+@dataclass(frozen=True, eq=False)
+class SubByteTensor:
+    """A weight of 2 or 4 bits, as the bytes that the model stores. They have its rows, if each is whole bytes."""
+
+    octets: Expr
+    shape: list[int]
+    dtype: str
+
+    @property
+    def bits(self) -> int:
+        return int(self.dtype[-1])
+
+    def widened(self) -> Expr:
+        """As int8 or uint8."""
+        count = self.shape[-1] if self.octets.ty.ndim > 1 else math.prod(self.shape)
+        integers = emit(unpack(emit(self.octets), self.bits, count, is_signed=not self.dtype.startswith("u")))
+        return integers if dims_of(integers) == self.shape else emit(relax.op.reshape(integers, self.shape))
 
 
 def from_extents(values: Dim | Sequence[Dim] | np.ndarray, dtype: str = "int64", divisor: int = 1) -> Value:
@@ -67,11 +88,13 @@ def each(function: Callable[..., Any], *arrays: np.ndarray | int) -> np.ndarray:
 
 
 def shape_of_value(value: Value) -> list[Dim]:
+    if isinstance(value, SubByteTensor):
+        return list(value.shape)
     return list(value.values.shape) if isinstance(value, Extents) else dims_of(value)
 
 
 def dtype_of_value(value: Value) -> str:
-    return value.dtype if isinstance(value, Extents) else dtype_of(value)
+    return value.dtype if isinstance(value, Extents | SubByteTensor) else dtype_of(value)
 
 
 def is_small(value: Value) -> bool:
@@ -91,6 +114,8 @@ def moved(value: Value, move: Callable[[np.ndarray], Any]) -> Value | None:
 
 def as_tensor(value: Value) -> Expr:
     """Extents are computed on the device. Any other value is a tensor already."""
+    if isinstance(value, SubByteTensor):
+        return value.widened()
     if not isinstance(value, Extents):
         return value
     parts = list(map(_as_vector, value.values.flat))

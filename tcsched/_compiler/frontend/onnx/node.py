@@ -108,6 +108,7 @@ class Converter:
     attributes: str = ""  # those that it heeds, or that cannot affect the result; others must have their defaults
     inputs: Sequence[int] | None = None  # those that it reads, if the standard does not list them
     defaults: Mapping[str, Any] = field(default_factory=dict)  # of attributes, if the standard does not give them
+    takes_sub_byte: bool = False  # inputs of 2 or 4 bits, which `Node.tensor` widens to 8
 
 
 def axis_of(axis: int, rank: int) -> int:

@@ -17,6 +17,7 @@ from tcsched._compiler.frontend.onnx.converters import (
     indexing,
     matmul,
     norms,
+    packed,
     pooling,
     quantized,
     recurrent,
@@ -42,7 +43,7 @@ from tcsched._compiler.frontend.signature import unsupported
 
 _FAMILIES = (
     *(attention, control, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
-    *(pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, tensors),
+    *(packed, pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, tensors),
 )
 CONVERTERS: dict[str, Converter] = {op: each for family in _FAMILIES for op, each in family.CONVERTERS.items()}
 

@@ -18,10 +18,17 @@ from tcsched._compiler.frontend.onnx.definitions import (
     output_dtypes,
     schema_of,
 )
-from tcsched._compiler.frontend.onnx.extents import Extents, Value, as_tensor, dtype_of_value, shape_of_value
+from tcsched._compiler.frontend.onnx.extents import (
+    Extents,
+    SubByteTensor,
+    Value,
+    as_tensor,
+    dtype_of_value,
+    shape_of_value,
+)
 from tcsched._compiler.frontend.onnx.node import Node, with_halves_widened
 from tcsched._compiler.frontend.onnx.table import CONVERTERS, all_nodes, defaults_of, is_converted, require_supported
-from tcsched._compiler.frontend.onnx.weights import weights_of
+from tcsched._compiler.frontend.onnx.weights import sub_byte_tensors, weights_of
 from tcsched._compiler.frontend.ops.tensors import as_dtype
 from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
@@ -43,18 +50,21 @@ class Walker:
     def outputs_of(self, graph: onnx.GraphProto) -> list[Expr]:
         """Of the model's own graph, whose inputs and weights are among the values."""
         self._names_layers = True
-        values = self._walk(graph.node, [info.name for info in graph.output], {})
+        values = self._walk(graph.node, [info.name for info in graph.output], sub_byte_tensors(graph, self._values))
         return [self._output(value) for value in values]
 
     def _output(self, value: Value) -> Expr:
         if isinstance(value, tuple):
             return relax.Tuple(list(map(self._output, value)))
+        if isinstance(value, SubByteTensor):
+            raise Refused(f"one of the model's outputs is a tensor of {value.dtype}, which cannot be compiled.")
         if not isinstance(value, relax.Expr | Extents):
             raise Refused("one of the model's outputs is an empty optional, which cannot be compiled.")
         return as_tensor(value)
 
     def _subgraph(self, graph: onnx.GraphProto, inputs: list[Value], steps: int) -> list[Value]:
         given = weights_of(graph) | dict(zip((info.name for info in graph.input), inputs, strict=False))
+        given |= sub_byte_tensors(graph, given)
         self._repeats *= steps
         results = self._walk(graph.node, [info.name for info in graph.output], given)
         self._repeats //= steps
@@ -91,6 +101,9 @@ class Walker:
             self._values[name] = result
 
     def _convert(self, proto: onnx.NodeProto, node: Node) -> list[Value]:
+        narrow = next((value for value in node.inputs if isinstance(value, SubByteTensor)), None)
+        if narrow and not (is_converted(proto, self._opset) and CONVERTERS[node.op].takes_sub_byte):
+            raise ValueError(f"a tensor of {narrow.dtype} can only be dequantized")
         if not is_converted(proto, self._opset):
             return self._by_definition(proto, node)
         result = fold(node)
@@ -123,7 +136,7 @@ class Walker:
         return self._values[name]
 
     def _describe(self, value: Value) -> str:
-        if isinstance(value, Extents) or (isinstance(value, relax.Expr) and has_shape(value)):
+        if isinstance(value, Extents | SubByteTensor) or (isinstance(value, relax.Expr) and has_shape(value)):
             return f"{dtype_of_value(value)}[{', '.join(map(self._relations.text, shape_of_value(value)))}]"
         return "a sequence" if isinstance(value, tuple) else "?"
 

@@ -26,7 +26,7 @@ _FUNCTIONS = re.compile(
     r"|math\.(trunc|floor|ceil)|torch\.(sym_(int|float|ite|max|min|not|sum|sqrt)|_sym_[a-z0-9]+)"
     r"|torch\._functorch\.predispatch\.(_(add|remove)_batch_dim|_vmap_(in|de)crement_nesting|lazy_load_decompositions)"
 )
-_OPERATOR = re.compile(r"torch\.ops\.(aten|prims)\.(\w+)\.(\w+)")
+_OPERATOR = re.compile(r"torch\.ops\.(aten|prims|quantized_decomposed)\.(\w+)\.(\w+)")
 _WITH_SUBGRAPHS = re.compile(
     r"torch\.ops\.higher_order\.(cond|while_loop|map_impl|scan|wrap_with_set_grad_enabled|wrap_with_autocast)"
 )

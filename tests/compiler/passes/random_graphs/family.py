@@ -10,6 +10,7 @@ from tcsched._compiler.graph.exprs import GEMMS
 from tests.compiler.fallback.random_graphs.check import Family
 from tests.compiler.fallback.random_graphs.generate import generate
 from tests.compiler.passes.random_graphs.generate import draw_graph
+from tests.compiler.passes.random_graphs.graph import gpu_for
 
 _CONTRACTIONS = (*GEMMS, "einsum")
 
@@ -19,7 +20,7 @@ class TensorCores(Family):
     generate = staticmethod(functools.partial(generate, draw=draw_graph))
 
     def gpu_for(self, seed):
-        return ("a100", "h100", "t4", "b200")[seed // 10 % 4]
+        return gpu_for(seed)
 
     def compile(self, mod, graphs, gpu, path):
         (g,) = graphs

@@ -45,6 +45,8 @@ def operand(g, x, is_symmetric=False):
 def _weight(g, dims, terms, output_axis, is_symmetric=False):
     if g.precision == "int8":
         return quantized.weight(g, dims, terms, output_axis, is_symmetric)
+    if g.packs_weights and len(dims) == 2 and all(isinstance(dim, int) for dim in dims):
+        return quantized.weight_only(g, dims, terms, output_axis)
     return g.weight(dims, g.dtype, terms)
 
 

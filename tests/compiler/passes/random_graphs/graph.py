@@ -17,6 +17,10 @@ _BATCHES = (((1, 2, 3, 1, 2, 4), 4),)
 _MOST_ELEMENTS = 60_000  # in any run, which lets a convolution take every first input
 
 
+def gpu_for(seed):
+    return ("a100", "h100", "t4", "b200")[seed // 10 % 4]
+
+
 class TensorCoreGraph(RandomGraph):
     def __init__(self, seed, builder):
         super().__init__(seed, builder)
@@ -27,6 +31,7 @@ class TensorCoreGraph(RandomGraph):
         self.constant_share = self.choice(1, 1, 0, 0.5)  # of the weights
         # The cost model gives most shapes this small to mma.
         (self.pinned,) = self.random.choices(((), ("wgmma", "tcgen05", "grouped"), ("wmma",)), (30, 65, 5))
+        self.packs_weights = self.precision == "float16" and seed % 4 == 0 and gpu_for(seed) != "t4"
         self.illegal = 0  # the GEMMs that the docs keep off tensor cores
         self.units = {}  # the scale of each dequantized node, where it is a constant
 

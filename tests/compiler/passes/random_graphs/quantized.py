@@ -76,6 +76,14 @@ def weight(g, dims, terms, axis, is_symmetric=False):
     return dequantize(g, counts(g, dims), scale, g.constant(np.full(shape, zero, "int8")), axis or 0)
 
 
+def weight_only(g, dims, terms, axis):
+    """int8 times a float16 scale for each index along `axis`. It is a power of two, so no product is rounded."""
+    unit = 1 if g.data == "integers" else 2.0 ** round(math.log2(terms**-0.5 / 73))
+    shape = [dim if each == axis else 1 for each, dim in enumerate(dims)]
+    scale = g.parameter(shape, "float16", lambda generator, shape: unit * generator.choice((1, 2), shape))
+    return apply(g, "multiply", astype(g, counts(g, dims), "float16"), scale)
+
+
 def bias(g, x, w, channels):
     """int32 in the units of the accumulator, as quantizers write it. None if those are not constant."""
     w = w.operands[0] if w.name == "permute_dims" else w

@@ -3,7 +3,6 @@
 import functools
 import operator
 
-import numpy as np
 from tvm import tirx
 from tvm.relax import op
 
@@ -18,11 +17,9 @@ from tcsched._compiler.frontend.ops.tensors import (
     wide_dtype,
 )
 from tcsched._compiler.frontend.values import emit
-from tcsched._compiler.graph.exprs import as_weight, dims_of, dtype_of, is_float, is_one
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_float, is_one
 from tcsched._compiler.transform.einsum import subscripts_of
 from tcsched._tvm.aliases import Expr, PrimExpr, Tensor
-
-_ROWS_AT_A_TIME = 256  # of packed weights, which are unpacked through float32
 
 
 def matmul(node: Node, a: Expr, b: Expr, out_dtype: str | None = None) -> Expr:
@@ -63,30 +60,6 @@ def _gemm_fast_gelu(node: Node) -> Expr:
     return op.nn.gelu_tanh(result if bias is None else result + bias)
 
 
-def _packed_matmul(node: Node) -> Expr:
-    """onnxruntime's MatMulNBits. Its weights are unpacked here, once, into the dtype of the other operand."""
-    x, bias, (packed, scales, zeros) = node.tensor(0), node.tensor(5), map(node.array, (1, 2, 3))
-    rows, depth, bits, block = (node.attributes[key] for key in ("N", "K", "bits", "block_size"))
-    if packed is None or scales is None or (zeros is None and node.value(3) is not None) or 8 % bits:
-        raise ValueError("its weights must be constants of 2, 4 or 8 bits")
-
-    def unpacked(array: np.ndarray) -> np.ndarray:
-        if array.dtype == np.uint8:
-            array = (array[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & (2**bits - 1)
-        return array.reshape(len(array), -1).astype(np.float32)
-
-    packed, scales = packed.reshape(rows, -1), scales.reshape(rows, -1, 1)
-    weights = np.empty((rows, depth), dtype_of(x))
-    for start in range(0, rows, _ROWS_AT_A_TIME):
-        part = slice(start, start + _ROWS_AT_A_TIME)
-        zero = 2 ** (bits - 1) if zeros is None else unpacked(zeros.reshape(rows, -1)[part])[:, : scales.shape[1], None]
-        steps = unpacked(packed[part])
-        by_block = (steps.reshape(len(steps), -1, block) - zero) * scales[part]
-        weights[part] = by_block.reshape(len(steps), -1)[:, :depth]
-    result = matmul(node, x, as_weight(weights.T))
-    return result if bias is None else result + bias
-
-
 def _einsum(node: Node) -> Expr:
     tensors = node.tensors()
     terms, output = subscripts_of(node.attributes["equation"], [x.ty.ndim for x in tensors])
@@ -122,8 +95,4 @@ CONVERTERS = {
         gemm, "alpha transA transB transBatchA transBatchB", (0, 1), {"alpha": 1.0, "transA": 0, "transB": 0}
     ),
     "com.microsoft.GemmFastGelu": Converter(_gemm_fast_gelu, inputs=range(3)),
-    # A higher `accuracy_level` only allows less precision.
-    "com.microsoft.MatMulNBits": Converter(
-        _packed_matmul, "K N accuracy_level bits block_size", (0, 1, 2, 3, 5), {"bits": 4, "weight_prepacked": 0}
-    ),
 }

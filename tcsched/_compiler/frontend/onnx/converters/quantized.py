@@ -17,6 +17,7 @@ from tcsched._compiler.frontend.onnx.converters.convolution import WINDOW, convo
 from tcsched._compiler.frontend.onnx.converters.matmul import gemm
 from tcsched._compiler.frontend.onnx.converters.slicing import part
 from tcsched._compiler.frontend.onnx.definitions import dtype_named
+from tcsched._compiler.frontend.onnx.extents import shape_of_value
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
 from tcsched._compiler.frontend.ops.arithmetic import clamp
 from tcsched._compiler.frontend.ops.tensors import as_dtype, transposed
@@ -60,7 +61,7 @@ def _may_overflow_float16(x: Expr, scale: Expr) -> bool:
 
 def _quantized_axis(node: Node) -> int:
     """One scale for the whole tensor goes with any axis, even one that the tensor lacks."""
-    rank, axis = node.tensor(0).ty.ndim, node.attributes.get("axis", 1)
+    rank, axis = len(shape_of_value(node.value(0))), node.attributes.get("axis", 1)
     return 0 if rank <= 1 else axis_of(axis, rank)
 
 
@@ -70,7 +71,7 @@ def _by_element(node: Node, by_block: Expr) -> Expr:
     if not by_block.ty.ndim:
         return by_block
     repeated = emit(relax.op.repeat(by_block, node.attributes["block_size"], axis))
-    return part(repeated, axis, 0, dims_of(node.tensor(0))[axis])
+    return part(repeated, axis, 0, shape_of_value(node.value(0))[axis])
 
 
 def _dequantized(node: Node, first: int, axis: int = 0) -> Expr:
@@ -197,7 +198,7 @@ def _around(op: str, operands: Sequence[int], scale_index: int, attributes: str 
 
 
 _CONTRIB = {
-    "DequantizeLinear": Converter(_dequantize_linear, "axis", range(3)),
+    "DequantizeLinear": Converter(_dequantize_linear, "axis", range(3), takes_sub_byte=True),
     "DynamicQuantizeMatMul": Converter(_dynamic_quantize_matmul, inputs=range(5)),
     "MatMulIntegerToFloat": Converter(lambda node: real_product(*map(node.tensor, range(7))), inputs=range(7)),
     "QGemm": Converter(_gemm, "alpha transA transB", range(9)),
@@ -212,7 +213,7 @@ _CONTRIB = {
 
 CONVERTERS = {
     "ConvInteger": Converter(_conv_integer, f"{WINDOW} group"),
-    "DequantizeLinear": Converter(_dequantize_linear, "axis block_size output_dtype"),
+    "DequantizeLinear": Converter(_dequantize_linear, "axis block_size output_dtype", takes_sub_byte=True),
     "DynamicQuantizeLinear": Converter(_dynamic_quantize),
     "MatMulInteger": Converter(lambda node: _int32_matmul(*map(node.tensor, range(4)))),
     "QLinearConv": Converter(_linear_conv, f"{WINDOW} group"),

@@ -1,0 +1,1 @@
+"""Finding a model's quantized weights, so that they stay packed."""
