@@ -161,6 +161,10 @@ def test_the_operand_is_the_models_own_wherever_the_norm_is_done(norm):
     assert (operand[finite] != in_pytorch(workload.norm, x, weight)[finite]).mean() < 0.005
 
 
+def test_a_norm_compiles_where_nothing_else_is_float16():
+    assert_right(build("dense:m=2,n=16,k=40,norm=rms(1e-05),out=float32", "mma"))
+
+
 def test_the_bound_tells_one_rounding_from_two():
     twice = as_workload("dense:m=8,n=64,k=64,norm=rms(1e-05)+rounded")
     once = replace(twice, norm=replace(twice.norm, rounded=False))

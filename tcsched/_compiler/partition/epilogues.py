@@ -15,7 +15,7 @@ from tcsched._base.sizes import bind
 from tcsched._compiler.epilogue.chains import Link, chain_after
 from tcsched._compiler.epilogue.gates import Gate, gates_after
 from tcsched._compiler.epilogue.requantize import for_int8_output, without_first_division
-from tcsched._compiler.epilogue.terms import Bias, Multiply, Operand, Round, Scale, Term, Unfit, merged
+from tcsched._compiler.epilogue.terms import Bias, Multiply, Operand, Residual, Round, Scale, Term, Unfit, merged
 from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import as_constant, cast, dtype_of, is_float, op_name, simplified
 from tcsched._compiler.graph.rewrite import Graph
@@ -63,6 +63,8 @@ def _fused(
     out = dtype_of(result)
     if out not in ("float16", "float32", "int32", "int8"):
         raise Unfit
+    if out == "float32" and _would_copy_to_widen(links):
+        raise Unfit
     terms = merged(_terms(dtype_of(match.result), links))
     if dtype_of(match.result) == "int32":
         terms = without_first_division(terms)
@@ -82,6 +84,16 @@ def _fused(
     specs = workload.inputs[len(match.inputs) :]
     tensors = [_tensor(graph, operand, spec.dtype, taken) for operand, spec in zip(operands, specs, strict=True)]
     return replace(match, workload=workload, inputs=(*match.inputs, *tensors), result=result)
+
+
+def _would_copy_to_widen(links: Sequence[Link]) -> bool:
+    """Whether the steps end in float16 and read a whole tensor, which a float32 output would need in float32 too.
+
+    That copy would be a launch, where the reader of the result can usually do the closing cast for nothing.
+    """
+    steps = [link for link in links if link.term]
+    whole = (link.term.values for link in steps if isinstance(link.term, Residual | Multiply))
+    return any(isinstance(each, relax.Var) for each in whole) and dtype_of(steps[-1].result) == "float16"
 
 
 def _terms(dtype: str, links: Sequence[Link]) -> list[Term]:

@@ -112,6 +112,11 @@ def test_a_norm_is_taken_only_where_that_adds_no_launch(body, rows, is_taken):
     assert {"norm=" in spec for spec in workloads(model(body, ((rows, 32), "float16")))} == {is_taken}
 
 
+def test_the_cast_of_a_norm_that_stays_apart_does_not_widen_the_residual_before_it():
+    mod = model(lambda x, residual: without_weight(projected(x) + residual), X, reals(1, 3, 48))
+    assert workloads(mod) == [f"{DENSE},epilogue=residual"]
+
+
 def test_a_gpu_without_such_a_template_keeps_both_in_the_fallback():
     def body(x):
         gate, up = halves(projected(llama_norm(x)))

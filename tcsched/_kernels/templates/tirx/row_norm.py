@@ -113,7 +113,9 @@ class RowNorm:
 
     def _widened(self, words: Words, dtype: str) -> list[PrimExpr]:
         assert len(words) * WORD_BYTES == self.length * itemsize(dtype)
-        return [self.kernel.let("widened", value.astype("float32")) for value in unpack(words, dtype, self.length)]
+        if dtype == "float16":
+            return floats.from_halves(self.kernel, words, self.length)
+        return unpack(words, dtype, self.length)
 
 
 def norm_kernel(view: GemmView, offset_bytes: int, name: str) -> tuple[PrimFunc, Launch]:
