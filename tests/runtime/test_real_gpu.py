@@ -17,6 +17,7 @@ from tests.kernels import support as gemms
 from tests.kernels import test_grouped as grouped
 from tests.kernels.attention import support as attention
 from tests.kernels.attention import test_warp_specialized as specialized
+from tests.kernels.packed import support as packed
 from tests.runtime.kernels import CASES
 
 pytestmark = pytest.mark.gpu
@@ -25,6 +26,7 @@ RANDOM_PAIRS = {
     "flash": attention.random_pair,
     **{template: functools.partial(specialized.random_pair, template) for template in specialized.GPUS},
     "grouped": grouped.random_pair,
+    "mma_packed": packed.random_pair,
 }
 
 

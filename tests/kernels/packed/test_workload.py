@@ -12,7 +12,7 @@ from tcsched._base.errors import IllegalConfig, Refused
 from tcsched._kernels.templates.gemm.compute import define, placeholders
 from tcsched._workloads.samples import mismatch, reference_of, sample_inputs
 from tcsched._workloads.spec import as_workload
-from tests.kernels.packed.test_random_pairs import random_spec
+from tests.kernels.packed.support import random_spec
 
 DENSE = "dense:m=2,n=8,k=96"
 INT4 = f"{DENSE},weight_dtype=uint4,block=32"

@@ -22,7 +22,7 @@ def test_a_registered_implementation_serves_where_its_condition_holds_until_undo
     np.testing.assert_array_equal(kernel(x.astype("float16"), w.astype("float16"), device="emulator"), x @ w.T)
     assert chosen(spec="dense:m=8,n=128,k=32").implementation == "mma"
     handle.undo()  # a second time does nothing
-    assert strategy.implementations("dense") == {"tcgen05": 20, "wgmma": 20, "mma": 20, "wmma": 10}
+    assert strategy.implementations("dense") == {"tcgen05": 20, "wgmma": 20, "mma": 20, "mma_packed": 20, "wmma": 10}
 
 
 def test_the_highest_priority_serves_and_then_the_latest():
