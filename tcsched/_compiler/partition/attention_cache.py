@@ -107,13 +107,16 @@ def _lengths(
     def ending_at(length: Dim) -> list[Mask]:
         return [part for part, band in ranges_of_keys.items() if has_only_bounds(band, None, length)]
 
-    for high in (band.high for band in diagonals.values() if offsets.appear_in(band.high)):
+    def run_time_highs(bands: Mapping[Mask, Band]) -> list[Dim]:
+        return [band.high for band in bands.values() if band.high is not None and offsets.appear_in(band.high)]
+
+    for high in run_time_highs(diagonals):
         widths = [simplified(high - band.low) for band in diagonals.values() if band.low is not None]
         window = min((each for each in widths if isinstance(each, int) and 0 < each <= _WIDEST_WINDOW), default=0)
         low, length = high - window if window else None, simplified(high + queries - 1)
         replaced = [part for part, band in diagonals.items() if has_only_bounds(band, low, high)]
         yield _Length(length, BOTTOM_RIGHT, window, list(dict.fromkeys(replaced + ending_at(length))))
-    for end in (band.high for band in ranges_of_keys.values() if offsets.appear_in(band.high)):
+    for end in run_time_highs(ranges_of_keys):
         yield _Length(end, "", 0, ending_at(end))
 
 

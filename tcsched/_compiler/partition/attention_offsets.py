@@ -18,8 +18,8 @@ class Offsets:
     def variable_for(self, tensor: Expr) -> Dim:
         return self._variables.setdefault(tensor, tirx.Var(f"<offset {len(self._variables)}>", "int64"))
 
-    def appear_in(self, bound: Dim | None) -> bool:
-        return bound is not None and any(each.name in axis_names(bound) for each in self._variables.values())
+    def appear_in(self, bound: Dim) -> bool:
+        return any(each.name in axis_names(bound) for each in self._variables.values())
 
     def as_tensor(self, bound: Dim) -> Expr:
         """The values of a sum of variables and extents, in an int64 vector that broadcasts to the batch."""
