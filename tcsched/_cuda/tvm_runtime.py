@@ -4,12 +4,13 @@ import contextlib
 import ctypes
 import os
 import sys
+from pathlib import Path
 
 from tcsched._base.errors import Refused
 from tcsched._base.versions import require_pinned_tvm
 from tcsched._cuda.driver import DEFAULT_CUDA, MOCK_DRIVER_VARIABLE
-from tcsched._cuda.wheels import load_library
-from tcsched._tvm.runtime import load_cuda_library, load_runtime
+from tcsched._cuda.wheels import library_path, load_library
+from tcsched._tvm.runtime import load_cuda_library, load_runtime, runtime_paths
 
 
 def prepare_tvm() -> None:
@@ -22,6 +23,12 @@ def load_tvm_runtime() -> None:
     require_pinned_tvm()
     load_runtime()
     load_cuda_runtime()
+
+
+def runtime_libraries() -> list[Path]:
+    """The files that a compiled model needs beside the driver, each after those that it depends on."""
+    require_pinned_tvm()
+    return [library_path(DEFAULT_CUDA, "cudart"), *runtime_paths()]
 
 
 def load_cuda_runtime() -> None:

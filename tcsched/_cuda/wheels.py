@@ -51,10 +51,14 @@ def package_faults(cuda: int) -> list[str]:
     return faults
 
 
+def library_path(cuda: int, name: str) -> Path:
+    return _file(cuda, name, f"lib/lib{name}.so.{cuda}")
+
+
 @functools.cache
 def load_library(cuda: int, name: str) -> ctypes.CDLL:
     """`nvrtc`, `nvfatbin` or `cudart`. Its symbols stay out of the global scope, so nobody else's calls reach it."""
-    path = _file(cuda, name, f"lib/lib{name}.so.{cuda}")
+    path = library_path(cuda, name)
     # NVRTC asks for its builtins by name at its first compile, and only some releases look in their own folder.
     builtins = [_file(cuda, name, "lib/libnvrtc-builtins.so.*")] if name == "nvrtc" else []
     try:

@@ -13,6 +13,7 @@ from typing import Any
 
 from tcsched._tvm.without_pytorch import without_importing_pytorch
 
+FFI = "libtvm_ffi.so"
 RUNTIME, CUDA_RUNTIME, EXTRA_RUNTIME = "libtvm_runtime.so", "libtvm_runtime_cuda.so", "libtvm_runtime_extra.so"
 
 
@@ -28,6 +29,11 @@ def library_folder() -> Path:
     """Where `import tvm` takes its libraries from. A second copy of one would abort the process."""
     chosen = os.environ.get("TVM_LIBRARY_PATH")
     return Path(chosen) if chosen and Path(chosen, RUNTIME).is_file() else package_folder("tvm") / "lib"
+
+
+def runtime_paths() -> list[Path]:
+    own = (library_folder() / name for name in (RUNTIME, EXTRA_RUNTIME, CUDA_RUNTIME))
+    return [package_folder("tvm_ffi") / "lib" / FFI, *own]
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The package as users get it: in a new environment outside the checkout, it tunes, compiles and runs a model."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -43,6 +44,10 @@ def test_an_installed_copy_does_the_whole_job(source, tmp_path, request):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npz")["y"], np.maximum(x @ weight, 0), strict=True)
 
     tcsched("export", "dense:m=24,n=48,k=64", "--gpu", "h100", "-o", "exported")
+    header = Path(tcsched("cpp")["header"])
+    assert sorted(path.name for path in header.parent.rglob("*.hpp")) == sorted(
+        path.name for path in CHECKOUT.glob("tcsched/include/**/*.hpp")
+    )
     shipped = (
         "import pathlib, tcsched; print(*(p.name for p in pathlib.Path(tcsched.__file__).parent.glob('_shipped/*/*')))"
     )

@@ -21,7 +21,20 @@ from tcsched._tools.cli.signals import interrupting
 from tcsched._tvm.without_pytorch import hide_pytorch
 
 # Each is a module of this package that defines `command`.
-_COMMANDS = ("compile", "run", "tune", "verify", "explain", "bench", "export", "pack", "measure", "log", "doctor")
+_COMMANDS = (
+    "compile",
+    "run",
+    "tune",
+    "verify",
+    "explain",
+    "bench",
+    "export",
+    "cpp",
+    "pack",
+    "measure",
+    "log",
+    "doctor",
+)
 
 EXIT_FAILED, EXIT_REFUSED = 1, 2
 _EXIT_BY_SIGNAL = 128  # and its number, as a shell reports it

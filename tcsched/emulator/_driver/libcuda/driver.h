@@ -78,6 +78,7 @@ EXPORT Status cuMemFreeHost(void* pointer);
 EXPORT Status cuMemcpyHtoDAsync_v2(Address target, const void* source, size_t size, Stream* stream);
 EXPORT Status cuMemcpyDtoHAsync_v2(void* target, Address source, size_t size, Stream* stream);
 EXPORT Status cuMemcpyDtoDAsync_v2(Address target, Address source, size_t size, Stream* stream);
+EXPORT Status cuMemsetD8Async(Address address, unsigned char byte, size_t count, Stream* stream);
 EXPORT Status cuStreamCreate(Stream** stream, unsigned flags);
 EXPORT Status cuStreamDestroy_v2(Stream* stream);
 EXPORT Status cuStreamSynchronize(Stream* stream);

@@ -1,4 +1,4 @@
-// libcudart.so.13: the calls of the CUDA runtime that TVM makes, on top of the mock driver.
+// libcudart.so.13: the calls of the CUDA runtime that TVM and tcsched.hpp make, on top of the mock driver.
 // The two interfaces number their statuses and device attributes alike.
 #include <cstring>
 
@@ -108,6 +108,15 @@ EXPORT Status cudaMemcpyAsync(void* target, const void* source, size_t size, int
   return noted(kNotSupported);
 }
 
+EXPORT Status cudaMemcpy(void* target, const void* source, size_t size, int kind) {
+  if (Status status = cudaMemcpyAsync(target, source, size, kind, nullptr)) return status;
+  return call(cuStreamSynchronize, nullptr);
+}
+
+EXPORT Status cudaMemsetAsync(Address address, int byte, size_t size, Stream* stream) {
+  return call(cuMemsetD8Async, address, byte, size, stream);
+}
+
 EXPORT Status cudaMemcpyPeerAsync(Address target, int, Address source, int, size_t size, Stream* stream) {
   return call(cuMemcpyDtoDAsync_v2, target, source, size, stream);
 }
@@ -138,6 +147,7 @@ EXPORT Status cudaGraphDestroy(Graph* graph) { return call(cuGraphDestroy, graph
 EXPORT Status cudaGraphExecDestroy(Graph* runnable) { return call(cuGraphExecDestroy, runnable); }
 
 EXPORT Status cudaEventCreate(Event** event) { return call(cuEventCreate, event, 0u); }
+EXPORT Status cudaEventCreateWithFlags(Event** event, unsigned flags) { return call(cuEventCreate, event, flags); }
 EXPORT Status cudaEventDestroy(Event* event) { return call(cuEventDestroy_v2, event); }
 EXPORT Status cudaEventRecord(Event* event, Stream* stream) { return call(cuEventRecord, event, stream); }
 EXPORT Status cudaEventSynchronize(Event* event) { return call(cuEventSynchronize, event); }
