@@ -44,8 +44,8 @@ test-peers: .venv/.peers
 test-install: install
 	$(PYTEST) -m install tests/install
 
-pack: install
-	$(BIN)/tcsched pack --gpu h100 --output pack.pyz
+pack: .venv/.models
+	$(BIN)/python -m benchmarks.pack --gpu h100 --output pack.pyz
 
 tuning-logs: .venv/.models
 	$(BIN)/python -m benchmarks.tuning_logs

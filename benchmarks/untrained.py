@@ -8,7 +8,7 @@ from torch.nn import functional
 _GROUPS = 32
 
 
-class _Logits(nn.Module):
+class Logits(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -61,7 +61,7 @@ def network(name: str) -> tuple[nn.Module, int]:
     else:
         config = {"mobilenetv2": transformers.MobileNetV2Config, "convnext": transformers.ConvNextConfig}[name]
         classifier = transformers.AutoModelForImageClassification.from_config(config(num_labels=1000))
-        model, side = _Logits(classifier), 224
+        model, side = Logits(classifier), 224
     return with_random_weights(model), side
 
 

@@ -20,8 +20,8 @@ from tcsched._tvm.tensors import OBJECT_HEADER_BYTES
 
 _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
-_READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "read_if_cond", "to_device", "call_py_func")}
-_WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these
+READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "read_if_cond", "to_device", "call_py_func")}
+WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
 _FreeWorkspace = ctypes.CFUNCTYPE(_INT, _INT, _INT, _POINTER)
@@ -131,7 +131,7 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
         nbytes = math.prod(shape) * tvm_ffi.dtype(dtype).itemsize  # an instrumented machine passes its name
         return memory.storage(nbytes, Allocator(machine, device, scope))
 
-    if any(name.startswith(_WRITTEN_IN_PYTHON) for name in _functions_of(library)):
+    if any(name.startswith(WRITTEN_IN_PYTHON) for name in _functions_of(library)):
         import tvm.relax  # noqa: F401
 
     machine = library["vm_load_executable"]()
@@ -147,7 +147,7 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
 def reads_tensors_on_host(library: RuntimeModule) -> bool:
     """Whether the host looks at values as the model runs, as it must for a shape that depends on them."""
     return any(
-        name in _READING_BUILTINS
+        name in READING_BUILTINS
         if name.startswith("vm.builtin.")
         else not library.implements_function(name, True) and tvm_ffi.get_global_func(name, allow_missing=True)
         for name in _functions_of(library)

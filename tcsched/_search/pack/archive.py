@@ -1,4 +1,4 @@
-"""The pack's file: a Python zip application that also holds a manifest and, for each workload, its kernels."""
+"""The pack's file: a Python zip application that also holds a manifest, kernels and whole models."""
 
 import dataclasses
 import json
@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from tcsched._base.errors import Refused
+from tcsched._base.errors import Failed, Refused
 from tcsched._base.files import refuse_device
 from tcsched._base.sizes import Size, product, symbol
 from tcsched._cuda.driver import DEFAULT_CUDA
@@ -18,6 +18,7 @@ from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.kernel import Config, Kernel, from_json, kernel_from_json, kernel_to_json, to_json
 from tcsched._runtime.program import Argument, Launch, Program, Scalar
 from tcsched._search.log.record import config_key
+from tcsched._search.pack.models.records import RUNTIME_FOLDER, PackedModel
 from tcsched._search.tuner.measurer import Trial
 from tcsched._search.tuner.portable import add_code
 from tcsched._workloads.records import Workload
@@ -43,6 +44,7 @@ class PackWriter:
     def __init__(self, archive: zipfile.ZipFile) -> None:
         self._archive = archive
         self._workloads: list[dict[str, Any]] = []
+        self._models: list[dict[str, Any]] = []
 
     def add(self, count: int, candidates: Sequence[tuple[Trial, Kernel]]) -> None:
         """One workload's candidates, the most promising first. They are much alike, so they are compressed together."""
@@ -53,6 +55,15 @@ class PackWriter:
         workload = str(candidates[0][0].workload)
         self._workloads.append({"workload": workload, "count": count, "kernels": name, "candidates": listed})
 
+    def add_model(self, model: PackedModel, files: Mapping[str, bytes]) -> None:
+        self._models.append(dataclasses.asdict(model))
+        for name, content in files.items():
+            self._archive.writestr(f"{model.folder}/{name}", content, zipfile.ZIP_LZMA)
+
+    def add_runtime(self, libraries: Sequence[Path]) -> None:
+        for library in libraries:
+            self._archive.writestr(f"{RUNTIME_FOLDER}/{library.name}", library.read_bytes(), zipfile.ZIP_DEFLATED)
+
     def finish(self, gpu: Gpu, versions: Mapping[str, str], template_versions: Mapping[str, int]) -> None:
         manifest = {
             "format": PACK_FORMAT,
@@ -60,6 +71,7 @@ class PackWriter:
             "versions": versions,
             "template_versions": template_versions,
             "workloads": self._workloads,
+            "models": self._models,
         }
         self._archive.writestr(_MANIFEST, json.dumps(manifest), zipfile.ZIP_DEFLATED)
         self._archive.writestr("__main__.py", _MAIN)
@@ -100,12 +112,24 @@ class Pack:
         self.versions: dict[str, str] = manifest["versions"]
         self.cuda = int(self.versions.get("nvrtc", str(DEFAULT_CUDA)).partition(".")[0])
         self.template_versions: dict[str, int] = manifest["template_versions"]
+        self.models = list(map(PackedModel.from_json, manifest.get("models", ())))
         self._entries = {as_workload(entry["workload"]): entry for entry in manifest["workloads"]}
         self.counts = {workload: entry["count"] for workload, entry in self._entries.items()}
         self.trials = {
             workload: [Trial(workload, one["config"], one["estimate"]) for one in entry["candidates"]]
             for workload, entry in self._entries.items()
         }
+
+    def unpack_models(self, folder: Path) -> None:
+        """With the runtime that they need."""
+        wanted = {RUNTIME_FOLDER, *(model.folder for model in self.models)}
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                archive.extractall(folder, [name for name in archive.namelist() if name.rpartition("/")[0] in wanted])
+        except OSError as error:
+            raise Failed(
+                f"cannot unpack the models in {folder}: {error.strerror}. TMPDIR names another folder."
+            ) from None
 
     def build(self, workload: Workload, config: Config) -> Kernel:
         with self._lock:

@@ -1,4 +1,4 @@
-"""Running a pack: check and time its candidates, best first, for as long as there is time."""
+"""Running a pack: check and time its models, and then its candidates, best first, for as long as there is time."""
 
 import json
 import math
@@ -16,6 +16,8 @@ from tcsched._search.log.merge import RECORDS_FILE
 from tcsched._search.log.read import Log, open_log
 from tcsched._search.log.record import ESTIMATED, MEASURED, config_key
 from tcsched._search.pack.archive import Pack
+from tcsched._search.pack.models.results import FAILED, OK, WRONG
+from tcsched._search.pack.models.run import run_models
 from tcsched._search.pack.schedule import Queue, Schedule
 from tcsched._search.pack.vendor import read_vendor_times, time_vendors
 from tcsched._search.tuner.measurer import Measurer, Trial
@@ -27,15 +29,25 @@ from tcsched._workloads.records import Workload
 VENDOR_FILE, SUMMARY_FILE = "vendor.jsonl", "summary.json"
 SUMMARY_FORMAT = 1
 
-# The shares of the time by which each phase must end: the first batches, the vendor's libraries, the other candidates.
+_MODELS_END = 0.45  # the share of the time after which no step of a model starts, if there are kernels too
+# The shares of the rest by which each phase must end: the first batches, the vendor's libraries, the other candidates.
 _FIRST_ENDS, _VENDOR_ENDS, _SEARCH_ENDS = 0.5, 0.7, 0.88
 _MOCK_DRIVER_MACS = 2**27  # the mock driver emulates every block
 
 
 def run_pack(
-    path: Path, out: Path, seconds: float | None, progress: Progress, make_runner: Callable[[], Runner] = gpu_runner
+    path: Path,
+    out: Path,
+    seconds: float | None,
+    progress: Progress,
+    make_runner: Callable[[], Runner] = gpu_runner,
+    *,
+    only: str | None = None,
 ) -> dict[str, Any]:
-    """Records are appended as they come, and a second run into the same folder goes on where the first stopped."""
+    """Records are appended as they come, and a second run into the same folder goes on where the first stopped.
+
+    `only` is "models" or "kernels".
+    """
     started = time.monotonic()
     if seconds is not None and not 0 < seconds < math.inf:
         raise Refused(f"--time must be a number of seconds above 0, not {seconds}.")
@@ -51,19 +63,31 @@ def run_pack(
         raise Refused(f"this pack cannot run here: {too_old}")
     gpu = describe_local(device) if timed else pack.gpu
 
-    def by(share: float) -> float:
-        return started + share * (seconds or math.inf)
-
+    if only and not {"models": pack.models, "kernels": pack.trials}[only]:
+        raise Refused(f"this pack holds no {only}. Leave --only out.")
     create_log(out / RECORDS_FILE)
+    seconds = seconds or math.inf
+    models_end = started + seconds * (_MODELS_END if pack.trials and not only else 1)
+    models, notes = run_models(pack, out, device, -math.inf if only == "kernels" else models_end, progress)
+    kernels_started = time.monotonic()
+
+    def by(share: float) -> float:
+        return kernels_started + share * (started + seconds - kernels_started)
+
     log = open_log(out / RECORDS_FILE)
     queues = [_resumed(pack, workload, log, gpu.name, timed) for workload in pack.trials]
     # Small workloads go first, since a run that is cut short then covers the most.
-    runnable = sorted(queues, key=lambda queue: queue.workload.macs)
-    runnable = [queue for queue in runnable if timed or queue.workload.macs <= _MOCK_DRIVER_MACS]
-    notes = [] if timed else [f"The {device.name} gives no times, so the records hold the cost model's estimates."]
-    if skipped := len(queues) - len(runnable):
+    wanted = [] if only == "models" else sorted(queues, key=lambda queue: queue.workload.macs)
+    runnable = [queue for queue in wanted if timed or queue.workload.macs <= _MOCK_DRIVER_MACS]
+    if not timed:
+        notes.append(
+            f"The {device.name} gives no times"
+            + (", so the records hold the cost model's estimates." if wanted else ".")
+        )
+    if skipped := len(wanted) - len(runnable):
         notes.append(f"{skipped} workloads are too large for the mock driver, and were left out.")
-    progress.start(f"running {path.name} on the {device.name}", sum(len(queue.untried()) for queue in runnable))
+    if wanted:
+        progress.start(f"running {path.name} on the {device.name}", sum(len(queue.untried()) for queue in runnable))
     with Measurer(gpu, pack, runner, log.path, progress.advance) as measurer:
         schedule = Schedule(measurer, runnable)
         schedule.start_each(by(_FIRST_ENDS))
@@ -87,6 +111,7 @@ def run_pack(
         "elapsed_seconds": round(time.monotonic() - started, 1),
         "notes": notes,
         "workloads": [_row(queue, pack.counts[queue.workload], vendor.get(str(queue.workload))) for queue in queues],
+        "models": models,
     }
     try:
         write_text(out / SUMMARY_FILE, json.dumps(summary, indent=2) + "\n")
@@ -96,9 +121,11 @@ def run_pack(
 
 
 def exit_status(summary: dict[str, Any]) -> int:
-    """1 if nothing passed, or if a workload was tried and none of its candidates passed."""
+    """1 if nothing passed, if a model is wrong or failed, or if none of a workload's tried candidates passed."""
     tried = [row for row in summary["workloads"] if row["trials"]]
-    return 0 if tried and all(row["config"] for row in tried) else 1
+    statuses = {row["status"] for row in summary["models"]}
+    any_failed = statuses & {WRONG, FAILED} or not all(row["config"] for row in tried)
+    return 0 if (tried or OK in statuses) and not any_failed else 1
 
 
 def _resumed(pack: Pack, workload: Workload, log: Log, gpu: str, timed: bool) -> Queue:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,13 @@ from tcsched._base.errors import Failed, TcschedError
 from tcsched._base.files import atomic_write
 from tcsched._base.text import counts_text
 from tcsched._cuda.gpus import Gpu
+from tcsched._cuda.tvm_runtime import runtime_libraries
 from tcsched._kernels.configs.space_files import Space
 from tcsched._runtime.kernel import Kernel
 from tcsched._search.log.read import Log
 from tcsched._search.log.record import BUILD, SPILL
 from tcsched._search.pack.archive import PackWriter
+from tcsched._search.pack.models.records import PackedModel
 from tcsched._search.tuner.measurer import Builder, Trial
 from tcsched._search.tuner.search import Observation
 from tcsched._search.tuner.task import Task, history_of
@@ -36,30 +38,37 @@ def write_pack(
     seed: int = 0,
     spaces: Sequence[Space] | None = None,
     log: Log | None = None,
+    models: Iterable[tuple[PackedModel, Mapping[str, bytes]]] = (),
     sources: Sequence[object] = (),
     on_workload: Callable[[Workload, int], None] = lambda workload, packed: None,
 ) -> dict[str, Any]:
     """The search proposes the candidates. It learns from `log`, and leaves out what that has measured.
 
-    `sources` are the files that were read, which the pack may not replace. It closes `builder`.
+    Each of `models` comes with its files. `sources` are the files that were read, which the pack may not replace.
+    It closes `builder`.
     """
     known = log or Log(path, [], [])
     tasks = [Task(workload, count, gpu, spaces, known, timed=True) for workload, count in workloads]
     history = functools.cache(lambda: history_of(gpu, known))
     dropped: Counter[str] = Counter()
-    packed = {}
+    packed, packed_models = {}, []
     with (
         _new_archive(path, sources) as archive,
         ThreadPoolExecutor(builder.width) as threads,
         contextlib.closing(builder),
     ):
         writer = PackWriter(archive)
+        for model, files in models:
+            writer.add_model(model, files)
+            packed_models.append(model)
+        if packed_models:
+            writer.add_runtime(runtime_libraries())
         for task in tasks:
             if built := _build_candidates(task, candidates, seed, history, threads, builder, dropped):
                 writer.add(task.count, built)
             packed[str(task.workload)] = len(built)
             on_workload(task.workload, len(built))
-        if not any(packed.values()):
+        if not any(packed.values()) and not packed_models:
             why = f"every one was dropped ({counts_text(dropped)})" if dropped else "the log has measured them all"
             raise Failed(f"there is no candidate to pack: {why}.")
         writer.finish(gpu, builder.versions, builder.template_versions)
@@ -71,6 +80,14 @@ def write_pack(
         "candidates": sum(packed.values()),
         "dropped": dict(dropped),
         "workloads": [{"workload": spec, "candidates": count} for spec, count in packed.items()],
+        "models": [
+            {
+                "model": each.name,
+                "inputs": [case.label for case in each.cases],
+                "tensor_core_share": each.tensor_core_share,
+            }
+            for each in packed_models
+        ],
     }
 
 

@@ -17,6 +17,8 @@ class Progress:
 
     def advance(self, record: Record) -> None: ...
 
+    def note(self, text: str) -> None: ...
+
 
 class Lines(Progress):
     def __init__(self) -> None:
@@ -24,7 +26,10 @@ class Lines(Progress):
 
     def start(self, what: str, trials: int | None) -> None:
         self._total = trials or 0
-        print(f"tcsched: {printable(what)}", file=sys.stderr, flush=True)
+        self.note(what)
+
+    def note(self, text: str) -> None:
+        print(f"tcsched: {printable(text)}", file=sys.stderr, flush=True)
 
     def advance(self, record: Record) -> None:
         self._done += 1
@@ -38,8 +43,11 @@ class _Bar(Progress):
         self._bar, self._task = bar, None
 
     def start(self, what: str, trials: int | None) -> None:
-        self._bar.console.print(f"tcsched: {printable(what)}", markup=False, highlight=False)
+        self.note(what)
         self._task = self._bar.add_task("", total=trials)
+
+    def note(self, text: str) -> None:
+        self._bar.console.print(f"tcsched: {printable(text)}", markup=False, highlight=False)
 
     def advance(self, record: Record) -> None:
         self._bar.update(self._task, advance=1, description=_result(record)[:48])

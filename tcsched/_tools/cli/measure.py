@@ -17,9 +17,10 @@ from tcsched._tools.cli import common
     help="The folder to write to, or resume in.",
 )
 @click.option("--time", "seconds", type=float, metavar="SECONDS", help="Start no trial after this long.")
+@click.option("--only", type=click.Choice(["models", "kernels"]), help="Leave the others out.")
 @common.json_option
-def command(pack: Path, out: Path, seconds: float | None, as_json: bool) -> int:
-    """Check and time a pack's kernels on this machine's GPU.
+def command(pack: Path, out: Path, seconds: float | None, only: str | None, as_json: bool) -> int:
+    """Check and time a pack's models and kernels on this machine's GPU.
 
     It does what `python3 PACK` does, with this tcsched's code in place of the pack's.
     """
@@ -28,7 +29,7 @@ def command(pack: Path, out: Path, seconds: float | None, as_json: bool) -> int:
     from tcsched._search.tuner.progress import shown_progress
 
     with shown_progress(True) as progress:
-        summary = run_pack(pack, out, seconds, progress)
+        summary = run_pack(pack, out, seconds, progress, only=only)
     if as_json:
         common.print_json(summary)
     else:

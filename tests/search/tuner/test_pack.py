@@ -1,9 +1,7 @@
-import importlib.metadata
 import json
 import subprocess
 import sysconfig
 import time
-import venv
 import zipfile
 from collections import Counter
 from dataclasses import replace
@@ -47,22 +45,6 @@ def pack_of(path, specs, gpu=A100, make=empty_kernel, **options):
 @pytest.fixture(autouse=True)
 def no_vendor(monkeypatch):
     monkeypatch.setattr(pack_run, "time_vendors", lambda *args: [])
-
-
-@pytest.fixture
-def bare_python(tmp_path, monkeypatch):
-    """A new environment that has NumPy and cuda-bindings, and nothing else."""
-    monkeypatch.delenv("PYTHONPATH", raising=False)
-    venv.create(tmp_path / "venv", symlinks=True)
-    packages = Path(sysconfig.get_path("purelib", "posix_prefix", {"base": tmp_path / "venv"}))
-    for name in ("numpy", "cuda-bindings", "cuda-pathfinder"):
-        distribution = importlib.metadata.distribution(name)
-        for parts in {file.parts[: 2 if file.parts[0] == "cuda" else 1] for file in distribution.files}:
-            link = packages.joinpath(*parts)
-            if parts[0] != ".." and not link.exists():
-                link.parent.mkdir(exist_ok=True)
-                link.symlink_to(distribution.locate_file(Path(*parts)))
-    return tmp_path / "venv" / "bin" / "python"
 
 
 def test_a_pack_holds_only_code_that_loads_without_further_packages(tmp_path, bare_python):

@@ -1,0 +1,1 @@
+"""Whole models in a pack: each is checked against PyTorch, and timed beside it."""
