@@ -126,6 +126,8 @@ class Model {
 
   void allocate_state() {
     using namespace detail;
+    if (!field<Object>(manifest_, "growth").empty())
+      throw Error("the model has a cache that grows by concatenation, which only Python serves.");
     for (const ffi::Any& each : field<List>(manifest_, "state")) {
       const auto shape = each.cast<Object>().at("shape").try_cast<ffi::Shape>();
       if (!shape)

@@ -31,7 +31,8 @@ def describe(graph: Any, placeholders: Mapping[str, Any], outputs: list[Any]) ->
     import torch
 
     names = {function: name for name, function in _functions().items()}
-    values, calls = dict(placeholders), []
+    values = dict(placeholders)
+    calls: list[dict[str, Any]] = []
 
     def described(value: Any) -> Any:
         match value:
