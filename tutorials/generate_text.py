@@ -1,4 +1,4 @@
-"""Generate text with SmolLM2 in float16, through `tcsched.load`, with the KV cache staying on the GPU.
+"""Generate text with SmolLM2 in float16, from transformers' static cache, which the loaded model keeps on the GPU.
 
     pip install '.[torch]' 'transformers>=5.27'
     python tutorials/generate_text.py "Why is the sky blue?"
@@ -29,54 +29,32 @@ def load_pretrained(layers: int | None = None) -> Any:
 
 
 def export(pretrained: Any) -> Any:
-    """One program reads the prompt and decodes: new tokens and the cache in, logits and the longer cache out."""
+    """One program reads the prompt and decodes: new tokens in, and the last one's logits out."""
     import torch
     import transformers
 
     class Step(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.lm = pretrained
+            self.lm, config = pretrained, pretrained.config
+            self.cache = transformers.StaticCache(config=config, max_cache_len=MOST_TOKENS)
+            self.cache.early_initialization(1, config.num_key_value_heads, config.head_dim, pretrained.dtype, "cpu")
 
-        def forward(self, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            cache = transformers.DynamicCache(config=self.lm.config)
-            for layer in range(len(keys)):
-                cache.update(keys[layer], values[layer], layer)
-            # An axis cannot be empty, so the cache starts with one slot of padding, which the mask hides.
-            past, new = keys.shape[3], tokens.shape[1]
-            result = self.lm(
-                tokens,
-                attention_mask=torch.arange(past + new)[None] > 0,
-                position_ids=torch.arange(new)[None] + (past - 1),
-                cache=cache,
-                logits_to_keep=1,
-            )
-            keys = torch.stack([layer.keys for layer in cache.layers])
-            values = torch.stack([layer.values for layer in cache.layers])
-            return result.logits, keys, values
+        def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+            return self.lm(tokens, cache=self.cache, logits_to_keep=1).logits
 
-    config = pretrained.config
-    shape = config.num_hidden_layers, 1, config.num_key_value_heads, 5, config.head_dim
-    example = torch.zeros(1, 7, dtype=torch.int64), torch.zeros(shape).half(), torch.zeros(shape).half()
-    new, past = (torch.export.Dim(name, min=1, max=MOST_TOKENS) for name in ("new", "past"))
-    axes = {1: new}, {3: past}, {3: past}
-    return torch.export.export(Step(), example, dynamic_shapes=axes, prefer_deferred_runtime_asserts_over_guards=True)
+    new = torch.export.Dim("new", min=1, max=MOST_TOKENS - 1)
+    return torch.export.export(Step(), (torch.zeros(1, 7, dtype=torch.int64),), dynamic_shapes=({1: new},))
 
 
-def generate(library: Path, prompt: list[int], count: int, device: str) -> Iterator[int]:
+def generate(model: Any, prompt: list[int], count: int) -> Iterator[int]:
     """The most likely next token, `count` times. Only tokens go to the GPU, and only logits come back."""
-    with tcsched.load(library, device) as model:
-        # New results are like the inputs on the GPU. PyTorch's or CuPy's tensors would do as well as TVM's.
-        memory = tvm.cpu() if device == "emulator" else tvm.cuda()
-        padding = np.zeros([1 if isinstance(axis, str) else axis for axis in model.inputs["keys"].shape], "float16")
-        keys = values = tvm.runtime.tensor(padding, memory)
-        logits = np.empty(model.outputs["output_0"].shape, "float16")
-        tokens = prompt
-        for _ in range(count):
-            inputs = {"tokens": np.array([tokens]), "keys": keys, "values": values}
-            _, keys, values = model(inputs, out={"output_0": logits}).values()
-            tokens = [int(logits.argmax())]
-            yield tokens[0]
+    model.reset()  # forget any earlier text
+    tokens = prompt
+    for _ in range(count):
+        logits = model({"tokens": np.array([tokens])})["output"]
+        tokens = [int(logits.argmax())]
+        yield tokens[0]
 
 
 def chat_prompt(question: str) -> tuple[Any, list[int]]:
@@ -103,11 +81,12 @@ def main() -> None:
         compiled = tcsched.compile(export(load_pretrained(args.layers)), gpu, Path(folder, "smollm2.so"))
         print(f"{compiled.report['tensor_core_share']:.1%} of the multiply-accumulates are on tensor cores.")
         answer = []
-        for token in generate(compiled.path, prompt, args.tokens, device):
-            if token == tokenizer.eos_token_id:
-                break
-            answer.append(token)
-            print(tokenizer.decode(token), end="", flush=True)
+        with tcsched.load(compiled.path, device) as model:
+            for token in generate(model, prompt, args.tokens):
+                if token == tokenizer.eos_token_id:
+                    break
+                answer.append(token)
+                print(tokenizer.decode(token), end="", flush=True)
     print(f"\n{len(answer)} tokens, on the {device}.")
 
 

@@ -96,8 +96,13 @@ def _onnxruntime(
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         names = [each.name for each in session.get_outputs()]
         pairs = state_pairs(source.state, [each.name for each in session.get_inputs()], names)
+        dtypes = {each.name: each.type for each in session.get_inputs()}
+        # --cast may have narrowed a cache.
+        state = {
+            name: state[name].astype("float32") if dtypes[name] == "tensor(float)" else state[name] for name in pairs
+        }
         for inputs in calls:
-            outputs = session.run(None, inputs | {name: state[name] for name in pairs})
+            outputs = session.run(None, inputs | state)
             state = {name: outputs[names.index(output)] for name, output in pairs.items()}
             yield [each for name, each in zip(names, outputs, strict=True) if name not in pairs.values()]
     except errors as error:

@@ -42,7 +42,7 @@ def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Mani
     given = relax.Function(mod.attrs.get(UNPADDED_PARAMS, main.params), main.body, main.ret_ty, attrs=main.attrs)
     ranges, axes = AxisRanges.of_function(given), input_axes(given)
     params, derived_axes = _inputs(mod, given.params)
-    inputs = params[: len(params) - len(Changes.of(mod).state)]
+    inputs = params[: len(mod.attrs.get(INPUT_NAMES, params))]
     bounds = {axes[axis]: [ranges.lowest.get(axis), ranges.highest.get(axis)] for axis in sorted(axes)}
     triple = str(target.host.attrs.get("mtriple", "")) if target.host else ""
     return manifest.Manifest(
@@ -70,7 +70,12 @@ def _changes(
     return {
         "state": [
             manifest.StateInfo(
-                each.name, each.dtype, each.shape, initial.get(each.name), changes.growing_axes.get(each.name)
+                each.name,
+                each.dtype,
+                each.shape,
+                initial.get(each.name),
+                changes.growing_axes.get(each.name),
+                changes.padded_axes.get(each.name),
             )
             for each in params[len(inputs) :]
         ],
@@ -131,7 +136,8 @@ def _inputs(mod: tvm.IRModule, params: Sequence[relax.Var]) -> tuple[list[manife
         derived_axes[name] = _with_shown_names(size)
         return name
 
-    names = [*mod.attrs.get(INPUT_NAMES, ()), *Changes.of(mod).state] or [param.name for param in params]
+    names, state = list(mod.attrs.get(INPUT_NAMES, ())), Changes.of(mod).state
+    names += [state.get(param.name, param.name) for param in params[len(names) :]]
     for name, param in zip(names, params, strict=False):
         dims = _dims(param)
         shape = None if dims is None else tuple(axis_of(dim, is_tensor(param)) for dim in dims)

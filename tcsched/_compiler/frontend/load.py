@@ -18,6 +18,8 @@ from tcsched._compiler.frontend.relax_weights import with_weights_apart
 from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.graph.garbage import collect_if_grown
 from tcsched._compiler.passes import cast_to_float16, simplify
+from tcsched._compiler.transform.append_rows import append_rows
+from tcsched._compiler.transform.cast_state import narrow_caches
 
 _FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
 
@@ -43,7 +45,9 @@ def load_model(
     mod = mod if apart is None else apart.noted_in(mod)
     collect_if_grown()
     mod = cast_to_float16(mod) if cast else mod
-    return with_fixed_shapes(simplify(mod)) if state else mod
+    mod = append_rows(simplify(mod)) if state else mod
+    mod = narrow_caches(mod) if cast else mod
+    return with_fixed_shapes(mod) if state else mod
 
 
 def load_to_tune(

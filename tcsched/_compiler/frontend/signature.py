@@ -93,9 +93,8 @@ class Signature:
         attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
         places = {param: at for at, param in enumerate(self.params)}
         growth = {name: (str(from_tir(length)), capacity) for name, (length, capacity) in self.growth.items()}
-        attrs |= Changes(
-            list(self.state), [places[param] for param in self.updated], growth, self.growing_axes
-        ).as_attrs()
+        names = {param.name: name for name, param in self.state.items()}
+        attrs |= Changes(names, [places[param] for param in self.updated], growth, self.growing_axes).as_attrs()
         if self.initial_state:
             attrs[INITIAL_STATE] = {name: as_constant(array) for name, array in self.initial_state.items()}
         if relations.derived:

@@ -11,8 +11,9 @@ import tvm
 from tvm import relax
 
 from tcsched._base.sizes import Stored
+from tcsched._compiler.graph.checks import BAD_INDEX
 from tcsched._compiler.graph.exprs import simplified
-from tcsched._tvm.aliases import Expr
+from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.operators import define_operator
 
 WRITE_ROWS, SCATTER_ROWS, IN_PLACE = "write_rows", "scatter_rows", "in_place"
@@ -24,11 +25,12 @@ UNPADDED_PARAMS = "tcsched.unpadded_params"  # another: `main`'s as they were im
 
 @dataclass(frozen=True)
 class Changes:
-    state: list[str] = field(default_factory=list)  # the model's names of the parameters that follow the inputs
+    state: dict[str, str] = field(default_factory=dict)  # the model's name for each parameter that follows the inputs
     updated: list[int] = field(default_factory=list)  # the parameter that each of the last results is the new value of
     # For each empty state whose first axis is a growing cache's length: that length after a call, and the capacity.
     growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
     growing_axes: dict[str, int] = field(default_factory=dict)  # of each such cache
+    padded_axes: dict[str, str] = field(default_factory=dict)  # for each state that the host sets to the size of one
 
     @classmethod
     def of(cls, mod: tvm.IRModule) -> "Changes":
@@ -45,6 +47,12 @@ def write_rows(buffer: Expr, rows: Expr, positions: Expr, axis: int) -> Expr:
     within the axis, and no two of one line are equal.
     """
     return _call(WRITE_ROWS, buffer, rows, positions, relax.prim_value(axis))
+
+
+def beyond_the_end(capacity: Dim) -> str:
+    """The failure of a check of positions."""
+    room = f", which has room for {capacity}" if isinstance(capacity, int) else ""
+    return f"{BAD_INDEX} as it writes into a buffer{room}. If that is a cache, it is full"
 
 
 def axis_written(call: Expr) -> int:

@@ -59,6 +59,9 @@ class StateInfo:
     shape: tuple[int | str | None, ...] | None
     initial: int | None = None  # its first value's place in the result of INITIAL_STATE, or None for zeros
     grows_along: int | None = None  # the axis along which the source model's tensor grows, from empty
+    size_of: str | None = (
+        None  # if it is an int64 that the host sets before each call: the padded axis whose size it is
+    )
 
 
 @dataclass(frozen=True)

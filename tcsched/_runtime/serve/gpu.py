@@ -13,10 +13,10 @@ from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.serve.graphs import Graph, GraphCache
 from tcsched._runtime.serve.library import Library, address_in_place
-from tcsched._runtime.serve.padding import padded
 from tcsched._runtime.serve.session import Place
 from tcsched._runtime.serve.shapes import Addresses, ShapeRecord
 from tcsched._runtime.serve.state import State
+from tcsched._runtime.serve.step_inputs import StepInputs
 from tcsched._tvm.faults import abandon_gpu_tensors, abandon_gpu_tensors_at_exit, never_free
 
 _DEFAULT_STREAM = 0
@@ -54,13 +54,16 @@ class GpuSession:
             _UNCLOSED.add(self)
             abandon_gpu_tensors_at_exit()
             self.state = State(cuda, manifest, self.library)
+            self.step_inputs = StepInputs(cuda, manifest, self.library)
             checked(cuda.cuStreamSynchronize(_DEFAULT_STREAM), "copying the weights to the GPU")
             self._stream = int(checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "loading"))
             self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "loading")
         self._manifest, self._captures = manifest, cuda_graph and not self.library.reads_on_host
         # By the inputs' shapes and the weights' addresses. If the host reads values, shapes foretell nothing.
         remembered = 0 if self.library.reads_on_host else _REMEMBERED_SHAPES
-        self._record_of: Callable[..., ShapeRecord] = functools.lru_cache(remembered)(lambda *_: ShapeRecord())
+        self._record_of: Callable[..., ShapeRecord] = functools.lru_cache(remembered)(
+            lambda pinned, *_: ShapeRecord(dict(pinned))
+        )
         self._flags = self.library.flags if raises_errors and manifest.errors else None
         self._has_waited = True  # for the last call
         self._written = [at for at, each in enumerate(manifest.inputs) if each.name in manifest.written_inputs]
@@ -101,11 +104,14 @@ class GpuSession:
         checked(cuda.cuStreamWaitEvent(stream, self._done, 0), "waiting for the previous call")
         try:
             try:
-                self.state.prepare(inputs, stream)
-                inputs = self.padded_inputs(inputs, stream) if self._manifest.padded_inputs else inputs
-                # An input that is written is never copied for a graph's sake, so each address has its own record.
-                written = tuple([address_in_place(inputs[at]) for at in self._written])
-                record = self._record_of(weights, written, *[view.layout.shape for view in inputs], *self.state.shapes)
+                unstaged = self._written
+                if self._manifest.state:
+                    self.state.prepare(inputs, stream)
+                    inputs, in_own_memory = self.step_inputs.prepared(inputs, stream)
+                    unstaged = unstaged + in_own_memory
+                # These are never copied for a graph's sake, so each set of their addresses has its own record.
+                pinned = tuple([(at, address_in_place(inputs[at])) for at in unstaged])
+                record = self._record_of(pinned, weights, *[view.layout.shape for view in inputs], *self.state.shapes)
                 enqueue = self._repeat_call if record.has_run else self._first_call
                 enqueue(record, inputs, weights, place, stream)
             finally:
@@ -119,13 +125,6 @@ class GpuSession:
                 self._raise_flagged_error(when)
         self.state.advance()
 
-    def padded_inputs(self, inputs: Sequence[View], stream: int) -> list[View]:
-        shapes = (self._manifest.padded_inputs.get(each.name) for each in self._manifest.inputs)
-        return [
-            view if shape is None else padded(self._cuda, self.library, at, view, shape, stream)
-            for at, (view, shape) in enumerate(zip(inputs, shapes, strict=True))
-        ]
-
     def _raise_flagged_error(self, when: str) -> None:
         if self._flags:
             self._wait_for_last_call()
@@ -138,7 +137,7 @@ class GpuSession:
     ) -> None:
         """It loads the kernels and allocates the buffers for its shapes, which a capture may not do."""
         results = self._run(inputs, weights, {}, stream)
-        record.learn(inputs, results, self.library.memory.storages_of(results), self._written)
+        record.learn(inputs, results, self.library.memory.storages_of(results))
         outputs = place(record.results)
         self._deliver(record, outputs, results, stream)
         if not self._captures:

@@ -1,7 +1,7 @@
 """What earlier calls with the same input shapes tell a later one: its results' layouts, and which addresses recur."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import TypeAlias
 
 from tcsched._cuda.tensors.view import View
@@ -18,20 +18,16 @@ Addresses: TypeAlias = tuple[int | None, ...]
 class ShapeRecord:
     """It holds no memory, so it stays right when the model's buffers are reallocated."""
 
-    def __init__(self) -> None:
-        self.has_run = False
+    def __init__(self, pinned: Container[int] = ()) -> None:
+        """`pinned` has the places of inputs that count as large, whatever their size."""
+        self.has_run, self._pinned = False, pinned
         self._recent: collections.deque[Addresses] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
-    def learn(
-        self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None], written: Sequence[int]
-    ) -> None:
-        """`storages` has the number of the model's storage that each result fills, if it fills one.
-
-        An input that is `written` counts as large, since it would be copied both ways.
-        """
+    def learn(self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None]) -> None:
+        """`storages` has the number of the model's storage that each result fills, if it fills one."""
         self.results = [result.layout for result in results]
         self.large_inputs = [
-            at for at, view in enumerate(inputs) if view.layout.nbytes >= _LARGE_BYTES or at in written
+            at for at, view in enumerate(inputs) if view.layout.nbytes >= _LARGE_BYTES or at in self._pinned
         ]
         # A tensor that is returned twice is written to one of its outputs, and copied to the other.
         self._output_of_storage = {

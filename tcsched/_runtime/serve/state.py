@@ -20,6 +20,7 @@ class State:
         self._cuda, self._manifest, self._library = cuda, manifest, library
         axes = {axis for each in manifest.state for axis in each.shape or () if isinstance(axis, str)}
         self._is_static, self._axes = not axes, axes | manifest.growth.keys()
+        self._given_sizes = {at: each.size_of for at, each in enumerate(manifest.state) if each.size_of}
         self._is_held = False
         has_values = any(each.initial is not None for each in manifest.state)
         self._initial = [each.data_ptr() for each in library.machine[INITIAL_STATE]()] if has_values else []
@@ -33,14 +34,15 @@ class State:
 
     def prepare(self, inputs: Sequence[View], stream: int) -> None:
         """Before a call with these inputs is enqueued."""
-        if self._axes:
-            self._sizes_after = self._checked_sizes(inputs)
+        sizes = self._checked_sizes(inputs) if self._axes else {}
         if not self._is_static:
-            self.views = self._views_at(self._sizes_after | self._sizes)
+            self.views = self._views_at(sizes)
         if not self._is_restored:
             for info, view in zip(self._manifest.state, self.views, strict=True):
                 self._restore(view, info.initial, stream)
             self._is_restored = True
+        for at, axis in self._given_sizes.items():
+            checked(self._cuda.cuMemsetD32Async(self.views[at].address, sizes[axis], 1, stream), "running the model")
 
     def advance(self) -> None:
         """After a call that has not failed."""
@@ -57,7 +59,7 @@ class State:
         return [] if self._is_static else [view.layout.shape for view in self.views]
 
     def _checked_sizes(self, inputs: Sequence[View]) -> dict[str, int]:
-        """Of the state's axes, as they will be after the call."""
+        """Of all axes. It notes those that the state will have after the call."""
         manifest, sizes = self._manifest, dict(self._sizes)
         for wanted, view in zip(manifest.inputs, inputs, strict=True):
             for axis, size in zip(wanted.shape or (), view.layout.shape, strict=False):
@@ -76,7 +78,8 @@ class State:
                 )
         check_sizes(manifest, sizes)
         self._is_restored &= all(axis in self._sizes for axis in self._axes)  # a first call that failed fixes no size
-        return after
+        self._sizes_after = after
+        return sizes
 
     def _views_at(self, sizes: dict[Any, int]) -> list[View]:
         """A call's other buffers are numbered from 0 up."""

@@ -103,6 +103,16 @@ def by_layer(self, x, at):
         self.cache[layer].index_copy_(1, at[layer], x[layer])
 
 
+def by_layer_and_head(self, x, at):
+    self.cache[1, 2][at[0]] = x[0, 0]
+    self.cache[0, 1, 4:7] = x[1, 1]
+
+
+def at_one_position(self, x, at):
+    self.cache[:, :, at[0, :1]] = x[:, :, :1]
+    self.cache[:, :, -1] = x[:, :, 1]
+
+
 def through_a_view(self, x, at):
     self.cache.view(6, 8, 4)[:, at[0]] = x.flatten(0, 1)
 
@@ -153,15 +163,8 @@ def accumulating(self, x, at):
 
 
 IN_PLACE = [by_index, by_sequence, by_scatter, by_slots, by_pages, from_the_end, by_slice, through_a_view]
-IN_PLACE += [through_a_transpose, twice, evicting, within_itself]
-COPYING = [
-    keeping_the_old_value,
-    meeting_the_old_value,
-    beside_a_write_that_is_not_kept,
-    rolling,
-    accumulating,
-    by_layer,
-]
+IN_PLACE += [through_a_transpose, twice, evicting, within_itself, by_layer, by_layer_and_head, at_one_position]
+COPYING = [keeping_the_old_value, meeting_the_old_value, beside_a_write_that_is_not_kept, rolling, accumulating]
 QUICK = (by_sequence, evicting, meeting_the_old_value)
 
 
@@ -214,3 +217,18 @@ def test_buffers_that_share_a_part_of_their_memory_are_refused(tmp_path):
     program = torch.export.export(module, (normal(4),))
     with pytest.raises(Refused, match="'whole', which shares a part of its memory with 'part'"):
         tcsched.compile(program, "a100", tmp_path / "model.so")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
+def test_a_cache_that_is_only_read_as_float16_is_kept_so(dtype, tmp_path):
+    def step(self, x, at):
+        for cache in (self.keys, self.shown):
+            cache.index_copy_(0, at, x.to(dtype))
+        return (x.to(dtype) @ self.keys.T).float(), (x.to(dtype) @ self.shown.T + self.shown.sum(1)).float()
+
+    module = Stateful(step, **dict.fromkeys(["keys", "shown"], torch.zeros(16, 16, dtype=dtype)))
+    module.shown[0] = 1
+    steps = [(torch.arange(32.0).view(2, 16) % (n + 2), torch.tensor([n, n + 3])) for n in range(3)]
+    with tcsched.load(compile_module(module, steps[0], tmp_path, cast="float16").path, "emulator") as model:
+        assert [each.dtype for each in model.state.values()] == ["float16", str(dtype).removeprefix("torch.")]
+        assert_steps_agree(model, module, steps)

@@ -80,6 +80,7 @@ def test_a_growing_cache_is_written_in_place_and_its_length_stays_on_the_gpu(dty
         "counts (second call)",
     ]
     manifest = read_manifest(compiled.path)
+    assert "concat" not in [operator for call in manifest.calls for operator in call.operators]
     assert manifest.padded_inputs == {"mask": (BATCH, ROOM)}
     assert "past" not in str([(call.extents, call.moved_bytes) for call in manifest.calls])
     with tcsched.load(compiled.path, "emulator") as model:

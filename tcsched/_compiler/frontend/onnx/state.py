@@ -1,7 +1,7 @@
 """`--state`: an input and an output that are one buffer, which the loaded model owns.
 
 If the output is longer than the input, the buffer has room for the greatest size of that axis. The graph then reads
-its first rows, and a concatenation that gives the output writes the new ones.
+its first rows, and writes the output over them. `append_rows` leaves out the rows that do not change.
 """
 
 import re
@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tcsched._base.errors import Refused, unknown
-from tcsched._compiler.frontend.ops.slicing import first_rows
+from tcsched._compiler.frontend.ops.slicing import slice_at
 from tcsched._compiler.frontend.ops.state import write_at
 from tcsched._compiler.frontend.ops.tensors import positions, scalar, with_shape
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.shapes import Dynamic, Shape
 from tcsched._compiler.frontend.signature import Signature, refusing
-from tcsched._compiler.frontend.values import current_builder, same_extent
+from tcsched._compiler.frontend.values import same_extent
 from tcsched._compiler.graph.attributes import shown_axis
 from tcsched._compiler.graph.exprs import axis_names, dims_of, dtype_of, is_tensor, simplified, variables_of
 from tcsched._tvm.aliases import Dim, Expr
@@ -96,7 +96,7 @@ class JoinedState:
         state = self._signature.state
         values = {name: state[name] for name in self._pairs}
         for name, (axis, _) in self._growing.items():
-            values[name] = first_rows(state[name], axis, self._length(name), state[self._counter_of(name)])
+            values[name] = slice_at(state[name], axis, 0, self._length(name))
         return values
 
     def new_values(self, outputs: Mapping[str, Expr]) -> list[Expr]:
@@ -164,8 +164,6 @@ class JoinedState:
         if name not in self._growing:
             return present
         buffer, axis = self._signature.state[name], self._growing[name].axis
-        if (rows := current_builder().first_rows.get(present)) is not None and rows.axis == axis:
-            return rows.buffer
         shape = dims_of(buffer)
         shape[axis] = dims_of(present)[axis]
         return write_at(buffer, with_shape(present, shape), positions([1, shape[axis]], 1), axis)

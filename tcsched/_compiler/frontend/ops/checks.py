@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from tvm import relax
 
@@ -19,7 +18,6 @@ class CheckingBuilder(relax.BlockBuilder):
         super().__init__()
         self.relations = relations or Relations()
         self.changed = set(changed)  # the parameters that the model changes in place
-        self.first_rows: dict[Expr, Any] = {}  # what `slicing.first_rows` has given
         self.conditions: list[Expr] = []  # of the branches that are being emitted
         self.assertions: list[Expr] = []  # the results of the checks that `require` has emitted
 

@@ -1,13 +1,12 @@
 """Slices as Python takes them, and the joining of tensors."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from tvm import relax, tirx
 
 from tcsched._compiler.frontend.ops.compute import as_index, clamped, compute
-from tcsched._compiler.frontend.ops.state import is_state, write_at, write_run
-from tcsched._compiler.frontend.ops.tensors import expanded, positions, scalar, with_shape
+from tcsched._compiler.frontend.ops.state import is_state, write_slice
+from tcsched._compiler.frontend.ops.tensors import expanded, with_shape
 from tcsched._compiler.frontend.values import current_builder, emit, same_extent
 from tcsched._compiler.graph.exprs import analyzer_for, dims_of, is_one, is_static, same_shape, shape_of, simplified
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
@@ -67,8 +66,7 @@ def with_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int = 1) -> Exp
     if step == 1 and same_extent(length, shape[axis]):
         return part
     if is_state(x):
-        places = positions([1, length], 1) * scalar(step, "int64") + scalar(first, "int64")
-        return write_at(x, part, emit(places), axis)
+        return write_slice(x, part, axis, first, step)
 
     def element(index: list[PrimExpr], x: Tensor, part: Tensor) -> PrimExpr:
         offset = index[axis] - first
@@ -79,39 +77,13 @@ def with_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int = 1) -> Exp
     return compute("slice_scatter", shape, element, x, part)
 
 
-class FirstRows(NamedTuple):
-    buffer: Expr
-    axis: int
-    count: Expr | None  # their number as a tensor, while more may be appended
-
-
-def first_rows(buffer: Expr, axis: int, length: Dim, count: Expr | None = None) -> Expr:
-    """The rows of a growing cache that are in use. Rows that are joined to them are written into the buffer."""
-    rows = slice_at(buffer, axis, 0, length)
-    current_builder().first_rows[rows] = FirstRows(buffer, axis, count)
-    return rows
-
-
-def _appended(cache: FirstRows, parts: Sequence[Expr]) -> Expr | None:
-    total = simplified(sum(dims_of(part)[cache.axis] for part in parts))
-    has_room = current_builder().relations.proves_not_negative(dims_of(cache.buffer)[cache.axis] - total)
-    if cache.count is None or not has_room:
-        return None
-    written = write_run(cache.buffer, concatenate(parts[1:], cache.axis), cache.count, cache.axis)
-    return first_rows(written, cache.axis, total)
-
-
 def concatenate(parts: Sequence[Expr], axis: int) -> Expr:
     """Parts that are empty along the axis are left out."""
     shape = dims_of(parts[0])
     axis %= len(shape)
     parts = [part for part in parts if not same_extent(dims_of(part)[axis], 0)] or parts[:1]
     parts = [with_shape(part, [*shape[:axis], dims_of(part)[axis], *shape[axis + 1 :]]) for part in parts]
-    if len(parts) == 1:
-        return parts[0]
-    cache = current_builder().first_rows.get(parts[0])
-    appended = _appended(cache, parts) if cache and cache.axis == axis else None
-    return emit(relax.op.concat(parts, axis)) if appended is None else appended
+    return parts[0] if len(parts) == 1 else emit(relax.op.concat(parts, axis))
 
 
 def tile(x: Expr, counts: Sequence[Dim]) -> Expr:

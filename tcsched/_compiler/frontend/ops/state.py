@@ -10,16 +10,26 @@ from tvm.relax import op
 from tcsched._compiler.frontend.ops.checks import checked_claims
 from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, positions, reshaped, scalar, transposed
 from tcsched._compiler.frontend.values import bound_value, current_builder, emit, same_extent
-from tcsched._compiler.graph.checks import BAD_INDEX
-from tcsched._compiler.graph.exprs import RESHAPES, array_in, dims_of, is_constant, is_one, op_name, size_of
+from tcsched._compiler.graph.exprs import (
+    RESHAPES,
+    array_in,
+    as_constant,
+    dims_of,
+    is_constant,
+    is_one,
+    is_static,
+    op_name,
+    size_of,
+)
 from tcsched._compiler.graph.layouts import inverse
-from tcsched._compiler.graph.state import WRITE_ROWS, write_rows
+from tcsched._compiler.graph.state import WRITE_ROWS, axis_written, beyond_the_end, write_rows
+from tcsched._compiler.graph.views import static_slices
 from tcsched._tvm.aliases import Dim, Expr
 
 
 def is_state(x: Expr) -> bool:
-    """Whether it is a parameter that the model changes, or comes from one by reshapes, transposes and writes."""
-    while op_name(value := bound_value(x)) in (*RESHAPES, "permute_dims", WRITE_ROWS):
+    """Whether it is a parameter that the model changes, or comes from one by views and writes."""
+    while op_name(value := bound_value(x)) in (*RESHAPES, "permute_dims", "strided_slice", WRITE_ROWS):
         x = value.args[0]
     return isinstance(x, relax.Var) and x in current_builder().changed
 
@@ -79,6 +89,52 @@ def write_at(x: Expr, rows: Expr, places: Expr, axis: int) -> Expr:
     return x if same_extent(size_of(dims_of(rows)), 0) else emit(write_rows(x, emit(rows), places, axis))
 
 
+def write_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int) -> Expr:
+    """`x` with `part` in place of a slice. If that is the slice itself with some new rows, only those are written.
+
+    PyTorch gives that for a write into one layer of a tensor that holds the caches of all.
+    """
+    shape, write = dims_of(x), bound_value(_before_reshapes(part))
+    is_one_run = step == 1 and is_static([first, *shape]) and math.prod(shape[:axis]) == 1
+    if is_one_run and op_name(write) == WRITE_ROWS:
+        (buffer, rows, places, _), offset = write.args, first * math.prod(shape[axis + 1 :])
+        (source, start), (own_source, own_start) = _run_of(x), _run_of(buffer)
+        if source.same_as(own_source) and start + offset == own_start:
+            return _write_within(x, offset, dims_of(buffer), rows, places, axis_written(write))
+    places = positions([1, dims_of(part)[axis]], 1) * scalar(step, "int64") + scalar(first, "int64")
+    return write_at(x, part, emit(places), axis)
+
+
+def _write_within(x: Expr, offset: int, shape: Sequence[Dim], rows: Expr, places: Expr, axis: int) -> Expr:
+    """`write_rows` into the tensor of this shape that begins `offset` elements into `x`."""
+    lines, count = dims_of(places)
+    outer, width = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+    starts = as_constant((offset // width + np.arange(outer) * shape[axis]).reshape(lines, -1, 1), "int64")
+    places = reshaped(places, [lines, 1, count])
+    places = emit(op.where(places < like(places, 0), places, places + starts))
+    total = size_of([outer, count])
+    flat = reshaped(x, [math.prod(dims_of(x)) // width, width])
+    return reshaped(write_at(flat, reshaped(rows, [total, width]), reshaped(places, [1, total]), 0), dims_of(x))
+
+
+def _run_of(x: Expr) -> tuple[Expr, int]:
+    """The earliest tensor of whose elements `x` is a run, and where that begins."""
+    value = bound_value(x := _before_reshapes(x))
+    if op_name(value) != "strided_slice" or not is_static(shape := dims_of(value.args[0])):
+        return x, 0
+    (axis, taken), *others = (static_slices(value) or {0: None}).items()
+    if taken is None or others or taken.step != 1 or math.prod(shape[:axis]) != 1:
+        return x, 0
+    source, start = _run_of(value.args[0])
+    return source, start + taken.start * math.prod(shape[axis + 1 :])
+
+
+def _before_reshapes(x: Expr) -> Expr:
+    while op_name(value := bound_value(x)) in RESHAPES:
+        x = value.args[0]
+    return x
+
+
 def as_lines(indices: Expr, axis: int) -> Expr | None:
     """A scatter's indices as `write_lines` takes them, if they repeat along every axis but the first and `axis`."""
     count, source = dims_of(indices)[axis], _before_broadcasts(indices)
@@ -115,8 +171,7 @@ def _within(places: Expr, capacity: Dim, *, from_end: bool) -> Expr:
     end, zero = scalar(capacity, "int64"), like(places, 0)
     if from_end:
         places = emit(op.where(places < zero, places + end, places))
-    room = f", which has room for {capacity}" if isinstance(capacity, int) else ""
-    failure = f"{BAD_INDEX} as it writes into a buffer{room}. If that is a cache, it is full"
+    failure = beyond_the_end(capacity)
     return emit(
         op.where(checked_claims(op.logical_and(places >= zero, places < end), failure), places, like(places, -1))
     )
@@ -167,8 +222,7 @@ def _counts_axis_0(indices: Expr, extent: Dim) -> bool:
         return bool((array_in(source) == np.arange(extent).reshape(-1, *[1] * (len(shape) - 1))).all())
     if source.ty.ndim != len(shape) or not same_extent(math.prod(dims_of(source)[1:]), 1):
         return False
-    while op_name(value := bound_value(source)) in RESHAPES:
-        source = value.args[0]
+    value = bound_value(_before_reshapes(source))
     return op_name(value) == "arange" and all(map(same_extent, value.args, (0, extent, 1)))
 
 

@@ -82,7 +82,7 @@ def measure_model(
                 "workspace": library.memory.workspace_bytes,
             },
         }
-        arguments = [*session.padded_inputs(views, device.stream), *session.state.views]
+        arguments = [*session.step_inputs.prepared(views, device.stream)[0], *session.state.views]
         return figures, _time_each_function(session, [view.tensor for view in arguments])
 
 

@@ -9,11 +9,11 @@ from tvm import relax, tirx
 from tcsched._compiler.frontend.ops import slicing
 from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import compute
-from tcsched._compiler.frontend.ops.indexing import index
+from tcsched._compiler.frontend.ops.indexing import index, index_put
 from tcsched._compiler.frontend.ops.tensors import expanded, positions, reshaped, with_shape
 from tcsched._compiler.frontend.torch.call import AtenCall, converts, is_value
 from tcsched._compiler.frontend.torch.extents import DataDependent
-from tcsched._compiler.frontend.values import same_extent
+from tcsched._compiler.frontend.values import emit, same_extent
 from tcsched._compiler.graph.exprs import dims_of, is_float, is_one, is_static, simplified, size_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr, Tensor
 
@@ -168,6 +168,15 @@ def _slice_scatter(call: AtenCall, x: Expr, part: Expr, axis: int, start: Any, s
     if same_extent(shape[axis], 0):
         return x
     return slicing.with_slice(x, with_shape(call.tensor(part), shape), axis, first, step)
+
+
+@converts("select_scatter")
+def _select_scatter(call: AtenCall, x: Expr, part: Expr, axis: int, position: Any) -> Expr:
+    axis %= x.ty.ndim
+    if is_value(position):
+        return index_put(x, [*[None] * axis, position], call.tensor(part))
+    first, _ = slicing.slice_bounds(dims_of(x)[axis], position, None)
+    return slicing.with_slice(x, emit(relax.op.expand_dims(call.tensor(part), axis)), axis, first)
 
 
 @converts("diagonal")
