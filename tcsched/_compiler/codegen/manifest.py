@@ -34,7 +34,7 @@ def fallback_entry(
 ) -> Call:
     """A launch has nominal figures. They grow with the call's tensors, or with its results if it reads parts."""
     tensors, results = tensor_bytes(call), bytes_of(_results(call))
-    if launches[0].operators[-1:] == (SCATTER_ROWS,):  # it stores no more than it reads, however large its results are
+    if SCATTER_ROWS in launches[0].operators:  # it stores no more than it reads, however large its results are
         tensors = results = tensors[: -len(results)]
     first, moved = launches[0], sum(launch.least_bytes for launch in launches)
     reads_whole_tensors = moved >= ranges.nominal(simplified(sum(tensors)))

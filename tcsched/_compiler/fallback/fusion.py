@@ -229,11 +229,24 @@ def _reads_in_place(tensor: Tensor, group: Group, space: IterationSpace, leaves:
 
 
 def _can_share_a_launch(host: PlanStep, step: PlanStep) -> bool:
-    """Elementwise work of any sizes, if it has an input in common and neither waits for the other."""
+    """Elementwise work of any sizes and one write of rows, if they have an input in common and neither waits."""
     groups = host.groups + step.groups
-    if not host.groups or not step.groups or any(group.anchor for group in groups):
+    anchors = [group.anchor for group in groups if group.anchor]
+    if (
+        not host.groups
+        or not step.groups
+        or len(anchors) > 1
+        or not all(_can_join_elementwise(each, groups) for each in anchors)
+    ):
         return False
     if sum(len(group.inputs) + len(group.members) for group in groups) > _MOST_TENSORS:
         return False
     is_ready = all(each.position < host.position for each in step.after)
     return is_ready and any(group.inputs.keys() & step.groups[0].inputs.keys() for group in host.groups)
+
+
+def _can_join_elementwise(anchor: Tensor, groups: Sequence[Group]) -> bool:
+    """A write of rows has no loop. A launch that may also read the buffer would have to write into a copy of it."""
+    if not isinstance(anchor, Permutation) or anchor.loop.window or anchor.loop.trips:
+        return False
+    return not any(each.size == anchor.size for group in groups for each in group.inputs)

@@ -119,11 +119,12 @@ class Attention(torch.nn.Module):
             q, k = (spelling.norm(each, weight) for each, weight in zip((q, k), self.norm_weights, strict=True))
         angles = positions[:, None, :, None] * torch.logspace(0, -2, SIZE // 2)
         cos, sin = angles.cos().half(), angles.sin().half()
-        q, k = spelling.rotate(q, cos, sin), spelling.rotate(k, cos, sin)
+        k = spelling.rotate(k, cos, sin)
         attend = torch.nn.functional.scaled_dot_product_attention
         if not spelling.cache:
-            return attend(q, k, v, is_causal=True, enable_gqa=True)
+            return attend(spelling.rotate(q, cos, sin), k, v, is_causal=True, enable_gqa=True)
         k, v = self._written(self.keys, k, positions), self._written(self.values, v, positions)
+        q = spelling.rotate(q, cos, sin)
         return attend(q, k, v, torch.arange(CAPACITY) <= positions[:, None, :, None], enable_gqa=True)
 
     def _written(self, cache, rows, positions):
@@ -213,6 +214,16 @@ def test_one_library_takes_a_prompt_and_decodes(tmp_path, name, gpu):
     spelling = FUSED[name][0]
     with tcsched.load(tcsched.compile(exported(spelling), gpu, tmp_path / "model.so").path, device="emulator") as model:
         assert_decodes_as_pytorch(model, spelling, [35, 1, 1, 4])
+
+
+@pytest.mark.slow
+def test_the_fallback_rotates_and_writes_both_caches_in_one_launch(tmp_path):
+    spelling = Spelling(with_other_partners)
+    compiled = tcsched.compile(exported(spelling, new=3), "a100", tmp_path / "model.so")
+    calls = [each.operators for each in read_manifest(compiled.path).calls if "concat" in each.operators]
+    assert len(calls) == 1 and "scatter_rows" in calls[0], calls
+    with tcsched.load(compiled.path, device="emulator") as model:
+        assert_decodes_as_pytorch(model, spelling, [3, 3])
 
 
 @pytest.mark.slow
