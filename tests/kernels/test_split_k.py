@@ -76,6 +76,22 @@ def test_many_partial_sums_take_a_second_launch():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("gpu", "template", "warps"), [("a100", "mma", (2, 2)), ("h100", "wgmma", (8, 1))])
+def test_a_dense_that_only_adds_a_residual_takes_one_launch_however_many_they_are(gpu, template, warps):
+    config = {
+        "template": template,
+        "block_m": 128,
+        "block_n": 128,
+        "warps_m": warps[0],
+        "warps_n": warps[1],
+        "split_k": 6,
+    }
+    kernel = tcsched.build("dense:m=130,n=128,k=768,epilogue=residual", gpu, config)
+    assert len(kernel.launches) == 1 and not kernel.resources.spill_bytes
+    assert_right(kernel)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["a100", "h100", "b200"])
 def test_bert_and_resnet_at_batch_1_have_no_second_launch(gpu):
     splits = 0

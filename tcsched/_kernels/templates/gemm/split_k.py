@@ -1,4 +1,8 @@
-"""Who adds split-K's partial sums: a tile's last block if they are few, and otherwise a second launch."""
+"""Who adds split-K's partial sums: a tile's last block if they are few, and otherwise a second launch.
+
+A dense that only adds a residual always takes the last block. It is a decoder's narrow projection, which is split at
+most lengths of a prompt, and a layer's launches would otherwise depend on that length.
+"""
 
 import math
 from dataclasses import dataclass
@@ -34,4 +38,7 @@ def last_block_reduction(view: GemmView, config: Config) -> LastBlockReduction |
     share, most = config["block_m"] * in_row // threads, max(min(PARTIAL_SUMS_IN_FLIGHT // split, needed), 1)
     at_once = max(count for count in range(1, most + 1) if share % count == 0)
     rounds = ceil_div(needed, at_once) * ceil_div(split, PARTIAL_SUMS_IN_FLIGHT)
-    return LastBlockReduction(length, at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS else None
+    only_adds_residual = view.workload.op == "dense" and [step.name for step in view.workload.epilogue] == ["residual"]
+    return (
+        LastBlockReduction(length, at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS or only_adds_residual else None
+    )
