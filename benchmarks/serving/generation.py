@@ -60,7 +60,7 @@ def run(layers: int | None, gpu: str) -> dict[str, Any]:
         "tensor_core_share": compiled.report["tensor_core_share"],
         "tokens_equal": sum(each == 0 for each in behind),
         "worst_shortfall": max(behind),
-        "launches_per_token": decoding["kernel_launches"] / (TOKENS - 1),
+        "launches_per_token": (counts[1] - counts[0])["kernel_launches"],
         "graph_launches_per_token": sorted({each["graph_launches"] for each in replayed}),
         "most_copies_per_token": max(each["copies"] for each in replayed),
         "graphs_captured": counts[-1]["graph_instantiations"],
