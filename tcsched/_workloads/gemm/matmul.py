@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import ClassVar
 
 from tcsched._base.errors import Refused, unknown
 from tcsched._base.sizes import Size
@@ -25,7 +26,7 @@ class Matmul(GemmWorkload):
     transpose_b: bool = True
     rotary: Rotary | None = None  # which follows the epilogue
 
-    DYNAMIC_KEYS = ("b", "m", "n", "k")
+    DYNAMIC_KEYS: ClassVar[tuple[str, ...]] = ("b", "m", "n", "k")
 
     @property
     def op(self) -> str:

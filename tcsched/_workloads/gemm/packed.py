@@ -84,7 +84,8 @@ class PackedDense(Matmul):
     @property
     def widened(self) -> Matmul:
         """The same workload, for weights that are already float16."""
-        return Matmul(**{field.name: getattr(self, field.name) for field in fields(Matmul)} | {"weight_dtype": ""})
+        kept = [field.name for field in fields(Matmul) if field.name != "weight_dtype"]
+        return Matmul(**{name: getattr(self, name) for name in kept})
 
     def _shape_keys(self) -> dict[str, object]:
         keys = {**super()._shape_keys(), "weight_dtype": self.weight_dtype, "block": self.block}

@@ -67,7 +67,7 @@ def _result_dtype(workload: GemmWorkload) -> str:
 
 
 def _matmul(matmul: Matmul, x: Any, weights: Sequence[Any]) -> tuple[list[Any], Callable[..., Any]]:
-    w = functools.partial(dequantized, matmul, weights) if isinstance(matmul, PackedDense) else weights[0]
+    w: Any = functools.partial(dequantized, matmul, weights) if isinstance(matmul, PackedDense) else weights[0]
     *batch, rows, depth = x.shape
     if matmul.transpose_a:
         rows, depth = depth, rows

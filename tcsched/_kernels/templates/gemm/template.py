@@ -3,6 +3,7 @@
 import importlib
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import ClassVar
 
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
@@ -27,7 +28,7 @@ from tcsched._workloads.records import Workload
 
 
 class GemmTemplate(GemmRules):
-    operators = ("dense", "batch_matmul", "conv1d", "conv2d", "conv3d", "conv2d_transpose")
+    operators: ClassVar[tuple[str, ...]] = ("dense", "batch_matmul", "conv1d", "conv2d", "conv3d", "conv2d_transpose")
     has_last_block_reduction = True  # or else split-K always takes a second launch
     can_rotate = False  # or else a rotary embedding always does
 
