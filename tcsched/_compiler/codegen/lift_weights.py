@@ -19,7 +19,6 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.attributes import WEIGHTS_APART
 from tcsched._compiler.graph.deferred import STORED, is_deferred, operator_of
 from tcsched._compiler.graph.exprs import dims_of, dtype_of
-from tcsched._compiler.graph.rewrite import Graph, rewrite_bindings, tidy
 from tcsched._compiler.transform.recipes import emit_recipe
 from tcsched._runtime.model.manifest import StoredWeight, Transform
 from tcsched._tvm.aliases import Expr
@@ -29,17 +28,7 @@ def lift_weights(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     if WEIGHTS_APART not in mod.attrs or compilation.manifest is None:
         return mod
     file, sources = msgspec.json.decode(str(mod.attrs[WEIGHTS_APART]), type=tuple[str, list[StoredWeight]])
-    lifted: dict[tvm_ffi.StructuralKey, Expr] = {}  # the variable that stands for each distinct weight
-
-    def rule(_graph: Graph, _var: Expr, value: Expr) -> Expr | None:
-        if not is_deferred(value):
-            return None
-        return lifted.setdefault(tvm_ffi.StructuralKey(value), relax.Var("weight", value.ty))
-
-    mod = rewrite_bindings(mod, rule)
-    if lifted:
-        mod["main"] = _with_weights_parameter(mod["main"], list(lifted.values()))
-    mod = tidy(mod)
+    mod, (main, lifted) = mod.clone(), _without_deferred_weights(mod["main"])
     transforms, read = _add_transforms(mod, [key.key for key in lifted])
     by_name = {each.names[0]: each for each in sources}
     compilation.manifest = replace(
@@ -50,7 +39,28 @@ def lift_weights(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         transforms=transforms,
         weight_bytes=sum(math.prod(dims_of(var)) * tvm.DataType(dtype_of(var)).itemsize for var in lifted.values()),
     )
-    return legalize_other_operators(mod)
+    mod = legalize_other_operators(mod)
+    if lifted:
+        mod["main"] = _with_weights_parameter(main, list(lifted.values()))
+    return mod
+
+
+def _without_deferred_weights(main: relax.Function) -> tuple[relax.Function, dict[tvm_ffi.StructuralKey, Expr]]:
+    """With the free variable that it now reads for each distinct one.
+
+    No other binding changes, as it would in `tidy`, so the fallback fuses just as it does around constants.
+    """
+    lifted: dict[tvm_ffi.StructuralKey, Expr] = {}
+    replaced: dict[Expr, Expr] = {}
+
+    def without_bindings(block: relax.BindingBlock) -> relax.BindingBlock:
+        for binding in (each for each in block.bindings if is_deferred(each.value)):
+            key = tvm_ffi.StructuralKey(binding.value)
+            replaced[binding.var] = lifted.setdefault(key, relax.Var("weight", binding.var.ty))
+        return type(block)([each for each in block.bindings if each.var not in replaced])
+
+    main = tvm_ffi.structural_map(main, (relax.BindingBlock, without_bindings), order="post")
+    return tvm_ffi.structural_map(main, (relax.Var, lambda var: replaced.get(var, var))), lifted
 
 
 def _with_weights_parameter(main: relax.Function, weights: list[Expr]) -> relax.Function:

@@ -6,7 +6,7 @@ A module that has none holds its weights as constants. Those have no names, and 
 import tvm
 from tvm import relax
 
-from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, may_be_learned
+from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, is_symmetric_zero_point, may_be_learned
 from tcsched._compiler.graph.exprs import array_in, dtype_of, is_constant, is_known_dtype, name_of
 from tcsched._tvm.aliases import Expr
 
@@ -18,13 +18,14 @@ def with_weights_apart(mod: tvm.IRModule, source: SourceWeights) -> tvm.IRModule
     stored: dict[Expr, Expr] = {}
     if named := {each: name for each in constants if (name := name_of(each)) is not None}:
         for constant, name in named.items():
-            if may_be_learned(array := array_in(constant)):
+            if may_be_learned(array := array_in(constant)) and not is_symmetric_zero_point(array):
                 stored[constant] = source.store([name], array)
             else:
                 source.fix([name], array)
     else:
         for constant in constants:
-            if may_be_learned(array := array_in(constant)) and array.size > 1 and not is_mask(array):
+            array = array_in(constant)
+            if may_be_learned(array) and array.size > 1 and not (is_mask(array) or is_symmetric_zero_point(array)):
                 stored[constant] = source.store([f"constant_{len(stored)}"], array)
     mod = mod.clone()
     mod["main"] = _Replacer(stored).visit_expr(mod["main"])

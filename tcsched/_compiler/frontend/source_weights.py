@@ -58,6 +58,12 @@ def may_be_learned(array: np.ndarray) -> bool:
     return bool(array.size) and is_known_dtype(dtype) and (is_float(dtype) or array.itemsize == 1) and dtype != "bool"
 
 
+def is_symmetric_zero_point(array: np.ndarray) -> bool:
+    """Compiled in, it spares each call a correction."""
+    middle = {"int8": 0, "uint8": 128}.get(array.dtype.name)
+    return middle is not None and array.ndim < 2 and bool((array == middle).all())
+
+
 def is_mask(array: np.ndarray) -> bool:
     """Whether it is a matrix of zeros and ones, or of zeros and a large negative number, with both present."""
     if array.ndim < 2 or min(array.shape[-2:]) < 2:

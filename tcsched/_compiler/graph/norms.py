@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from tvm import relax
 
+from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import (
     RESHAPES,
     as_constant,
@@ -142,7 +143,10 @@ def _match(graph: Graph, norm: Norm, x: Expr, tensors: list[Expr], variables: li
 
 def _narrowed(graph: Graph, tensor: Expr) -> Expr:
     """In float16, if that holds its values."""
-    if dtype_of(tensor) == "float32" and (array := graph.constant(tensor)) is not None:
+    array = graph.weight(tensor) if dtype_of(tensor) == "float32" else None
+    if isinstance(array, DeferredArray):
+        return as_constant(array, "float16") if array.is_exactly("float16") else tensor
+    if array is not None:
         with np.errstate(over="ignore"):
             narrow = array.astype(np.float16)
         return as_constant(narrow) if np.array_equal(narrow, array) else tensor

@@ -22,6 +22,7 @@ from tcsched._tools.targets import workloads_of
 from tests.compiler.frontend.nets import encoder, encoder_feeds, residual_network
 from tests.compiler.frontend.support import Net, normal, run_onnxruntime
 from tests.compiler.int8.support import quantize_statically, typed
+from tests.compiler.packed.test_onnx import n_bits
 from tests.compiler.passes.models import const, integers, model, op
 from tests.compiler.weights.support import Decoder, exported, nn, relative_error, torch
 
@@ -115,6 +116,14 @@ def test_tuning_sees_the_librarys_workloads(tmp_path):
     assert built == apart != whole
 
 
+def packed(_):
+    """Two merged layers of 2 bits, whose integers are repacked into 4."""
+    net = Net()
+    x = net.input("x", normal(4, 50, dtype="float16"))
+    layers = (n_bits(net, x, 16, 50, bits=2, zeros="packed", seed=seed)[0] for seed in range(2))
+    return net.model(net.op("Mul", *layers)), net.feeds, {}, 5e-3
+
+
 def statically_quantized(folder):
     source, feeds = residual_network(batch=2, batch_norm=False)
     options = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
@@ -135,6 +144,7 @@ def dynamic_encoder(_):
 @pytest.mark.parametrize(
     "make",
     [
+        pytest.param(packed, marks=pytest.mark.slow),
         pytest.param(statically_quantized, marks=pytest.mark.slow),
         pytest.param(dynamically_quantized, marks=pytest.mark.full),
         pytest.param(dynamic_encoder, marks=pytest.mark.full),

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from tcsched._compiler.frontend.onnx.table import all_nodes
-from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, may_be_learned
+from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, is_symmetric_zero_point, may_be_learned
 from tcsched._compiler.graph.exprs import array_in, dtype_of, is_known_dtype
 from tcsched._tvm.aliases import Expr
 
@@ -68,8 +68,8 @@ def _learned(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> set[st
             return name in int32_biases
         if not may_be_learned(array):
             return False
-        if name in zero_points:  # a symmetric weight needs no correction in each call
-            return bool((array != (128 if array.dtype == np.uint8 else 0)).any())
+        if name in zero_points:
+            return not is_symmetric_zero_point(array.ravel())
         if name in of_layers or name in scales:
             return True
         return not is_mask(array) if array.size > 1 else name in biases and array.ndim == 1

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch.export.graph_signature import InputKind, InputSpec
 
-from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, may_be_learned
+from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, is_symmetric_zero_point, may_be_learned
 from tcsched._compiler.frontend.torch.constants import as_array, is_supported
 from tcsched._tvm.aliases import Expr
 
@@ -44,4 +44,6 @@ def _place_of(tensor: torch.Tensor) -> Hashable:
 def _is_learned(array: np.ndarray, is_parameter: bool) -> bool:
     if array.dtype == np.int32:  # a matrix of them holds packed weights
         return array.ndim > 1 and bool(array.size)
-    return may_be_learned(array) and (is_parameter or (array.ndim > 0 and not is_mask(array)))
+    if not may_be_learned(array):
+        return False
+    return is_parameter or not (array.ndim == 0 or is_mask(array) or is_symmetric_zero_point(array))
