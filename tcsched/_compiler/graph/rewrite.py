@@ -119,8 +119,8 @@ class Graph:
             return None
         return np.from_dlpack(value.value) if value.value.device == tvm.cpu() else value.value.numpy()
 
-    def weight(self, expr: Expr) -> Weight | None:
-        """As `constant`, for a pass that needs no values: a weight that is stored apart comes as a DeferredArray."""
+    def weight(self, expr: Expr) -> Weight:
+        """What `constant` gives, or for a weight that is stored apart a DeferredArray, whose values are unknown."""
         if is_deferred(value := self.value(expr)) and is_numpy_dtype(dtype_of(value)):
             return DeferredArray(recipe_of(value))
         return self.constant(expr)

@@ -1,5 +1,6 @@
 """A checkpoint's weights on a GPU, in the layouts that a library's kernels read. Libraries share those that agree."""
 
+import traceback
 import weakref
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -35,13 +36,14 @@ def load_weights(path: Path, manifest: Manifest, machine: Any, ordinal: int) -> 
             for transform in manifest.transforms:
                 sources = [(found[index], manifest.weights[index].dtype) for index in transform.inputs]
                 key = ordinal, transform.digest, *((source.identity, dtype) for source, dtype in sources)
-                if (weight := _LOADED.get(key)) is None:
-                    weight = _LOADED[key] = _transformed(transform, sources, manifest, machine, ordinal)
-                loaded.append(weight)
+                loaded.append(_LOADED.get(key) or _transformed(transform, sources, manifest, machine, ordinal))
+                _LOADED[key] = loaded[-1]
             # Another library may read them as soon as the lock is free, on any stream.
             open_device(ordinal).synchronize(0)
-        except BaseException:
-            loaded.clear()  # or the error's traceback would keep them on the GPU
+        except BaseException as error:
+            # A caller who keeps the error must not keep tensors on the GPU with it.
+            loaded.clear()
+            traceback.clear_frames(error.__traceback__)
             raise
         finally:
             machine[FUNCTION]()  # the machine keeps its last result
@@ -54,9 +56,9 @@ def _transformed(
     try:
         tensors = [_uploaded(source, dtype, ordinal) for source, dtype in sources]
         return LoadedWeight(machine[transform.function](*tensors) if transform.function else tensors[0])
+    except Refused:
+        raise
     except (RuntimeError, ValueError, AssertionError) as error:
-        if isinstance(error, Refused):
-            raise
         clear_last_error()
         cause = next((each for each in manifest.errors if each in str(error)), None)
         names = ", ".join(repr(source.name) for source, _ in sources)

@@ -27,10 +27,10 @@ def weights_for(seed):
     return {"w": integers(64, 64, dtype="float32", seed=seed), "b": integers(64, dtype="float32", seed=seed)}
 
 
-def layer(transposed=False):
+def layer(transposed=False, rows=8):
     net, weights = Net(), weights_for(0)
     names = [net.weight(array, name) for name, array in weights.items()]
-    y = net.op("Gemm", net.input("x", X), *names, transB=int(transposed))
+    y = net.op("Gemm", net.input("x", X[:rows]), *names, transB=int(transposed))
     return net.model(net.op("Mul", y, net.weight(np.float32(2), "two")))
 
 
@@ -132,14 +132,17 @@ def test_a_library_takes_weights_only_if_they_are_apart(compiled, tmp_path):
 
 
 def test_libraries_share_the_weights_whose_layouts_agree_until_the_last_is_closed(compiled, saved, tmp_path):
-    other = tcsched.compile(layer(True), "h100", tmp_path / "b.so", cast="float16", weights=tmp_path / "b.safetensors")
+    one_row, transposed = (
+        tcsched.compile(source, "h100", tmp_path / name, cast="float16", weights=tmp_path / "own.safetensors")
+        for name, source in (("one_row.so", layer(rows=1)), ("transposed.so", layer(transposed=True)))
+    )
     path, start = saved(weights_for(1)), on_the_gpu(compiled)
 
     def load(library):
         before = on_the_gpu(compiled)
         return tcsched.load(library.path, "emulator", weights=path), on_the_gpu(compiled) - before
 
-    models, growths = zip(load(compiled), load(compiled), load(other), strict=True)
+    models, growths = zip(load(one_row), load(compiled), load(transposed), strict=True)
     assert growths == (64 * 64 * 2 + 64 * 4, 0, 64 * 64 * 2)
     with path.open("r+b") as file:  # the same file, at the same size
         file.write(saved(weights_for(2), "third.safetensors").read_bytes())

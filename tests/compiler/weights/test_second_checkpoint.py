@@ -26,9 +26,9 @@ def example(kind, dtype):
     ("kind", "dtype", "cast"),
     [
         (ConvNet, torch.float16, None),
-        (Decoder, torch.float32, "float16"),
+        pytest.param(Decoder, torch.float32, "float16", marks=pytest.mark.slow),
         pytest.param(ConvNet, torch.float32, "float16", marks=pytest.mark.slow),
-        pytest.param(Decoder, torch.float16, None, marks=pytest.mark.slow),
+        pytest.param(Decoder, torch.float16, None, marks=pytest.mark.full),
         pytest.param(ConvNet, torch.float32, None, marks=pytest.mark.full),
     ],
 )

@@ -107,6 +107,7 @@ def test_tied_weights_go_by_either_name_and_a_mask_may_not_change(tmp_path):
         names_read(state | {"mask": np.ones_like(state["mask"])})
 
 
+@pytest.mark.slow
 def test_tuning_sees_the_librarys_workloads(tmp_path):
     """With its weights compiled in, this fresh norm's scale is one number, and its shift needs no second bias."""
     module = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)).half()

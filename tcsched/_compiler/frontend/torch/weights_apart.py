@@ -21,7 +21,7 @@ def set_weights_apart(program: torch.export.ExportedProgram, source: SourceWeigh
     for spec in specs:
         if spec.kind == InputKind.PARAMETER or (spec.kind == InputKind.BUFFER and spec.persistent):
             tied[_place_of(program.state_dict[spec.target])].append(spec)
-    stored = {}
+    stored: dict[str, Expr] = {}
     for group in tied.values():
         names = [str(spec.target) for spec in group]
         tensor = program.state_dict[names[0]]
