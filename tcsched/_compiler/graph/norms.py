@@ -170,4 +170,4 @@ def _is_last_axis(axes: list[int] | None, tensor: Expr) -> bool:
 
 
 def _is_epsilon(value: float) -> bool:
-    return 0 <= float(value) <= np.finfo(np.float32).max
+    return 0 <= float(value) <= float(np.finfo(np.float32).max)

@@ -25,7 +25,7 @@ def with_norms(
     for var, match in matches.items():
         if found := read_norm(graph, match.inputs[0]):
             readers[found.variables[0]][var] = found
-    fused = {}
+    fused: dict[Expr, Match[Matmul]] = {}
     for norms in readers.values():
         rows = [matches[var].extents.get("m", matches[var].workload.m) for var in norms]
         # At many rows, each reader launches the norm for itself.

@@ -5,6 +5,7 @@ A warp sums a row in one order wherever the norm is done, so every config multip
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 from tcsched._base.dtypes import itemsize
 from tcsched._base.sizes import bind, ceil_div
@@ -22,7 +23,8 @@ from tcsched._workloads.gemm.views import GemmView
 
 _ROWS_OF_A_BLOCK = 4
 
-Words = Sequence[PrimExpr]
+Words: TypeAlias = Sequence[PrimExpr]
+Vector: TypeAlias = tuple[PrimExpr, PrimExpr, Words]  # its first column, whether the row has it, and its words
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,8 +81,8 @@ class RowNorm:
         each = min(nbytes, VECTOR_BYTES)
         return [word for start in range(0, nbytes, each) for word in load(address + start, each)]
 
-    def each_batch(self, row: PrimExpr, use: Callable[[list[tuple[PrimExpr, PrimExpr, Words]]], None]) -> None:
-        """Load a lane's vectors of a row, several at once. `use` gets each one's column, guard and words."""
+    def each_batch(self, row: PrimExpr, use: Callable[[Sequence[Vector]], None]) -> None:
+        """Load a lane's vectors of a row, several at once."""
         kernel, stride, size = self.kernel, WARP * self.length, itemsize(self.norm.x_dtype)
         trips = ceil_div(self.depth, stride * LOADS_IN_FLIGHT)
         count = ceil_div(self.depth, stride * trips)
@@ -97,7 +99,7 @@ class RowNorm:
         kernel = self.kernel
         own = kernel.variable("own_sum", 0.0, "float32")
 
-        def add(vectors: list[tuple[PrimExpr, PrimExpr, Words]]) -> None:
+        def add(vectors: Sequence[Vector]) -> None:
             for _, inside, words in vectors:
                 # Each vector has a sum of its own, so that no long chain of additions keeps the warp waiting.
                 part = floats.constant(0)
@@ -124,7 +126,7 @@ def norm_kernel(view: GemmView, offset_bytes: int, name: str) -> tuple[PrimFunc,
     norm, rows = RowNorm(kernel, view), view.extent(Role.ROW)
     row = kernel.let("row", kernel.block * _ROWS_OF_A_BLOCK + threads.uniform_warp_index(kernel))
 
-    def write(vectors: list[tuple[PrimExpr, PrimExpr, Words]]) -> None:
+    def write(vectors: Sequence[Vector]) -> None:
         tensors = [[load(tensor.name, column, inside) for tensor in norm.tensors] for column, inside, _ in vectors]
         for (column, inside, x), weights in zip(vectors, tensors, strict=True):
             element = cast(row, "int64") * norm.depth + cast(column, "int64")
