@@ -134,8 +134,8 @@ def test_one_library_has_the_norm_inside_for_a_token_and_launches_it_for_a_promp
     class Block(torch.nn.Module):
         def __init__(self):
             super().__init__()
-            self.gamma = torch.nn.Parameter(torch.randn(64))
-            self.gate, self.up = torch.nn.Linear(64, 96), torch.nn.Linear(64, 96)
+            self.gamma = torch.nn.Parameter(torch.randn(1024))
+            self.gate, self.up = torch.nn.Linear(1024, 512), torch.nn.Linear(1024, 512)
 
         def forward(self, x):
             wide = x.float()
@@ -143,16 +143,17 @@ def test_one_library_has_the_norm_inside_for_a_token_and_launches_it_for_a_promp
             return torch.nn.functional.silu(self.gate(x)) * self.up(x)
 
     torch.manual_seed(0)
-    block, length = Block().half(), torch.export.Dim("length", min=1, max=200)
-    program = torch.export.export(block, (torch.zeros(1, 5, 64).half(),), dynamic_shapes=({1: length},))
+    block, length = Block().half(), torch.export.Dim("length", min=1, max=400)
+    program = torch.export.export(block, (torch.zeros(1, 5, 1024).half(),), dynamic_shapes=({1: length},))
     path = tcsched.compile(program, gpu, tmp_path / "block.so").path
     manifest = read_manifest(path)
     (call,), (axis,) = [call for call in manifest.calls if not call.schedule], manifest.axes
-    assert launches_of(manifest, call, {axis: 1}) == 1
-    assert len(manifest.calls) == 1
+    assert [launches_of(manifest, call, {axis: rows}) for rows in (1, 7, 400)] == [1, 1, 2]
+    assert all(each.operators == ["zeros"] for each in manifest.calls if each.schedule)  # split-K's counters
+    assert any(each["config"]["template"] == "wgmma" for each in manifest.variants[call.function]) == (gpu == "h100")
     with tcsched.load(path, device="emulator") as loaded, torch.no_grad():
-        for rows in (1, 7, 200):
-            x = reals(1, rows, 64) * 30
+        for rows in (1, 7, 400):
+            x = reals(1, rows, 1024) * 30
             (found,) = loaded({"x": x}).values()
             assert_close(found, block(torch.tensor(x)).numpy())
 

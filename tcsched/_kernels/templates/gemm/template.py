@@ -92,7 +92,7 @@ class GemmTemplate(GemmRules):
             group_rows=[self.group_rows(view, config) for config in configs],
         )
         if view.workload.norm:
-            traits = with_norm_traits(traits, view, [self.has_norm_inside(view, config) for config in configs])
+            traits = with_norm_traits(traits, view, gpu, [self.has_norm_inside(view, config) for config in configs])
         if rotary := rotary_of(workload):
             return with_rotary_traits(traits, rotary, [self.rotary_inside(workload, config) for config in configs])
         return traits
