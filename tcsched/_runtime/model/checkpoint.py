@@ -80,7 +80,7 @@ def require_weights_if_apart(library: Path, manifest: Manifest, weights: Path | 
 def open_checkpoint(path: Path, manifest: Manifest) -> Iterator[list[FileTensor]]:
     """The tensor for each of the manifest's weights, once all of them are known to fit."""
     with contextlib.ExitStack() as files:
-        tensors = {}
+        tensors: dict[str, FileTensor] = {}
         for shard in checkpoint_files(path):
             try:
                 if shard.exists() and not shard.is_file():
