@@ -42,6 +42,7 @@ class Case:
 
 
 _ONNX = [("layers",), ("dense",), ("tied",), ("convs", "float32"), ("qdq", "int8"), ("uint8", "int8"), ("shared",)]
+_ONNX += [("nbits", "uint4"), ("int4", "int4")]
 _TORCH = [("layers",), ("tied",), ("convs", "float32"), ("layers", "bfloat16")]
 # The last four forms are in memory, and the caller's own copy of the weights counts too.
 _FORMS = {

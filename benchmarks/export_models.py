@@ -9,6 +9,9 @@ import argparse
 import functools
 import os
 import shutil
+import subprocess
+import sys
+import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +27,7 @@ VIT = "google/vit-base-patch16-224"
 BERT = "google-bert/bert-base-uncased"
 MINILM = "Xenova/all-MiniLM-L6-v2"
 GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 IMAGE_SIDE = 224
 # Each model's own preprocessing: the mean and the deviation of a colour channel.
@@ -51,6 +55,18 @@ def model_path(name: str) -> Path:
             warnings.simplefilter("ignore")
             MAKERS[name](temporary)
     return path
+
+
+def genai_int4(provider: str) -> Path:
+    """onnxruntime-genai's default int4 export of SmolLM2: in float16 for "cuda", and in float32 for "cpu"."""
+    folder = models_dir() / f"smollm2_int4_{provider}"
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as work:
+            options = ["-m", SMOLLM2, "-p", "int4", "-e", provider, "-o", "out", "--extra_options", "hf_token=false"]
+            subprocess.run([sys.executable, "-m", "onnxruntime_genai.models.builder", *options], cwd=work, check=True)
+            Path(work, "out").rename(folder)
+    return folder / "model.onnx"
 
 
 def images(model: str, count: int) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import torch
@@ -27,7 +28,8 @@ class OnnxModel:
         """It takes the weights away. With `external`, they are written to that file."""
         x = helper.make_tensor_value_info("x", helper.np_dtype_to_tensor_dtype(self.x.dtype), self.x.shape)
         graph = helper.make_graph(self._nodes, "large", [x], [onnx.ValueInfoProto(name=self._output)])
-        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 21)], ir_version=10)
+        opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
         while self._weights:
             name, array = self._weights.popitem()
             if external is None or array.size < WIDTH:
@@ -35,10 +37,11 @@ class OnnxModel:
                 continue
             code = helper.np_dtype_to_tensor_dtype(array.dtype)
             tensor = model.graph.initializer.add(name=name, data_type=code, dims=array.shape, data_location="EXTERNAL")
+            content = numpy_helper.from_array(array).raw_data if array.dtype == ml_dtypes.int4 else array.data.cast("B")
             with external.open("ab") as file:
-                for key, value in {"location": external.name, "offset": file.tell(), "length": array.nbytes}.items():
+                for key, value in {"location": external.name, "offset": file.tell(), "length": len(content)}.items():
                     tensor.external_data.add(key=key, value=str(value))
-                file.write(array.data)
+                file.write(content)
         return model
 
     def _layers(self, nbytes: int) -> str:
@@ -93,6 +96,30 @@ class OnnxModel:
         self.x = self._generator.integers(0, 256, (ROWS, WIDTH), np.uint8)
         weight = self._weight(self._generator.integers(0, 256, (WIDTH, _rows(nbytes, 1)), np.uint8))
         return self._op("MatMulInteger", "x", weight, self._weight(np.uint8(3)), self._weight(np.uint8(119)))
+
+    def _nbits(self, nbytes: int) -> str:
+        """Pairs of 4-bit matrices in the kernel's layout, which are merged."""
+        self.x, x, side = self._random((ROWS, 4 * WIDTH), "float16", 1), "x", 4 * WIDTH
+        sizes = {"K": side, "N": side, "block_size": 32, "domain": "com.microsoft"}
+
+        def product() -> str:
+            integers = self._weight(self._generator.integers(0, 256, (side, side // 32, 16), np.uint8))
+            scales = self._weight(self._random((side, side // 32), "float16", 3e-3))
+            return self._op("MatMulNBits", x, integers, scales, **sizes)
+
+        for _ in range(math.ceil(nbytes / (side**2 * 9 / 8))):
+            x = self._op("Tanh", self._op("Mul", product(), product()))
+        return x
+
+    def _int4(self, nbytes: int) -> str:
+        """4-bit matrices [k, n] for DequantizeLinear, which are transposed."""
+        self.x, x, side = self._random((ROWS, 4 * WIDTH), "float16", 1), "x", 4 * WIDTH
+        for _ in range(math.ceil(nbytes / (side**2 * 9 / 16))):
+            integers = self._weight(self._generator.integers(-8, 8, (side, side), np.int8).astype(ml_dtypes.int4))
+            scales = self._weight(self._random((side // 32, side), "float16", 3e-3))
+            weight = self._op("DequantizeLinear", integers, scales, axis=0, block_size=32)
+            x = self._op("Tanh", self._op("MatMul", x, weight))
+        return x
 
     def _op(self, op: str, *inputs: str, **attributes: Any) -> str:
         self._nodes.append(helper.make_node(op, inputs, [f"v{len(self._nodes)}"], **attributes))

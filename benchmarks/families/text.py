@@ -4,10 +4,9 @@ import numpy as np
 import torch
 import transformers
 
-from benchmarks.export_models import TEXT, next_token_model, prompt
+from benchmarks.export_models import SMOLLM2, TEXT, next_token_model, prompt
 from benchmarks.families.case import Case, Inputs, Selected
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5 = "google-t5/t5-small"
 
 

@@ -13,9 +13,9 @@ from tvm import relax
 
 from tcsched._base.dtypes import BITS
 from tcsched._compiler.graph.bit_fields import pack, unpack
-from tcsched._compiler.graph.exprs import cast, dims_of, dtype_of
+from tcsched._compiler.graph.exprs import cast, dims_of, dtype_of, is_one, same_shape, shape_of
 from tcsched._compiler.graph.extra_operators import call_extra
-from tcsched._compiler.graph.layouts import transposed_from
+from tcsched._compiler.graph.layouts import transposed_from, without_reshapes
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.operators import define_operator
@@ -116,8 +116,12 @@ def read_packed(graph: Graph, expr: Expr) -> PackedWeight[Expr] | None:
 
 def packed_weight(graph: Graph, operand: Expr) -> PackedWeight[Expr] | None:
     """The weight that a matmul's second operand is the transpose of."""
-    origin = transposed_from(graph, operand)
-    return read_packed(graph, origin[0]) if origin and origin[1] == [1, 0] else None
+    if (origin := transposed_from(graph, operand)) and origin[1] == [1, 0]:
+        return read_packed(graph, origin[0])
+    # The transpose of one row or one column becomes a reshape.
+    weight = read_packed(graph, without_reshapes(graph, operand))
+    shape = [weight.packing.k, weight.n] if weight else []
+    return weight if any(map(is_one, shape)) and same_shape(shape_of(operand), shape) else None
 
 
 def packed_from(

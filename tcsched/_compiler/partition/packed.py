@@ -14,9 +14,9 @@ from tcsched._workloads.gemm.packed import SMALLEST_BLOCK, PackedDense
 def read_packed_dense(graph: Graph, var: Expr, call: Expr, ranges: AxisRanges) -> Match[PackedDense] | None:
     """None if the weight is not packed. Raises Refused if no workload describes it, and it then stays packed."""
     x, operand = call.args
-    if read_packed(graph, operand) is not None:
-        raise Refused("its packed weight has a scale for each input channel. Quantize it in blocks along those.")
     if (weight := packed_weight(graph, operand)) is None:
+        if read_packed(graph, operand) is not None:
+            raise Refused("its packed weight has a scale for each input channel. Quantize it in blocks along those.")
         return None
     packing, rows = weight.packing, size_of(dims_of(x)[:-1])
     if not is_static([weight.n]):

@@ -64,6 +64,7 @@ def spec_of(function, arrays, are_constant=True, **options):
     return sites_of(rewritten)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("bits", "axis", "k", "are_constant"), [(4, 1, 64, False), (4, 0, 64, True), (8, 1, 32, True), (4, 1, 40, True)]
 )
@@ -75,12 +76,14 @@ def test_group_quantization(bits, axis, k, are_constant):
     assert f"weight_dtype=uint{bits},block=32,zero_point={2 ** (bits - 1) - 1}" in spec
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("are_constant", [True, False])
 def test_awq(are_constant):
     arrays = [*(in_words(fields(4, rows, N), 4, "uint32") for rows in (K, 2)), scales(2, N)]
     assert "weight_dtype=uint4,block=32,zero_point=packed" in spec_of(awq, arrays, are_constant)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"place": lambda position: 7 - position}, {"block_of": lambda at: at % 2}, {"zero": 7.5}]
 )

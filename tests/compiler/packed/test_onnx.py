@@ -68,6 +68,7 @@ def test_every_form_of_matmul_n_bits_is_one_packed_dense(bits, block, k, zeros, 
     np.testing.assert_array_equal(on_cpu(mod)(net.feeds["x"])[0], weight)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("groups", [np.arange(48) % 3, np.arange(48) % 5 % 3])
 def test_groups_of_channels_agree_with_onnxruntime(groups):
     """With `g_idx`, its CPU kernel ignores zero points that are packed, so these are floats."""
@@ -98,7 +99,7 @@ def dequantize_linear(net, dtype, shape, axis, block, has_zeros, real="float16")
 @settings(max_examples=10)
 @given(
     dtype=st.sampled_from(list(DTYPES)),
-    n=st.integers(2, 9),
+    n=st.integers(1, 9),
     k=st.integers(50, 130),
     granularity=st.sampled_from(["tensor", "channel", 16, 48]),
     form=st.sampled_from(["MatMul", "Gemm", "Transpose"]),

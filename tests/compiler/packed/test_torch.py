@@ -48,6 +48,7 @@ def test_affine_dequantization_in_blocks(bits, dtype, is_symmetric, keys):
     assert_packed(lambda x: torch.nn.functional.linear(x, affine(integers, by_block, zero_points)), IDENTITY, keys)
 
 
+@pytest.mark.slow
 def test_a_scale_after_the_matmul_joins_the_epilogue():
     integers, by_channel = tensor(fields(8, N, K, signed=True), "int8"), tensor(scales(N))
     for function in (
@@ -71,6 +72,7 @@ def test_a_subtraction_that_wraps_around_still_does():
     assert_packed(lambda x: x @ ((integers - zero_points) * 0.5).half().T, IDENTITY, "int8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["tensor", "channel", "group"])
 def test_quantized_decomposed_from_a_file(tmp_path, form):
     import torch.ao.quantization.fx._decomposed
@@ -97,6 +99,7 @@ def tinygemm_weight(n, k):
     return integers, tensor(pairs), ((integers - 8).astype("float32") * scale + offset).astype("float16")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("n", [16, 144])
 def test_int4_in_the_layout_of_this_cpu(n):
     integers, pairs, _ = tinygemm_weight(n, K)
@@ -105,6 +108,7 @@ def test_int4_in_the_layout_of_this_cpu(n):
     assert_packed(lambda x: aten._weight_int4pack_mm_for_cpu(x, octets, 32, pairs), IDENTITY, keys)
 
 
+@pytest.mark.slow
 def test_int4_in_the_layout_of_a_gpu():
     """A lane has elements 2t, 2t + 1, 2t + 8 and 2t + 9 of row g of each B fragment, as the PTX ISA lays them out."""
     integers, pairs, weight = tinygemm_weight(16, 128)
