@@ -38,6 +38,8 @@ def export(pretrained: Any) -> Any:
             super().__init__()
             self.lm, config = pretrained, pretrained.config
             self.cache = transformers.StaticCache(config=config, max_cache_len=MOST_TOKENS)
+            # SmolLM2 has no sliding window. Where a model has, its cache counts in Python, which no export can follow.
+            self.cache.layers = [transformers.StaticLayer(MOST_TOKENS) for _ in self.cache.layers]
             self.cache.early_initialization(1, config.num_key_value_heads, config.head_dim, pretrained.dtype, "cpu")
 
         def forward(self, tokens: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 
-def dataflow_block(builder: relax.BlockBuilder, emit_bindings: Callable[[], None]) -> relax.DataflowBlock:
+def dataflow_block(builder: relax.BlockBuilder, emit_bindings: Callable[[], object]) -> relax.DataflowBlock:
     """The block of what `emit_bindings` emits. `builder.dataflow()` works only inside a function being built."""
     builder._begin_dataflow_block()
     emit_bindings()

@@ -73,5 +73,5 @@ def _first_state(manifest: Manifest, inputs: Arrays) -> Iterator[tuple[str, np.n
     shapes = (zip(each.shape or (), inputs[each.name].shape, strict=False) for each in manifest.inputs)
     sizes: dict[Any, int] = dict.fromkeys(manifest.growth, 0) | {axis: size for own in shapes for axis, size in own}
     for each in manifest.state:
-        shape = [0 if at == each.grows_along else sizes.get(axis, axis) for at, axis in enumerate(each.shape or ())]
+        shape = [0 if at == each.grows_along else size for at, size in enumerate(each.shape_at(sizes))]
         yield each.name, np.zeros(shape, each.dtype)

@@ -7,7 +7,7 @@ import tvm
 from tvm import relax
 
 from tcsched._base.cache import digest
-from tcsched._base.sizes import ceil_div, maximum, minimum, symbol
+from tcsched._base.sizes import Size, ceil_div, maximum, minimum, symbol
 from tcsched._compiler.codegen.entry import FLAGS as FLAGS_FUNCTION
 from tcsched._compiler.codegen.host import HostFunction
 from tcsched._compiler.codegen.manifest import bytes_of, fallback_entry
@@ -80,6 +80,7 @@ def _program(count: int, flags: int) -> Program:
             Scalar(symbol(f"size{at}"), "int64"),
         ]
     args += [Pointer(FLAGS, alignment=1)] * bool(flags)
-    largest = functools.reduce(maximum, (symbol(f"size{at}") for at in numbers))
+    sizes: list[Size] = [symbol(f"size{at}") for at in numbers]
+    largest = functools.reduce(maximum, sizes)
     blocks = minimum(ceil_div(largest, _THREADS * _VECTOR_BYTES), _MOST_BLOCKS)
     return Program(source, (Launch(name, (blocks, 1, 1), (_THREADS, 1, 1), 0, tuple(args)),))

@@ -67,22 +67,16 @@ def _changes(
     changes, (params, _) = Changes.of(mod), _inputs(mod, mod["main"].params)
     initial = {name: place for place, name in enumerate(mod.attrs.get(INITIAL_STATE, {}))}
     lengths = {each.name: each.shape[0] for each in state if each.shape}
+
+    def state_info(tensor: Any) -> manifest.StateInfo:
+        name = tensor.name
+        grows_along, size_of = changes.growing_axes.get(name), changes.padded_axes.get(name)
+        return manifest.StateInfo(name, tensor.dtype, tensor.shape, initial.get(name), grows_along, size_of)
+
     return {
-        "state": [
-            manifest.StateInfo(
-                each.name,
-                each.dtype,
-                each.shape,
-                initial.get(each.name),
-                changes.growing_axes.get(each.name),
-                changes.padded_axes.get(each.name),
-            )
-            for each in params[len(inputs) :]
-        ],
+        "state": list(map(state_info, params[len(inputs) :])),
         "written_inputs": [inputs[at].name for at in changes.updated if at < len(inputs)],
-        "growth": {
-            lengths[name]: (_with_shown_names(str(size)), most) for name, (size, most) in changes.growth.items()
-        },
+        "growth": {lengths[name]: (_with_shown_names(size), most) for name, (size, most) in changes.growth.items()},
         "padded_inputs": {own.name: own.shape for own, each in zip(params, inputs, strict=False) if own != each},
     }
 

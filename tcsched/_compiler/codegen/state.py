@@ -62,7 +62,7 @@ def write_in_place(mod: tvm.IRModule) -> tvm.IRModule:
             return allocation(values[allocation(value.tuple_value)].fields[value.index])
         return allocation(value) if isinstance(value, relax.Var) else expr
 
-    replaced = {}
+    replaced: dict[Expr, Expr] = {}
     for var, value in values.items():
         if op_name(value) == IN_PLACE:
             buffer, stored = value.args
@@ -149,21 +149,21 @@ class _Body:
 
     def _source(self, expr: Expr) -> Expr:
         """The variable that gives `expr` its memory: a parameter, a write, or a kernel's result."""
-        while True:
-            value = self._values.get(expr)
-            if isinstance(value, relax.TupleGetItem) and isinstance(
-                whole := self.value(value.tuple_value), relax.Tuple
-            ):
+        while expr in self._values:
+            value = self._values[expr]
+            whole = self.value(value.tuple_value) if isinstance(value, relax.TupleGetItem) else None
+            if isinstance(whole, relax.Tuple):
                 value = whole.fields[value.index]
             if not isinstance(value, relax.Var | tvm.ir.Constant) and op_name(value) not in RESHAPES:
-                return expr
+                break
             expr = value.args[0] if op_name(value) else value
+        return expr
 
     def _chain(self, expr: Expr) -> list[Expr]:
         """The writes that lead to `expr`, from the last, and then what the first of them writes into."""
         chain = [self._source(expr)]
-        while op_name(value := self._values.get(chain[-1])) == IN_PLACE:
-            chain.append(self._source(value.args[0]))
+        while op_name(self._values.get(chain[-1])) == IN_PLACE:
+            chain.append(self._source(self._values[chain[-1]].args[0]))
         return chain
 
     def _kernel_of(self, write: Expr) -> Expr:
@@ -177,7 +177,8 @@ class _Body:
     def _run_before(self, kernel: Expr, wanted: Sequence[Expr]) -> None:
         """Move those of `wanted` that do not depend on the kernel ahead of it, with all that they depend on."""
         at = self._place_of(kernel)
-        later, casts, dependents, operands = self.bindings[at + 1 :], [], {kernel}, {}
+        later, dependents, operands = self.bindings[at + 1 :], {kernel}, {}
+        casts: list[Expr] = []
         if not (moved := set(wanted).intersection(binding.var for binding in later)):
             return
         for binding in later:

@@ -113,7 +113,7 @@ def _padded(mod: tvm.IRModule, axis: tirx.Var, greatest: Dim, count: Expr | None
             var = padder.replaced[binding.var] = relax.DataflowVar(var.name, value.ty)
         builder.emit_normalized(relax.VarBinding(var, value))
 
-    if has_axis(main.ret_ty):
+    if has_axis(main.ret_ty) or not main.body.blocks:
         raise NeedsTheSize("an output has it")
     first, *rest = main.body.blocks
     try:
@@ -122,10 +122,8 @@ def _padded(mod: tvm.IRModule, axis: tirx.Var, greatest: Dim, count: Expr | None
     except NeedsTheSize:
         discard_open_block(builder)
         raise
-    params, body = (
-        [padder.replaced.get(each, each) for each in main.params],
-        relax.SeqExpr([block, *rest], main.body.body),
-    )
+    params = [padder.replaced.get(each, each) for each in main.params]
+    body = relax.SeqExpr([block, *rest], main.body.body)
     result = builder.get()
     result["main"] = relax.Function(params, builder.normalize(body), main.ret_ty, main.is_pure, main.attrs)
     return tidy(result)

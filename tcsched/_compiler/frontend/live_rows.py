@@ -100,7 +100,7 @@ class Padder:
             return self._argument(value)
         if name == "astype" and value.args[0] in self.zero_padded:
             self.zero_padded.add(var)
-        if name in _BY_ELEMENT:
+        if name in _BY_ELEMENT and getattr(value.attrs, "axis", 0) is not None:  # with no axis, it flattens
             return self._as_it_is(value)
         rules = {
             **dict.fromkeys(RESHAPES, self._reshape),
@@ -302,9 +302,9 @@ class Padder:
 
     def _source(self, x: Expr, views: Sequence[str]) -> Expr:
         """The call that `x` is a view of, in the module as it was given."""
-        while op_name(value := self._given.get(x)) in views:
-            x = value.args[0]
-        return value
+        while op_name(self._given.get(x)) in views:
+            x = self._given[x].args[0]
+        return self._given.get(x)
 
 
 def _listed(axes: Any) -> Sequence[Any]:

@@ -10,7 +10,6 @@ import msgspec
 import tvm
 from tvm import relax
 
-from tcsched._base.sizes import Stored
 from tcsched._compiler.graph.checks import BAD_INDEX
 from tcsched._compiler.graph.exprs import simplified
 from tcsched._tvm.aliases import Dim, Expr
@@ -28,7 +27,7 @@ class Changes:
     state: dict[str, str] = field(default_factory=dict)  # the model's name for each parameter that follows the inputs
     updated: list[int] = field(default_factory=list)  # the parameter that each of the last results is the new value of
     # For each empty state whose first axis is a growing cache's length: that length after a call, and the capacity.
-    growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
+    growth: dict[str, tuple[str, int]] = field(default_factory=dict)
     growing_axes: dict[str, int] = field(default_factory=dict)  # of each such cache
     padded_axes: dict[str, str] = field(default_factory=dict)  # for each state that the host sets to the size of one
 

@@ -16,7 +16,8 @@ from tcsched._tvm.aliases import Expr
 
 
 def append_rows(mod: tvm.IRModule) -> tvm.IRModule:
-    changes, written = Changes.of(mod), {}
+    changes = Changes.of(mod)
+    written: dict[tuple[Expr, Expr], Expr] = {}  # by the buffer and the concatenation
     buffers = {param for param in mod["main"].params if changes.state.get(param.name) in changes.growing_axes}
 
     def rule(graph: Graph, var: Expr, call: Expr) -> Expr | None:
@@ -25,11 +26,10 @@ def append_rows(mod: tvm.IRModule) -> tvm.IRModule:
         if op_name(call) != "concat" or (past := graph.call(graph.arguments(call)[0], "strided_slice")) is None:
             return None
         buffer, axis = past.args[0], int(call.attrs.axis) % var.ty.ndim
-        writes = (graph.given(user) for user in graph.users(var))
-        is_new_value = any(
-            op_name(each) == WRITE_ROWS and each.args[0].same_as(buffer) and axis_written(each) == axis
-            for each in writes
-        )
+        writes = [
+            each for each in map(graph.given, graph.users(var)) if each is not None and op_name(each) == WRITE_ROWS
+        ]
+        is_new_value = any(each.args[0].same_as(buffer) and axis_written(each) == axis for each in writes)
         if buffer not in buffers or not is_new_value or not _takes_first_rows(past, axis):
             return None
         written[buffer, var] = graph.emit(_appended(graph, buffer, graph.arguments(call), axis))

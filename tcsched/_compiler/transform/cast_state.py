@@ -20,7 +20,7 @@ from tcsched._tvm.relax_nodes import dataflow_block
 
 def narrow_caches(mod: tvm.IRModule) -> tvm.IRModule:
     changes, main = Changes.of(mod), mod["main"]
-    if not changes.state:
+    if not changes.state or not main.body.blocks:
         return mod
     first, *rest = main.body.blocks
     graph = Graph(first).as_given()
@@ -49,11 +49,10 @@ def narrow_caches(mod: tvm.IRModule) -> tvm.IRModule:
         if value.same_as(result):
             narrowed[var], value = type(var)(var.name, new_result.ty), new_result
         elif op_name(value) and value.args and value.args[0] in narrowed:
-            x, *others = narrowed[value.args[0]], *value.args[1:]
+            x, others = narrowed[value.args[0]], list(value.args[1:])
             if op_name(value) == WRITE_ROWS:
-                rows = (
-                    others[0] if scales[var] == 1 else cast(others[0], "float32") * relax.const(scales[var], "float32")
-                )
+                rows = cast(others[0], "float32")
+                rows = rows if scales[var] == 1 else rows * relax.const(scales[var], "float32")
                 others[0] = builder.emit(relax.op.astype(rows, "float16"), var.name)
             value = x if op_name(value) in ("astype", "multiply") else builder.normalize(rebuilt(value, [x, *others]))
         else:
@@ -77,7 +76,9 @@ def _holders(graph: Graph, param: Expr, new_value: Expr, result: Expr) -> tuple[
             return None
         for user in graph.users(var):
             value, scale = graph.given(user), scales[var]
-            if value is not None and value.same_as(result):
+            if value is None:
+                return None
+            if value.same_as(result):
                 continue
             name = op_name(value)
             if not name or not value.args[0].same_as(var) or any(map(var.same_as, value.args[1:])):

@@ -9,6 +9,7 @@ import json
 import mmap
 import re
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -55,13 +56,16 @@ class StateInfo:
     """A tensor that the model keeps between calls."""
 
     name: str
-    dtype: str | None
-    shape: tuple[int | str | None, ...] | None
+    dtype: str
+    shape: tuple[int | str, ...]
     initial: int | None = None  # its first value's place in the result of INITIAL_STATE, or None for zeros
     grows_along: int | None = None  # the axis along which the source model's tensor grows, from empty
     size_of: str | None = (
         None  # if it is an int64 that the host sets before each call: the padded axis whose size it is
     )
+
+    def shape_at(self, sizes: Mapping[str, int]) -> tuple[int, ...]:
+        return tuple(axis if isinstance(axis, int) else sizes[axis] for axis in self.shape)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def inequality_text(not_negative: Stored) -> str:
 
 
 def input_with(manifest: Manifest, axis: str) -> str:
-    return next(each.name for each in (*manifest.inputs, *manifest.state) if axis in (each.shape or ()))
+    return next(each.name for each in (*manifest.inputs, *manifest.state_tensors) if axis in (each.shape or ()))
 
 
 def check_relations(manifest: Manifest, sizes: Mapping[str, int]) -> None:

@@ -45,6 +45,5 @@ def memory_of(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:
     workspace = sum(evaluate(each, sizes) for each in manifest.storages)
     memory = {"weights": manifest.weight_bytes or 0, "workspace": workspace}
     if manifest.state:
-        counts = (math.prod(sizes.get(axis, axis) for axis in each.shape) for each in manifest.state)
-        memory["state"] = sum(count * itemsize(each.dtype) for count, each in zip(counts, manifest.state, strict=True))
+        memory["state"] = sum(math.prod(each.shape_at(sizes)) * itemsize(each.dtype) for each in manifest.state)
     return memory

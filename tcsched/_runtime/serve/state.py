@@ -18,7 +18,7 @@ class State:
 
     def __init__(self, cuda: Any, manifest: Manifest, library: Library) -> None:
         self._cuda, self._manifest, self._library = cuda, manifest, library
-        axes = {axis for each in manifest.state for axis in each.shape or () if isinstance(axis, str)}
+        axes = {axis for each in manifest.state for axis in each.shape if isinstance(axis, str)}
         self._is_static, self._axes = not axes, axes | manifest.growth.keys()
         self._given_sizes = {at: each.size_of for at, each in enumerate(manifest.state) if each.size_of}
         self._is_held = False
@@ -81,12 +81,9 @@ class State:
         self._sizes_after = after
         return sizes
 
-    def _views_at(self, sizes: dict[Any, int]) -> list[View]:
+    def _views_at(self, sizes: Mapping[str, int]) -> list[View]:
         """A call's other buffers are numbered from 0 up."""
-        shapes = (tuple(sizes.get(axis, axis) for axis in each.shape or ()) for each in self._manifest.state)
-        layouts = (
-            contiguous(each.dtype, shape, None) for each, shape in zip(self._manifest.state, shapes, strict=True)
-        )
+        layouts = (contiguous(each.dtype, each.shape_at(sizes), None) for each in self._manifest.state)
         return [self._library.staging(-1 - at, layout) for at, layout in enumerate(layouts)]
 
     def _restore(self, view: View, initial: int | None, stream: int) -> None:

@@ -78,6 +78,19 @@ def test_a_family_decodes_through_the_module_that_transformers_exports(transform
             model({**inputs, "cache_position": np.array([ROOM])})
 
 
+@pytest.mark.parametrize("family", ["Qwen3", "Gemma3Text"])
+def test_the_tutorial_exports_other_families_too(transformers, family, tmp_path):
+    from tutorials.generate_text import export
+
+    lm, tokens = tiny(transformers, family), text(1)
+    wanted = lm(tokens).logits.detach()
+    compiled = tcsched.compile(export(lm), "h100", tmp_path / "model.so")
+    assert_cache_is_in_place(compiled)
+    for first, end in ((0, 4), (4, 5), (5, 9), (9, 10), (10, 11)):
+        found = compiled({"tokens": tokens[:, first:end].numpy()}, device="emulator")["output"]
+        assert_logits_agree(found[:, 0], wanted[:, end - 1])
+
+
 def test_a_batch_of_sequences_of_different_lengths_decodes(transformers, tmp_path):
     lm, tokens, padding = tiny(transformers, "Llama"), text(3), [0, 4, 6]
 

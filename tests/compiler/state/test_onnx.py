@@ -1,5 +1,7 @@
 """`--state` joins an ONNX model's past and present. onnxruntime is given its own outputs back."""
 
+import random
+
 import numpy as np
 import pytest
 
@@ -7,10 +9,16 @@ import tcsched
 from tcsched._base.errors import CheckFailed, Refused, TcschedWarning
 from tcsched._compiler.frontend.load import load_model
 from tcsched._runtime.model.manifest import read_manifest
+from tcsched.emulator._driver import driver_counts
 from tests.compiler.frontend.support import Net, assert_all_close, normal, run_onnxruntime
+from tests.runtime.on_mock import mock_gpu_fixture
+from tests.runtime.serve.test_on_a_gpu import uploaded
+from tests.tools.bench.test_bench_model import child_measures
 
 BATCH, HEADS, WIDTH, ROOM = 2, 2, 16, 8
 STATE = {"past.*": "present.*"}
+
+on_gpu = mock_gpu_fixture("h100")
 
 
 def named(net, **outputs):
@@ -95,6 +103,33 @@ def test_a_growing_cache_is_written_in_place_and_its_length_stays_on_the_gpu(dty
         assert_steps_agree(model, source, empty_caches(dtype), decoder_steps(dtype, [ROOM]), tolerance)
 
 
+def child_decodes(path, steps):
+    """The copies of each step that launches a graph, and its outputs. Every other step has its inputs on the GPU."""
+    made = []
+    with tcsched.load(path) as model:
+        for number, feeds in enumerate(steps):
+            inputs = uploaded(feeds) if number % 2 else feeds
+            out = {"y": np.empty_like(feeds["x"]), "counts": np.empty((BATCH, 1), "int64")}
+            before = driver_counts()
+            model(inputs, out)
+            counts = driver_counts() - before
+            made.append((counts["graph_launches"] and counts["copies"], list(out.values())))
+    return made
+
+
+@pytest.mark.slow
+def test_each_step_of_a_growing_cache_is_one_graph_and_can_be_benchmarked(on_gpu, tmp_path):
+    source, steps = decoder("float32"), list(decoder_steps("float32", [1] * 7))
+    path = tcsched.compile(source, "h100", tmp_path / "model.so", shapes=SHAPES, state=STATE).path
+    copies, outputs = zip(*on_gpu(child_decodes, path, steps), strict=True)
+    assert copies[2:] == (3, 3 + BATCH, 3, 3 + BATCH, 3)
+    replayed = iter(outputs)
+    assert_steps_agree(lambda _: dict(enumerate(next(replayed))), source, empty_caches("float32"), steps)
+    report, _ = on_gpu(child_measures, path, "--json", "--shape", "x=2x2x1x16", "--shape", "mask=2x5")
+    whole = report["model"]
+    assert (whole["sizes"]["past"], whole["cuda_graph"], whole["memory"]["state"]) == (4, True, 4096 + 8)
+
+
 @pytest.mark.slow
 def test_a_cache_whose_length_must_be_a_shape_is_still_right(tmp_path):
     source = decoder("float32", window=4)
@@ -172,3 +207,50 @@ def test_a_recurrent_state_takes_its_batch_from_the_first_call(tmp_path):
 def test_a_bad_pair_is_refused(state, past, message):
     with pytest.raises(Refused, match=message):
         load_model(decoder("float32"), {**SHAPES, "past.k": f"2x2x{past}x{WIDTH}"}, state=state)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_a_delay_line_gives_its_last_input(dtype, tmp_path):
+    net = Net()
+    x, past = (net.input(name, np.zeros(5, dtype), ["n"]) for name in ("x", "past.x"))
+    options = {"shapes": {"x": "1..9"}, "state": STATE, "cast": "float16"}
+    compiled = tcsched.compile(named(net, y=past, present_x=x), "a100", tmp_path / "model.so", **options)
+    found = [compiled({"x": np.full(5, step + 1, dtype)}, device="emulator")["y"] for step in range(3)]
+    compiled.reset()
+    found.append(compiled({"x": np.ones(9, dtype)}, device="emulator")["y"])
+    assert list(map(list, found)) == [[0] * 5, [1] * 5, [2] * 5, [0] * 9]
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.slow if n < 2 else pytest.mark.full) for n in range(12)]
+)
+def test_random_operators_along_a_growing_axis_see_only_its_live_rows(seed, tmp_path):
+    generator, net = random.Random(seed), Net()
+    x, past = net.input("x", normal(1), [2, "new", 4]), net.input("past.x", normal(1), [2, "past", 4])
+    rows = present = net.op("Concat", past, x, axis=1)
+    length = net.op("Shape", past, start=1, end=2)
+    steps = [
+        lambda rows: net.op("Exp", rows),
+        lambda rows: net.op("Softmax", rows, axis=1),
+        lambda rows: net.op("CumSum", rows, 1),
+        lambda rows: net.op("Concat", rows, x, rows, axis=1),
+        lambda rows: net.op("Slice", rows, [1], [2**62], [1]),
+        lambda rows: net.op("Add", rows, net.op("Cast", length, to=1)),
+        lambda rows: net.op("Reshape", net.op("Transpose", rows, perm=[0, 2, 1]), [2, -1, 4]),
+        lambda rows: net.op("Mul", rows, net.op("Gather", present, net.op("Sub", length, length), axis=1)),
+    ]
+    for step in generator.sample(steps, 3):
+        rows = step(rows)
+    ends = [
+        lambda: net.op(generator.choice(["ReduceSum", "ReduceMax", "ReduceMin"]), rows, [1]),
+        lambda: net.op("MatMul", net.op("Transpose", rows, perm=[0, 2, 1]), rows),
+        lambda: net.op("Gather", rows, [-1], axis=1),
+    ]
+    source = named(net, y=generator.choice(ends)(), present_x=present)
+    options = {"shapes": {"x": "2,2..4,4", "past.x": f"2,0..{ROOM},4"}, "state": STATE}
+    compiled = tcsched.compile(source, "a100", tmp_path / "model.so", **options)
+    assert all(isinstance(axis, int) for each in read_manifest(compiled.path).state for axis in each.shape)
+    with tcsched.load(compiled.path, "emulator") as model:
+        feeds = [{"x": normal(2, count, 4, seed=n, scale=0.3)} for n, count in enumerate((2, 3, 3))]
+        assert_steps_agree(model, source, {"past.x": np.zeros((2, 0, 4), "float32")}, feeds, 1e-4)

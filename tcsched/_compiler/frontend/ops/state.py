@@ -122,8 +122,10 @@ def _run_of(x: Expr) -> tuple[Expr, int]:
     value = bound_value(x := _before_reshapes(x))
     if op_name(value) != "strided_slice" or not is_static(shape := dims_of(value.args[0])):
         return x, 0
-    (axis, taken), *others = (static_slices(value) or {0: None}).items()
-    if taken is None or others or taken.step != 1 or math.prod(shape[:axis]) != 1:
+    if len(slices := static_slices(value) or {}) != 1:
+        return x, 0
+    ((axis, taken),) = slices.items()
+    if taken.step != 1 or math.prod(shape[:axis]) != 1:
         return x, 0
     source, start = _run_of(value.args[0])
     return source, start + taken.start * math.prod(shape[axis + 1 :])

@@ -46,7 +46,7 @@ def all_nodes(root: fx.GraphModule) -> list[fx.Node]:
 
 def written_nodes(module: fx.GraphModule) -> set[fx.Node | None]:
     """Those whose memory the graph may write, before it is decomposed."""
-    written = set()
+    written: set[fx.Node | None] = set()
     for node in module.graph.nodes:
         if _schema_of(node) and _schema_of(node).is_mutable:
             written.update(map(base_of, pytree.tree_leaves((node.args[0], node.kwargs))))

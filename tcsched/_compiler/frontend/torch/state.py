@@ -50,7 +50,7 @@ def with_own_buffers(program: ExportedProgram) -> ExportedProgram:
             target = new_specs.pop(at).target
             (program.state_dict if target in program.state_dict else program.constants).pop(target)
         values = program.state_dict if specs[own].target in program.state_dict else program.constants
-        values[specs[own].target] = tensors[own].detach().clone(memory_format=torch.contiguous_format)
+        values[specs[own].target] = tensors[own].detach().clone()
         if specs[own].kind == InputKind.PARAMETER:
             values[specs[own].target] = torch.nn.Parameter(values[specs[own].target], requires_grad=False)
         elif specs[own].kind == InputKind.CONSTANT_TENSOR:
