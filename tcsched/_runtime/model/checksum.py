@@ -70,7 +70,7 @@ def _checksum(content: mmap.mmap, own_start: int, own_end: int) -> bytes:
         whole_end = min(whole_end, len(content))
         for start, end in ((whole_start, min(whole_end, own_start)), (max(whole_start, own_end), whole_end)):
             for at in range(start, end, _CHUNK_BYTES):
-                crc = zlib.crc32(content[at : min(at + _CHUNK_BYTES, end)], crc)
+                crc = zlib.crc32(memoryview(content)[at : min(at + _CHUNK_BYTES, end)], crc)
                 content.madvise(mmap.MADV_DONTNEED)
     return b"%08x" % crc
 
