@@ -81,7 +81,8 @@ def _dequantized(graph: Graph, operand: Expr, rows: int) -> Expr | None:
     """The same matrix, from a packed weight whose rows lie along the axis `rows`, if its scales allow that."""
     if dtype_of(operand) not in _FLOATS or not _is_static_matrix(operand):
         return None
-    source, shape, casts, is_transposed = operand, dims_of(operand), [], False
+    source, shape, is_transposed = operand, dims_of(operand), False
+    casts: list[str] = []
     while (call := graph.call(source, "astype", "permute_dims", *RESHAPES)) is not None:
         if dtype_of(inner := call.args[0]) not in _FLOATS:
             break
@@ -147,8 +148,8 @@ def _read_dequantize(graph: Graph, call: Expr) -> _Arithmetic | None:
         return graph.emit(relax.op.reshape(vector, shape)) if vector.ty.ndim else vector
 
     arithmetic = _Arithmetic(integers, dtype_of(call), scales=along_axis(scales))
-    arithmetic = _with_zero_points(graph, arithmetic, along_axis(zero_points)) if rank else None
-    return arithmetic if arithmetic and dtype_of(arithmetic.zero_points) not in _FLOATS else None
+    centred = _with_zero_points(graph, arithmetic, along_axis(zero_points))
+    return centred if centred and dtype_of(centred.zero_points) not in _FLOATS else None
 
 
 def _widened_integers(graph: Graph, expr: Expr) -> Expr | None:
@@ -234,10 +235,10 @@ def _one_integer(graph: Graph, zero_points: Expr) -> int | None:
 
 def _by_block(graph: Graph, tensor: Expr, own: Sequence[int], shape: Sequence[int]) -> _ByBlock | None:
     """`tensor` broadcasts to `own`, which is the matrix `shape` with at most one axis split into blocks."""
-    dims, dtype = shape_of(tensor), dtype_of(tensor)
-    if dims is None or not is_static(dims) or len(dims) > len(own):
+    given, dtype = shape_of(tensor), dtype_of(tensor)
+    if given is None or not is_static(given) or len(given) > len(own):
         return None
-    dims, steps = [1] * (len(own) - len(dims)) + list(dims), [1, 1]
+    dims, steps = [1] * (len(own) - len(given)) + list(given), [1, 1]
     if len(own) == 3:
         axis = 0 if (own[0] * own[1], own[2]) == tuple(shape) and dims[1] == 1 else 1
         if (axis and (own[0], own[1] * own[2]) != tuple(shape)) or dims.pop(axis + 1) != 1:
@@ -252,7 +253,7 @@ def _by_block(graph: Graph, tensor: Expr, own: Sequence[int], shape: Sequence[in
     if dtype == "float32" and narrow is not None and dtype_of(narrow) in _FLOATS:
         tensor = narrow
     steps = [extent if size == 1 else step for size, extent, step in zip(dims, shape, steps, strict=True)]
-    is_matrix = list(dims) == dims_of(tensor)
+    is_matrix = dims == dims_of(tensor)
     return _ByBlock(tensor if is_matrix else graph.emit(relax.op.reshape(tensor, dims)), tuple(steps))
 
 

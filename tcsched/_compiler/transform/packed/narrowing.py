@@ -1,5 +1,7 @@
 """What `--cast float16` needs to know of a packed weight."""
 
+from typing import Any
+
 import numpy as np
 
 from tcsched._compiler.graph.bit_fields import unpacked_array
@@ -21,7 +23,7 @@ def extreme_values(graph: Graph, operand: Expr) -> np.ndarray | None:
     """Those of each block's least and greatest integer, if the operand is a packed weight whose tensors are known."""
     if (weight := read_packed(graph, operand) or packed_weight(graph, operand)) is None:
         return None
-    arrays = list(map(graph.constant, weight.tensors))
+    arrays: list[Any] = list(map(graph.constant, weight.tensors))
     if any(array is None for array in arrays):
         return None
     rows = dict.fromkeys((part[0].start, part[0].stop) for part in blocks_of([weight.n, weight.packing.k]))

@@ -44,7 +44,7 @@ def _source_words(graph: Graph, tensor: Expr, bits: int) -> Expr:
 
 def without_padding(graph: Graph, _: Expr, call: Expr) -> Expr | None:
     """onnxruntime-genai gathers rows of whole blocks, and cuts them. The cut weight is that of the tied matmul."""
-    select = graph.call(graph.operand(call, "strided_slice"), "where")
+    select: Expr = graph.call(graph.operand(call, "strided_slice"), "where")
     take = None if select is None else graph.call(select.args[1], "take")
     if take is None or (weight := read_packed(graph, take.args[0])) is None or take.attrs.axis != 0:
         return None

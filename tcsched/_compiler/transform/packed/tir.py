@@ -144,13 +144,17 @@ class _Reader:
         words, bits = self._load(masked.a.a), _BITS_BY_MASK.get(masked.b.value, 0)
         _require(bits and dtype_of(words.tensor) in _WORDS)
         per_word = BITS[dtype_of(words.tensor)] // bits
+        # A shift is less than a word's bits, so its cast to the word's dtype changes nothing.
+        shift = masked.a.b
+        while isinstance(shift, tirx.Cast) and str(shift.ty.dtype) in (*_WORDS, "int32", "int64"):
+            shift = shift.value
         for axis, other in ((1, 0), (0, 1)):
             if words.steps[other] != steps[other] or not self._divides_alike(axis, words, steps[axis] * per_word):
                 continue
             place = self._stage.axes[axis] // steps[axis] % per_word
             # AWQ has a word's even fields in its low half.
             for is_interleaved, position in ((False, place), (True, place % 2 * (per_word // 2) + place // 2)):
-                if self._are_equal(masked.a.b, position * bits):
+                if self._are_equal(shift, position * bits):
                     fields = self._unpacked(self._oriented(words, [other, axis]), bits, is_interleaved)
                     if axis != order[1]:
                         fields = self._graph.emit(relax.op.permute_dims(fields))
@@ -162,9 +166,6 @@ class _Reader:
         return self._are_equal(index // matrix.steps[axis], index // step)
 
     def _are_equal(self, first: PrimExpr, second: PrimExpr) -> bool:
-        """A shift is less than a word's bits, so its cast to the word's dtype changes nothing."""
-        while isinstance(first, tirx.Cast) and str(first.ty.dtype) in (*_WORDS, "int32", "int64"):
-            first = first.value
         return bool(self._analyzer.can_prove_equal(first.astype("int64"), second.astype("int64")))
 
     def _unpacked(self, words: Expr, bits: int, is_interleaved: bool) -> Expr:
