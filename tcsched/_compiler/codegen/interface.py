@@ -20,7 +20,7 @@ from tcsched._compiler.graph.attributes import (
 )
 from tcsched._compiler.graph.exprs import axis_names, dtype_of, is_tensor, linear_terms, shape_of, simplified
 from tcsched._compiler.graph.rewrite import public_functions
-from tcsched._compiler.graph.state import INITIAL_STATE, UNPADDED_PARAMS, Changes
+from tcsched._compiler.graph.state import INITIAL_STATE, Changes
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model import manifest
@@ -39,7 +39,7 @@ def describe_functions(mod: tvm.IRModule, gpu: Gpu, target: Target) -> dict[str,
 def describe_model(mod: tvm.IRModule, gpu: Gpu, target: Target) -> manifest.Manifest:
     main = mod["main"]
     # Callers give the inputs as they were before any was padded.
-    given = relax.Function(mod.attrs.get(UNPADDED_PARAMS, main.params), main.body, main.ret_ty, attrs=main.attrs)
+    given = relax.Function(Changes.of(mod).unpadded_params() or main.params, main.body, main.ret_ty, attrs=main.attrs)
     ranges, axes = AxisRanges.of_function(given), input_axes(given)
     params, derived_axes = _inputs(mod, given.params)
     inputs = params[: len(mod.attrs.get(INPUT_NAMES, params))]

@@ -19,7 +19,7 @@ from tcsched._compiler.frontend.values import emitting_into
 from tcsched._compiler.graph.attributes import INPUT_NAMES, UPPER_BOUNDS, shown_axis
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_float, shape_of, simplified, variables_of
 from tcsched._compiler.graph.rewrite import tidy
-from tcsched._compiler.graph.state import UNPADDED_PARAMS, Changes
+from tcsched._compiler.graph.state import Changes
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.relax_nodes import dataflow_block, discard_open_block
 from tcsched._tvm.sizes import as_tir
@@ -42,7 +42,7 @@ def with_fixed_shapes(mod: tvm.IRModule) -> tvm.IRModule:
     for axis in dict.fromkeys(axes):
         with contextlib.suppress(NeedsTheSize):
             result = _with_mask_padded(result, axis, int(bounds[axis.name]))
-    return mod if result is mod else result.with_attr(UNPADDED_PARAMS, params)
+    return mod if result is mod else result.with_attrs(Changes.of(result).with_unpadded(params).as_attrs())
 
 
 def _with_mask_padded(mod: tvm.IRModule, axis: tirx.Var, greatest: int) -> tvm.IRModule:

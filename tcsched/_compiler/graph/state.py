@@ -4,22 +4,24 @@
 outputs, and then the new value of each parameter that it changes. `codegen/state.py` puts those in their memory.
 """
 
-from dataclasses import dataclass, field
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
 
 import msgspec
 import tvm
-from tvm import relax
+from tvm import relax, tirx
 
+from tcsched._base.sizes import Stored, names_in, parse, stored
 from tcsched._compiler.graph.checks import BAD_INDEX
-from tcsched._compiler.graph.exprs import simplified
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, simplified
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.operators import define_operator
+from tcsched._tvm.sizes import as_tir, from_tir
 
 WRITE_ROWS, SCATTER_ROWS, IN_PLACE = "write_rows", "scatter_rows", "in_place"
 _CHANGES = "tcsched.changes"
 INITIAL_STATE = "tcsched.initial_state"  # a module attribute: by name, the first value of each state that is not zeros
-
-UNPADDED_PARAMS = "tcsched.unpadded_params"  # another: `main`'s as they were imported, if some have been padded since
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,28 @@ class Changes:
     growth: dict[str, tuple[str, int]] = field(default_factory=dict)
     growing_axes: dict[str, int] = field(default_factory=dict)  # of each such cache
     padded_axes: dict[str, str] = field(default_factory=dict)  # for each state that the host sets to the size of one
+    # If any parameter has been padded since: the name, dtype and sizes of each, as it was imported.
+    unpadded: list[tuple[str, str, list[Stored]]] = field(default_factory=list)
 
     @classmethod
     def of(cls, mod: tvm.IRModule) -> "Changes":
         return msgspec.json.decode(str(mod.attrs.get(_CHANGES, "{}")), type=cls)
 
+    def with_unpadded(self, params: Sequence[Expr]) -> "Changes":
+        described = [(each.name, dtype_of(each), [stored(from_tir(dim)) for dim in dims_of(each)]) for each in params]
+        return replace(self, unpadded=described)
+
+    def unpadded_params(self) -> list[Expr]:
+        """They are new variables, whose axes have the names that they had."""
+        shapes = [list(map(parse, sizes)) for _, _, sizes in self.unpadded]
+        axes = {name: tirx.Var(name, "int64") for shape in shapes for size in shape for name in names_in(size)}
+        return [
+            relax.Var(name, relax.TensorType([as_tir(size, axes) for size in shape], dtype))
+            for (name, dtype, _), shape in zip(self.unpadded, shapes, strict=True)
+        ]
+
     def as_attrs(self) -> dict[str, str]:
-        return {_CHANGES: msgspec.json.encode(self).decode()} if self.updated else {}
+        return {_CHANGES: json.dumps(asdict(self))} if self.updated else {}
 
 
 def write_rows(buffer: Expr, rows: Expr, positions: Expr, axis: int) -> Expr:

@@ -98,6 +98,14 @@ def by_slice(self, x, at):
     self.cache[:, :, 2:5] = x
 
 
+def from_an_item(self, x, at):
+    start = (at[0, 0] % 6).item()
+    torch._check(start >= 0)
+    torch._check(start + 3 <= 8)
+    self.cache[:, :, start : start + 3] = x
+    self.cache.narrow(2, start, 1).mul_(2)
+
+
 def by_layer(self, x, at):
     for layer in range(2):
         self.cache[layer].index_copy_(1, at[layer], x[layer])
@@ -163,7 +171,16 @@ def accumulating(self, x, at):
 
 
 IN_PLACE = [by_index, by_sequence, by_scatter, by_slots, by_pages, from_the_end, by_slice, through_a_view]
-IN_PLACE += [through_a_transpose, twice, evicting, within_itself, by_layer, by_layer_and_head, at_one_position]
+IN_PLACE += [
+    through_a_transpose,
+    twice,
+    evicting,
+    within_itself,
+    by_layer,
+    by_layer_and_head,
+    at_one_position,
+    from_an_item,
+]
 COPYING = [keeping_the_old_value, meeting_the_old_value, beside_a_write_that_is_not_kept, rolling, accumulating]
 QUICK = (by_sequence, evicting, meeting_the_old_value)
 

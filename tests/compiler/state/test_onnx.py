@@ -120,7 +120,8 @@ def child_decodes(path, steps):
 @pytest.mark.slow
 def test_each_step_of_a_growing_cache_is_one_graph_and_can_be_benchmarked(on_gpu, tmp_path):
     source, steps = decoder("float32"), list(decoder_steps("float32", [1] * 7))
-    path = tcsched.compile(source, "h100", tmp_path / "model.so", shapes=SHAPES, state=STATE).path
+    options = {"shapes": SHAPES, "state": STATE, "profiles": ["x=2x2x1x16,mask=2x5"], "dump": tmp_path / "dump"}
+    path = tcsched.compile(source, "h100", tmp_path / "model.so", **options).path
     copies, outputs = zip(*on_gpu(child_decodes, path, steps), strict=True)
     assert copies[2:] == (3, 3 + BATCH, 3, 3 + BATCH, 3)
     replayed = iter(outputs)

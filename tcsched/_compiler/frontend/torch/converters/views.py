@@ -10,7 +10,7 @@ from tcsched._compiler.frontend.ops import slicing
 from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import compute
 from tcsched._compiler.frontend.ops.indexing import index, index_put
-from tcsched._compiler.frontend.ops.tensors import expanded, positions, reshaped, with_shape
+from tcsched._compiler.frontend.ops.tensors import expanded, like, positions, reshaped, with_shape
 from tcsched._compiler.frontend.torch.call import AtenCall, converts, is_value
 from tcsched._compiler.frontend.torch.extents import DataDependent
 from tcsched._compiler.frontend.values import emit, same_extent
@@ -127,10 +127,19 @@ def _cat(call: AtenCall, parts: list[Expr], axis: int) -> Expr:
 
 @converts("slice.Tensor")
 def _slice(call: AtenCall, x: Expr, axis: int, start: Any, stop: Any, step: int) -> Expr:
+    if is_value(start) and call.extents.knows(call.example.shape[axis]):
+        return index(x, _run_from(call, x, axis, start, call.shape[axis], step))
     if is_value(start) or is_value(stop):
         raise DataDependent
     first, length = slicing.slice_bounds(dims_of(x)[axis], start, stop, step)
     return slicing.slice_at(x, axis, first, _simplest(call, length, call.shape[axis]), step)
+
+
+def _run_from(call: AtenCall, x: Expr, axis: int, start: Expr, length: Dim, step: int) -> list[Expr | None]:
+    """A slice's indices, where a tensor gives its start. PyTorch knows its length only if it is not cut short."""
+    steps = positions([length], 0)
+    steps = steps if step == 1 else emit(steps * like(steps, step))
+    return [*[None] * (axis % x.ty.ndim), emit(steps + call.tensor(start, "int64"))]
 
 
 def _simplest(call: AtenCall, own: Dim, pytorchs: Dim) -> Dim:
@@ -160,6 +169,8 @@ def _split(call: AtenCall, x: Expr, _sizes: Any, axis: int) -> list[Expr]:
 
 @converts("slice_scatter")
 def _slice_scatter(call: AtenCall, x: Expr, part: Expr, axis: int, start: Any, stop: Any, step: int) -> Expr:
+    if is_value(start) and call.extents.knows(call.argument(1).shape[axis]):
+        return index_put(x, _run_from(call, x, axis, start, dims_of(part)[axis], step), call.tensor(part))
     if is_value(start) or is_value(stop):
         raise ValueError("where its slice lies depends on the model's data")
     first, length = slicing.slice_bounds(dims_of(x)[axis], start, stop, step)
