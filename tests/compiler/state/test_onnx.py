@@ -193,6 +193,12 @@ def test_a_recurrent_state_takes_its_batch_from_the_first_call(tmp_path):
             model.reset()
 
 
+def test_a_number_is_a_growing_caches_capacity_too():
+    shapes = [{**SHAPES, "mask": f"2x1..{ROOM}", "past.k": f"2x2x{past}x{WIDTH}"} for past in (ROOM, f"1..{ROOM}")]
+    by_number, by_range = (load_model(decoder("float32"), each, state=STATE).script() for each in shapes)
+    assert by_number == by_range
+
+
 @pytest.mark.parametrize(
     ("state", "past", "message"),
     [
@@ -202,7 +208,7 @@ def test_a_recurrent_state_takes_its_batch_from_the_first_call(tmp_path):
         (["past.k"], "0..8", "cannot read the state"),
         (["past.k=present.k", "past.*=present.*", "past.k=y"], "0..8", "two outputs"),
         ({"past.k": "counts"}, "0..8", "one dtype and rank"),
-        (STATE, "8", "give that axis a range"),
+        (STATE, "past", "give that axis a range"),
     ],
 )
 def test_a_bad_pair_is_refused(state, past, message):

@@ -14,7 +14,7 @@ from tcsched._compiler.frontend.main_function import build_main
 from tcsched._compiler.frontend.onnx.definitions import OLDEST_OPSET, opset_of, upgraded
 from tcsched._compiler.frontend.onnx.external_data import ExternalData
 from tcsched._compiler.frontend.onnx.functions import inlined
-from tcsched._compiler.frontend.onnx.state import JoinedState, state_pairs
+from tcsched._compiler.frontend.onnx.state import JoinedState, state_pairs, with_capacities
 from tcsched._compiler.frontend.onnx.table import require_supported
 from tcsched._compiler.frontend.onnx.walk import Walker
 from tcsched._compiler.frontend.onnx.weights import split_off_weights, weights_of
@@ -54,6 +54,7 @@ def import_onnx(
     stored = {} if apart is None else set_weights_apart(graph, weights, apart)
     signature, names = Signature(), [info.name for info in graph.output]
     pairs = state_pairs(state, declared, names)
+    resolved = with_capacities(graph, pairs, declared, resolved)
     joined, returned = (
         JoinedState(signature, pairs, resolved, dtypes),
         [each for each in names if each not in pairs.values()],

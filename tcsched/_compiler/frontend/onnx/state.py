@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import onnx
+
 from tcsched._base.errors import Refused, unknown
 from tcsched._compiler.frontend.ops.slicing import slice_at
 from tcsched._compiler.frontend.ops.state import write_at
@@ -49,6 +51,21 @@ def _patterns(state: Any) -> Iterable[tuple[str, str]]:
         if not isinstance(pair, list | tuple) or len(pair) != 2 or not all(isinstance(n, str) and n for n in pair):
             raise Refused(f"cannot read the state {each!r}. It names an input and an output, as in {_EXAMPLE}.")
         yield pair[0], pair[1]
+
+
+def with_capacities(
+    graph: onnx.GraphProto, state: Collection[str], declared: Mapping[str, Shape | None], shapes: dict[str, Shape]
+) -> dict[str, Shape]:
+    """A number that is given for an open axis along which a state is concatenated is that cache's capacity."""
+    shapes = dict(shapes)
+    for node in (node for node in graph.node if node.op_type == "Concat"):
+        for name in (name for name in node.input if name in state and declared[name]):
+            shape, own = list(shapes[name]), declared[name] or ()
+            axis = next((each.i for each in node.attribute if each.name == "axis"), 0) % len(shape)
+            if isinstance(open_axis := own[axis], Dynamic) and isinstance(capacity := shape[axis], int):
+                shape[axis] = Dynamic(open_axis.name or f"{name}_{axis}", 0, capacity)
+                shapes[name] = tuple(shape)
+    return shapes
 
 
 class _Growing(NamedTuple):
