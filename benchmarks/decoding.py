@@ -46,7 +46,7 @@ LIMITS = {
     "graph_launches": 1,
     "other_launches": 0,
     "copies": 3,
-    "other_copied_bytes": 0,
+    "other_copied_bytes": 256,  # the padding between two inputs that share a copy
     "touched_over_needed": 1.05,
     "library_over_file": 1.1,
 }

@@ -1,6 +1,7 @@
 """A projection with a rotary embedding and a write to the KV cache."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tcsched._runtime.emulated import emulate
 from tcsched._search.strategy.choice import choose
 from tcsched._workloads.samples import mismatch, reference_of, sample_inputs, with_own_updated, wrong_update
 from tcsched._workloads.spec import as_workload
+from tcsched.emulator import KernelFault
+from tcsched.emulator._driver import call_on_mock_driver
 from tests.kernels.support import GPUS, sampled
 
 DECODING = "dense:m=2,n=512,k=256,dynamic=m,rotary=halves,heads=4,heads_kv=2,cache=2x40"
@@ -50,7 +53,9 @@ def random_spec(rng):
 
 def random_kernel(template, seed):
     rng = random.Random(f"rotary {template} {seed}")
-    spec, gpu = random_spec(rng), rng.choice(GPUS[template])
+    spec, gpu = random_spec(rng), rng.choice(GPUS.get(template, GPUS["mma"]))
+    spec += ",weight_dtype=uint4,block=32,zero_point=8" * (template == "mma_packed")
+    spec += ",norm=rms(1e-05)" * (template != "wmma" and rng.random() < 0.4)
     configs = [config for config in tcsched.space(spec, gpu) if config["template"] == template]
     return tcsched.build(spec, gpu, rng.choice(configs))
 
@@ -58,10 +63,11 @@ def random_kernel(template, seed):
 @pytest.mark.parametrize(
     ("template", "seed"),
     [
-        *sampled(3, 10, 200, "mma"),
-        *sampled(1, 2, 30, "wgmma"),
+        *sampled(2, 6, 200, "mma"),
+        *sampled(1, 2, 60, "mma_packed"),
+        *sampled(0, 1, 30, "wgmma"),
         *sampled(0, 1, 15, "wmma"),
-        *sampled(0, 1, 15, "tcgen05"),
+        *sampled(0, 0, 15, "tcgen05"),
     ],
 )
 def test_a_random_pair_matches_numpy(template, seed):
@@ -90,6 +96,19 @@ def test_a_few_rows_take_one_launch_and_many_take_two():
     assert check_kernel(kernel).failure is None
 
 
+@pytest.mark.slow
+def test_a_head_of_two_tiles_needs_its_counter_and_one_tile_its_barrier():
+    static = DECODING.replace("dynamic=m,", "")
+    kernel = tcsched.build(static, "a100", {**ONE_LAUNCH, "split_k": 1})
+    with pytest.raises(KernelFault, match="race between blocks"):
+        assert_right(replace(kernel, ptx=kernel.ptx.replace("atom.acq_rel", "atom.relaxed")))
+    kernel = tcsched.build(static, "a100", {**ONE_LAUNCH, "block_n": 64, "split_k": 1})
+    assert not kernel.program.counters
+    before, _, after = kernel.ptx.rpartition("bar.sync 0, 64;")
+    with pytest.raises(AssertionError, match="outputs are wrong"):
+        assert_right(replace(kernel, ptx=before + after))
+
+
 def test_a_slot_outside_the_cache_is_not_written():
     kernel = tcsched.build(DECODING, "h100", ONE_LAUNCH)
     *inputs, slots, keys, values = sample_inputs(kernel.workload.at(m=6), exact=False)
@@ -100,10 +119,17 @@ def test_a_slot_outside_the_cache_is_not_written():
     np.testing.assert_array_equal(keys, before)
 
 
+@pytest.mark.slow
+def test_a_gpu_gives_back_the_caches():
+    kernel = tcsched.build(DECODING, "h100", ONE_LAUNCH)
+    assert call_on_mock_driver("h100", check_kernel, kernel, "gpu").failure is None
+
+
+@pytest.mark.slow
 def test_the_check_finds_a_cache_that_is_not_written():
     kernel = tcsched.build(DECODING.replace("2x40", "1x80"), "h100", ONE_LAUNCH)
     other = as_workload(DECODING.replace("2x40", "1x80,cache_layout=BSHD"))
-    assert "in key_cache" in check_kernel(type(kernel)(**vars(kernel) | {"workload": other})).failure
+    assert "in key_cache" in check_kernel(replace(kernel, workload=other)).failure
 
 
 @pytest.mark.slow

@@ -216,6 +216,15 @@ def test_one_library_takes_a_prompt_and_decodes(tmp_path, name, gpu):
         assert_decodes_as_pytorch(model, spelling, [35, 1, 1, 4])
 
 
+@pytest.mark.full
+def test_the_norms_weights_may_be_apart(tmp_path):
+    spelling, weights = FUSED["qwen"][0], tmp_path / "weights.safetensors"
+    compiled = tcsched.compile(exported(spelling, new=2), "a100", tmp_path / "model.so", weights=weights)
+    assert "head_norm" in str(read_manifest(compiled.path).variants)
+    with tcsched.load(compiled.path, device="emulator", weights=weights) as model:
+        assert_decodes_as_pytorch(model, spelling, [2, 2])
+
+
 @pytest.mark.slow
 def test_the_fallback_rotates_and_writes_both_caches_in_one_launch(tmp_path):
     spelling = Spelling(with_other_partners)

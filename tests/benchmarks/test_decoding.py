@@ -1,0 +1,41 @@
+"""A tiny Llama of the decoding benchmark's form: its launches, and its logits against onnxruntime's."""
+
+import numpy as np
+import pytest
+
+import tcsched
+from benchmarks.decoding import Library
+from benchmarks.decoding_model import STATE, Export, Llama
+from tcsched._cuda.gpus import resolve_gpu
+from tcsched._runtime.model.manifest import read_manifest
+from tests.compiler.frontend.support import run_onnxruntime
+
+TINY = Llama(2, width=128, hidden=256, heads=4, heads_kv=2, head_dim=32, vocabulary=96, is_tied=False)
+CAPACITY = 48
+
+
+@pytest.mark.parametrize(
+    ("gpu", "int4", "lengths"),
+    [
+        pytest.param("h100", True, [1, 1, 1], marks=pytest.mark.slow),
+        *(
+            pytest.param(gpu, int4, [40, 1, 1], marks=pytest.mark.full)
+            for gpu, int4 in (("a100", True), ("h100", False))
+        ),
+    ],
+)
+def test_a_layer_decodes_as_onnxruntime_does_in_five_launches(tmp_path, gpu, int4, lengths):
+    source = Export(TINY, int4=int4, capacity=CAPACITY).model()
+    shapes = {"input_ids": f"1x1..{max(lengths)}" if max(lengths) > 1 else "1x1"}
+    path = tcsched.compile(source, gpu, tmp_path / "llama.so", shapes=shapes, state=STATE).path
+    library = Library(read_manifest(path), resolve_gpu(gpu))
+    assert library.launches(library.layer) == 5 and library.launches(library.layer, max(lengths)) <= 8
+
+    names, generator = [each.name for each in source.graph.input[2:]], np.random.default_rng(0)
+    caches = [np.zeros((1, TINY.heads_kv, CAPACITY, TINY.head_dim), np.float16)] * len(names)
+    with tcsched.load(path, "emulator") as model:
+        for new, total in zip(lengths, np.cumsum(lengths), strict=True):
+            ids, mask = generator.integers(TINY.vocabulary, size=(1, new)), np.int64([np.arange(CAPACITY) < total])
+            inputs = {"input_ids": ids, "attention_mask": mask}
+            wanted, *caches = run_onnxruntime(source, inputs | dict(zip(names, caches, strict=True)))
+            np.testing.assert_allclose(model(inputs)["logits"], wanted, atol=0.02)
