@@ -98,7 +98,7 @@ def test_a_few_rows_take_one_launch_and_many_take_two():
 
 @pytest.mark.slow
 def test_a_head_of_two_tiles_needs_its_counter_and_one_tile_its_barrier():
-    static = DECODING.replace("dynamic=m,", "")
+    static = DECODING.replace("dynamic=m,", "").replace("m=2,", "m=16,")
     kernel = tcsched.build(static, "a100", {**ONE_LAUNCH, "split_k": 1})
     with pytest.raises(KernelFault, match="race between blocks"):
         assert_right(replace(kernel, ptx=kernel.ptx.replace("atom.acq_rel", "atom.relaxed")))
