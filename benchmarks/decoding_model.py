@@ -58,7 +58,7 @@ class Export:
             helper.make_node("Identity", [self._times(self._norm("norm", stream, update)[0], head)], ["logits"])
         )
 
-    def model(self) -> onnx.ModelProto:
+    def model(self, batch: int | str = 1) -> onnx.ModelProto:
         llama = self._llama
         caches = [f"{layer}.{kind}" for layer in range(llama.layers) for kind in ("key", "value")]
 
@@ -66,13 +66,16 @@ class Export:
             return helper.make_tensor_value_info(name, TensorProto.FLOAT16, shape)
 
         inputs = [
-            helper.make_tensor_value_info("input_ids", TensorProto.INT64, [1, "new"]),
-            helper.make_tensor_value_info("attention_mask", TensorProto.INT64, [1, self._capacity]),
-            *(halves(f"past_key_values.{each}", 1, llama.heads_kv, self._capacity, llama.head_dim) for each in caches),
+            helper.make_tensor_value_info("input_ids", TensorProto.INT64, [batch, "new"]),
+            helper.make_tensor_value_info("attention_mask", TensorProto.INT64, [batch, self._capacity]),
+            *(
+                halves(f"past_key_values.{each}", batch, llama.heads_kv, self._capacity, llama.head_dim)
+                for each in caches
+            ),
         ]
         outputs = [
-            halves("logits", 1, "new", llama.vocabulary),
-            *(halves(f"present.{each}", 1, llama.heads_kv, self._capacity, llama.head_dim) for each in caches),
+            halves("logits", batch, "new", llama.vocabulary),
+            *(halves(f"present.{each}", batch, llama.heads_kv, self._capacity, llama.head_dim) for each in caches),
         ]
         versions = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
         model = helper.make_model(

@@ -94,7 +94,10 @@ def _trials(kernel: Kernel) -> Iterator[tuple[dict[str, int], bool]]:
         yield workload.least_extents, True
         ragged = {key: (value + 1 + value // 8) | 1 for key, value in workload.extents.items()}
         yield ragged, True
-        doubled = [{key: value << step for key, value in workload.extents.items()} for step in range(1, _DOUBLINGS)]
+        doubled = [
+            workload.extents | {key: workload.extents[key] << step for key in workload.tuned_keys}
+            for step in range(1, _DOUBLINGS)
+        ]
         for condition in dict.fromkeys(launch.condition for launch in kernel.program.launches):
             taken = [extents for extents in doubled if bind(condition, extents)]
             if taken and not bind(condition, ragged) and not bind(condition, workload.extents):
@@ -127,6 +130,7 @@ def _compare(
         from tcsched._runtime.check_rotary import check_rotary_launch
 
         projection = check_rotary_launch(kernel, extents, exact=exact, seed=seed)
+        extents = {key: extents[key] for key in projection.workload.dynamic}
         return _compare(projection, device, extents, exact=exact, seed=seed, macs=macs, ordinal=ordinal)
     if device == "emulator" and not rotary_of(workload):  # which has few rows here, and needs all of its tiles
         from tcsched._runtime.check_blocks import run_sample

@@ -121,6 +121,11 @@ class Workload(ABC):
         """The keys that may be run-time extents."""
         return self.DYNAMIC_KEYS
 
+    @property
+    def tuned_keys(self) -> tuple[str, ...]:
+        """The run-time extents that bear on which config is best."""
+        return self.dynamic
+
     def size(self, key: str) -> Size:
         return symbol(key) if key in self.dynamic else self._typical(key)
 

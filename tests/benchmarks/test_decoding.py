@@ -39,3 +39,22 @@ def test_a_layer_decodes_as_onnxruntime_does_in_five_launches(tmp_path, gpu, int
             inputs = {"input_ids": ids, "attention_mask": mask}
             wanted, *caches = run_onnxruntime(source, inputs | dict(zip(names, caches, strict=True)))
             np.testing.assert_allclose(model(inputs)["logits"], wanted, atol=0.02)
+
+
+@pytest.mark.full
+def test_a_dynamic_batch_of_different_lengths_decodes_in_five_launches(tmp_path):
+    source = Export(TINY, int4=False, capacity=CAPACITY).model("batch")
+    path = tcsched.compile(source, "a100", tmp_path / "llama.so", shapes={"input_ids": "1..4x1"}, state=STATE).path
+    library = Library(read_manifest(path), resolve_gpu("a100"))
+    assert library.launches(library.layer, 3) == 5
+
+    names, generator = [each.name for each in source.graph.input[2:]], np.random.default_rng(0)
+    with tcsched.load(path, "emulator") as model:
+        for lengths in ([[1, 1, 1], [2, 1, 2], [3, 2, 2]], [[1], [2]]):
+            model.reset()
+            caches = [np.zeros((len(lengths[0]), TINY.heads_kv, CAPACITY, TINY.head_dim), np.float16)] * len(names)
+            for totals in np.array(lengths)[..., None]:
+                ids, mask = generator.integers(TINY.vocabulary, size=totals.shape), np.arange(CAPACITY) < totals
+                inputs = {"input_ids": ids, "attention_mask": np.int64(mask)}
+                wanted, *caches = run_onnxruntime(source, inputs | dict(zip(names, caches, strict=True)))
+                np.testing.assert_allclose(model(inputs)["logits"], wanted, atol=0.02)

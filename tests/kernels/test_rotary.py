@@ -109,9 +109,10 @@ def test_a_head_of_two_tiles_needs_its_counter_and_one_tile_its_barrier():
         assert_right(replace(kernel, ptx=before + after))
 
 
-def test_a_slot_outside_the_cache_is_not_written():
-    kernel = tcsched.build(DECODING, "h100", ONE_LAUNCH)
-    *inputs, slots, keys, values = sample_inputs(kernel.workload.at(m=6), exact=False)
+@pytest.mark.parametrize("spec", [DECODING, DECODING.replace("=m,", "=m+sequences,").replace("2x40", "7x40")])
+def test_a_slot_outside_the_cache_is_not_written(spec):
+    kernel = tcsched.build(spec, "h100", ONE_LAUNCH)
+    *inputs, slots, keys, values = sample_inputs(as_workload(DECODING).at(m=6), exact=False)
     slots[:] = -1, 80, 2**32 + 3, -(2**32) + 4, 2**31 + 5, 79
     before = keys.copy()
     output = kernel(*inputs, slots, keys, values, device="emulator")
@@ -121,7 +122,7 @@ def test_a_slot_outside_the_cache_is_not_written():
 
 @pytest.mark.slow
 def test_a_gpu_gives_back_the_caches():
-    kernel = tcsched.build(DECODING, "h100", ONE_LAUNCH)
+    kernel = tcsched.build(DECODING.replace("=m,", "=m+sequences,"), "h100", ONE_LAUNCH)
     assert call_on_mock_driver("h100", check_kernel, kernel, "gpu").failure is None
 
 
@@ -167,7 +168,7 @@ def test_a_spec_has_one_spelling():
         ("rotary=halves,heads=2,head_norm=nan", "is an epsilon"),
         ("rotary=halves,heads=2,cache=2048", "such as cache=1x2048"),
         ("rotary=halves,heads=2,out=float32", "needs out=float16"),
-        ("rotary=halves,heads=2,dynamic=k", "only run-time extent is m"),
+        ("rotary=halves,heads=2,dynamic=k", "whose n and k are fixed"),
     ],
 )
 def test_a_bad_spec_is_refused(keys, words):

@@ -99,7 +99,8 @@ class AxisRanges:
 def default_workloads(match: Match[Workload], ranges: AxisRanges) -> tuple[Workload, ...]:
     """At the least, a small, a middling and a large size of its run-time extents."""
     workload, steps = match.workload, {}
-    for key, dim in match.extents.items():
+    for key in workload.tuned_keys:
+        dim = match.extents[key]
         steps[key] = [_least_size(workload, key, dim, ranges), *_typical_sizes(workload, key, dim, ranges)]
     sized = (workload.resized(**dict(zip(steps, sizes, strict=True))) for sizes in zip(*steps.values(), strict=True))
     return tuple(dict.fromkeys(sized)) or (workload,)
@@ -109,11 +110,11 @@ def at_profiles(match: Match[Workload], profiles: Sequence[Mapping[str, int]]) -
     """One for each profile, or none if an extent depends on the model's data."""
     workload, found = match.workload, []
     for profile in profiles:
-        extents = {key: with_axes(dim, profile) for key, dim in match.extents.items()}
+        extents = {key: with_axes(match.extents[key], profile) for key in workload.tuned_keys}
         if not all(isinstance(size, int) for size in extents.values()):
             return ()
         try:
-            found.append(workload.resized(**{key: max(extents[key], n) for key, n in workload.least_extents.items()}))
+            found.append(workload.resized(**{key: max(n, workload.least_extents[key]) for key, n in extents.items()}))
         except Refused as error:
             raise Refused(f"a profile is too large for a {workload.op} of the model: {error}") from None
     return tuple(found)
@@ -123,7 +124,7 @@ def grid_of(match: Match[Workload], ranges: AxisRanges) -> Grid:
     """Over each extent's range: its least size, and powers of two."""
     workload = match.workload
     equal: dict[tuple[str, int, tuple[int, ...]], list[str]] = {}  # extents that have one size in every variant
-    for key in workload.dynamic:
+    for key in workload.tuned_keys:
         dim = match.extents[key]
         sizes = _least_size(workload, key, dim, ranges), *_typical_sizes(workload, key, dim, ranges)
         equal.setdefault((str(dim), workload.least_extents[key], sizes), []).append(key)
@@ -156,10 +157,10 @@ def _typical_sizes(workload: Workload, key: str, dim: Dim, ranges: AxisRanges) -
         return _spread(*(max(side, workload.least_extents[key]) for side in ranges.image_sides(dim)))
     low, high = ranges.least(dim), ranges.greatest(dim)
     if key == "b" or isinstance(workload, Conv):
-        growth = _BATCH_GROWTH if len(workload.dynamic) == 1 else math.isqrt(_BATCH_GROWTH)
+        growth = _BATCH_GROWTH if len(workload.tuned_keys) == 1 else math.isqrt(_BATCH_GROWTH)
         expected = low * growth
     else:
-        growth = _LONE_EXTENT_GROWTH if len(workload.dynamic) == 1 else _SEQUENCE_GROWTH
+        growth = _LONE_EXTENT_GROWTH if len(workload.tuned_keys) == 1 else _SEQUENCE_GROWTH
         expected = max(_SMALLEST_TILE * growth, low * _SEQUENCE_GROWTH)
         low = max(low, _SMALLEST_TILE)
     high = max(1, expected if high is None else min(high, expected * _SMALLEST_TILE))

@@ -3,12 +3,11 @@
 from collections.abc import Container, Iterator
 from dataclasses import dataclass, replace
 
-import numpy as np
 from tvm import relax
 
 from tcsched._base.errors import Refused
-from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, is_static, op_name
-from tcsched._compiler.graph.products import ONE, Product
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_one, is_static, op_name
+from tcsched._compiler.graph.products import ONE, ZERO, Product
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.graph.rotary import ROTARY, rotary_of
 from tcsched._compiler.graph.state import WRITE_ROWS, axis_written
@@ -16,7 +15,7 @@ from tcsched._compiler.graph.views import VIEWS, View, extents
 from tcsched._compiler.partition.gemms import GemmMatch
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.gemm.matmul import Matmul
-from tcsched._workloads.gemm.rotary import HEADS_FIRST, POSITIONS_FIRST, Rotary
+from tcsched._workloads.gemm.rotary import HEADS_FIRST, POSITIONS_FIRST, SEQUENCES, Rotary
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,8 +25,9 @@ class _Write:
     var: Expr
     buffer: Expr
     positions: Expr
+    sequences: Dim
     new_rows: Dim  # of each sequence
-    rotary: Rotary  # with the buffer as its cache
+    rotary: Rotary  # with the buffer as its cache, where a dynamic number of sequences counts as 1
 
 
 def with_rotary(graph: Graph, match: GemmMatch, taken: Container[Expr]) -> GemmMatch:
@@ -37,14 +37,18 @@ def with_rotary(graph: Graph, match: GemmMatch, taken: Container[Expr]) -> GemmM
         return match
     rotary, tensors = rotary_of(graph.given(var))
     updates: tuple[Expr, ...] = ()
+    sizes = dict(match.extents)
     if writes := _writes_of_keys_and_values(graph, var, rotary):
         rotary, updates = writes[0].rotary, tuple(write.var for write in writes)
         tensors += [_slots(writes[0]), *(write.buffer for write in writes)]
+        sizes |= {} if is_static([writes[0].sequences]) else {SEQUENCES: writes[0].sequences}
     try:
-        workload = replace(match.workload, rotary=rotary)
+        workload = replace(match.workload, rotary=rotary, dynamic=tuple(sizes))
     except Refused:
         return match
-    return replace(match, workload=workload, inputs=(*match.inputs, *tensors), result=var, updates=updates)
+    return replace(
+        match, workload=workload, inputs=(*match.inputs, *tensors), extents=sizes, result=var, updates=updates
+    )
 
 
 def _writes_of_keys_and_values(graph: Graph, var: Expr, rotary: Rotary) -> tuple[_Write, _Write] | None:
@@ -58,7 +62,7 @@ def _writes_of_keys_and_values(graph: Graph, var: Expr, rotary: Rotary) -> tuple
     is_ready = all(
         graph.places.get(each, -1) < graph.places[var] for each in (keys.buffer, values.buffer, keys.positions)
     )
-    has_every_row = Product.of(keys.rotary.cache[0], keys.new_rows) == Product.of(*dims_of(var)[:-1])
+    has_every_row = Product.of(keys.sequences, keys.new_rows) == Product.of(*dims_of(var)[:-1])
     is_alike = Product.of(keys.new_rows) == Product.of(values.new_rows)
     return (
         (keys, values) if is_ready and has_every_row and is_alike and not keys.buffer.same_as(values.buffer) else None
@@ -78,7 +82,7 @@ def _writes_of_views(graph: Graph, var: Expr, view: View) -> Iterator[tuple[Expr
 def _as_cache_write(graph: Graph, var: Expr, view: View, rotary: Rotary) -> _Write | None:
     (buffer, rows, positions, _), axis = graph.given(var).args, axis_written(graph.given(var))
     shape = dims_of(buffer)
-    if dtype_of(buffer) != "float16" or not is_static(shape) or 0 in shape or axis not in (1, 2):
+    if dtype_of(buffer) != "float16" or not is_static(shape[1:]) or Product.of(*shape) == ZERO or axis not in (1, 2):
         return None
     new_rows = dims_of(rows)[axis]
     sequences, heads, new, width = extents([shape[0], rotary.heads_kv, new_rows, rotary.head_dim])
@@ -88,13 +92,14 @@ def _as_cache_write(graph: Graph, var: Expr, view: View, rotary: Rotary) -> _Wri
     wanted = View.of([[along[letter]] for letter in layout], view.offset)
     if view.reshaped(wanted.shape) != wanted or view.shape[: axis + 1] != wanted.shape[: axis + 1]:
         return None
-    return _Write(var, buffer, positions, new_rows, replace(rotary, cache=(shape[0], shape[axis]), cache_layout=layout))
+    cache = shape[0] if is_static(shape) else 1, shape[axis]
+    return _Write(var, buffer, positions, shape[0], new_rows, replace(rotary, cache=cache, cache_layout=layout))
 
 
 def _slots(write: _Write) -> Expr:
     """A position of -1 stays so."""
-    sequences, capacity = write.rotary.cache
-    if sequences == 1:
+    if is_one(write.sequences):
         return write.positions
-    starts = as_constant(np.arange(sequences)[:, None] * capacity, "int64")
+    sequence = relax.op.reshape(relax.op.arange(0, write.sequences, 1, "int64"), (write.sequences, 1))
+    starts = sequence * relax.const(write.rotary.cache[1], "int64")
     return relax.op.where(write.positions < relax.const(0, "int64"), write.positions, write.positions + starts)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from tcsched._base.errors import Refused, unknown
 from tcsched._base.sizes import Size
 from tcsched._workloads.epilogue import GATES
-from tcsched._workloads.gemm.rotary import CACHES, Rotary
+from tcsched._workloads.gemm.rotary import CACHES, SEQUENCES, Rotary
 from tcsched._workloads.gemm.workload import GemmWorkload
 from tcsched._workloads.records import TensorSpec, Workload, check_extents
 
@@ -66,11 +66,35 @@ class Matmul(GemmWorkload):
     @cached_property
     def without_rotary(self) -> "Matmul":
         """All that a GEMM template sees."""
-        return replace(self, rotary=None) if self.rotary else self
+        return replace(self, rotary=None, dynamic=self.tuned_keys) if self.rotary else self
 
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        return (*self.without_rotary.inputs, *self.rotary.tensors(self.size("m"))) if self.rotary else super().inputs
+        if not self.rotary:
+            return super().inputs
+        return (*self.without_rotary.inputs, *self.rotary.tensors(self.size("m"), self.size(SEQUENCES)))
+
+    @property
+    def sequences(self) -> int:
+        """Of the cache, if it has one."""
+        return self.rotary.cache[0] if self.rotary and self.rotary.cache else 0
+
+    @property
+    def cache_slots(self) -> Size:
+        return self.size(SEQUENCES) * self.rotary.cache[1] if self.rotary and self.rotary.cache else 0
+
+    @property
+    def dynamic_keys(self) -> tuple[str, ...]:
+        return (*self.DYNAMIC_KEYS, SEQUENCES) if self.updated else self.DYNAMIC_KEYS
+
+    @property
+    def tuned_keys(self) -> tuple[str, ...]:
+        return tuple(key for key in self.dynamic if key != SEQUENCES)
+
+    def resized(self, **extents: Any) -> "Matmul":
+        if self.rotary and SEQUENCES in extents:
+            extents["rotary"] = replace(self.rotary, cache=(extents.pop(SEQUENCES), self.rotary.cache[1]))
+        return replace(self, **extents)
 
     @property
     def updated(self) -> tuple[str, ...]:
@@ -82,7 +106,9 @@ class Matmul(GemmWorkload):
         if not (self.rotary and self.rotary.cache):
             return super().least_bytes
         unwritten = 1 - min(self.m / self.rotary.slots, 1)
-        return super().least_bytes - unwritten * sum(each.nbytes_at({}) for each in self.inputs if each.name in CACHES)
+        return super().least_bytes - unwritten * sum(
+            each.nbytes_at(self.extents) for each in self.inputs[-len(CACHES) :]
+        )
 
     def _spec_keys(self) -> dict[str, object]:
         return super()._spec_keys() | (self.rotary.spec_keys() if self.rotary else {})
@@ -119,14 +145,14 @@ class Matmul(GemmWorkload):
     def _check_norm(self) -> None:
         if self.b is not None or self.transpose_a or self.dtype != "float16":
             raise Refused("a norm is for a float16 dense whose x is [m, k].")
-        if self.k % NORM_MULTIPLE or set(self.dynamic) - {"m"}:
+        if self.k % NORM_MULTIPLE or set(self.tuned_keys) - {"m"}:
             raise Refused(f"with a norm, k must be a multiple of {NORM_MULTIPLE}, and only m may be read at run time.")
 
     def _check_rotary(self, rotary: Rotary) -> None:
         if self.gate:
             raise Refused("a dense has a gate or a rotary embedding, not both.")
-        if self.b is not None or self.transpose_a or set(self.dynamic) - {"m"}:
-            raise Refused("a rotary embedding follows a dense with x as [m, k], whose only run-time extent is m.")
+        if self.b is not None or self.transpose_a or set(self.tuned_keys) - {"m"}:
+            raise Refused("a rotary embedding follows a dense with x as [m, k], whose n and k are fixed.")
         if self.out != "float16" or self.output_shape[-1] != rotary.all_heads * rotary.head_dim:
             raise Refused(f"a rotary embedding needs out=float16, with {rotary.all_heads} whole heads in a row.")
 

@@ -14,6 +14,7 @@ from tcsched._workloads.records import TensorSpec, check_extents
 HALVES, INTERLEAVED = "halves", "interleaved"
 HEADS_FIRST, POSITIONS_FIRST = "BHSD", "BSHD"
 CACHES = ("key_cache", "value_cache")
+SEQUENCES = "sequences"  # the run-time extent that a cache may have
 LAUNCH_SUFFIX = "_rotary"  # of the name of a launch that does nothing else
 _LONGEST_VECTOR, _MOST_VECTORS = 8, 32  # A head is held by the lanes of one warp, with up to 16 bytes each.
 
@@ -81,12 +82,12 @@ class Rotary:
         """Column j becomes x[j] * cos[j] + signs[j] * x[partners[j]] * sin[j]."""
         return np.sign(np.arange(self.rotary_dim) - self.partners)
 
-    def tensors(self, rows: Size) -> tuple[TensorSpec, ...]:
+    def tensors(self, rows: Size, sequences: Size) -> tuple[TensorSpec, ...]:
         tensors = [TensorSpec(name, (rows, self.rotary_dim), "float32") for name in ("cos", "sin")]
         if self.head_norm is not None:
             tensors.append(TensorSpec("head_norm_weight", (2, self.head_dim), "float32"))
         if self.cache:
-            sizes = {"B": self.cache[0], "H": self.heads_kv, "S": self.cache[1], "D": self.head_dim}
+            sizes = {"B": sequences, "H": self.heads_kv, "S": self.cache[1], "D": self.head_dim}
             shape = tuple(sizes[letter] for letter in self.cache_layout)
             tensors += [TensorSpec("slots", (rows,), "int64"), *(TensorSpec(name, shape, "float16") for name in CACHES)]
         return tuple(tensors)

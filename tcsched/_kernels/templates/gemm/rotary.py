@@ -21,6 +21,7 @@ class RotaryInside:
     """Neighbouring tiles form groups of whole heads, which the last block to store its tile then rotates."""
 
     rotary: Rotary
+    slots: Size  # of its cache
     config: Config
     first_counter: int = 0  # those before it are split-K's
 

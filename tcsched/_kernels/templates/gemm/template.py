@@ -17,7 +17,7 @@ from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Program
 from tcsched._workloads.gemm.access import Role
-from tcsched._workloads.gemm.matmul import rotary_of
+from tcsched._workloads.gemm.matmul import Matmul, rotary_of
 from tcsched._workloads.gemm.norm import NORM_ROWS
 from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
@@ -58,8 +58,9 @@ class GemmTemplate(GemmRules):
         rotary, view = rotary_of(workload), view_of(workload)
         if not (rotary and self.can_rotate) or (config["split_k"] > 1 and not last_block_reduction(view, config)):
             return None
-        rows = config["block_m"] if workload.dynamic else view.shape[Role.ROW]
-        return RotaryInside(rotary, config) if rows <= FEW_ROWS else None
+        assert isinstance(workload, Matmul)
+        rows = config["block_m"] if "m" in workload.dynamic else workload.m
+        return RotaryInside(rotary, workload.cache_slots, config) if rows <= FEW_ROWS else None
 
     def generate(self, workload: Workload, gpu: Gpu, config: Config, name: str) -> Program:
         """The folder's codegen.py has `gemm_kernel`, which writes one of the program's kernels."""

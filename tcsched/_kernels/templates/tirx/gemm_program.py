@@ -25,7 +25,7 @@ from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import COUNTER_BYTES, WORKSPACE, Launch, Program
 from tcsched._tvm.aliases import PrimFunc
 from tcsched._workloads.gemm.access import Access, Role
-from tcsched._workloads.gemm.matmul import rotary_of
+from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.rotary import LAUNCH_SUFFIX
 from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
@@ -50,8 +50,8 @@ def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: 
             functions.append(function)
             launches.append(replace(launch, condition=alternative.condition))
     rows = view_of(workload).extent(Role.ROW)
-    if (rotary := rotary_of(workload)) and (condition := has_many_rows(rows) if inside else 1):
-        function, launch = rotary_kernel(rotary, rows, workload.dynamic, name + LAUNCH_SUFFIX)
+    if isinstance(workload, Matmul) and workload.rotary and (condition := has_many_rows(rows) if inside else 1):
+        function, launch = rotary_kernel(workload, name + LAUNCH_SUFFIX)
         functions.append(function)
         launches.append(replace(launch, condition=condition))
     counters *= any(launch.uses_counters for launch in launches)

@@ -11,7 +11,16 @@ from tcsched._base.sizes import Size, ceil_div
 from tcsched._cuda.gpus import WARP
 from tcsched._kernels.templates.gemm.problem import Problem
 from tcsched._kernels.templates.gemm.rotary import FEW_ROWS, heads_with_work, lanes_of_head
-from tcsched._kernels.templates.tirx.builder import KernelBuilder, all_of, cast, divide, intrinsic, minimum, select
+from tcsched._kernels.templates.tirx.builder import (
+    KernelBuilder,
+    all_of,
+    cast,
+    divide,
+    intrinsic,
+    minimum,
+    select,
+    unsigned,
+)
 from tcsched._kernels.templates.tirx.last_block import ThreadGroup, when_last
 from tcsched._kernels.templates.tirx.ptx import floats, memory, threads
 from tcsched._kernels.templates.tirx.ptx.packing import pack, unpack
@@ -19,6 +28,7 @@ from tcsched._kernels.templates.tirx.tiles import Tile
 from tcsched._runtime.program import Launch
 from tcsched._tvm.aliases import PrimExpr, PrimFunc
 from tcsched._workloads.gemm.access import Role
+from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.rotary import CACHES, HALVES, HEADS_FIRST, Rotary
 
 _THREADS = 128
@@ -49,16 +59,17 @@ def rotate_if_last(kernel: KernelBuilder, problem: Problem, tile: Tile, group: T
             down, across = divide(index, plan.heads)
             head = kernel.let("head", first_head + across)
             wanted = all_of(index < heads, head < heads_with_work(rotary))
-            _Head(kernel, rotary, kernel.let("row", tile.row + down), head, wanted).rotate_and_store()
+            _Head(kernel, rotary, kernel.let("row", tile.row + down), head, wanted).rotate_and_store(plan.slots)
 
 
-def rotary_kernel(rotary: Rotary, rows: Size, dynamic: Sequence[str], name: str) -> tuple[PrimFunc, Launch]:
+def rotary_kernel(workload: Matmul, name: str) -> tuple[PrimFunc, Launch]:
     """A thread for each vector of each head."""
-    kernel = KernelBuilder(name, _THREADS, dynamic)
+    assert workload.rotary
+    kernel, rotary, rows = KernelBuilder(name, _THREADS, workload.tuned_keys), workload.rotary, workload.size("m")
     heads, in_block = rows * heads_with_work(rotary), _THREADS // lanes_of_head(rotary)
     index = kernel.let("index", kernel.block * in_block + divide(kernel.thread, lanes_of_head(rotary))[0])
     row, head = (kernel.let("index", each) for each in divide(index, heads_with_work(rotary)))
-    _Head(kernel, rotary, row, head, row < kernel.size(rows)).rotate_and_store()
+    _Head(kernel, rotary, row, head, row < kernel.size(rows)).rotate_and_store(workload.cache_slots)
     return kernel.finish([(heads, in_block)], shared_bytes=0)
 
 
@@ -72,14 +83,14 @@ class _Head:
         self.is_query_or_key = kernel.let("is_query_or_key", all_of(self.exists, head < rotary.rotated_heads))
         self.rotates = kernel.let("rotates", all_of(self.is_query_or_key, self.column < rotary.rotary_dim))
 
-    def rotate_and_store(self) -> None:
+    def rotate_and_store(self, slots: Size) -> None:
         """All loads come first, so that they are in flight together."""
         kernel, rotary, nbytes = self.kernel, self.rotary, self.rotary.vector * _HALF_BYTES
         start = (self.row * rotary.all_heads + cast(self.head, "int64")) * rotary.head_dim
         address = kernel.let("address", self._address("out", start, _HALF_BYTES))
         words = memory.load_from_l2(kernel, address, nbytes, self.exists)
         cos, sin = (self._load_floats(name, self.row * rotary.rotary_dim, self.rotates) for name in ("cos", "sin"))
-        slot = self._load_slot() if rotary.cache else None
+        slot = self._load_slot(slots) if rotary.cache else None
         if rotary.head_norm is None:
             values = floats.from_halves(kernel, words, rotary.vector)
         else:
@@ -133,11 +144,12 @@ class _Head:
             kernel, "global", address, words, nbytes, all_of(self.exists, self.head >= rotary.heads, slot >= 0)
         )
 
-    def _load_slot(self) -> PrimExpr:
+    def _load_slot(self, slots: Size) -> PrimExpr:
         """As an int32, which is -1 if the slot is outside the cache."""
         address = self.kernel.address_of("slots") + self.row * _SLOT_BYTES
         low, high = memory.load_global(self.kernel, address, _SLOT_BYTES, self.exists)
-        return self.kernel.let("slot", select(all_of(high == 0, low < self.rotary.slots), low, -1))
+        is_inside = all_of(high == 0, low < unsigned(self.kernel.size_from_host("slot_count", slots)))
+        return self.kernel.let("slot", select(is_inside, low, -1))
 
     def _load_floats(self, tensor: str, start: PrimExpr, inside: PrimExpr) -> list[PrimExpr]:
         count, values = min(self.rotary.vector, _FLOATS_IN_LOAD), []
