@@ -72,7 +72,7 @@ def _writes_of_keys_and_values(graph: Graph, var: Expr, rotary: Rotary) -> tuple
 def _writes_of_views(graph: Graph, var: Expr, view: View) -> Iterator[tuple[Expr, View]]:
     """Each `write_rows` whose rows are a view of `var`, with that view."""
     for user in graph.users(var):
-        call = graph.given(user)
+        call: Expr = graph.given(user)
         if op_name(call) == WRITE_ROWS and call.args[1].same_as(var):
             yield user, view
         elif op_name(call) in VIEWS and (after := view.after(call)):
@@ -80,7 +80,8 @@ def _writes_of_views(graph: Graph, var: Expr, view: View) -> Iterator[tuple[Expr
 
 
 def _as_cache_write(graph: Graph, var: Expr, view: View, rotary: Rotary) -> _Write | None:
-    (buffer, rows, positions, _), axis = graph.given(var).args, axis_written(graph.given(var))
+    call: Expr = graph.given(var)
+    (buffer, rows, positions, _), axis = call.args, axis_written(call)
     shape = dims_of(buffer)
     if dtype_of(buffer) != "float16" or not is_static(shape[1:]) or Product.of(*shape) == ZERO or axis not in (1, 2):
         return None

@@ -201,8 +201,8 @@ class Interpreter:
         if not taken or taken.keys() & x.row_axes or not all(taken.values()):
             return None
         array = x.array
-        for axis, indices in taken.items():
-            array = array.take(indices, axis)
+        for axis, positions in taken.items():
+            array = array.take(positions, axis)
         return Formulas(array, x.row_axes)
 
 

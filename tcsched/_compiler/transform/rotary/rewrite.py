@@ -104,7 +104,7 @@ def _rotation_after(graph: Graph, projection: Expr) -> _Rotation | None:
     if not needed or projection in stays or projection in slices:
         return None
     pattern = read_pattern(np.concatenate(needed), dims_of(projection)[-1])
-    return pattern and _Rotation(projection, pattern, interpreter.operands, slices)
+    return None if pattern is None else _Rotation(projection, pattern, interpreter.operands, slices)
 
 
 def _reads_in_place(graph: Graph, reader: Expr) -> bool:
@@ -131,7 +131,7 @@ def _needs(graph: Graph, rotation: _Rotation) -> list[Expr]:
 def _hoisted(bindings: list[relax.Binding], needs: Sequence[Expr], before: Expr) -> list[relax.Binding] | None:
     """With all that gives `needs` ahead of the variable `before`. None if that depends on it, or would pass a cast."""
     place = next(place for place, binding in enumerate(bindings) if binding.var.same_as(before))
-    wanted, moved, left = set(needs), [], []
+    wanted, moved, left = set(needs), list[relax.Binding](), list[relax.Binding]()
     for binding in reversed(bindings[place:]):
         is_wanted = binding.var in wanted
         if (is_wanted and binding.var.same_as(before)) or (

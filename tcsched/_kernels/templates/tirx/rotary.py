@@ -139,7 +139,8 @@ class _Head:
         else:
             line = cast(slot, "int64") * rotary.heads_kv + head
         start = kernel.let("start", line * rotary.head_dim)
-        address = select(is_key, *(self._address(name, start, _HALF_BYTES) for name in CACHES), dtype="int64")
+        of_key, of_value = (self._address(name, start, _HALF_BYTES) for name in CACHES)
+        address = select(is_key, of_key, of_value, "int64")
         memory.store(
             kernel, "global", address, words, nbytes, all_of(self.exists, self.head >= rotary.heads, slot >= 0)
         )
