@@ -14,6 +14,7 @@ _FUNCTIONS = {
     "load": "_runtime.serve.model",
     "pipeline": "_compiler.pipeline",
     "tune": "_tools.tune",
+    "explain": "_tools.explain",
     "dense": "_tools.operators.functions",
     "batch_matmul": "_tools.operators.functions",
     "conv2d": "_tools.operators.functions",

@@ -15,7 +15,7 @@ from tcsched._compiler.codegen.emitted import count_emitted, emitted_sites, note
 from tcsched._compiler.codegen.empty_constants import allocate_empty_constants
 from tcsched._compiler.codegen.entry import add_wrappers
 from tcsched._compiler.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
-from tcsched._compiler.codegen.lift_weights import lift_weights
+from tcsched._compiler.codegen.lift_weights import lift_params, lift_weights
 from tcsched._compiler.codegen.link import link
 from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
@@ -24,7 +24,7 @@ from tcsched._compiler.codegen.state import order_writes, split_row_writes, writ
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._compiler.graph.garbage import collect_if_grown
-from tcsched._compiler.graph.rewrite import each_binding, tidy
+from tcsched._compiler.graph.rewrite import each_binding, eliminate_common_subexprs, tidy
 from tcsched._compiler.partition.choice import choose_configs, sites_to_tune
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.transform.activations import recognise_activations
@@ -102,7 +102,7 @@ STAGES = (
             to_channels_last,
             each_binding(recognise_layer_norms),  # those over an image's channels, which are now its last axis
             each_binding(merge_reshapes),
-            relax.transform.EliminateCommonSubexpr(),
+            eliminate_common_subexprs,
             tidy,
             each_binding(as_attention),  # where transposes that have now cancelled hid one
         ],
@@ -111,7 +111,7 @@ STAGES = (
     Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
-    Stage("share", [relax.transform.EliminateCommonSubexpr(), tidy]),  # such as the mask that each attention is given
+    Stage("share", [eliminate_common_subexprs, tidy]),  # such as the mask that each attention is given
     Stage("weights", [fold_weights]),
     Stage(
         "precision",
@@ -125,6 +125,7 @@ STAGES = (
             legalize_other_operators,
             note_fallback_gemms,
             lift_weights,
+            lift_params,
             fuse_and_schedule,
             count_emitted,
             check_plain_kernels,

@@ -14,7 +14,9 @@ from tcsched._compiler.codegen.input_checks import input_checks
 from tcsched._compiler.codegen.interface import describe_functions, input_axes, with_manifest
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.dump import Dump
+from tcsched._compiler.frontend.module_params import with_params_apart
 from tcsched._compiler.frontend.profiles import resolve_profiles
+from tcsched._compiler.graph.attributes import PARAMS_TYPE
 from tcsched._compiler.graph.rewrite import public_functions, relax_functions
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.passes import lower, sites_to_emit
@@ -29,20 +31,24 @@ from tcsched._tvm.aliases import Pass, Target
 from tcsched._tvm.errors import let_errors_through
 
 
-def pipeline(log: "LogPath | None" = None, gpu: Any = None, *, profiles: Any = None) -> Pass:
+def pipeline(
+    log: "LogPath | None" = None, gpu: Any = None, *, profiles: Any = None, weights_apart: bool = False
+) -> Pass:
     """A pipeline for `tvm.compile(mod, target, relax_pipeline=...)`. Once it has run, it has a `report`.
 
     `log` is a tuning log, read before the shipped ones. `gpu` says whose records to use, for a target that gives an
     arch alone. `profiles` lists the shapes of the inputs that matter most, as for `tcsched.compile`.
+    With `weights_apart`, the weights' transposes and merges move into a function `transform_params`, whose result
+    each function then takes in place of its parameters after `num_input`.
     """
     let_errors_through()
-    return _Pipeline(log, gpu, profiles)
+    return _Pipeline(log, gpu, profiles, weights_apart)
 
 
 @tvm.transform.module_pass(opt_level=0, name="tcsched")
 class _Pipeline:
-    def __init__(self, log: "LogPath | None", gpu: Any, profiles: Any) -> None:
-        self._log, self._gpu, self._profiles = log, gpu, profiles
+    def __init__(self, log: "LogPath | None", gpu: Any, profiles: Any, weights_apart: bool) -> None:
+        self._log, self._gpu, self._profiles, self._weights_apart = log, gpu, profiles, weights_apart
         self.report: dict[str, Any] | None = None  # of the last module
 
     def transform_module(self, mod: tvm.IRModule, _context: tvm.transform.PassContext) -> tvm.IRModule:
@@ -53,7 +59,8 @@ class _Pipeline:
         gpu = of_target if self._gpu is None else gpu_for_log(self._gpu, self._log)
         if gpu.arch != of_target.arch:
             raise Refused(f"gpu={gpu} is {gpu.arch}, but the target is {of_target.arch}.")
-        lowered, compilation = lower_model(mod.clone(), gpu, target, self._log, profiles=self._profiles, runs_here=True)
+        mod = with_params_apart(mod) if self._weights_apart else mod.clone()
+        lowered, compilation = lower_model(mod, gpu, target, self._log, profiles=self._profiles, runs_here=True)
         self.report = report_of(compilation)
         return lowered
 
@@ -76,11 +83,12 @@ def lower_model(
     compilation = Compilation(gpu, target, None if log is None else open_log(log), runs_here)
     if dump:
         dump.after_stage("import", mod, compilation)
-    own_name = _rename_only_function_to_main(mod)
+    needs_transform = PARAMS_TYPE in mod.attrs  # which `tcsched.load` would not call, so it gets no manifest
+    own_name = None if needs_transform else _rename_only_function_to_main(mod)
     compilation.manifests, compilation.profiles = _described(mod, gpu, target, profiles)
     compilation.input_checks = input_checks(mod, compilation.manifests)
     compilation.axes = input_axes(*public_functions(mod).values())
-    if not compilation.manifest:
+    if needs_transform or not compilation.manifest:
         return lower(mod, compilation), compilation
     capacity = Capacity(mod, gpu)
 

@@ -15,6 +15,7 @@ from tvm import relax
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.report import FallbackLaunch
 from tcsched._compiler.graph.attention import ATTENTION
+from tcsched._compiler.graph.attributes import PARAMS_TYPE, TRANSFORM_PARAMS
 from tcsched._compiler.graph.exprs import GEMMS, op_name
 from tcsched._compiler.graph.rewrite import Graph, expressions_in, inspect
 from tcsched._compiler.partition.dynamic import AxisRanges
@@ -66,7 +67,9 @@ def _without_transforms(mod: tvm.IRModule) -> tvm.IRModule:
     """A report counts only what runs in a call."""
     mod = mod.clone()
     for name in mod.get_global_vars():
-        if name.name_hint.startswith(TRANSFORM_PREFIX):
+        if name.name_hint.startswith(TRANSFORM_PREFIX) or (
+            name.name_hint == TRANSFORM_PARAMS and PARAMS_TYPE in mod.attrs
+        ):
             del mod[name]
     return mod
 

@@ -16,7 +16,7 @@ from tcsched._base.cache import digest
 from tcsched._compiler.codegen.emitted import TRANSFORM_PREFIX
 from tcsched._compiler.codegen.fallback import legalize_other_operators
 from tcsched._compiler.compilation import Compilation
-from tcsched._compiler.graph.attributes import WEIGHTS_APART
+from tcsched._compiler.graph.attributes import FUNCTIONS_WITH_PARAMS, PARAMS_TYPE, TRANSFORM_PARAMS, WEIGHTS_APART
 from tcsched._compiler.graph.deferred import STORED, is_deferred, operator_of
 from tcsched._compiler.graph.exprs import dims_of, dtype_of
 from tcsched._compiler.transform.recipes import emit_recipe
@@ -43,6 +43,38 @@ def lift_weights(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     if lifted:
         mod["main"] = _with_weights_parameter(main, list(lifted.values()))
     return mod
+
+
+def lift_params(mod: tvm.IRModule, _: Compilation) -> tvm.IRModule:
+    """For `tvm.compile`, whose callers expect one `transform_params`. Every function takes its whole result."""
+    if PARAMS_TYPE not in mod.attrs:
+        return mod
+    mod = mod.clone()
+    functions = {str(name): _without_deferred_weights(mod[name]) for name in mod.attrs[FUNCTIONS_WITH_PARAMS]}
+    weights = list(dict.fromkeys(key for _, lifted in functions.values() for key in lifted))
+    mod[TRANSFORM_PARAMS] = _transform_params(mod.attrs[PARAMS_TYPE], [key.key for key in weights])
+    mod = legalize_other_operators(mod)
+    for name, (function, lifted) in functions.items():
+        variables = [lifted[key] if key in lifted else relax.Var("unused", key.key.ty) for key in weights]
+        mod[name] = _with_weights_parameter(function, variables)
+    return mod
+
+
+def _transform_params(kind: relax.TupleType, weights: list[Expr]) -> relax.Function:
+    params, builder = relax.Var("params", kind), relax.BlockBuilder()
+    with builder.function(TRANSFORM_PARAMS, [params]):
+        sources = [builder.emit(params[place]) for place in range(len(kind.fields))]
+
+        def source(stored: Expr) -> Expr:
+            return sources[int(_name_of(stored))]
+
+        with builder.dataflow():
+            results = [
+                source(each) if operator_of(each) == STORED else builder.emit_output(emit_recipe(builder, each, source))
+                for each in weights
+            ]
+        builder.emit_func_output(relax.Tuple(results))
+    return builder.get()[TRANSFORM_PARAMS]
 
 
 def _without_deferred_weights(main: relax.Function) -> tuple[relax.Function, dict[tvm_ffi.StructuralKey, Expr]]:

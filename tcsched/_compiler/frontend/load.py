@@ -13,6 +13,7 @@ from tcsched._base.file_kinds import is_pytorch_program, is_tvm_json, refuse_loo
 from tcsched._base.files import refuse_device
 from tcsched._base.versions import install_command
 from tcsched._compiler.frontend.fixed_shapes import with_fixed_shapes
+from tcsched._compiler.frontend.module_params import has_weight_params, with_params_apart
 from tcsched._compiler.frontend.relax_module import import_module, read_module, why_not_a_model
 from tcsched._compiler.frontend.relax_weights import with_weights_apart
 from tcsched._compiler.frontend.source_weights import SourceWeights
@@ -56,13 +57,13 @@ def load_to_tune(
     """As `load_model`. A Relax module that only `tvm.compile` can build is taken as it is, as the pipeline takes it."""
     if form_of(model) == "tvm":
         model = _as_module(model)
-        if why_not_a_model(model):
+        if why_not_a_model(model) or (weights_apart and has_weight_params(model)):
             if shapes or cast or state:
                 raise Refused(
-                    "--shape and --cast do not apply to a module of several functions, or with parameters that are not "
-                    "tensors, since tvm.compile builds it as it is. Give --profile, or change the module."
+                    "--shape, --cast and --state do not apply to a module of several functions, or with packed or "
+                    "lifted parameters, since tvm.compile builds it as it is. Give --profile, or change the module."
                 )
-            return model.clone()
+            return with_params_apart(model) if weights_apart else model.clone()
     apart = SourceWeights() if weights_apart else None
     return load_model(model, shapes, cast, keep_dynamic=keep_dynamic, apart=apart, state=state)
 

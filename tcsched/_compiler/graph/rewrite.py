@@ -216,6 +216,25 @@ def tidy(mod: tvm.IRModule) -> tvm.IRModule:
     return relax.transform.DeadCodeElimination()(relax.transform.CanonicalizeBindings()(mod))
 
 
+def eliminate_common_subexprs(mod: tvm.IRModule) -> tvm.IRModule:
+    """It skips a function that creates objects. `nn.KVCache` calls that pure, so two caches would become one."""
+    kept = {name: each for name, each in relax_functions(mod).items() if _creates_object(each)}
+    mod = relax.transform.EliminateCommonSubexpr()(mod)
+    for name, function in kept.items():
+        mod[name] = function
+    return mod
+
+
+def _creates_object(function: relax.Function) -> bool:
+    def is_object(value: Expr) -> bool:
+        return isinstance(value.ty, relax.AnyType)
+
+    found: list[Expr] = []
+    relax.analysis.post_order_visit(function, found.append)
+    calls = (each for each in found if op_name(each) == "call_pure_packed")
+    return any(is_object(call) and not any(map(is_object, call.args[1:])) for call in calls)
+
+
 def _block_pass(transform: Callable[[relax.DataflowBlock], relax.DataflowBlock]) -> Pass:
     return relax.transform.dataflowblock_pass(lambda block, *_: transform(block), opt_level=0, name="tcsched")
 

@@ -21,15 +21,9 @@ def command(source: bool, as_json: bool, **options: Any) -> int:
     TARGET is a spec, a suite's name, a file of workloads or a model. A model's operator that does not reach the tensor
     cores is listed with the reason.
     """
-    from tcsched._tools.inspect.explain import explain
-    from tcsched._tools.targets import work_of
+    from tcsched._tools.explain import explain
 
-    request = common.Request(**options)
-    gpu = request.hardware
-    work = work_of(
-        request.targets, gpu, request.shapes, request.cast, request.profiles, request.weights_apart, request.state
-    )
-    report = explain(work, gpu, request.log, source=source, cuda=request.cuda)
+    report = explain(source=source, **options)
     if as_json:
         common.print_json(report)
         return 0
@@ -39,7 +33,7 @@ def command(source: bool, as_json: bool, **options: Any) -> int:
             common.echo(f"  {label:<13} {text}")
         common.echo(f"\n{op['source']}" if "source" in op else "")
     share = percent(report["tensor_core_share"])
-    common.echo(f"On {gpu} ({gpu.arch}), {share} of the multiply-accumulates run on tensor cores.")
+    common.echo(f"On {report['gpu']} ({report['arch']}), {share} of the multiply-accumulates run on tensor cores.")
     return 0
 
 
