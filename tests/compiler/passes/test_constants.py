@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tvm import relax, te
 
+from tcsched._compiler.graph.bit_fields import PACK, UNPACK, pack, unpack
 from tcsched._compiler.graph.exprs import as_constant, is_constant
 from tcsched._compiler.transform.constants import fold_constants
 from tcsched._compiler.transform.numpy_operators import EXACT, FLOAT_ONLY, MOVES
@@ -119,7 +120,15 @@ CALLS = {
 
 
 def test_every_numpy_operator_has_a_case():
-    assert {*MOVES, *EXACT, *FLOAT_ONLY} <= set(CALLS)
+    assert {*MOVES, *EXACT, *FLOAT_ONLY} <= {*CALLS, PACK, UNPACK}
+
+
+def test_bit_fields_are_folded_low_bits_first():
+    """TVM has no such operators to compare with."""
+    values, octets = np.int8([[1, -2, 7]]), np.uint8([[0xE1, 0x07]])
+    assert folded(lambda _: pack(as_constant(values), 4, 2)).tolist() == octets.tolist()
+    assert folded(lambda _: unpack(as_constant(octets), 4, 3, is_signed=True)).tolist() == values.tolist()
+    assert folded(lambda _: unpack(as_constant(octets), 4, 3)).tolist() == [[1, 14, 7]]
 
 
 @pytest.mark.slow

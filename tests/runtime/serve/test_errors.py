@@ -20,6 +20,7 @@ import tcsched
 from tcsched._base.conditions import holds
 from tcsched._base.errors import CheckFailed, TcschedWarning
 from tcsched._compiler.codegen.input_checks import input_checks
+from tcsched._compiler.codegen.interface import describe_functions
 from tcsched._compiler.frontend.load import load_model
 from tcsched._compiler.graph.attributes import CONDITIONS, NOT_NEGATIVE
 from tcsched._cuda.driver import NoGpu, local_device
@@ -137,7 +138,8 @@ def test_plain_tvm_raises_the_error_too_on_any_stream(on_gpu, path):
 def checker(mod):
     """The library's own check of `main`'s inputs, as a function of their shapes."""
     target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"}, host="llvm")
-    check = input_checks(mod, GPUS["a100"], target)["main"].with_attr("global_symbol", "check")
+    manifests = describe_functions(mod, GPUS["a100"], target)
+    check = input_checks(mod, manifests)["main"].with_attr("global_symbol", "check")
     built = build_host({"check": check}, target)
     return lambda *shapes: built["check"](*(tvm.runtime.empty(shape, "float32") for shape in shapes))
 
