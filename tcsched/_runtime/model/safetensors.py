@@ -56,12 +56,14 @@ def read_entries(file: BinaryIO, path: Path) -> dict[str, Entry]:
 
 
 def is_foreign_checkpoint(path: Path) -> bool:
-    """Whether it is a safetensors file that another program wrote."""
+    """Whether it holds anything but weights that tcsched wrote. A checkpoint of another format counts too."""
+    if not path.is_file() or not path.stat().st_size:
+        return False
     try:
         with path.open("rb") as file:
             return _header(file)[0].get(_METADATA) != _OURS
     except (OSError, ValueError, AttributeError, RecursionError, struct.error):
-        return False
+        return True
 
 
 def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:

@@ -150,6 +150,7 @@ def _run_at_sizes(path, inputs):
     return results
 
 
+@pytest.mark.slow
 def test_one_library_runs_every_batch_and_length(tmp_path):
     weight = integers(16, 16, limit=1)
 

@@ -203,6 +203,18 @@ def test_a_write_agrees_with_pytorch_and_stores_only_its_rows(write, tmp_path):
     assert {"copy_state", "commit_state"}.isdisjoint(operators_of(compiled)) == (write in IN_PLACE)
 
 
+@pytest.mark.parametrize(("first", "width"), [(3, 2), pytest.param(0, 3, marks=pytest.mark.slow)])
+def test_rows_may_lie_anywhere_in_a_flat_buffer(first, width, tmp_path):
+    def step(self, x, at):
+        self.pool[first : first + 6].view(-1, width).index_copy_(0, at, x)
+        return self.pool + 1
+
+    steps = [(normal(1, width, seed=at), torch.tensor([at])) for at in (1, 0)]
+    module = Stateful(step, pool=normal(10, seed=9))
+    with tcsched.load(compile_module(module, steps[0], tmp_path).path, "emulator") as model:
+        assert_steps_agree(model, module, steps)
+
+
 def test_buffers_may_swap_and_only_equal_ones_are_merged(tmp_path):
     def step(self, x):
         old = self.a.clone()

@@ -99,7 +99,9 @@ def write_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int) -> Expr:
     if is_one_run and op_name(write) == WRITE_ROWS:
         (buffer, rows, places, _), offset = write.args, first * math.prod(shape[axis + 1 :])
         (source, start), (own_source, own_start) = _run_of(x), _run_of(buffer)
-        if source.same_as(own_source) and start + offset == own_start:
+        width = math.prod(dims_of(buffer)[axis_written(write) + 1 :])
+        is_whole_rows = isinstance(width, int) and width and not offset % width and not math.prod(shape) % width
+        if is_whole_rows and source.same_as(own_source) and start + offset == own_start:
             return _write_within(x, offset, dims_of(buffer), rows, places, axis_written(write))
     places = positions([1, dims_of(part)[axis]], 1) * scalar(step, "int64") + scalar(first, "int64")
     return write_at(x, part, emit(places), axis)
