@@ -15,6 +15,7 @@ from tcsched._compiler.frontend.onnx.converters import (
     fourier,
     fused_attention,
     indexing,
+    loops,
     matmul,
     norms,
     packed,
@@ -44,6 +45,7 @@ from tcsched._compiler.frontend.signature import unsupported
 _FAMILIES = (
     *(attention, control, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
     *(packed, pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, tensors),
+    loops,
 )
 CONVERTERS: dict[str, Converter] = {op: each for family in _FAMILIES for op, each in family.CONVERTERS.items()}
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tvm.relax import op
 
-from tcsched._compiler.frontend.onnx.converters.control import require_few_steps
+from tcsched._compiler.frontend.onnx.converters.loops import require_few_steps
 from tcsched._compiler.frontend.onnx.converters.matmul import matmul
 from tcsched._compiler.frontend.onnx.converters.sequences import stack, unstack
 from tcsched._compiler.frontend.onnx.converters.shapes import reshape
