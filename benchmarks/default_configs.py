@@ -13,7 +13,7 @@ from tcsched._kernels.configs.complete import describe
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.kernel import Kernel
 from tcsched._tools.cli.common import cast_option, gpu_option, print_table, shape_option, targets_argument
-from tcsched._tools.targets import workloads_of
+from tcsched._tools.targets import ModelOptions, workloads_of
 from tcsched._workloads.samples import sample_inputs
 
 SECTOR_BYTES = 32
@@ -35,7 +35,7 @@ def memory_figures(kernel: Kernel) -> tuple[int, float]:
 @click.option("--template", help="Take this template's own defaults, rather than the strategy's choice.")
 def main(targets: tuple[str, ...], gpu: str, shapes: tuple[str, ...], cast: str | None, template: str | None) -> None:
     rows = []
-    for workload, _ in workloads_of(targets, resolve_gpu(gpu), shapes=shapes, cast=cast):
+    for workload, _ in workloads_of(targets, resolve_gpu(gpu), ModelOptions(shapes, cast=cast)):
         kernel = tcsched.build(str(workload), gpu, {"template": template} if template else None)
         conflicts, used = memory_figures(kernel)
         registers, local = kernel.resources.registers, kernel.resources.stack_bytes + kernel.resources.spill_bytes

@@ -18,7 +18,7 @@ from tcsched._search.strategy.registry import shortlist
 from tcsched._search.tuner.loop import Budget
 from tcsched._search.tuner.runners import emulator_runner
 from tcsched._search.tuner.session import Group, TuningFailed, run_session
-from tcsched._tools.targets import workloads_of
+from tcsched._tools.targets import ModelOptions, workloads_of
 
 GPUS = ("t4", "a100", "rtx4090", "h100", "b200")
 TRIALS = 2
@@ -32,7 +32,7 @@ def minilm(gpu: Gpu) -> Group:
     found = []
     for tokens in (64, 128):
         shapes = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), (1, tokens))
-        found += workloads_of(model_path("minilm.onnx"), gpu, shapes, "float16")
+        found += workloads_of(model_path("minilm.onnx"), gpu, ModelOptions(shapes, cast="float16"))
     return found
 
 

@@ -25,6 +25,7 @@ from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.pipeline import lower_model
 from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
+from tcsched._compiler.transform.cast_keep import KEPT
 from tcsched._compiler.weights_file import weights_written
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.checkpoint import checkpoint_version
@@ -106,6 +107,7 @@ def compile(
     shapes: Mapping[str, Any] | None = None,
     profiles: Sequence[Mapping[str, Any]] | None = None,
     cast: str | None = None,
+    keep: Sequence[str] | None = None,
     check: bool | Mapping[str, np.ndarray] = False,
     host: str | None = None,
     dump: PathLike | None = None,
@@ -116,6 +118,7 @@ def compile(
 
     `model` is an ONNX or .pt2 file, a ModelProto, an ExportedProgram or a Relax module. `check` compares the result
     with the source, on random inputs or on those given, and raises if they disagree. `host` is "x86_64" or "aarch64".
+    `keep` names the layers that `cast` leaves in float32: ONNX nodes or PyTorch modules, with `*` for any text.
     `dump` is a folder for the module after each stage of passes, and for each kernel's CUDA.
     `profiles` lists the inputs' shapes that matter most. Each gets the configs that a static build would get.
     With `weights`, they go into that safetensors file under the source's names, and the library loads any checkpoint.
@@ -133,8 +136,9 @@ def compile(
         dumping = None if dump is None else Dump(Path(dump))
         begin_step("importing the model")
         apart = None if weights is None else SourceWeights(Path(weights).name)
-        mod = load_model(model, shapes, cast, keep_dynamic=bool(profiles), apart=apart, state=state)
+        mod = load_model(model, shapes, cast, keep=keep, keep_dynamic=bool(profiles), apart=apart, state=state)
         narrowed, tolerance = int(mod.attrs.get(NARROWED, 0)), tolerance_for(mod) if checks else 0
+        kept = list(map(str, mod.attrs.get(KEPT, ())))
         # Beside the output, since the weights are among them and the usual temporary folder may be in memory.
         objects, compilation = _write_objects(mod, gpu, machine, log, profiles, temporary.parent, dumping)
         linker(str(temporary), list(map(str, objects)))
@@ -151,6 +155,7 @@ def compile(
             "host": machine,
             "cast": cast_named(cast),
             "narrowed": narrowed,
+            "kept": kept,
             **report_of(compilation),
             "check": check_library(temporary, checkpoint, manifest, gpu, tolerance, source, check) if checks else None,
         }

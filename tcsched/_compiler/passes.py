@@ -24,6 +24,7 @@ from tcsched._compiler.codegen.state import order_writes, split_row_writes, writ
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._compiler.graph.garbage import collect_if_grown
+from tcsched._compiler.graph.layers import layers_of
 from tcsched._compiler.graph.rewrite import each_binding, eliminate_common_subexprs, tidy
 from tcsched._compiler.partition.choice import choose_configs, sites_to_tune
 from tcsched._compiler.partition.sites import Site
@@ -32,6 +33,7 @@ from tcsched._compiler.transform.attention import as_attention, decompose_attent
 from tcsched._compiler.transform.attention_scale import scale_scores
 from tcsched._compiler.transform.bfloat16 import widen_bfloat16
 from tcsched._compiler.transform.cast import narrow_gemms, weight_names
+from tcsched._compiler.transform.cast_keep import KEPT, matching_layers
 from tcsched._compiler.transform.checks import as_checked_dataflow
 from tcsched._compiler.transform.constant_scatters import scatter_as_gather
 from tcsched._compiler.transform.constants import fold_constants, fold_in_numpy, fold_weights
@@ -227,8 +229,11 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
     return _used_up_by(mod, *_NAMES[: _NAMES.index("simplify") + 1])
 
 
-def cast_to_float16(mod: tvm.IRModule) -> tvm.IRModule:
+def cast_to_float16(mod: tvm.IRModule, keep: Sequence[str] = ()) -> tvm.IRModule:
     """`--cast float16`, which uses `mod` up. It comes after "simplify", so that weights are rounded once."""
+    layers = [layer.name for layer in layers_of(mod)]
+    kept = matching_layers(layers, keep)
     mod = widen_bfloat16(_used_up_by(mod, "dataflow", "packed", "int8"))
     names = weight_names(mod)  # constant folding loses them
-    return narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names)
+    mod = narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names, kept)
+    return mod.with_attr(KEPT, list(dict.fromkeys(layers[label] for label in sorted(kept)))) if kept else mod

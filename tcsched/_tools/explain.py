@@ -6,7 +6,7 @@ from typing import Any
 from tcsched._search.log.audit import gpu_for_log
 from tcsched._search.log.read import LogPath
 from tcsched._tools.inspect.explain import explain as explain_work
-from tcsched._tools.targets import work_of
+from tcsched._tools.targets import ModelOptions, work_of
 
 
 def explain(
@@ -17,6 +17,7 @@ def explain(
     shapes: Any = None,
     profiles: Any = None,
     cast: str | None = None,
+    keep: Any = None,
     weights_apart: bool = False,
     state: Any = None,
     source: bool = False,
@@ -27,5 +28,5 @@ def explain(
     The targets and the options for models are those of `tcsched.tune`. With `source`, each kernel's CUDA is included.
     """
     device = gpu_for_log(gpu, log)
-    work = work_of(targets, device, shapes, cast, profiles, weights_apart, state)
+    work = work_of(targets, device, ModelOptions(shapes, profiles, cast, keep, weights_apart, state))
     return explain_work(work, device, None if log is None else Path(log).expanduser(), source=source, cuda=cuda)

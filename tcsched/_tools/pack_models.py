@@ -22,6 +22,7 @@ from tcsched._runtime.model.manifest import Manifest, TensorInfo, read_manifest
 from tcsched._runtime.model.usage import typical_sizes
 from tcsched._search.pack.models import aten_graph
 from tcsched._search.pack.models.records import GRAPH_FILE, LIBRARY_FILE, STORED_FILE, Case, PackedModel, RandomTensor
+from tcsched._tools.targets import ModelOptions
 from tcsched._tvm.vm import READING_BUILTINS, WRITTEN_IN_PYTHON
 
 _HALF_WIDTH = math.sqrt(3)  # of a uniform distribution whose deviation is 1
@@ -29,11 +30,11 @@ _LEAST_DEVIATION = 0.02  # an untrained bias is all zeros, and a check could not
 
 
 def compile_models(
-    paths: Sequence[Path], gpu: Gpu, log: Path | None, shapes: Sequence[str], profiles: Sequence[str], cast: str | None
+    paths: Sequence[Path], gpu: Gpu, log: Path | None, given: ModelOptions
 ) -> Iterator[tuple[PackedModel, dict[str, bytes]]]:
     """Each with its files. A shape or a profile applies to the models that have its inputs."""
     programs = _read_programs(paths)
-    given_shapes = parse_shapes(shapes)
+    given_shapes, profiles = parse_shapes(given.shapes), given.profiles
     inputs = {name: set(program.graph_signature.user_inputs) for name, program in programs.items()}
     for named in (*({name} for name in given_shapes), *(set(shapes_in(profile)) for profile in profiles)):
         if not any(named <= own for own in inputs.values()):
@@ -42,9 +43,11 @@ def compile_models(
         options = {
             "shapes": {each: shape for each, shape in given_shapes.items() if each in own},
             "profiles": [profile for profile in profiles if set(shapes_in(profile)) <= own],
+            "cast": given.cast,
+            "keep": given.keep,
         }
         try:
-            yield _compiled(name, f"models/{number}", programs.pop(name), gpu, log=log, cast=cast, **options)
+            yield _compiled(name, f"models/{number}", programs.pop(name), gpu, log=log, **options)
         except Refused as error:
             raise Refused(f"cannot pack the model {name!r}: {error}") from None
 

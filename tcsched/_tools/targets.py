@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,49 +23,41 @@ _MODEL_SUFFIXES = (".onnx", ".pt2", ".pt", ".pth")
 _SPEC = re.compile(r"\s*\w+\s*:|[^/]*=")
 
 
-def workloads_of(
-    targets: Any,
-    gpu: Gpu,
-    shapes: Any = None,
-    cast: str | None = None,
-    profiles: Any = None,
-    weights_apart: bool = False,
-    state: Any = None,
-) -> list[tuple[Workload, int]]:
+@dataclass(frozen=True)
+class ModelOptions:
+    """What decides a model's workloads, as `tcsched.compile` takes it."""
+
+    shapes: Any = None
+    profiles: Any = None  # a model then has only their workloads
+    cast: str | None = None
+    keep: Any = None
+    weights_apart: bool = False
+    state: Any = None
+
+
+NO_OPTIONS = ModelOptions()
+
+
+def workloads_of(targets: Any, gpu: Gpu, options: ModelOptions = NO_OPTIONS) -> list[tuple[Workload, int]]:
     """The distinct workloads of one target or a list of them, in order, each with the number of times that it occurs.
 
     One that may not run on `gpu`'s tensor cores is refused if it was listed, and left out if it is a model's.
-    With `profiles`, a model has only their workloads. With `weights_apart`, it has those that `--weights` gives it.
     """
     counts: Counter[Workload] = Counter()
-    for target in _as_list(targets, shapes, cast, profiles, weights_apart, state):
-        for work in _accepted(_work_of(target, gpu, shapes, cast, profiles, weights_apart, state)):
+    for target in _as_list(targets, options):
+        for work in _accepted(_work_of(target, gpu, options)):
             counts.update(dict.fromkeys(work.workloads, work.count))
     return list(counts.items())
 
 
-def work_of(
-    targets: Any,
-    gpu: Gpu,
-    shapes: Any = None,
-    cast: str | None = None,
-    profiles: Any = None,
-    weights_apart: bool = False,
-    state: Any = None,
-) -> list[Work]:
+def work_of(targets: Any, gpu: Gpu, options: ModelOptions = NO_OPTIONS) -> list[Work]:
     """All that the targets compute, with what a model leaves to the fallback."""
-    return [
-        work
-        for target in _as_list(targets, shapes, cast, profiles, weights_apart, state)
-        for work in _work_of(target, gpu, shapes, cast, profiles, weights_apart, state)
-    ]
+    return [work for target in _as_list(targets, options) for work in _work_of(target, gpu, options)]
 
 
-def _work_of(
-    target: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any
-) -> list[Work]:
+def _work_of(target: Any, gpu: Gpu, options: ModelOptions) -> list[Work]:
     if is_model(target):
-        return _model_work(target, gpu, shapes, cast, profiles, weights_apart, state)
+        return _model_work(target, gpu, options)
     listed = _listed_workloads(target)
     for workload, _ in listed:
         require_extents_in_shapes(workload)
@@ -78,17 +71,24 @@ def suites_for(gpu: Gpu) -> list[str]:
     return [name for name, suite in SUITES.items() if all(templates_on(as_workload(spec), gpu) for spec, _ in suite)]
 
 
-def _as_list(targets: Any, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any) -> list[Any]:
+def _as_list(targets: Any, options: ModelOptions) -> list[Any]:
     """The targets, once it is sure that no option for models would be ignored."""
     listed = list(targets) if isinstance(targets, list | tuple) else [targets]
     if not listed:
         raise Refused("no target was given. Give a spec, a suite's name, a file of workloads or a model.")
-    if (shapes or cast) and not any(map(is_model, listed)):
+    if any(map(is_model, listed)):
+        return listed
+    if options.shapes or options.cast:
         raise Refused("--shape and --cast apply to models, and no target is one. A spec gives its own sizes and dtype.")
-    if profiles and not any(map(is_model, listed)):
+    if options.profiles:
         raise Refused("--profile applies to models, and no target is one. A spec gives its own sizes.")
-    if (weights_apart or state) and not any(map(is_model, listed)):
-        raise Refused(f"{'--state' if state else '--weights-apart'} applies to models, and no target is one.")
+    for flag, given in {
+        "--keep": options.keep,
+        "--state": options.state,
+        "--weights-apart": options.weights_apart,
+    }.items():
+        if given:
+            raise Refused(f"{flag} applies to models, and no target is one.")
     return listed
 
 
@@ -122,14 +122,20 @@ def _read_file(path: Path) -> list[tuple[Workload, int]]:
     return read_workload_file(path)
 
 
-def _model_work(
-    model: Any, gpu: Gpu, shapes: Any, cast: str | None, profiles: Any, weights_apart: bool, state: Any
-) -> list[Work]:
+def _model_work(model: Any, gpu: Gpu, options: ModelOptions) -> list[Work]:
     from tcsched._compiler.frontend.load import load_to_tune
     from tcsched._compiler.pipeline import model_sites
 
-    mod = load_to_tune(model, shapes, cast, keep_dynamic=bool(profiles), weights_apart=weights_apart, state=state)
-    sites = model_sites(mod, gpu, profiles)
+    mod = load_to_tune(
+        model,
+        options.shapes,
+        options.cast,
+        keep=options.keep,
+        keep_dynamic=bool(options.profiles),
+        weights_apart=options.weights_apart,
+        state=options.state,
+    )
+    sites = model_sites(mod, gpu, options.profiles)
     return [Work(site.operator, site.workloads, 1, site.macs, site.declined) for site in sites]
 
 

@@ -22,7 +22,7 @@ from tcsched._search.tuner.compiler import Compiler
 from tcsched._search.tuner.loop import Budget
 from tcsched._search.tuner.progress import shown_progress
 from tcsched._search.tuner.session import Group, local_runner, run_session
-from tcsched._tools.targets import is_model, workloads_of
+from tcsched._tools.targets import NO_OPTIONS, ModelOptions, is_model, workloads_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.static import as_in_static_model
 
@@ -43,6 +43,7 @@ def tune(
     shapes: Any = None,
     profiles: Any = None,
     cast: str | None = None,
+    keep: Any = None,
     weights_apart: bool = False,
     state: Any = None,
     progress: bool = False,
@@ -58,7 +59,7 @@ def tune(
     With `template`, only that one is searched, and workloads that it cannot serve are left out.
     With `profiles`, a model is tuned at those shapes of its inputs, and the records serve static builds too.
     With `weights_apart`, a model has the workloads that `tcsched.compile` gives it with `weights`.
-    `state` is as for `tcsched.compile`.
+    `cast`, `keep` and `state` are as for `tcsched.compile`.
     `cuda` is 12 or 13. By default it is `TCSCHED_CUDA`, or else what the driver that runs the candidates needs.
     The report is what `tcsched tune --json` prints.
     """
@@ -71,7 +72,8 @@ def tune(
     device = gpu_for_log(gpu, log)
     built_with = choose_cuda(cuda, device.arch)
     spaces = spaces_to_search(space, template)
-    groups = grouped_workloads(targets, device, shapes, cast, profiles, template, weights_apart, state)
+    options = ModelOptions(shapes, profiles, cast, keep, weights_apart, state)
+    groups = grouped_workloads(targets, device, options, template)
     if rpc is not None and key is not None:
         from tcsched._search.tuner.rpc.runner import remote_runner
 
@@ -95,16 +97,7 @@ def tune(
     return {**report, "note": note}
 
 
-def grouped_workloads(
-    targets: Any,
-    gpu: Gpu,
-    shapes: Any,
-    cast: str | None,
-    profiles: Any,
-    template: str | None = None,
-    weights_apart: bool = False,
-    state: Any = None,
-) -> list[Group]:
+def grouped_workloads(targets: Any, gpu: Gpu, options: ModelOptions, template: str | None = None) -> list[Group]:
     """Each target's workloads. One that an earlier target has, or that `template` cannot serve, is left out."""
     groups: list[Group] = []
     seen: set[Workload] = set()
@@ -112,9 +105,8 @@ def grouped_workloads(
     any_model = any(map(is_model, listed))
     for target in listed:
         # With no model among the targets, options for models are handed on to be refused.
-        options = (shapes, cast, profiles, weights_apart, state) if is_model(target) or not any_model else ()
-        found = workloads_of(target, gpu, *options)
-        if profiles and is_model(target):
+        found = workloads_of(target, gpu, options if is_model(target) or not any_model else NO_OPTIONS)
+        if options.profiles and is_model(target):
             static: Counter[Workload] = Counter()
             for workload, count in found:
                 static[as_in_static_model(workload)] += count

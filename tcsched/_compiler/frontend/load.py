@@ -20,6 +20,7 @@ from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.graph.garbage import collect_if_grown
 from tcsched._compiler.passes import cast_to_float16, simplify
 from tcsched._compiler.transform.append_rows import append_rows
+from tcsched._compiler.transform.cast_keep import keep_patterns
 from tcsched._compiler.transform.cast_state import narrow_caches
 
 _FORMS = "an ONNX file or ModelProto, a .pt2 file or ExportedProgram from torch.export, or a Relax IRModule"
@@ -30,6 +31,7 @@ def load_model(
     shapes: Mapping[str, Any] | Sequence[str] | None = None,
     cast: str | None = None,
     *,
+    keep: Any = None,
     keep_dynamic: bool = False,
     apart: SourceWeights | None = None,
     state: Any = None,
@@ -39,33 +41,35 @@ def load_model(
     `shapes` maps an input's name to its axes. An axis is a number or, if it is read at run time, a name or a range.
     An ONNX input's open axes need one, unless `keep_dynamic`. With `apart`, the weights go there and not into `main`.
     `state` maps an ONNX model's inputs to the outputs that are their next values.
+    `keep` has the patterns of the layers that `cast` leaves in float32.
     """
     cast = cast_named(cast)
+    patterns = keep_patterns(keep, cast)
     collect_if_grown()
     mod = _import(model, shapes, keep_dynamic, apart, state)
     mod = mod if apart is None else apart.noted_in(mod)
     collect_if_grown()
-    mod = cast_to_float16(mod) if cast else mod
+    mod = cast_to_float16(mod, patterns) if cast else mod
     mod = append_rows(simplify(mod)) if state else mod
     mod = narrow_caches(mod) if cast else mod
     return with_fixed_shapes(mod) if state else mod
 
 
 def load_to_tune(
-    model: Any, shapes: Any, cast: str | None, *, keep_dynamic: bool, weights_apart: bool = False, state: Any = None
+    model: Any, shapes: Any, cast: str | None, *, keep: Any, keep_dynamic: bool, weights_apart: bool, state: Any
 ) -> tvm.IRModule:
     """As `load_model`. A Relax module that only `tvm.compile` can build is taken as it is, as the pipeline takes it."""
     if form_of(model) == "tvm":
         model = _as_module(model)
         if why_not_a_model(model) or (weights_apart and has_weight_params(model)):
-            if shapes or cast or state:
+            if shapes or cast or keep or state:
                 raise Refused(
-                    "--shape, --cast and --state do not apply to a module of several functions, or with packed or "
-                    "lifted parameters, since tvm.compile builds it as it is. Give --profile, or change the module."
+                    "--shape, --cast, --keep and --state do not apply to a module of several functions, or with packed "
+                    "or lifted parameters, since tvm.compile builds it as it is. Give --profile, or change the module."
                 )
             return with_params_apart(model) if weights_apart else model.clone()
     apart = SourceWeights() if weights_apart else None
-    return load_model(model, shapes, cast, keep_dynamic=keep_dynamic, apart=apart, state=state)
+    return load_model(model, shapes, cast, keep=keep, keep_dynamic=keep_dynamic, apart=apart, state=state)
 
 
 def _as_module(model: Any) -> tvm.IRModule:

@@ -6,7 +6,8 @@ from the start. Softmax, normalisations, masks and the model's outputs are never
 """
 
 import functools
-from collections.abc import Container, Iterable, Sequence
+import shlex
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -29,6 +30,7 @@ from tcsched._compiler.graph.exprs import (
     op_name,
     rebuilt,
 )
+from tcsched._compiler.graph.layers import label_of, layers_of, name_for
 from tcsched._compiler.graph.layouts import transposed_from
 from tcsched._compiler.graph.rewrite import Graph, inspect, rewrite
 from tcsched._compiler.transform.cast_exemptions import (
@@ -38,6 +40,7 @@ from tcsched._compiler.transform.cast_exemptions import (
     multiplied_operands,
     with_exemptions,
 )
+from tcsched._compiler.transform.cast_keep import labels_by_variable, with_folded_layers
 from tcsched._compiler.transform.int8.signed import SELECTIONS
 from tcsched._compiler.transform.packed.narrowing import extreme_values, narrowed_packed
 from tcsched._tvm.aliases import Expr
@@ -50,9 +53,9 @@ _SELECTIONS = (*SELECTIONS, "broadcast_to", "repeat")
 _EPILOGUE = ("add", "clip", *ACTIVATION_OPERATORS)
 
 
-def narrow_gemms(mod: tvm.IRModule, names: list[tuple[str | None, int]]) -> tvm.IRModule:
-    """`names` is what `weight_names` gave before constants were folded."""
-    narrowing = _Narrowing(names)
+def narrow_gemms(mod: tvm.IRModule, names: list[tuple[str | None, int]], kept: Collection[int]) -> tvm.IRModule:
+    """`names` is what `weight_names` gave before constants were folded. `kept` has the labels of `--keep`'s layers."""
+    narrowing = _Narrowing(names, [layer.name for layer in layers_of(mod)], with_folded_layers(mod, kept))
     mod = rewrite(mod, narrowing.rule)
     # Raised inside TVM's pass, a refusal would come out as a RuntimeError.
     if narrowing.overflows:
@@ -62,16 +65,19 @@ def narrow_gemms(mod: tvm.IRModule, names: list[tuple[str | None, int]]) -> tvm.
 
 
 class _Narrowing:
-    def __init__(self, names: list[tuple[str | None, int]]) -> None:
+    def __init__(self, names: list[tuple[str | None, int]], layers: Sequence[str], kept: set[int]) -> None:
         self.count = 0
         self.overflows: list[str] = []
         self.exempt: dict[Expr, str] = {}
-        self._weight_names = names
+        self._weight_names, self._layers, self._kept = names, layers, kept
+        self._labels: dict[Expr, list[int]] = {}
         self._halves = functools.cache(self._halves_of)
 
     def _halves_of(self, graph: Graph) -> set[Expr]:
-        self.exempt |= exempt_gemms(graph)
-        return _kept_in_float16(graph, self.exempt)
+        self._labels |= (labels := labels_by_variable(graph))
+        kept = {var for var in labels if not self._kept.isdisjoint(labels[var])}
+        self.exempt |= exempt_gemms(graph, kept)
+        return _stored_in_float16(graph, self.exempt, kept)
 
     def rule(self, graph: Graph, var: Expr, call: Expr) -> Expr | None:
         is_half = var in self._halves(graph)
@@ -79,13 +85,13 @@ class _Narrowing:
             weights = [weight for arg in multiplied_operands(call) if (weight := _weight(graph, arg)) is not None]
             names = list(map(self._next_name, weights))
             if var in self.exempt:
-                return None
+                return self._labelled(graph, var, call)
             self.count += len(multiplied_operands(call)) - 1
             for weight, name in zip(weights, names, strict=True):
-                self._check_fit(weight, name)
+                self._check_fit(var, weight, name)
             for operand in multiplied_operands(call):
                 if (extremes := extreme_values(graph, graph.before(operand, "astype"))) is not None:
-                    self._check_fit(extremes, None, dims_of(operand))
+                    self._check_fit(var, extremes, None, dims_of(operand))
             result = _narrowed(graph, call, "float16" if is_half else dtype_of(var))
         elif is_half:
             result = rebuilt(call, [_half(graph, arg) if dtype_of(arg) == "float32" else arg for arg in call.args])
@@ -93,19 +99,28 @@ class _Narrowing:
             return None
         return relax.op.astype(graph.emit(result), "float32") if is_half else result
 
+    def _labelled(self, graph: Graph, var: Expr, call: Expr) -> Expr | None:
+        """The report finds the reason for an exemption by the label of the GEMM's variable."""
+        if label_of(var) is not None or not self._labels[var]:
+            return None
+        labelled = graph.builder.emit(call, name_for(self._labels[var][0]))
+        self.exempt[labelled] = self.exempt.pop(var)
+        return labelled
+
     def _next_name(self, weight: Weight) -> str | None:
         """Folding keeps the GEMMs in order and their weights' sizes, which tells whose weight this is."""
         sizes = [size for _, size in self._weight_names]
         return self._weight_names.pop(sizes.index(weight.size))[0] if weight.size in sizes else None
 
-    def _check_fit(self, weight: Weight, name: str | None, shape: Sequence[int] = ()) -> None:
+    def _check_fit(self, var: Expr, weight: Weight, name: str | None, shape: Sequence[int] = ()) -> None:
         if not _fits(weight):
             shown = repr(name) if name else f"of shape {tuple(shape) or weight.shape}"
             largest = max(float(abs(part[np.isfinite(part)]).max(initial=0)) for part in parts_of(weight))
+            layer = shlex.quote(self._layers[self._labels[var][0]]) if self._labels[var] else "LAYER"
             self.overflows.append(
                 f"--cast float16 would overflow the weight {shown}: with "
                 f"any batch norm folded in, it reaches {largest:g}, and float16 ends at {FLOAT16_MAX:g}. "
-                "Rescale that layer, or compile without --cast."
+                f"Leave that layer in float32 with --keep {layer}, or rescale it."
             )
 
 
@@ -152,7 +167,7 @@ def _half(graph: Graph, operand: Expr) -> Expr:
     return source if source is not None and dtype_of(source) == "float16" else relax.op.astype(operand, "float16")
 
 
-def _kept_in_float16(graph: Graph, exempt: Container[Expr]) -> set[Expr]:
+def _stored_in_float16(graph: Graph, exempt: Container[Expr], kept: Container[Expr]) -> set[Expr]:
     """The greatest set of values that only GEMMs and other members read, and that narrow nothing else."""
     calls: dict[Expr, Expr] = {binding.var: graph.given(binding.var) for binding in graph.bindings}
     gemms = {var for var, call in calls.items() if is_wide_gemm(call) and var not in exempt}
@@ -185,7 +200,7 @@ def _kept_in_float16(graph: Graph, exempt: Container[Expr]) -> set[Expr]:
     halves = {
         var
         for var, call in calls.items()
-        if isinstance(var, relax.DataflowVar) and dtype_of(var) == "float32" and var not in masks
+        if isinstance(var, relax.DataflowVar) and dtype_of(var) == "float32" and var not in masks and var not in kept
         # A transposed weight is narrowed by its GEMM, which checks that it fits.
         if var in after_gemm or (op_name(call) in _SELECTIONS and _weight(graph.as_given(), var) is None)
     }

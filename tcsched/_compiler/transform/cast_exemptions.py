@@ -5,6 +5,7 @@ frequency that multiplies position 500 turns a rotary angle by up to a quarter o
 """
 
 import json
+from collections.abc import Container
 
 import numpy as np
 import tvm
@@ -33,6 +34,7 @@ _OF_ANY = ("add", "subtract", "maximum", "minimum", "where", "concat", "stack")
 _PRODUCTS = ("multiply", "divide", "floor_divide", "mod", "floor_mod")
 
 _LEFT = "--cast float16 left it in float32, because"
+_KEPT = f"{_LEFT} --keep names its layer."
 _TOO_SHORT = (
     f"{_LEFT} it sums fewer than {_SHORTEST_MMA} products for each output, which tensor cores would not speed up."
 )
@@ -55,13 +57,15 @@ def is_wide_gemm(call: Expr) -> bool:
     return op_name(call) in GEMMS and all(dtype_of(arg) == "float32" for arg in call.args)
 
 
-def exempt_gemms(graph: Graph) -> dict[Expr, str]:
-    """The reason for each, by its variable."""
+def exempt_gemms(graph: Graph, kept: Container[Expr]) -> dict[Expr, str]:
+    """The reason for each, by its variable. `kept` has the variables of the layers that `--keep` names."""
     graph = graph.as_given()
     counts, angles = _positions_and_counts(graph), _angles_of_inputs(graph)
     reasons = {}
     for var, call in ((binding.var, binding.value) for binding in graph.bindings if is_wide_gemm(binding.value)):
-        if any(arg in counts or _has_rounded_whole_numbers(graph.constant(arg)) for arg in multiplied_operands(call)):
+        if var in kept:
+            reasons[var] = _KEPT
+        elif any(arg in counts or _has_rounded_whole_numbers(graph.constant(arg)) for arg in multiplied_operands(call)):
             reasons[var] = _COUNTS
         elif reason := _why_no_faster(call):
             reasons[var] = reason

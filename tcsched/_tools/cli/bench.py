@@ -50,8 +50,10 @@ def command(
     is_model = any(is_library(Path(target)) for target in request.targets)
     if is_model and len(request.targets) > 1:
         raise click.UsageError("a compiled model is benchmarked alone. Give it as the only TARGET.")
-    if is_model and (request.log or request.cast or request.state or request.cuda is not None):
-        raise click.UsageError("--log, --cast, --state and --cuda apply when compiling, and this model already is.")
+    if is_model and (request.log or request.cast or request.keep or request.state or request.cuda is not None):
+        raise click.UsageError(
+            "--log, --cast, --keep, --state and --cuda apply when compiling, and this model already is."
+        )
     if is_model and len(request.profiles) + bool(request.shapes) > 1:
         raise click.UsageError("a compiled model is benchmarked at one size. Give one --profile, or --shape.")
     if is_model and request.weights_apart:

@@ -14,6 +14,7 @@ from tcsched._base.text import printable, printable_lines
 
 if TYPE_CHECKING:
     from tcsched._cuda.gpus import Gpu
+    from tcsched._tools.targets import ModelOptions
     from tcsched._workloads.records import Workload
 
 _MOST_ROWS_FOLDED = 1000  # Rich lays out about this many in a second
@@ -46,6 +47,12 @@ cast_option = click.option(
     callback=lambda _context, _option, given: given and "float16",
     help="Narrow the operands of a model's float32 matmuls and convs.",
 )
+keep_option = click.option(
+    "--keep",
+    multiple=True,
+    metavar="PATTERN",
+    help="Layers that --cast leaves in float32: ONNX nodes or PyTorch modules, with * for any text. May be repeated.",
+)
 state_option = click.option(
     "--state",
     multiple=True,
@@ -63,7 +70,7 @@ weights_option = click.option(
 def request_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Those that every command for kernels has, after its own."""
     command = state_option(weights_apart_option(cuda_option(json_option(command))))
-    return shape_option(profile_option(cast_option(command)))
+    return shape_option(profile_option(cast_option(keep_option(command))))
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,7 @@ class Request:
     shapes: tuple[str, ...]
     profiles: tuple[str, ...]
     cast: str | None
+    keep: tuple[str, ...]
     cuda: int | None
     weights_apart: bool = False
     state: tuple[str, ...] = ()
@@ -86,15 +94,17 @@ class Request:
 
         return gpu_for_log(self.gpu, self.log)
 
+    @property
+    def model_options(self) -> "ModelOptions":
+        from tcsched._tools.targets import ModelOptions
+
+        return ModelOptions(self.shapes, self.profiles, self.cast, self.keep, self.weights_apart, self.state)
+
     def counts(self) -> "dict[Workload, int]":
         """How often each workload occurs."""
         from tcsched._tools.targets import workloads_of
 
-        return dict(
-            workloads_of(
-                self.targets, self.hardware, self.shapes, self.cast, self.profiles, self.weights_apart, self.state
-            )
-        )
+        return dict(workloads_of(self.targets, self.hardware, self.model_options))
 
 
 def tracker(doing: str) -> Callable[[Sequence[Any]], Iterable[Any]]:

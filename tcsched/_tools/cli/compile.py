@@ -13,6 +13,7 @@ from tcsched._tools.cli.common import (
     echo,
     gpu_option,
     json_option,
+    keep_option,
     log_option,
     print_json,
     profile_option,
@@ -41,6 +42,7 @@ def _refuse_cuda(_context: click.Context, _option: click.Parameter, given: str |
 @shape_option
 @profile_option
 @cast_option
+@keep_option
 @state_option
 @click.option(
     "--weights",
@@ -94,5 +96,6 @@ def _tune_command(model: Path, shapes: tuple[str, ...], options: dict[str, Any])
         *(word for each in options["state"] for word in ("--state", each)),
     ]
     words += ["--cast", options["cast"]] if options["cast"] else []
+    words += [word for each in options["keep"] for word in ("--keep", each)]
     words += ["--weights-apart"] if options["weights"] else []
     return shlex.join(map(str, [*words, "--log", options["log"] or "tuned.jsonl"]))

@@ -26,6 +26,7 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         "Launches": [_launches(report)],
         "Memory": [memory_text(report["memory"])],
         "Tensor cores": list(_tensor_cores(report)),
+        "Kept": _few([printable(name) for name in report["kept"]], verbose),
         "Fell back": _fell_back(report["ops"], reasons, verbose),
         "Check": _check(report["check"], verbose) if report["check"] else [],
     }

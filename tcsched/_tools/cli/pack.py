@@ -55,7 +55,7 @@ def command(
     from tcsched._search.log.read import open_log
     from tcsched._search.pack.write import write_pack
     from tcsched._search.tuner.compiler import Compiler
-    from tcsched._tools.targets import is_model, suites_for
+    from tcsched._tools.targets import ModelOptions, is_model, suites_for
     from tcsched._tools.tune import grouped_workloads
 
     require_pinned_tvm()
@@ -64,12 +64,10 @@ def command(
     spaces, known = spaces_to_search(space, template), open_log(request.log) if request.log else None
     cuda = choose_cuda_for_file(request.cuda, device.arch)
     listed = list(targets or ([] if models else suites_for(device)))
-    for_targets = (request.shapes, request.cast, request.profiles)
+    for_targets = request.model_options
     if models and not any(map(is_model, listed)):
-        for_targets = ((), None, ())
-    groups = []
-    if listed:
-        groups = grouped_workloads(listed, device, *for_targets, template, request.weights_apart, request.state)
+        for_targets = ModelOptions(weights_apart=request.weights_apart, state=request.state)
+    groups = grouped_workloads(listed, device, for_targets, template) if listed else []
     workloads = [pair for group in groups for pair in group]
     position = {workload: index for index, (workload, _) in enumerate(workloads, 1)}
     report = write_pack(
@@ -107,8 +105,6 @@ def _compiled(paths: tuple[Path, ...], request: common.Request, cuda: int) -> It
 
     if cuda != DEFAULT_CUDA:
         raise Refused(f"a compiled model needs CUDA {DEFAULT_CUDA}, so a pack for CUDA {cuda} cannot hold one.")
-    for model, files in compile_models(
-        paths, request.hardware, request.log, request.shapes, request.profiles, request.cast
-    ):
+    for model, files in compile_models(paths, request.hardware, request.log, request.model_options):
         common.echo(f"{model.name}  {percent(model.tensor_core_share)} on tensor cores", err=True)
         yield model, files

@@ -38,6 +38,7 @@ seed_option = click.option("--seed", type=click.IntRange(0, 2**31 - 1), default=
 @common.shape_option
 @common.profile_option
 @common.cast_option
+@common.keep_option
 @common.state_option
 @common.weights_apart_option
 @common.cuda_option

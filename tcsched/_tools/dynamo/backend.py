@@ -16,6 +16,7 @@ from tcsched._base.errors import CheckFailed, Refused, TcschedError, unknown
 from tcsched._compiler.compile import compile
 from tcsched._compiler.frontend.load import cast_named
 from tcsched._compiler.frontend.torch.program import import_program
+from tcsched._compiler.transform.cast_keep import keep_patterns
 from tcsched._cuda.driver import NoGpu, local_device, why_no_models
 from tcsched._cuda.gpus import describe_local
 from tcsched._cuda.tensors.view import View
@@ -34,6 +35,7 @@ _MOST_LIBRARIES = 16  # of one graph
 class Options:
     log: Any = None
     cast: str | None = None
+    keep: Any = None
     device: str | None = None
     freeze: bool = False
     cuda_graph: bool = True
@@ -54,7 +56,7 @@ def compile_graph(
     for name in ("freeze", "cuda_graph"):
         if not isinstance(value := getattr(given, name), bool):
             raise Refused(f'the option "{name}" is True or False, not {value!r}.')
-    cast_named(given.cast)
+    keep_patterns(given.keep, cast_named(given.cast))
     ordinal_of("gpu" if given.device is None else given.device)
     if given.log is not None:
         open_log(given.log)
@@ -73,7 +75,8 @@ class _Library:
         program, self._constants = graph.exported(args, self._roles, dynamic)
         mod = import_program(program, None, may_write_inputs=False)
         self._folder = tempfile.TemporaryDirectory(prefix="tcsched-")
-        compiled = compile(mod, gpu, Path(self._folder.name, "model.so"), log=options.log, cast=options.cast)
+        path = Path(self._folder.name, "model.so")
+        compiled = compile(mod, gpu, path, log=options.log, cast=options.cast, keep=options.keep)
         self.model = ModelWithWeights(compiled.path, device, len(self._roles.weights), options.cuda_graph)
         share, reasons = compiled.report["tensor_core_share"], _fallback_reasons(compiled.report)
         logger.info(

@@ -24,7 +24,7 @@ from tcsched._runtime.model.run import run_model
 from tcsched._runtime.model.usage import memory_of, variant_of
 from tcsched._search.strategy.choice import choose
 from tcsched._tools.cli.main import main
-from tcsched._tools.targets import workloads_of
+from tcsched._tools.targets import ModelOptions, workloads_of
 from tcsched._tools.tune import grouped_workloads
 from tests.compiler.passes.models import A100, const, integers, model, named, op, reals
 from tests.compiler.passes.test_attention import eager, half
@@ -166,9 +166,9 @@ def test_a_profile_is_tuned_as_the_workload_of_the_static_model(make, sizes, tmp
         each.name: [by_name.get(getattr(dim, "name", None)) or int(dim) for dim in each.ty.shape.values]
         for each in mod["main"].params
     }
-    ((static, _),) = workloads_of(mod, A100, shapes)
-    assert grouped_workloads(mod, A100, None, None, [shapes]) == [[(static, 1)]]
-    ((dynamic, _),) = workloads_of(mod, A100, profiles=[shapes])
+    ((static, _),) = workloads_of(mod, A100, ModelOptions(shapes))
+    assert grouped_workloads(mod, A100, ModelOptions(profiles=[shapes])) == [[(static, 1)]]
+    ((dynamic, _),) = workloads_of(mod, A100, ModelOptions(profiles=[shapes]))
     log = write(tmp_path / "log", record(choose(static, A100).config, workload=str(static)))
     assert dynamic.dynamic and choose(dynamic, A100, log).log == "user"
 
@@ -182,8 +182,8 @@ def test_the_log_of_a_static_decoder_serves_the_dynamic_one(new, past, tmp_path)
         }
     """)
     shapes = {"x": (1, 2, new, 8), "cache": (1, 2, past, 8)}
-    ((static, _),) = workloads_of(source, A100, shapes)
-    ((dynamic, _),) = workloads_of(source, A100, profiles=[shapes])
+    ((static, _),) = workloads_of(source, A100, ModelOptions(shapes))
+    ((dynamic, _),) = workloads_of(source, A100, ModelOptions(profiles=[shapes]))
     log = write(tmp_path / "log", record(choose(static, A100).config, workload=str(static)))
     assert dynamic.causal == "bottom_right" and choose(dynamic, A100, log).log == "user"
 
@@ -222,7 +222,7 @@ def test_a_bad_profile_is_refused_with_its_cause(profiles, message, tmp_path):
     ["x=5x128,z=3", "y=5,128,z=3", " z=3; x=(5, 128) ", "x=5×128 y=5x128 z=3", "z = 3, x = 5 X 128", "z=3,x=5*128,"],
 )
 def test_a_profile_names_inputs_that_share_an_axis_once_in_any_spelling(text):
-    assert [workload.m for workload, _ in workloads_of(bounded(), A100, profiles=[text])] == [5]
+    assert [workload.m for workload, _ in workloads_of(bounded(), A100, ModelOptions(profiles=[text]))] == [5]
 
 
 def test_a_profile_may_have_an_empty_cache():
@@ -233,13 +233,13 @@ def test_a_profile_may_have_an_empty_cache():
             y = MatMul(all, w)
         }
     """)
-    found = workloads_of(source, A100, {"cache": "0..99x16"}, profiles=["cache=0x16,x=9x16"])
+    found = workloads_of(source, A100, ModelOptions({"cache": "0..99x16"}, ["cache=0x16,x=9x16"]))
     assert [workload.m for workload, _ in found] == [9]
 
 
 def test_a_profile_needs_a_model():
     with pytest.raises(Refused, match="--profile applies to models"):
-        workloads_of("bert", A100, profiles=["x=1x1"])
+        workloads_of("bert", A100, ModelOptions(profiles=["x=1x1"]))
 
 
 @pytest.mark.slow

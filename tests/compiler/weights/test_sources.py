@@ -18,7 +18,7 @@ from tcsched._cuda.gpus import GPUS
 from tcsched._runtime.model.checkpoint import open_checkpoint
 from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.model.run import run_model
-from tcsched._tools.targets import workloads_of
+from tcsched._tools.targets import ModelOptions, workloads_of
 from tests.compiler.frontend.nets import encoder, encoder_feeds, residual_network
 from tests.compiler.frontend.support import Net, normal, run_onnxruntime
 from tests.compiler.int8.support import quantize_statically, typed
@@ -113,7 +113,9 @@ def test_tuning_sees_the_librarys_workloads(tmp_path):
     module = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)).half()
     program = exported(module, torch.zeros(1, 8, 4, 4).half())
     built = [each["workload"] for each in compiled(program, tmp_path).report["ops"]]
-    apart, whole = ([str(w) for w, _ in workloads_of(program, GPUS["a100"], weights_apart=b)] for b in (True, False))
+    apart, whole = (
+        [str(w) for w, _ in workloads_of(program, GPUS["a100"], ModelOptions(weights_apart=b))] for b in (True, False)
+    )
     assert built == apart != whole
 
 

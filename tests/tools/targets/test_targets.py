@@ -4,7 +4,7 @@ import pytest
 
 from tcsched._base.errors import IllegalWorkload, Refused
 from tcsched._cuda.gpus import GPUS
-from tcsched._tools.targets import work_of, workloads_of
+from tcsched._tools.targets import ModelOptions, work_of, workloads_of
 from tcsched._workloads.suites import SUITES
 
 A100 = GPUS["a100"]
@@ -69,4 +69,4 @@ def test_an_illegal_spec_is_refused_and_cast_does_not_narrow_it():
     with pytest.raises(IllegalWorkload, match="float32 × float32"):
         work_of(spec, A100)
     with pytest.raises(Refused, match="apply to models"):
-        workloads_of(spec, A100, cast="float16")
+        workloads_of(spec, A100, ModelOptions(cast="float16"))
