@@ -51,6 +51,7 @@ class Compilation:
     host_functions: dict[str, PrimFunc] = field(default_factory=dict)
     input_checks: dict[str, PrimFunc] = field(default_factory=dict)  # by the name of the function that takes the inputs
     errors: list[str] = field(default_factory=list)  # the message for each flag that a kernel may set
+    branches: list[dict[str, object]] = field(default_factory=list)  # what the report says of each If
     device_code: DeviceCode = field(init=False)
 
     def __post_init__(self) -> None:

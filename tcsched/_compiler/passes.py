@@ -11,6 +11,7 @@ from tvm import relax
 
 from tcsched._base.steps import begin_step
 from tcsched._compiler.codegen.calls import call_kernels, call_unbuilt_kernels, compile_kernels
+from tcsched._compiler.codegen.control_flow import note_branches, note_reading_of_conditions
 from tcsched._compiler.codegen.emitted import count_emitted, emitted_sites, note_fallback_gemms
 from tcsched._compiler.codegen.empty_constants import allocate_empty_constants
 from tcsched._compiler.codegen.entry import add_wrappers
@@ -26,6 +27,7 @@ from tcsched._compiler.fallback.precision import to_supported_layouts, widen_acc
 from tcsched._compiler.graph.garbage import collect_if_grown
 from tcsched._compiler.graph.layers import layers_of
 from tcsched._compiler.graph.rewrite import each_binding, eliminate_common_subexprs, tidy
+from tcsched._compiler.graph.subgraphs import inline_subroutines
 from tcsched._compiler.partition.choice import choose_configs, sites_to_tune
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.transform.activations import recognise_activations
@@ -65,7 +67,7 @@ class Stage:
 
 STAGES = (
     # Inlined, a subroutine is fused with its neighbours, and each call of it is counted.
-    Stage("dataflow", [relax.transform.InlinePrivateFunctions(), as_checked_dataflow]),
+    Stage("dataflow", [inline_subroutines, as_checked_dataflow]),
     # These two come before constant folding, which would turn quantized weights into floats.
     Stage(
         "packed",
@@ -123,6 +125,7 @@ STAGES = (
     Stage(
         "fallback",
         [
+            note_branches,
             split_row_writes,
             legalize_other_operators,
             note_fallback_gemms,
@@ -149,7 +152,7 @@ STAGES = (
         ],
     ),
     Stage("memory", [plan_memory, list_memory], takes_compilation=True),
-    Stage("wrappers", [add_wrappers], takes_compilation=True),
+    Stage("wrappers", [note_reading_of_conditions, add_wrappers], takes_compilation=True),
     Stage(
         "virtual machine",
         [

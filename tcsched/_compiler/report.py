@@ -22,6 +22,7 @@ def report_of(compilation: Compilation) -> dict[str, Any]:
         **functions.get("main", {}),
         **({} if list(functions) == ["main"] else {"functions": functions}),
         **summarise(compilation.emitted, compilation.choices),
+        "branches": compilation.branches,
         "fallback": [launch.as_json() for launch in compilation.fallbacks],
     }
 

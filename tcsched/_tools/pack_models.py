@@ -108,7 +108,7 @@ def _dtypes_in(program: Any) -> set[str]:
 def _require_replayable(manifest: Manifest, library: bytes, dtypes: set[str]) -> None:
     if manifest.state or manifest.written_inputs:
         raise Refused("it changes a buffer or an input, and a pack times the same call many times.")
-    if any(name.encode() in library for name in (*READING_BUILTINS, WRITTEN_IN_PYTHON)):
+    if manifest.reads_conditions or any(name.encode() in library for name in (*READING_BUILTINS, WRITTEN_IN_PYTHON)):
         raise Refused("a shape or a branch depends on a tensor's values, so it cannot be timed as a CUDA graph.")
     if "bfloat16" in dtypes:
         raise Refused("a pack draws its values with NumPy, which has no bfloat16. Export it in float16 or float32.")

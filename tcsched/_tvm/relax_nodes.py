@@ -1,6 +1,7 @@
 """Making Relax nodes that TVM's public constructors cannot."""
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import tvm
@@ -12,6 +13,16 @@ def dataflow_block(builder: relax.BlockBuilder, emit_bindings: Callable[[], obje
     builder._begin_dataflow_block()
     emit_bindings()
     return builder._end_block()
+
+
+@contextlib.contextmanager
+def open_block(builder: relax.BlockBuilder, bindings: list[relax.Binding]) -> Iterator[None]:
+    """What is emitted within goes into `bindings`, and not into the dataflow block that is being built."""
+    builder._begin_dataflow_block()
+    try:
+        yield
+    finally:
+        bindings.extend(builder._end_block().bindings)
 
 
 def discard_open_block(builder: relax.BlockBuilder) -> None:

@@ -8,6 +8,7 @@ import _ctypes
 import ctypes
 import math
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,7 +21,8 @@ from tcsched._tvm.tensors import OBJECT_HEADER_BYTES
 
 _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
-READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "read_if_cond", "to_device", "call_py_func")}
+READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "to_device", "call_py_func")}
+READ_CONDITION = "vm.builtin.read_if_cond"  # so does this, unless the condition is a number
 WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
@@ -32,6 +34,7 @@ _GPU_INDEX, _HOST_INDEX = 0, 1  # among a machine's devices
 
 _registry_lock = threading.Lock()
 _alloc_storage = runtime_function(_ALLOC_STORAGE)
+read_condition = runtime_function(READ_CONDITION)
 _create_view = runtime_function("runtime.TVMTensorCreateView")
 _free = ctypes.CFUNCTYPE(None, _POINTER)(("free", ctypes.CDLL(None)))
 
@@ -121,8 +124,13 @@ def _redirect_workspaces(handle: ctypes.CDLL, memory: Memory) -> list[Any]:
     return callbacks
 
 
-def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
-    """A machine looks its builtins up once, when it is made, so the allocator is replaced only for that long."""
+def virtual_machine(
+    library: RuntimeModule, device: Any, memory: Memory, decide: Callable[[Any], bool] | None = None
+) -> Any:
+    """`decide` is given the condition of each branch, if that is a tensor.
+
+    A machine looks its builtins up once, when it is made, so they are replaced only for that long.
+    """
 
     def allocate(machine: Any, shape: Any, device_index: int, dtype: Any, scope: str) -> Any:
         # Another thread may have made a machine of its own in the meantime.
@@ -131,23 +139,30 @@ def virtual_machine(library: RuntimeModule, device: Any, memory: Memory) -> Any:
         nbytes = math.prod(shape) * tvm_ffi.dtype(dtype).itemsize  # an instrumented machine passes its name
         return memory.storage(nbytes, Allocator(machine, device, scope))
 
+    def read(condition: Any) -> bool:
+        if decide and isinstance(condition, tvm_ffi.Tensor) and memory.is_in_use_here():
+            return decide(condition)
+        return read_condition(condition)
+
     if any(name.startswith(WRITTEN_IN_PYTHON) for name in _functions_of(library)):
         import tvm.relax  # noqa: F401
 
     machine = library["vm_load_executable"]()
     with _registry_lock:
         tvm_ffi.register_global_func(_ALLOC_STORAGE, allocate, override=True)
+        tvm_ffi.register_global_func(READ_CONDITION, read if decide else read_condition, override=True)
         try:
             machine["vm_initialization"](_CUDA, device.index, _NAIVE_ALLOCATOR, _CPU, 0, _NAIVE_ALLOCATOR)
             return machine
         finally:
             tvm_ffi.register_global_func(_ALLOC_STORAGE, _alloc_storage, override=True)
+            tvm_ffi.register_global_func(READ_CONDITION, read_condition, override=True)
 
 
-def reads_tensors_on_host(library: RuntimeModule) -> bool:
+def reads_tensors_on_host(library: RuntimeModule, reads_conditions: bool) -> bool:
     """Whether the host looks at values as the model runs, as it must for a shape that depends on them."""
     return any(
-        name in READING_BUILTINS
+        name in READING_BUILTINS or (reads_conditions and name == READ_CONDITION)
         if name.startswith("vm.builtin.")
         else not library.implements_function(name, True) and tvm_ffi.get_global_func(name, allow_missing=True)
         for name in _functions_of(library)

@@ -94,8 +94,9 @@ class Model {
     main_ = function_of(*machine_, "main");
 
     // TVM reads a tensor's values on the default stream, and its workspaces are shared by all streams.
-    for (const char* builtin : {"vm.builtin.tensor_to_shape", "vm.builtin.read_if_cond", "vm.builtin.to_device"})
+    for (const char* builtin : {"vm.builtin.tensor_to_shape", "vm.builtin.to_device"})
       needs_default_stream_ |= calls.find(builtin) != calls.npos;
+    needs_default_stream_ |= field<bool>(manifest_, "reads_conditions");
     void* handle = dlopen(copy.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
     needs_default_stream_ |= dlsym(handle, "__TVMBackendAllocWorkspace") != nullptr;
     dlclose(handle);

@@ -10,7 +10,8 @@ from tcsched._base.sizes import bind
 from tcsched._base.text import memory_text
 from tcsched._compiler.graph.attributes import INPUT_NAMES
 from tcsched._compiler.graph.exprs import dtype_of, is_tensor, shape_of
-from tcsched._compiler.graph.layers import bindings_of, label_of, layers_of
+from tcsched._compiler.graph.layers import label_of, layers_of
+from tcsched._compiler.graph.subgraphs import nested_bindings
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._cuda.gpus import Gpu
 from tcsched._cuda.gpus.memory import most_memory_bytes
@@ -41,7 +42,7 @@ class Capacity:
             return math.prod(least_shape(var)) * tvm.DataType(dtype_of(var) or "int8").itemsize
 
         self._input_bytes = sum(map(least_bytes, main.params[: len(mod.attrs.get(INPUT_NAMES, main.params))]))
-        variables = [*main.params, *(binding.var for binding in bindings_of(main))]
+        variables = [*main.params, *(binding.var for binding in nested_bindings(mod, main.body))]
         largest = max(filter(is_tensor, variables), key=least_bytes, default=None)
         self._largest_note = "" if largest is None else _largest_tensor_note(mod, largest, least_shape(largest))
         if largest is not None and math.prod(least_shape(largest)) > MOST_ELEMENTS:

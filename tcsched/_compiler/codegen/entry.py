@@ -10,9 +10,12 @@ import tvm
 import tvm_ffi
 from tvm import relax, tirx
 
+from tcsched._base.cache import digest
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.exprs import is_tensor
 from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.graph.subgraphs import is_subgraph
+from tcsched._runtime.model.manifest import BODY_PREFIX
 from tcsched._tvm.aliases import Buffer, Expr, PrimFunc, Stmt
 from tcsched._tvm.statements import require, stack_bytes, wait_for_stream
 
@@ -22,7 +25,7 @@ _ASSERT = "relax.run.assert_op"  # what LegalizeOps makes of an `assert_op`
 
 
 def body_name(function: str) -> str:
-    return f"tcsched_body_of_{function}"
+    return BODY_PREFIX + function
 
 
 def add_wrappers(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
@@ -41,10 +44,14 @@ def add_wrappers(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
             _RAISE: _raise_errors(compilation.errors),
         }
     for name, function in functions.items():
-        body = _passing_on(flags[name], function.body, bodies)
+        body = _passing_on(flags[name], function.body, bodies, compilation)
         builder.update_func(bodies[name], _as_body(name.name_hint, function, flags[name], body))
-        builder.update_func(name, _wrapper(name.name_hint, function, bodies[name], compilation))
-    return builder.get()
+        if not is_subgraph(function):
+            builder.update_func(name, _wrapper(name.name_hint, function, bodies[name], compilation))
+    mod = builder.get()
+    for name in (name for name, function in functions.items() if is_subgraph(function)):
+        del mod[name]
+    return mod
 
 
 def _as_body(name: str, function: relax.Function, flags: Expr, body: Expr) -> relax.Function:
@@ -55,10 +62,11 @@ def _as_body(name: str, function: relax.Function, flags: Expr, body: Expr) -> re
     return result.with_attr("global_symbol", body_name(name))
 
 
-def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr]) -> Expr:
+def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr], compilation: Compilation) -> Expr:
     def rewritten(call: Expr) -> Expr:
-        if getattr(call.op, "global_symbol", None) == _ASSERT:  # it has kept its check alive, and a kernel makes that
-            return relax.op.null_value()
+        if getattr(call.op, "global_symbol", None) == _ASSERT:
+            # One of a tensor has kept its check alive, and a kernel makes that.
+            return _host_check(call, compilation) if tvm.ir.is_prim_expr(call.args[0]) else relax.op.null_value()
         if call.op not in bodies:
             return call
         return relax.Call(bodies[call.op], [flags, *call.args], call.attrs, call.ty_args, ret_ty=call.ty)
@@ -67,6 +75,17 @@ def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr]) -> Expr:
         return flags if function.global_symbol == FLAGS else function
 
     return tvm_ffi.structural_map(body, [(relax.Call, rewritten), (relax.ExternFunc, filled_in)], order="post")
+
+
+def _host_check(assertion: Expr, compilation: Compilation) -> Expr:
+    """TVM's own assertion is written in Python."""
+    claim, error = tirx.Var("claim", "int64"), str(assertion.args[-1].value)
+    name = f"tcsched_require_{digest(error)[:12]}"
+    compilation.host_functions[name] = tirx.PrimFunc([claim], require(claim != 0, error)).with_attr(
+        "global_symbol", name
+    )
+    args = [assertion.args[0].astype("int64")]
+    return relax.Call(relax.ExternFunc(name), args, ty_args=[assertion.ty], ret_ty=assertion.ty)
 
 
 def _wrapper(name: str, function: relax.Function, body: Expr, compilation: Compilation) -> relax.Function:

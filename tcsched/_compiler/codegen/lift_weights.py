@@ -4,6 +4,7 @@ Each recipe becomes a function of the library, which runs once at loading. TVM's
 weights, which needs every source tensor and every result on the GPU at once, and lets libraries share nothing.
 """
 
+import functools
 import math
 from dataclasses import replace
 
@@ -19,6 +20,7 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.attributes import FUNCTIONS_WITH_PARAMS, PARAMS_TYPE, TRANSFORM_PARAMS, WEIGHTS_APART
 from tcsched._compiler.graph.deferred import STORED, is_deferred, operator_of
 from tcsched._compiler.graph.exprs import dims_of, dtype_of
+from tcsched._compiler.graph.subgraphs import subgraph_callee, subgraphs_of
 from tcsched._compiler.transform.recipes import emit_recipe
 from tcsched._runtime.model.manifest import StoredWeight, Transform
 from tcsched._tvm.aliases import Expr
@@ -28,7 +30,8 @@ def lift_weights(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     if WEIGHTS_APART not in mod.attrs or compilation.manifest is None:
         return mod
     file, sources = msgspec.json.decode(str(mod.attrs[WEIGHTS_APART]), type=tuple[str, list[StoredWeight]])
-    mod, (main, lifted) = mod.clone(), _without_deferred_weights(mod["main"])
+    mod = _with_weights_passed_to_subgraphs(mod)
+    main, lifted = _without_deferred_weights(mod["main"])
     transforms, read = _add_transforms(mod, [key.key for key in lifted])
     by_name = {each.names[0]: each for each in sources}
     compilation.manifest = replace(
@@ -75,6 +78,35 @@ def _transform_params(kind: relax.TupleType, weights: list[Expr]) -> relax.Funct
             ]
         builder.emit_func_output(relax.Tuple(results))
     return builder.get()[TRANSFORM_PARAMS]
+
+
+def _with_weights_passed_to_subgraphs(mod: tvm.IRModule) -> tvm.IRModule:
+    """A subgraph takes its deferred weights as its last parameters, so that only `main` has any."""
+    mod = mod.clone()
+
+    @functools.cache
+    def lifted_from(name: Expr) -> list[Expr]:
+        function, lifted = _without_deferred_weights(passing_weights(mod[name]))
+        params = [*function.params, *lifted.values()]
+        mod[name] = relax.Function(params, function.body, function.ret_ty, function.is_pure, function.attrs)
+        return [key.key for key in lifted]
+
+    def expanded(binding: relax.Binding) -> list[relax.Binding]:
+        if subgraph_callee(mod, call := binding.value) is None:
+            return [binding]
+        weights = [relax.VarBinding(relax.Var("weight", each.ty), each) for each in lifted_from(call.op)]
+        args = [*call.args, *(each.var for each in weights)]
+        return [*weights, relax.VarBinding(binding.var, relax.Call(call.op, args, ret_ty=call.ty))]
+
+    def passing_weights(function: relax.Function) -> relax.Function:
+        def with_weights(block: relax.BindingBlock) -> relax.BindingBlock:
+            return type(block)([new for binding in block.bindings for new in expanded(binding)])
+
+        return tvm_ffi.structural_map(function, (relax.BindingBlock, with_weights), order="post")
+
+    if subgraphs_of(mod):
+        mod["main"] = passing_weights(mod["main"])
+    return mod
 
 
 def _without_deferred_weights(main: relax.Function) -> tuple[relax.Function, dict[tvm_ffi.StructuralKey, Expr]]:

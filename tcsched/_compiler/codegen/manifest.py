@@ -8,6 +8,7 @@ import tvm_ffi
 from tvm import relax
 
 from tcsched._base.sizes import Size, Symbolic, parse, stored
+from tcsched._compiler.codegen.control_flow import reached_bindings
 from tcsched._compiler.codegen.emitted import fallback_launches, key_of
 from tcsched._compiler.codegen.interface import manifest_size
 from tcsched._compiler.compilation import Compilation
@@ -59,20 +60,34 @@ def list_calls(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     compilation.fallbacks = fallback_launches(mod, compilation)
     variants = {name: list(_entries(own, compilation.kernels)) for name, own in compilation.variants.items()}
     programmatic = has_dependent_launch(compilation.gpu)
+
+    def launches(binding: relax.Binding) -> bool:
+        return key_of(binding.value) in compilation.calls
+
     for name, manifest in compilation.manifests.items():
-        bindings = (binding for binding in _bindings(mod[name].body) if key_of(binding.value) in compilation.calls)
-        made = [(compilation.calls[key_of(binding.value)], binding.var) for binding in bindings]
-        labels = ([label for label in {*call.labels, label_of(var)} if label is not None] for call, var in made)
-        layers = names_by_launch(layers_of(mod), labels)
-        calls = [replace(call.entry, layers=names) for (call, _), names in zip(made, layers, strict=True)]
+        reached = [
+            each for each in reached_bindings(mod, mod[name].body, compilation.axes, launches) if launches(each[0])
+        ]
+        made = [(compilation.calls[key_of(binding.value)], binding.var, when) for binding, when in reached]
+        labels = ([label for label in {*call.labels, label_of(var)} if label is not None] for call, var, _ in made)
+        pairs = zip(made, names_by_launch(layers_of(mod), labels), strict=True)
+        calls = [replace(call.entry, layers=names, when=stored(when)) for (call, _, when), names in pairs]
         compilation.manifests[name] = replace(manifest, calls=calls, variants=variants, programmatic=programmatic)
     return mod
 
 
 def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     ranges, weight_bytes = AxisRanges.of(mod), _weight_bytes(mod)
+
+    def nominal_bytes(binding: relax.Binding) -> int:
+        return sum(ranges.nominal(simplified(each)) for each in _storage_bytes(binding))
+
     for name, manifest in compilation.manifests.items():
-        storages = [stored(_size(nbytes, compilation.axes, ranges)) for nbytes in _storage_bytes(mod[name].body)]
+        storages = [
+            stored(size if when == 1 else Symbolic("select", (when, size, 0)))
+            for binding, when in reached_bindings(mod, mod[name].body, compilation.axes, nominal_bytes)
+            for size in (_size(each, compilation.axes, ranges) for each in _storage_bytes(binding) if when != 0)
+        ]
         apart = manifest.weight_bytes or 0
         compilation.manifests[name] = replace(manifest, weight_bytes=weight_bytes + apart, storages=storages)
     return mod
@@ -97,15 +112,6 @@ def _entries(variants: Sequence[Variant], kernels: Mapping[Workload, Kernel]) ->
             yield {"workload": str(variant.workload), "config": dict(config), "launches": launches, "when": str(when)}
 
 
-def _bindings(body: Expr) -> Iterator[relax.Binding]:
-    """Of a condition's two branches, the longer counts."""
-    for binding in (binding for block in body.blocks for binding in block.bindings):
-        if isinstance(binding.value, relax.If):
-            branches = binding.value.true_branch, binding.value.false_branch
-            yield from max((list(_bindings(branch)) for branch in branches), key=len)
-        yield binding
-
-
 def _results(call: Expr) -> list[Expr]:
     (kind,) = call.ty_args
     return [relax.Var("result", each) for each in getattr(kind, "fields", [kind])]
@@ -116,13 +122,11 @@ def bytes_of(tensors: Iterable[Expr]) -> list[Dim]:
     return [size_of([*shape, tvm.DataType(dtype).itemsize]) for shape, dtype in shapes if shape is not None and dtype]
 
 
-def _storage_bytes(body: Expr) -> Iterator[Dim]:
-    """What memory planning shares between tensors, and each tensor that it leaves on its own."""
-    for binding in _bindings(body):
-        if op_name(binding.value) == "memory.alloc_storage":
-            yield binding.value.args[0].values[0]
-        elif op_name(binding.value) == "builtin.alloc_tensor":
-            yield from bytes_of([binding.var])
+def _storage_bytes(binding: relax.Binding) -> list[Dim]:
+    """Of what memory planning shares between tensors, or of a tensor that it leaves on its own."""
+    if op_name(binding.value) == "memory.alloc_storage":
+        return [binding.value.args[0].values[0]]
+    return bytes_of([binding.var]) if op_name(binding.value) == "builtin.alloc_tensor" else []
 
 
 def _weight_bytes(mod: tvm.IRModule) -> int:

@@ -96,6 +96,8 @@ class Padder:
         name = op_name(value)
         if isinstance(value, relax.TupleGetItem):
             return self._argument(value.tuple_value)[value.index]
+        if not name and isinstance(value, relax.Call):
+            raise NeedsTheSize("a branch or a loop reads it")
         if not name:
             return self._argument(value)
         if name == "astype" and value.args[0] in self.zero_padded:

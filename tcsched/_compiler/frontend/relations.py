@@ -45,10 +45,10 @@ class Relations:
         self.not_negative: list[PrimExpr] = []
         self.conditions: list[str] = []
         self.traced_sizes: dict[str, int] = {}  # of the axes, where the model's format gives them
+        self.taken: dict[tvm_ffi.StructuralKey, bool] = {}  # what the branches around have settled of conditions
         self._in_derived: set[str] = set()  # the axes that the values of `derived` may hold
         self._clamped: list[PrimExpr] = []  # each is negative where a slice is cut short
-        self._may_learn = True
-        self._is_stale = False  # whether shapes that were converted before a new relation are still in use
+        self.is_stale = False  # whether shapes that were converted before a new relation are still in use
 
     @contextlib.contextmanager
     def learning_all(self) -> Iterator[None]:
@@ -56,20 +56,11 @@ class Relations:
         try:
             yield
         except (Refused, Learned):
-            if not self._is_stale:  # else the stale shapes may be all that is wrong
+            if not self.is_stale:  # else the stale shapes may be all that is wrong
                 raise
-        if self._is_stale:
-            self._is_stale, self._clamped, self.conditions = False, [], []  # the next walk finds these again
+        if self.is_stale:
+            self.is_stale, self._clamped, self.conditions = False, [], []  # the next walk finds these again
             raise Learned
-
-    @contextlib.contextmanager
-    def unchanged(self) -> Iterator[None]:
-        """What a branch needs of the axes is not asked of every input, since the branch may not be taken."""
-        before, self._may_learn = self._may_learn, False
-        try:
-            yield
-        finally:
-            self._may_learn = before
 
     def resolved(self, dim: Dim) -> Dim:
         """`dim` without derived axes."""
@@ -79,7 +70,7 @@ class Relations:
         return dim if isinstance(dim, int) else simplified(analyzer_for(dim, self._range_of).simplify(dim))
 
     def proves_not_negative(self, dim: Dim) -> bool:
-        dim = self.resolved(dim) if self._is_stale else dim
+        dim = self.resolved(dim) if self.is_stale else dim
         for margin in (simplified(dim - known) for known in (0, *self.not_negative)):
             if margin >= 0 if isinstance(margin, int) else analyzer_for(margin, self._range_of).can_prove(margin >= 0):
                 return True
@@ -120,7 +111,7 @@ class Relations:
             return False
         if not (names := names_in(condition)):
             return holds(str(condition), {})
-        if not self._may_learn or not set(names) <= self.axes.keys():
+        if not set(names) <= self.axes.keys():
             return False
         self.conditions.append(str(condition))
         return True
@@ -142,7 +133,7 @@ class Relations:
 
     def require_not_negative(self, dim: Dim) -> bool:
         """Have the inputs checked for this when the model runs. False if it holds already, or cannot be stated."""
-        return self._may_learn and self._require_not_negative(self._restated(dim))
+        return self._require_not_negative(self._restated(dim))
 
     def _require_not_negative(self, dim: Dim) -> bool:
         terms = self._terms(dim)
@@ -165,7 +156,7 @@ class Relations:
 
     def equate(self, one: Dim, other: Dim) -> None:
         """Two extents must be equal. A relation that makes them so is learned. If none can, the caller checks."""
-        if self._is_stale:
+        if self.is_stale:
             if any(is_one(self._restated(dim)) for dim in (one, other) if axis_names(dim)):
                 raise Learned  # it may broadcast, which the caller could not see
             one, other = self._restated(one), self._restated(other)
@@ -173,7 +164,7 @@ class Relations:
         terms = self._terms(difference)
         if terms is None:
             if self._unclamp(axis_names(difference)):
-                self._is_stale = True
+                self.is_stale = True
                 self.equate(one, other)
             return
         constant = terms.pop("")
@@ -189,13 +180,17 @@ class Relations:
         if solvable := [name for name in self.axes if abs(terms.get(name, 0)) == 1]:
             name = max(reversed(solvable), key=is_a_sum)
             self.derive(name, simplified(self.axes[name][0] - terms[name] * difference))
-            self._is_stale = True
+            self.is_stale = True
+
+    def expect_equal(self, one: Dim, other: Dim) -> None:
+        """As `equate`, for two extents that the caller checks whatever is learned."""
+        self.equate(one, other)
 
     def fix(self, extent: Dim, size: int) -> None:
         """An extent that only one size suits. If it is an axis, that is static from now on. Else the caller checks."""
-        if self._may_learn and isinstance(extent, tirx.Var) and extent.name in self.axes.keys() - self.derived.keys():
+        if isinstance(extent, tirx.Var) and extent.name in self.axes.keys() - self.derived.keys():
             self.derive(extent.name, tirx.IntImm("int64", size))
-            self._is_stale = True
+            self.is_stale = True
 
     def derive(self, name: str, value: PrimExpr) -> None:
         """From now on the axis is this expression of others, and its range is a condition on those."""
@@ -215,6 +210,9 @@ class Relations:
         return str(dim).replace(AXIS_PREFIX, "").replace("T.int64", "")
 
     def _restated(self, dim: Dim) -> Dim:
+        return self.restated(dim) if self.is_stale else dim
+
+    def restated(self, dim: Dim) -> Dim:
         """`dim` as it would be had every relation been known from the start."""
 
         def settled(node: PrimExpr) -> PrimExpr:
@@ -223,7 +221,7 @@ class Relations:
                     return low if isinstance(node, tirx.Min) else high
             return node
 
-        if not self._is_stale or isinstance(dim := self.resolved(dim), int):
+        if isinstance(dim := self.resolved(dim), int):
             return dim
         return simplified(tvm_ffi.structural_map(dim, [(tirx.Min, settled), (tirx.Max, settled)], order="post"))
 

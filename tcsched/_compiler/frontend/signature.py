@@ -25,6 +25,7 @@ from tcsched._compiler.graph.attributes import (
 )
 from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, linear_terms
 from tcsched._compiler.graph.state import INITIAL_STATE, Changes
+from tcsched._compiler.graph.subgraphs import subgraphs_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import from_tir
 
@@ -89,6 +90,8 @@ class Signature:
         for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
             bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end) is not None}
             main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
+            for name, function in subgraphs_of(mod).items() if bounds else ():  # for their memory plans
+                mod[name] = function.with_attr(key, bounds)
         mod["main"] = main
         attrs: dict[str, object] = {INPUT_NAMES: list(self.inputs), OUTPUT_NAMES: list(outputs)}
         places = {param: at for at, param in enumerate(self.params)}

@@ -13,6 +13,7 @@ import tvm
 import tvm_ffi
 from tvm import relax
 
+from tcsched._compiler.graph.subgraphs import bindings_in, bodies_of, subgraphs_of
 from tcsched._tvm.aliases import Expr
 
 LAYERS = "tcsched.layers"
@@ -35,21 +36,31 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
     """Name the entry function's variables after their layers. With `by_variable`, each binding is a layer."""
     layers: list[Layer] = []
     labels: dict[Expr, int] = {}
-    for binding in bindings_of(mod[entry]):
-        var, value = binding.var, binding.value
-        if var.name.startswith(_MARK) and isinstance(value, tvm.ir.StringImm):
-            layers.append(Layer(str(value.value), []))
-        elif isinstance(value, relax.Var) and value in labels:
-            labels[var] = labels[value]
-        elif by_variable or layers:
-            if by_variable:
-                layers.append(Layer(var.name, []))
-            labels[var] = own = len(layers) - 1
-            read = {labels[used] for used in relax.analysis.free_vars(value) if used in labels}
-            layers[own].sources.extend(sorted(read - {own, *layers[own].sources}))
+
+    def label(sequence: relax.SeqExpr, own: int | None) -> None:
+        for binding in bindings_in(sequence):
+            var, value = binding.var, binding.value
+            if var.name.startswith(_MARK) and isinstance(value, tvm.ir.StringImm):
+                own = len(layers)
+                layers.append(Layer(str(value.value), []))
+            elif isinstance(value, relax.Var) and value in labels:
+                labels[var] = labels[value]
+            else:
+                if by_variable:
+                    own = len(layers)
+                    layers.append(Layer(var.name, []))
+                if own is not None:
+                    labels[var] = own
+                    read = {labels[used] for used in relax.analysis.free_vars(value) if used in labels}
+                    layers[own].sources.extend(sorted(read - {own, *layers[own].sources}))
+                for body in bodies_of(mod, value):
+                    label(body, own)
+
+    label(mod[entry].body, None)
     renamed = {var: type(var)(name_for(index), var.ty) for var, index in labels.items()}
     mod = mod.clone().with_attr(LAYERS, json.dumps([(layer.name, layer.sources) for layer in layers]))
-    mod[entry] = tvm_ffi.structural_map(mod[entry], (relax.Var, lambda var: renamed.get(var, var)))
+    for name in (entry, *subgraphs_of(mod)):
+        mod[name] = tvm_ffi.structural_map(mod[name], (relax.Var, lambda var: renamed.get(var, var)))
     return mod
 
 
@@ -91,4 +102,4 @@ def names_by_launch(layers: list[Layer], results: Iterable[Iterable[int]]) -> li
 
 
 def bindings_of(function: relax.Function) -> list[relax.Binding]:
-    return [binding for block in function.body.blocks for binding in block.bindings]
+    return bindings_in(function.body)

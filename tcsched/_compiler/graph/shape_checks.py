@@ -21,7 +21,10 @@ def keep_shape_checks(mod: tvm.IRModule) -> tvm.IRModule:
     return mod
 
 
-def _variables_in(kind: Any) -> set[Dim]:
+def sizes_in(kind: Any) -> set[Dim]:
+    """The variables in a type's shapes."""
+    if isinstance(kind, relax.TupleType):
+        return set().union(*map(sizes_in, kind.fields))
     shape = kind.shape if isinstance(kind, relax.TensorType) else kind
     return {variable for dim in getattr(shape, "values", None) or () for variable in variables_of(dim)}
 
@@ -32,7 +35,7 @@ class _Restater(relax.PyExprMutator):
 
     def __init__(self, function: relax.Function) -> None:
         super().__init__()
-        self._defined = set().union(*(_variables_in(param.ty) for param in function.params))
+        self._defined = set().union(*(sizes_in(param.ty) for param in function.params))
 
     def visit_match_cast_(self, binding: relax.MatchCast) -> None:
         value = self.visit_expr(binding.value)
@@ -41,7 +44,7 @@ class _Restater(relax.PyExprMutator):
             2 * other - one if other in self._defined and not same_shape([one], [other]) else other
             for one, other in zip(own, wanted, strict=False)
         ]
-        self._defined |= _variables_in(binding.var.ty)
+        self._defined |= sizes_in(binding.var.ty)
         if len(own) != len(wanted) or same_shape(checked, wanted):
             super().visit_match_cast_(binding)
             return

@@ -27,7 +27,7 @@ FUNCTION = "tcsched_manifest"
 INITIAL_STATE = "tcsched_initial_state"  # a function that the model has if any of its state does not start as zeros
 _MARKER = "tcsched-model-manifest "
 _START = f'{_MARKER}{{"format"'.encode()  # no name inside the JSON can hold this, since its quotes would be escaped
-_ANY_BODY = b"tcsched_body_of_"  # what the name of each function of a library begins with
+BODY_PREFIX = "tcsched_body_of_"  # what the name of each function of a library begins with
 
 
 @dataclass(frozen=True)
@@ -75,6 +75,8 @@ class Call:
     function: str
     layers: list[str] = field(default_factory=list)  # the source model's names for what it computes
     extents: dict[str, Stored] = field(default_factory=dict)  # those that a tensor-core kernel reads at run time
+    # The condition on the axes under which it counts. Of two branches that values choose between, the longer counts.
+    when: Stored = 1
     # The rest describes a fallback call.
     schedule: str | None = None
     operators: list[str] = field(default_factory=list)
@@ -135,6 +137,9 @@ class Manifest:
     growth: dict[str, tuple[Stored, int]] = field(default_factory=dict)
     # The shape at which `main` takes each of these inputs. The host pads what the caller gives with zeros.
     padded_inputs: dict[str, tuple[int | str | None, ...]] = field(default_factory=dict)
+    reads_conditions: bool = True  # false if sizes choose every branch
+    # If the conditions follow from sizes and from the values of a few inputs of one element alone, those inputs.
+    condition_inputs: list[str] | None = None
     checksum: str = UNSET
 
     @property
@@ -214,7 +219,7 @@ def _range(ends: list[int | None]) -> tuple[int, int | None]:
 def _manifest_line(path: Path) -> bytes:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         require_whole(path, content)
-        if (start := last_offset_of(_START, content)) < 0 and last_offset_of(_ANY_BODY, content) >= 0:
+        if (start := last_offset_of(_START, content)) < 0 and last_offset_of(BODY_PREFIX.encode(), content) >= 0:
             raise Refused(
                 f"{str(path)!r} has no manifest. Either it is damaged, or its module has several functions and no "
                 "`main`, and must be called through plain TVM."

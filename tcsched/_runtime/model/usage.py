@@ -34,7 +34,9 @@ def variant_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> dict
 
 
 def launches_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> int:
-    """An empty result takes none."""
+    """An empty result takes none, and nor does a branch that is not taken."""
+    if not evaluate(call.when, sizes):
+        return 0
     if call.schedule:
         return call.launches if evaluate(call.moved_bytes, sizes) else 0
     extents = extents_of(call, sizes)

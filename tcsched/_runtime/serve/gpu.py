@@ -6,9 +6,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from tcsched._base.errors import Failed, Refused, TcschedError, TcschedWarning
 from tcsched._cuda.driver import CudaError, checked, error_of
-from tcsched._cuda.tensors.view import View
+from tcsched._cuda.tensors.view import View, view_of_array
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.serve.graphs import Graph, GraphCache
@@ -59,7 +61,8 @@ class GpuSession:
             self._stream = int(checked(cuda.cuStreamCreate(cuda.CUstream_flags.CU_STREAM_NON_BLOCKING), "loading"))
             self._done = checked(cuda.cuEventCreate(cuda.CUevent_flags.CU_EVENT_DISABLE_TIMING), "loading")
         self._manifest, self._captures = manifest, cuda_graph and not self.library.reads_on_host
-        # By the inputs' shapes and the weights' addresses. If the host reads values, shapes foretell nothing.
+        # By the inputs' shapes, the weights' addresses and the inputs that choose branches. If the host reads other
+        # values, these foretell nothing.
         remembered = 0 if self.library.reads_on_host else _REMEMBERED_SHAPES
         self._record_of: Callable[..., ShapeRecord] = functools.lru_cache(remembered)(
             lambda pinned, *_: ShapeRecord(dict(pinned))
@@ -67,6 +70,9 @@ class GpuSession:
         self._flags = self.library.flags if raises_errors and manifest.errors else None
         self._has_waited = True  # for the last call
         self._written = [at for at, each in enumerate(manifest.inputs) if each.name in manifest.written_inputs]
+        self._switches = [
+            at for at, each in enumerate(manifest.inputs) if each.name in (manifest.condition_inputs or ())
+        ]
 
     def reset(self) -> None:
         self.state.reset()
@@ -104,14 +110,15 @@ class GpuSession:
         checked(cuda.cuStreamWaitEvent(stream, self._done, 0), "waiting for the previous call")
         try:
             try:
-                unstaged = self._written
+                unstaged, switches = self._written, self._switches and self._switch_values(inputs, stream)
                 if self._manifest.state:
                     self.state.prepare(inputs, stream)
                     inputs, in_own_memory = self.step_inputs.prepared(inputs, stream)
                     unstaged = unstaged + in_own_memory
                 # These are never copied for a graph's sake, so each set of their addresses has its own record.
                 pinned = tuple([(at, address_in_place(inputs[at])) for at in unstaged])
-                record = self._record_of(pinned, weights, *[view.layout.shape for view in inputs], *self.state.shapes)
+                shapes = [view.layout.shape for view in inputs]
+                record = self._record_of(pinned, weights, *shapes, *self.state.shapes, *switches)
                 enqueue = self._repeat_call if record.has_run else self._first_call
                 enqueue(record, inputs, weights, place, stream)
             finally:
@@ -125,6 +132,15 @@ class GpuSession:
                 self._raise_flagged_error(when)
         self.state.advance()
 
+    def _switch_values(self, inputs: Sequence[View], stream: int) -> list[bytes]:
+        """Of the inputs that choose branches. The host must wait for those that are on the GPU."""
+        views = [inputs[at] for at in self._switches]
+        arrays = [np.empty(view.layout.nbytes, np.uint8) for view in views]
+        self._copy(list(map(view_of_array, arrays)), views, stream)
+        if any(view.layout.gpu is not None for view in views):
+            checked(self._cuda.cuStreamSynchronize(stream), "running the model")
+        return [array.tobytes() for array in arrays]
+
     def _raise_flagged_error(self, when: str) -> None:
         if self._flags:
             self._wait_for_last_call()
@@ -136,7 +152,7 @@ class GpuSession:
         self, record: ShapeRecord, inputs: Sequence[View], weights: tuple[int, ...], place: Place, stream: int
     ) -> None:
         """It loads the kernels and allocates the buffers for its shapes, which a capture may not do."""
-        results = self._run(inputs, weights, {}, stream)
+        results = self._run(record, inputs, weights, {}, stream)
         record.learn(inputs, results, self.library.memory.storages_of(results))
         outputs = place(record.results)
         self._deliver(record, outputs, results, stream)
@@ -167,7 +183,7 @@ class GpuSession:
                 self._write_back(inputs, dict(zip(graph.staged_inputs, graph.staging, strict=False)), stream)
             results = graph.results
         else:
-            results = self._run(inputs, weights, record.storages_in_place(addresses), stream)
+            results = self._run(record, inputs, weights, record.storages_in_place(addresses), stream)
         self._deliver(record, outputs or place(record.results), results, stream)
 
     def _graph_for(
@@ -182,7 +198,12 @@ class GpuSession:
         return None
 
     def _run(
-        self, inputs: Sequence[View], weights: tuple[int, ...], storages: dict[int, int], stream: int
+        self,
+        record: ShapeRecord,
+        inputs: Sequence[View],
+        weights: tuple[int, ...],
+        storages: dict[int, int],
+        stream: int,
     ) -> list[View]:
         """Launch by launch. Each argument is read in place if it can be, and else from a copy."""
         others, staged = [*self.state.views, *self.library.weights_at(weights)], {}
@@ -191,7 +212,7 @@ class GpuSession:
             if arguments[at] is None:
                 staged[at] = self._staged(at, view, stream)
                 arguments[at] = staged[at].tensor
-        results = self.library.run(arguments, stream, storages)
+        results = self.library.run(arguments, stream, storages, record.decisions)
         self._write_back(inputs, staged, stream)
         return results
 
@@ -212,7 +233,8 @@ class GpuSession:
             staging = {at: library.staging(at, view.layout) for at, view in enumerate(views) if arguments[at] is None}
             for at, view in staging.items():
                 arguments[at] = view.tensor
-            handle = self.device.capture(stream, lambda: results.extend(library.run(arguments, stream, storages)))
+            run = functools.partial(library.run, arguments, stream, storages, record.decisions)
+            handle = self.device.capture(stream, lambda: results.extend(run()))
         except Failed as error:  # as when another thread waits for the whole device
             self._captures = False
             warnings.warn(f"the model captures no more CUDA graphs: {error}", TcschedWarning, stacklevel=1)

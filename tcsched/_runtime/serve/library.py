@@ -21,6 +21,7 @@ from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.checksum import UNSET
 from tcsched._runtime.model.hosts import linker_for
 from tcsched._runtime.model.manifest import FUNCTION, Manifest
+from tcsched._runtime.serve.decisions import Decisions
 from tcsched._runtime.serve.flags import ErrorFlags
 from tcsched._runtime.serve.loaded_weights import load_weights
 from tcsched._runtime.serve.memory import ModelMemory
@@ -63,16 +64,20 @@ class Library:
             before_reallocation()
 
         self.memory = ModelMemory(self.device, before_free)
+        self._decisions = Decisions(ordinal)
 
         def compile_source(source: str) -> bytes:
             binary = compile_cuda(source, manifest.arch)
             return fatbin(binary.ptx, binary.cubin, manifest.arch)
 
+        recalls = manifest.reads_conditions and manifest.condition_inputs is not None
         try:
             # In formats 1 and 2, what plain `tvm.compile` exported without a driver is source.
             with tempfile.TemporaryDirectory(prefix="tcsched-") as folder, compiling_with(compile_source):
                 self.module, self._callbacks = vm.open_library(_own_copy(path, manifest, Path(folder)), self.memory)
-            self.machine = vm.virtual_machine(self.module, self.device, self.memory)
+            self.machine = vm.virtual_machine(
+                self.module, self.device, self.memory, self._decisions.next if recalls else None
+            )
             self._main = self.machine[manifest.body or "main"]
         except (RuntimeError, AttributeError, OSError, tarfile.TarError) as error:
             clear_last_error()
@@ -88,10 +93,20 @@ class Library:
         self.flags = ErrorFlags(open_device(ordinal).cuda, manifest.errors)
         if manifest.body:
             self._main = functools.partial(self._main, self.flags.tensor)
-        self.reads_on_host = vm.reads_tensors_on_host(self.module)
+        self.reads_on_host = vm.reads_tensors_on_host(self.module, manifest.reads_conditions and not recalls)
 
-    def run(self, arguments: Sequence[Any], stream: int, storages: Mapping[int, int] | None = None) -> list[View]:
-        """The results lie in the model's own memory until the next run, but for the `storages` that get an address."""
+    def run(
+        self,
+        arguments: Sequence[Any],
+        stream: int,
+        storages: Mapping[int, int] | None = None,
+        decisions: list[bool] | None = None,
+    ) -> list[View]:
+        """The results lie in the model's own memory until the next run, but for the `storages` that get an address.
+
+        `decisions` has the conditions of an earlier run with the same shapes and `condition_inputs`, or is given them.
+        """
+        self._decisions.begin(stream, [] if decisions is None else decisions)
         try:
             with self.memory.in_use(storages or {}), tvm_ffi.use_raw_stream(self.device, stream):
                 return list(map(self._view_of, flattened(self._main(*arguments, *self._last_arguments))))

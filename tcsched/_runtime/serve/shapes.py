@@ -21,6 +21,7 @@ class ShapeRecord:
     def __init__(self, pinned: Container[int] = ()) -> None:
         """`pinned` has the places of inputs that count as large, whatever their size."""
         self.has_run, self._pinned = False, pinned
+        self.decisions: list[bool] = []  # the conditions that its first call read
         self._recent: collections.deque[Addresses] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
     def learn(self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None]) -> None:

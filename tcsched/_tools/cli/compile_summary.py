@@ -24,6 +24,7 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         "Writes into": _few([printable(name) for name in report["written_inputs"]], verbose),
         "Profiles": _few([_profile(report, number) for number in range(len(report["profiles"]))], verbose),
         "Launches": [_launches(report)],
+        "Branches": _branches(report["branches"], verbose),
         "Memory": [memory_text(report["memory"])],
         "Tensor cores": list(_tensor_cores(report)),
         "Kept": _few([printable(name) for name in report["kept"]], verbose),
@@ -71,6 +72,14 @@ def _profile(report: dict[str, Any], number: int) -> str:
 def _launches(report: dict[str, Any]) -> str:
     sizes = _sizes(report["typical_sizes"])
     return f"{report['launches']:,}, with {report['fallback_launches']:,} in the fallback" + (sizes and f", at {sizes}")
+
+
+def _branches(branches: list[dict[str, Any]], verbose: bool) -> list[str]:
+    counts = Counter(branch["decided_by"] for branch in branches)
+    meanings = {"sizes": "sizes", "inputs": "an input's value", "data": "data, so the model has no CUDA graph"}
+    kinds = [f"{counts[key]} chosen by {meaning}" for key, meaning in meanings.items() if counts[key]]
+    errors = dict.fromkeys(error for branch in branches for error in branch["errors"])
+    return kinds + _few([printable(f"a call fails if {error}") for error in errors], verbose)
 
 
 def _tensor_cores(report: dict[str, Any]) -> Iterator[str]:

@@ -245,7 +245,7 @@ def test_a_contradiction_after_a_relation_is_still_refused():
         load_model(proto, shapes)
 
 
-def test_a_relation_that_a_branch_needs_keeps_the_ranges():
+def test_a_relation_that_both_branches_need_keeps_the_ranges():
     proto = onnx.parser.parse_model("""
         <ir_version: 10, opset_import: ["" : 18]>
         net (float[a] x, float[b] y, bool test) => (float[a] z) {

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from tvm import relax
 
-from tcsched._compiler.frontend.values import emit
+from tcsched._compiler.frontend.values import emit, has_shape
 from tcsched._compiler.graph.bit_fields import unpack
 from tcsched._compiler.graph.exprs import (
     array_in,
@@ -20,6 +20,7 @@ from tcsched._compiler.graph.exprs import (
     dims_of,
     dtype_of,
     is_constant,
+    is_static,
     name_of,
     named_constant,
     simplified,
@@ -110,6 +111,16 @@ def moved(value: Value, move: Callable[[np.ndarray], Any]) -> Value | None:
         return None
     array, name = move(array_in(value)), name_of(value)
     return as_constant(array) if name is None else named_constant(array, name)
+
+
+def settled(value: Value) -> Value:
+    """A tensor with no elements is a constant, so that no kernel is built for it."""
+    if not isinstance(value, relax.Expr) or is_constant(value):
+        return value
+    if not has_shape(value):
+        raise ValueError("the shape of its result cannot be found before the model runs")
+    shape = dims_of(value)
+    return as_constant(np.zeros(shape, dtype_of(value))) if is_static(shape) and not math.prod(shape) else value
 
 
 def as_tensor(value: Value) -> Expr:

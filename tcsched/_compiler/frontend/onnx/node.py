@@ -78,7 +78,7 @@ class Node:
         pairs = zip(dims_of(tensor), shape, strict=True)
         unequal = [(own, wanted) for own, wanted in pairs if not same_extent(own, wanted)]
         for own, wanted in unequal:
-            self.relations.equate(own, wanted)
+            self.relations.expect_equal(own, wanted)
         return checked_shape(tensor, shape) if unequal else tensor
 
     def broadcastable(self, *tensors: Expr) -> list[Expr]:

@@ -8,7 +8,6 @@ import onnx
 
 from tcsched._compiler.frontend.onnx.converters import (
     attention,
-    control,
     convolution,
     data_dependent,
     elementwise,
@@ -43,12 +42,13 @@ from tcsched._compiler.frontend.onnx.node import Converter
 from tcsched._compiler.frontend.signature import unsupported
 
 _FAMILIES = (
-    *(attention, control, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
+    *(attention, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
     *(packed, pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, tensors),
     loops,
 )
 CONVERTERS: dict[str, Converter] = {op: each for family in _FAMILIES for op, each in family.CONVERTERS.items()}
 
+IF = "If"  # it has no converter, since the walk goes on inside its branches
 # Its function body draws random numbers.
 _BODY_UNSUPPORTED = ("Bernoulli",)
 
@@ -65,7 +65,7 @@ def is_converted(node: onnx.NodeProto, opset: int) -> bool:
 def require_supported(nodes: Iterable[onnx.NodeProto], opset: int) -> None:
     """Refuse, all at once, every node that has neither a converter nor a function body."""
     strangers = defaultdict(list)
-    for node in all_nodes(nodes):
+    for node in (node for node in all_nodes(nodes) if operator_name(node) != IF):
         op = operator_name(node)
         if not is_converted(node, opset) and (op in _BODY_UNSUPPORTED or not has_body(schema_of(op, opset))):
             extras = " and ".join(_unheeded(node, opset)) if op in CONVERTERS else ""

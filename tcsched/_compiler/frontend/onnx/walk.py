@@ -1,8 +1,8 @@
 """Converting a graph, node by node."""
 
-import math
+import copy
 from collections import ChainMap
-from collections.abc import Iterable, Sequence
+from collections.abc import MutableMapping, Sequence
 
 import numpy as np
 import onnx
@@ -10,6 +10,7 @@ from tvm import relax
 
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.onnx.arithmetic import evaluated, fold
+from tcsched._compiler.frontend.onnx.branches import CapturedValues, add_if
 from tcsched._compiler.frontend.onnx.definitions import (
     attribute_value,
     function_body,
@@ -24,16 +25,18 @@ from tcsched._compiler.frontend.onnx.extents import (
     Value,
     as_tensor,
     dtype_of_value,
+    settled,
     shape_of_value,
 )
 from tcsched._compiler.frontend.onnx.node import Node, with_halves_widened
-from tcsched._compiler.frontend.onnx.table import CONVERTERS, all_nodes, defaults_of, is_converted, require_supported
+from tcsched._compiler.frontend.onnx.steps import EndOfBranch, Steps
+from tcsched._compiler.frontend.onnx.table import CONVERTERS, IF, defaults_of, is_converted, require_supported
 from tcsched._compiler.frontend.onnx.weights import sub_byte_tensors, weights_of
+from tcsched._compiler.frontend.ops.branches import Branch
 from tcsched._compiler.frontend.ops.tensors import as_dtype
 from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.values import current_builder, emit, has_shape
-from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, is_constant, is_static
 from tcsched._compiler.graph.layers import begin_layer
 from tcsched._tvm.aliases import Expr
 
@@ -72,14 +75,44 @@ class Walker:
 
     def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: list[str], given: dict[str, Value]) -> list[Value]:
         self._values = self._values.new_child(given)
-        used = {*outputs, *_names_read(nodes)} - {""}
-        for node in nodes:
-            if self._names_layers:
-                begin_layer(current_builder(), node_name(node))
-            self._add(node, tuple(name in used for name in node.output))
+        steps = Steps(nodes, outputs)
+        while steps:
+            self.advance(steps)
         results = [self._value(name, "the graph's output") if name else None for name in outputs]
         self._values = self._values.parents
         return results
+
+    def advance(self, steps: Steps) -> None:
+        """Convert the next step. An If may take some of those after it too."""
+        step = steps.pop()
+        if isinstance(step, EndOfBranch):
+            results = [self._value(name, "a branch's output") for name in step.input]
+            self._values.update(step.shadowed | dict(zip(step.output, results, strict=True)))
+            return
+        if self._names_layers:
+            begin_layer(current_builder(), node_name(step))
+        if operator_name(step) == IF:
+            add_if(step, [self._value(name, f"node {node_name(step)!r} (If)") for name in step.input], self, steps)
+        else:
+            self._add(step, tuple(map(steps.is_needed, step.output)))
+
+    def enter(self, graph: onnx.GraphProto, outputs: Sequence[str], steps: Steps) -> None:
+        """The nodes of this branch are the next steps, and its results will have these names."""
+        weights = weights_of(graph)
+        names = (*weights, *(name for node in graph.node for name in node.output))
+        shadowed = {name: self._values[name] for name in names if name in self._values and steps.is_needed(name)}
+        self._values.update(weights | sub_byte_tensors(graph, weights))
+        steps.push([*graph.node, EndOfBranch([info.name for info in graph.output], list(outputs), shadowed)])
+
+    def in_branch(self, branch: Branch) -> "Walker":
+        inner = copy.copy(self)
+        inner._relations, inner._values = branch.relations, ChainMap({}, CapturedValues(self._values, branch))
+        return inner
+
+    @property
+    def own_values(self) -> MutableMapping[str, Value]:
+        """Those that the graph or the branch being walked has defined."""
+        return self._values.maps[0]
 
     def _add(self, proto: onnx.NodeProto, used: tuple[bool, ...]) -> None:
         op = operator_name(proto)
@@ -88,7 +121,7 @@ class Walker:
         try:
             attributes = defaults_of(op, self._opset) | {one.name: attribute_value(one) for one in proto.attribute}
             node = Node(op, inputs, attributes, used, self._opset, self._relations, self._subgraph, self._repeats)
-            results = evaluated(proto, node, [_settled(emit(result)) for result in self._convert(proto, node)])
+            results = evaluated(proto, node, [settled(emit(result)) for result in self._convert(proto, node)])
         except Refused:
             raise
         except CONVERSION_ERRORS as error:
@@ -139,22 +172,6 @@ class Walker:
         if isinstance(value, Extents | SubByteTensor) or (isinstance(value, relax.Expr) and has_shape(value)):
             return f"{dtype_of_value(value)}[{', '.join(map(self._relations.text, shape_of_value(value)))}]"
         return "a sequence" if isinstance(value, tuple) else "?"
-
-
-def _names_read(nodes: Sequence[onnx.NodeProto]) -> Iterable[str]:
-    for node in all_nodes(nodes):
-        yield from node.input
-        yield from (info.name for attribute in node.attribute for info in attribute.g.output)
-
-
-def _settled(value: Value) -> Value:
-    """A tensor with no elements is a constant, so that no kernel is built for it."""
-    if not isinstance(value, relax.Expr) or is_constant(value):
-        return value
-    if not has_shape(value):
-        raise ValueError("the shape of its result cannot be found before the model runs")
-    shape = dims_of(value)
-    return as_constant(np.zeros(shape, dtype_of(value))) if is_static(shape) and not math.prod(shape) else value
 
 
 def _type_proto(value: Value) -> onnx.TypeProto:

@@ -1,8 +1,8 @@
 """Checks of indices, divisors and assertions. One that can be made now raises ValueError if it fails."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable
 
+import tvm
 from tvm import relax
 
 from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped
@@ -10,6 +10,7 @@ from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.values import current_builder, emit
 from tcsched._compiler.graph.checks import ZERO_DIVISOR, check_index, check_nonzero, checked_constant
 from tcsched._compiler.graph.exprs import array_in, as_constant, dtype_of, is_constant, is_float
+from tcsched._compiler.graph.shape_checks import sizes_in
 from tcsched._tvm.aliases import Dim, Expr
 
 
@@ -18,8 +19,24 @@ class CheckingBuilder(relax.BlockBuilder):
         super().__init__()
         self.relations = relations or Relations()
         self.changed = set(changed)  # the parameters that the model changes in place
-        self.conditions: list[Expr] = []  # of the branches that are being emitted
+        self.always_runs = True  # what is being emitted, which is not so in a subgraph
         self.assertions: list[Expr] = []  # the results of the checks that `require` has emitted
+        self._definitions: dict[Dim, Expr] = {}  # the variable of the first match_cast that has each size
+
+    @property
+    def conditions(self) -> list[Expr]:
+        """Of a check. One that has any is never made while compiling, since a call may not reach it."""
+        return [] if self.always_runs else [relax.const(True)]
+
+    def match_cast(self, value: Expr, wanted: tvm.ir.Type, name_hint: str = "") -> Expr:
+        var = super().match_cast(value, wanted, name_hint)
+        for size in sizes_in(wanted):
+            self._definitions.setdefault(size, var)
+        return var
+
+    def is_defined_outside(self, size: Dim, inner: Container[Expr]) -> bool:
+        """Whether a size is an input's axis, or comes from a match_cast whose variable is not among these."""
+        return size.name in self.relations.axes or (size in self._definitions and self._definitions[size] not in inner)
 
 
 def checked_indices(indices: Expr, extent: Dim, *, from_end: bool = True) -> Expr:
@@ -47,16 +64,6 @@ def require(claim: Expr, failure: str) -> None:
         claim = as_constant(array_in(claim).astype(bool).reshape(()))
     if not is_constant(result := _emitted(check_nonzero(claim, failure, current_builder().conditions))):
         current_builder().assertions.append(current_builder().emit_output(result))
-
-
-@contextlib.contextmanager
-def only_if(condition: Expr) -> Iterator[None]:
-    """Both sides of a branch are computed, but the checks within count only if this bool with no axes is true."""
-    current_builder().conditions.append(condition)
-    try:
-        yield
-    finally:
-        current_builder().conditions.pop()
 
 
 def _emitted(check: Expr) -> Expr:

@@ -70,6 +70,13 @@ class SymbolicSizes:
         self.symbols: dict[sympy.Symbol, Dim] = {}
         self._sizes: dict[sympy.Expr, Dim] = {}
 
+    def within(self, relations: Relations) -> "SymbolicSizes":
+        """The same symbols for a branch, which has relations of its own."""
+        inner = SymbolicSizes(relations)
+        for symbol, value in self.symbols.items():
+            inner.symbols[symbol] = value if isinstance(value, float) else relations.restated(value)
+        return inner
+
     def knows(self, value: Any) -> bool:
         return not isinstance(value, SYMBOLIC) or value.node.expr.free_symbols <= self.symbols.keys()
 

@@ -1,5 +1,6 @@
 """Walking a decomposed program, node by node."""
 
+import contextlib
 import math
 import operator
 from collections.abc import Sequence
@@ -14,10 +15,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tvm import relax
 
 import tcsched._compiler.frontend.torch.converters  # noqa: F401 (fills CONVERTERS)
+from tcsched._compiler.frontend.branch_relations import BranchRelations
 from tcsched._compiler.frontend.ops import arithmetic
-from tcsched._compiler.frontend.ops.checks import only_if, require
+from tcsched._compiler.frontend.ops.branches import Branch, join
+from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import as_index
-from tcsched._compiler.frontend.ops.tensors import aligned, as_dtype, like, reshaped, with_shape
+from tcsched._compiler.frontend.ops.conditions import as_condition
+from tcsched._compiler.frontend.ops.tensors import as_dtype, like, scalar, with_shape
+from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
 from tcsched._compiler.frontend.torch.call import CONVERTERS, AtenCall, dtype_name, is_value, operators
@@ -83,7 +88,7 @@ class Translator:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
-                begin_layer(current_builder(), "/".join(filter(None, (module_of(node), node.name))))
+                begin_layer(current_builder(), _layer_name(node))
                 try:
                     args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
                     values[node] = self._value(node, args, kwargs)
@@ -221,23 +226,47 @@ class Translator:
     def _either_branch(
         self, node: fx.Node, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: list[Any]
     ) -> list[Any]:
-        """Unless the condition is known now, both branches run and `where` picks."""
+        """Unless the condition is known now, the host chooses when the model runs."""
+        if isinstance(condition, relax.Expr):
+            condition = as_condition(condition)
         if not isinstance(condition, relax.Expr):
             return self.translate(then if condition else otherwise, operands)
-        failures, sides = len(self.failures), []
-        condition = reshaped(AtenCall(self._extents, node).tensor(condition, "bool"), [])
-        for branch, is_taken in ((then, condition), (otherwise, emit(relax.op.logical_not(condition)))):
-            with only_if(is_taken):
-                sides.append(self.translate(branch, operands))
-        pairs = list(zip(*sides, strict=True))
+        failures = len(self.failures)
+        branches, results = zip(*(self._branch(module, operands) for module in (then, otherwise)), strict=True)
         if len(self.failures) > failures:
-            return [None] * len(pairs)
-        results = []
-        for one, other in (self.as_relax(list(pair)) for pair in pairs):
-            if not is_value(one):
-                raise ValueError("a branch returns something other than tensors")
-            results.append(relax.op.where(condition, *aligned(one, with_shape(other, dims_of(one)))))
-        return results
+            return [None] * len(results[0])
+        return join(_layer_name(node), condition, branches, results)
+
+    def _branch(self, module: fx.GraphModule, operands: list[Any]) -> tuple[Branch, list[Any]]:
+        outer, failures, relations = self._extents, len(self.failures), BranchRelations(self._extents.relations)
+
+        def captured(value: Any) -> Any:
+            if not isinstance(value, relax.Expr):
+                return value
+            return relations.restated(value) if tvm.ir.is_prim_expr(value) else branch.captured(value)
+
+        def as_tensor(value: Any) -> Any:
+            if isinstance(value, int) or tvm.ir.is_prim_expr(value):  # as `item()` gives a number
+                return scalar(value, "int64")
+            if not is_value(value := self.as_relax(value)) and len(self.failures) == failures:
+                raise ValueError("a branch returns something other than tensors and integers")
+            return value
+
+        try:
+            # Each walk that leaves its shapes stale has settled an axis or a slice, and those are finite.
+            while True:
+                branch, self._extents = Branch(relations), outer.within(relations)
+                with contextlib.suppress(Learned), branch.resumed():
+                    results = list(map(as_tensor, self.translate(module, list(map(captured, operands)))))
+                if not relations.is_stale:
+                    return branch, results
+                del self.failures[failures:]
+        finally:
+            self._extents = outer
+
+
+def _layer_name(node: fx.Node) -> str:
+    return "/".join(filter(None, (module_of(node), node.name)))
 
 
 def _assertions(module: fx.GraphModule, is_branch: bool) -> list[fx.Node]:

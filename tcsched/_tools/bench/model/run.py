@@ -124,7 +124,8 @@ class ModelBenchmark:
         inputs = sample_inputs(self._manifest, self._sizes)
         figures, functions = measure_model(self._path, self._manifest, inputs, self._sizes, self._weights)
         waiting: dict[str, collections.deque[Call]] = collections.defaultdict(collections.deque)
-        for call in self._calls():
+        # The inputs may take a branch that an estimate leaves out.
+        for call in (*self._calls(), *(replace(each, when=1) for each in self._manifest.calls if each.when == 0)):
             waiting[call.function].append(call)
         rows = [
             self._row(waiting[name].popleft(), timing)
