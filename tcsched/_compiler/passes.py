@@ -22,6 +22,7 @@ from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
 from tcsched._compiler.codegen.plain_checks import check_plain_kernels
 from tcsched._compiler.codegen.state import order_writes, split_row_writes, write_in_place
+from tcsched._compiler.codegen.suppression import call_suppressions
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.precision import to_supported_layouts, widen_accumulators
 from tcsched._compiler.graph.garbage import collect_if_grown
@@ -131,6 +132,7 @@ STAGES = (
             note_fallback_gemms,
             lift_weights,
             lift_params,
+            call_suppressions,
             fuse_and_schedule,
             count_emitted,
             check_plain_kernels,

@@ -31,6 +31,7 @@ _MARGINS = {
 class BranchRelations(Relations):
     def __init__(self, outer: Relations) -> None:
         vars(self).update({name: copy.copy(vars(outer)[name]) for name in vars(Relations())})
+        self.lengths = outer.lengths  # so that no two in a model have one name
         self._known = outer
         self._outer_clamped = list(self._clamped)
 

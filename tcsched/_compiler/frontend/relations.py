@@ -44,6 +44,7 @@ class Relations:
         self.derived: dict[str, PrimExpr] = {}  # in terms of axes that are not derived
         self.not_negative: list[PrimExpr] = []
         self.conditions: list[str] = []
+        self.lengths: dict[str, int] = {}  # the upper bound of each length that depends on data
         self.traced_sizes: dict[str, int] = {}  # of the axes, where the model's format gives them
         self.taken: dict[tvm_ffi.StructuralKey, bool] = {}  # what the branches around have settled of conditions
         self._in_derived: set[str] = set()  # the axes that the values of `derived` may hold
@@ -61,6 +62,13 @@ class Relations:
         if self.is_stale:
             self.is_stale, self._clamped, self.conditions = False, [], []  # the next walk finds these again
             raise Learned
+
+    def new_length(self, most: Dim) -> tirx.Var:
+        """The variable of a length that depends on data, and is from 0 to `most`."""
+        bound = most if isinstance(most, int) else analyzer_for(most, self._range_of).const_int_bound(most).max_value
+        name = f"length{len(self.lengths)}"
+        self.lengths[name] = min(max(bound, 1), MAX_EXTENT)
+        return tirx.Var(name, "int64")
 
     def resolved(self, dim: Dim) -> Dim:
         """`dim` without derived axes."""
@@ -238,6 +246,6 @@ class Relations:
 
     def _range_of(self, name: str) -> tuple[int, int]:
         if name not in self.axes:  # a length that depends on data
-            return 0, MAX_EXTENT
+            return 0, self.lengths.get(name, MAX_EXTENT)
         _, axis = self.axes[name]
         return axis.least, axis.high or MAX_EXTENT

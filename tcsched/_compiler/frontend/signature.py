@@ -28,6 +28,7 @@ from tcsched._compiler.graph.state import INITIAL_STATE, Changes
 from tcsched._compiler.graph.subgraphs import subgraphs_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import from_tir
+from tcsched._workloads.records import MAX_EXTENT
 
 # What TVM's converters and type rules raise when they meet something that they cannot take.
 CONVERSION_ERRORS = (ValueError, TypeError, LookupError, AttributeError, AssertionError, ArithmeticError, RuntimeError)
@@ -87,8 +88,10 @@ class Signature:
     def record(self, mod: tvm.IRModule, outputs: Sequence[str]) -> tvm.IRModule:
         main, relations = mod["main"].with_attr("num_input", len(self.params)), self.relations
         axes = {name: axis for name, (_, axis) in relations.axes.items() if name not in relations.derived}
-        for key, end in ((LOWER_BOUNDS, "low"), (UPPER_BOUNDS, "high")):
-            bounds = {name: getattr(axis, end) for name, axis in axes.items() if getattr(axis, end) is not None}
+        lows = {name: axis.low for name, axis in axes.items() if axis.low is not None}
+        highs = {name: axis.high for name, axis in axes.items() if axis.high is not None}
+        highs |= {name: high for name, high in relations.lengths.items() if high < MAX_EXTENT}
+        for key, bounds in ((LOWER_BOUNDS, lows), (UPPER_BOUNDS, highs)):
             main = main.with_attr(key, bounds) if bounds else main.without_attr(key)
             for name, function in subgraphs_of(mod).items() if bounds else ():  # for their memory plans
                 mod[name] = function.with_attr(key, bounds)

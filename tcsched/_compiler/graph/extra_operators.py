@@ -16,8 +16,11 @@ from tcsched._tvm.operators import define_operator
 # pooled, (size,) if it is adaptive, and else (kernel, stride, dilation, padding before, padding after).
 POOLS = ("average_pool", "max_pool", "max_pool_indices", "sum_pool")
 _SORTS = ("argsort_rows", "dynamic_topk", "inverse_permutation", "searchsorted")
+# Of corners, scores, a limit, the thresholds of IoU and score, and whether the latter counts. It gives a list of the
+# kept boxes' numbers for each class of each image, and each list's length.
+NON_MAX_SUPPRESSION = "non_max_suppression"
 
-for _name in (*POOLS, *_SORTS, "cummax", "cummin"):
+for _name in (*POOLS, *_SORTS, NON_MAX_SUPPRESSION, "cummax", "cummin"):
     define_operator(_name)
 
 

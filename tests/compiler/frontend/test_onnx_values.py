@@ -173,14 +173,14 @@ def test_an_output_may_have_no_elements(tmp_path):
 def test_every_unsupported_operator_attribute_and_input_is_listed_at_once():
     net = Net()
     x = net.input("x", normal(1, 4, 4))
-    boxes = net.op("NonMaxSuppression", x, x, name="head/nms")
+    volumes = net.op("Det", x, name="head/det")
     noise = [net.op("RandomNormalLike", x, name=f"noise{index}") for index in range(3)]
     rotary = net.op("Attention", x, normal(4, 12), name="self", domain="com.microsoft", num_heads=1, do_rotary=1)
     shared = net.op("MultiHeadAttention", x, x, x, *[None] * 5, x, name="cross", domain="com.microsoft", num_heads=1)
     with pytest.raises(Refused) as caught:
-        load_model(net.model(boxes, *noise, rotary, shared))
+        load_model(net.model(volumes, *noise, rotary, shared))
     for words in (
-        "'NonMaxSuppression' (node 'head/nms')",
+        "'Det' (node 'head/det')",
         "'RandomNormalLike' (node 'noise0' and 2 more)",
         "Attention with the attribute do_rotary' (node 'self')",
         "MultiHeadAttention with input 8' (node 'cross')",

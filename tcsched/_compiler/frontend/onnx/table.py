@@ -27,6 +27,7 @@ from tcsched._compiler.frontend.onnx.converters import (
     sequences,
     shapes,
     slicing,
+    suppression,
     tensors,
 )
 from tcsched._compiler.frontend.onnx.definitions import (
@@ -44,7 +45,7 @@ from tcsched._compiler.frontend.signature import unsupported
 _FAMILIES = (
     *(attention, convolution, data_dependent, elementwise, fourier, fused_attention, indexing, matmul, norms),
     *(packed, pooling, quantized, recurrent, reductions, resize, sampling, sequences, shapes, slicing, tensors),
-    loops,
+    *(loops, suppression),
 )
 CONVERTERS: dict[str, Converter] = {op: each for family in _FAMILIES for op, each in family.CONVERTERS.items()}
 

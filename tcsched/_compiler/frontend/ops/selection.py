@@ -13,12 +13,20 @@ from tcsched._tvm.aliases import Dim, Expr
 
 def read_back(tensor: Expr) -> list[Dim]:
     """A vector of integers from 0 up as new run-time extents. The host waits for the GPU to compute them."""
-    vector = as_dtype(relax.op.reshape(emit(tensor), [-1]), "int64")
-    (count,) = dims_of(vector)
-    if not isinstance(count, int):
+    tensor = emit(tensor)
+    if not isinstance(count := size_of(dims_of(tensor)), int):
         raise ValueError("the rank of its result depends on a dynamic axis")
-    shape = emit(relax.op.tensor_to_shape(vector))
-    extents = [tirx.Var(current_builder().get_unique_name("extent"), "int64") for _ in range(count)]
+    return _read_into([tirx.Var(current_builder().get_unique_name("extent"), "int64") for _ in range(count)], tensor)
+
+
+def read_length(tensor: Expr, most: Dim) -> Dim:
+    """One such extent, which is never above `most`. Sorts and scans along it take the launches that this needs."""
+    (length,) = _read_into([current_builder().relations.new_length(most)], tensor)
+    return length
+
+
+def _read_into(extents: list[Dim], tensor: Expr) -> list[Dim]:
+    shape = emit(relax.op.tensor_to_shape(as_dtype(reshaped(tensor, [len(extents)]), "int64")))
     current_builder().match_cast(shape, relax.ShapeType(extents))
     return extents
 
@@ -32,8 +40,7 @@ def offsets_of_true(x: Expr) -> Expr:
         return emit(relax.op.arange(0, size, 1, "int64"))
     flags = as_dtype(reshaped(x, [size]), "bool")
     true_first = emit(relax.op.argsort(flags, 0, True, "int64"))  # Booleans are sorted in linear time.
-    (count,) = read_back(reduce("sum", as_dtype(flags, "int64"), [0]))
-    return slice_at(true_first, 0, 0, count)
+    return slice_at(true_first, 0, 0, read_length(reduce("sum", as_dtype(flags, "int64"), [0]), size))
 
 
 def coordinates_of_true(x: Expr) -> list[Expr]:

@@ -12,6 +12,7 @@ from tcsched._compiler.frontend.onnx.extents import Value, dtype_of_value, from_
 from tcsched._compiler.frontend.onnx.node import Convert, Converter, Node, axis_of, in_float32
 from tcsched._compiler.frontend.ops import arithmetic, reductions
 from tcsched._compiler.frontend.ops.checks import require
+from tcsched._compiler.frontend.ops.selection import read_length
 from tcsched._compiler.frontend.ops.tensors import as_dtype, like, positions, scalar, widened
 from tcsched._compiler.frontend.values import emit
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_float, size_of
@@ -91,7 +92,7 @@ def _top(node: Node) -> list[Expr]:
         k = node.tensor(1)
         allowed = emit(op.minimum(op.maximum(k, like(k, 0)), scalar(dims_of(x)[axis], dtype_of(k))))
         require(op.equal(k, allowed), "has a k that is negative or above the length of its axis")
-        given = node.read_back(allowed)
+        given = [read_length(allowed, dims_of(x)[axis])]
     (count,) = given
     node.relations.require_not_negative(count)
     node.relations.require_not_negative(dims_of(x)[axis] - count)

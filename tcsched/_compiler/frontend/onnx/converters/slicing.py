@@ -13,6 +13,7 @@ from tcsched._compiler.frontend.onnx.extents import Value, as_tensor, from_exten
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
 from tcsched._compiler.frontend.ops.compute import as_index
 from tcsched._compiler.frontend.ops.padding import pad
+from tcsched._compiler.frontend.ops.selection import read_length
 from tcsched._compiler.frontend.ops.slicing import TO_THE_END, slice_at
 from tcsched._compiler.frontend.ops.tensors import as_dtype, like
 from tcsched._compiler.frontend.values import bound_value, emit
@@ -86,7 +87,7 @@ def _slice_by_data(node: Node, x: Expr, axis: int, number: int, step: int) -> Ex
 
     first, last = bound(1, zero), bound(2, zero if step > 0 else like(extent, -1))
     distance = op.maximum(last - first if step > 0 else first - last, zero)
-    (length,) = node.read_back((distance + like(extent, abs(step) - 1)) / like(extent, abs(step)))
+    length = read_length((distance + like(extent, abs(step) - 1)) / like(extent, abs(step)), dims_of(x)[axis])
     return emit(op.take(x, first + op.arange(0, length, 1, "int64") * like(extent, step), axis, mode="wrap"))
 
 
