@@ -158,7 +158,9 @@ def _pytorch(
 
 
 def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    executable = tvm.compile(run_stages(load_model(model, shapes), "dataflow", "precision"), "llvm")
+    mod = run_stages(load_model(model, shapes), "dataflow", "precision")
+    with tvm.transform.PassContext(disabled_pass=["StaticPlanBlockMemory"]):  # its plan for an `If` may crash
+        executable = tvm.compile(mod, "llvm")
     return execute(executable, tvm.cpu(), list(inputs.values()))
 
 

@@ -11,7 +11,7 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.exprs import dtype_of, is_float, is_one, is_tensor, op_name, shape_of
 from tcsched._compiler.graph.layers import label_of, layers_of
 from tcsched._compiler.graph.rewrite import expressions_in
-from tcsched._compiler.graph.subgraphs import bindings_in, bodies_of, subgraph_callee
+from tcsched._compiler.graph.subgraphs import OF_A_CHOICE, bindings_in, bodies_of, subgraph_callee
 from tcsched._tvm.aliases import Expr, PrimExpr
 from tcsched._tvm.sizes import from_tir
 
@@ -79,9 +79,8 @@ def _choices_with_sources(
             yield binding.var, value, sources_of(value.cond)
         elif callee is not None:
             # A loop's later steps get values that follow from any of its arguments.
-            runs_once = all(isinstance(each.value, relax.If) for each in bindings_in(callee.body))
             for param, arg in zip(callee.params, value.args, strict=True):
-                sources[param] = sources_of(arg if runs_once else value)
+                sources[param] = sources_of(arg if OF_A_CHOICE in callee.attrs else value)
         for body in bodies_of(mod, value):
             yield from _choices_with_sources(mod, body, sources)
 

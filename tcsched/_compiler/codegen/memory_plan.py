@@ -1,17 +1,22 @@
 """Sharing storage between a function's intermediate tensors."""
 
+from collections.abc import Mapping
+
 import tvm
 from tvm import relax
 
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.attributes import UPPER_BOUNDS
 from tcsched._compiler.graph.exprs import op_name, simplified
+from tcsched._compiler.graph.rewrite import relax_functions
+from tcsched._compiler.graph.subgraphs import bindings_in, is_subgraph
 from tcsched._cuda.gpus.memory import most_memory_bytes
+from tcsched._tvm.aliases import Expr
 
 
 def plan_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """TVM plans for the greatest size of each bounded axis. If that could fill the GPU, a call takes what it needs."""
-    planned = relax.transform.StaticPlanBlockMemory()(mod)
+    planned = _planned(mod)
     bounds = {
         name: function.attrs[UPPER_BOUNDS]
         for name, function in mod.functions_items()
@@ -23,10 +28,41 @@ def plan_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     unbounded = mod.clone()
     for name in bounds:
         unbounded[name] = mod[name].without_attr(UPPER_BOUNDS)
-    planned = relax.transform.StaticPlanBlockMemory()(unbounded)
+    planned = _planned(unbounded)
     for name, own in bounds.items():
         planned[name] = planned[name].with_attr(UPPER_BOUNDS, own)
     return planned
+
+
+def _planned(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM lets a tensor use storage that only an earlier branch allocates. Each such branch gets its own."""
+    mod = relax.transform.StaticPlanBlockMemory()(mod)
+    allocations: dict[Expr, Expr] = {}
+
+    def mended(sequence: relax.SeqExpr, outer: Mapping[Expr, Expr]) -> relax.SeqExpr:
+        storages, bindings = dict(outer), []
+        for binding in bindings_in(sequence):
+            var, value = binding.var, binding.value
+            if op_name(value) == "memory.alloc_storage":
+                allocations[var], storages[var] = value, var
+            elif op_name(value) == "memory.alloc_tensor" and (storage := value.args[0]) in allocations:
+                if storage not in storages:
+                    storages[storage] = relax.Var(storage.name, storage.ty)
+                    bindings.append(relax.VarBinding(storages[storage], allocations[storage]))
+                args = [storages[storage], *value.args[1:]]
+                binding = relax.VarBinding(var, relax.Call(value.op, args, value.attrs, value.ty_args, ret_ty=value.ty))
+            elif isinstance(value, relax.If):
+                sides = (mended(each, storages) for each in (value.true_branch, value.false_branch))
+                binding = relax.VarBinding(var, relax.If(value.cond, *sides))
+            bindings.append(binding)
+        return relax.SeqExpr([relax.BindingBlock(bindings)], sequence.body)
+
+    for name, function in relax_functions(mod).items():
+        if not is_subgraph(function) and any(isinstance(each.value, relax.If) for each in bindings_in(function.body)):
+            body = mended(function.body, {})
+            mod[name] = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
+            mod[name] = relax.BlockBuilder(mod).normalize(mod[name])
+    return mod
 
 
 def _fixed_bytes(function: relax.Function) -> int:

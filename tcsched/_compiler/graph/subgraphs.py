@@ -13,6 +13,7 @@ from tvm import relax
 from tcsched._tvm.aliases import Expr
 
 SUBGRAPH = "tcsched.subgraph"  # an attribute of such a function: the name of its layer
+OF_A_CHOICE = "tcsched.of_a_choice"  # another, if the function is an `If` or one of its branches, and so no loop
 
 
 def is_subgraph(function: Expr) -> bool:

@@ -57,6 +57,10 @@ class _Difference(IntEnum):
     FORM = 2  # such as the rank, or the length of a sequence
 
 
+class _TooManyCases(Refused):
+    """Unlike other refusals within a branch, it is no fault of that branch."""
+
+
 @dataclass
 class _Side:
     branch: Branch
@@ -67,6 +71,8 @@ class _Side:
         try:
             with self.branch.resumed():
                 self.walker.advance(self.steps)
+        except _TooManyCases:
+            raise
         except (Refused, Learned) as error:  # if its relations are stale, it will be walked again
             self.branch.failure = f"cannot run: {error}"
 
@@ -141,9 +147,9 @@ class _Attempt:
     def _go_on(self, left: int) -> int:
         possible = self._possible
         if (copies := self._steps.copies * len(possible)) > _MOST_COPIES:
-            raise ValueError(
-                f"its branches differ in rank, and with the Ifs before it there are over {_MOST_COPIES} cases. "
-                "Fix more axes with --shape"
+            raise _TooManyCases(
+                f"cannot import node {self._layer!r} (If): its branches differ in rank, as do those of the Ifs before "
+                f"it, and that makes over {_MOST_COPIES} cases. Fix more axes with --shape."
             )
         step = possible[0].steps.next
         is_plain = not isinstance(step, EndOfBranch) and step.op_type != "If"
@@ -207,8 +213,7 @@ class _Attempt:
             if sum(are_empty) == 1:
                 self._possible[are_empty.index(True)].branch.failure = f"leaves the optional {name!r} empty."
         if not self._possible:
-            then, other = (side.branch.failure for side in self._sides)
-            raise ValueError(f"neither branch fits. The then branch {then} The else branch {other}")
+            raise ValueError(f"neither branch fits. The then branch {self._sides[0].branch.failure}")
 
     def _join(self, condition: Expr) -> None:
         results: list[list[Expr]] = [[] for _ in self._possible]

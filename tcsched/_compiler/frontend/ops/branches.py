@@ -12,6 +12,7 @@ from tcsched._compiler.frontend.ops.tensors import with_shape
 from tcsched._compiler.frontend.values import current_builder, emit, has_shape, same_extent
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, variables_of
 from tcsched._compiler.graph.layers import begin_layer
+from tcsched._compiler.graph.subgraphs import OF_A_CHOICE
 from tcsched._tvm.aliases import Dim, Expr
 
 
@@ -29,12 +30,14 @@ class Branch(Body):
         """A tensor from outside, with the shape that it has wherever this branch is taken."""
         return with_shape(tensor, list(map(self.relations.restated, dims_of(tensor)))) if has_shape(tensor) else tensor
 
-    def as_sequence(self, results: Sequence[Expr], subject: str) -> relax.SeqExpr:
+    def as_sequence(self, results: Sequence[Expr], layer: str, side: str) -> relax.SeqExpr:
+        """It calls a function of its own, since TVM's memory plan would give one branch the other's storage."""
+        subject = f"the layer {layer!r} takes its {side} branch, which"
         if self.failure:
             return relax.SeqExpr([host_checks([(tirx.const(False), f"{subject} {self.failure}")])], relax.Tuple([]))
-        sequence = self.finished(results)
+        call = call_subgraph(layer, self.finished(results), attrs={OF_A_CHOICE: True})
         needs = host_checks([(claim, f"{subject} needs {text}.") for claim, text in self.relations.needs()])
-        return relax.SeqExpr([needs, *sequence.blocks], sequence.body)
+        return relax.SeqExpr([needs], call)
 
 
 def shared_extent(branches: Sequence[Branch], extents: Sequence[Dim]) -> Dim | None:
@@ -71,11 +74,11 @@ def join(layer: str, condition: Expr, branches: Sequence[Branch], results: Seque
 
     types, by_branch = list(map(kind, *results)), dict(zip(possible, results, strict=True))
     sides = [
-        each.as_sequence(by_branch.get(each, ()), f"the layer {layer!r} takes its {side} branch, which")
+        each.as_sequence(by_branch.get(each, ()), layer, side)
         for each, side in zip(branches, ("then", "else"), strict=True)
     ]
     begin_layer(builder, layer)
-    call = emit(call_subgraph(layer, relax.If(as_flag(condition), *sides)))
+    call = emit(call_subgraph(layer, relax.If(as_flag(condition), *sides), attrs={OF_A_CHOICE: True}))
     whole = builder.match_cast(call, relax.TupleType(types))
     return [emit(relax.TupleGetItem(whole, index)) for index in range(len(types))]
 
