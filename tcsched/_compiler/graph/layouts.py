@@ -53,7 +53,7 @@ def in_layout(graph: Graph, conv: Expr, layout: str, kernel_layout: str) -> Expr
     x = permuted(graph, conv.args[0], axes_between(attrs.data_layout, layout))
     weight = permuted_weight(graph, conv.args[1], axes_between(attrs.kernel_layout, kernel_layout))
     result = rebuilt(conv, [x, weight], data_layout=layout, kernel_layout=kernel_layout, out_layout=layout)
-    return permuted(graph, result, axes_between(layout, attrs.out_layout))
+    return permuted(graph, graph.emit(result), axes_between(layout, attrs.out_layout))  # so it keeps its layer
 
 
 def spatial_letters(conv: Expr) -> str | None:

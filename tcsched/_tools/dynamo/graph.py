@@ -15,6 +15,7 @@ from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.graph.layouts import inverse
 from tcsched._tools.dynamo.effects import final_grad_mode, name_of, require_no_other_effects, require_no_random_numbers
+from tcsched._tools.dynamo.modules import keep_module_paths
 from tcsched._tools.dynamo.results import Results, axis_order, example_of, is_dense
 
 
@@ -102,6 +103,7 @@ class DynamoGraph:
         orders = {index: order for index in roles.weights if (order := axis_order(args[index]))}
         numbers = {index: args[index].item() for index in self._floats}
         computing = self.results.computing(self.module)
+        keep_module_paths(computing)
         constants: dict[int, Any] = {}
 
         def forward(module: torch.nn.Module, *inputs: torch.Tensor) -> list[torch.Tensor]:
