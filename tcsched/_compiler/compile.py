@@ -26,12 +26,11 @@ from tcsched._compiler.pipeline import lower_model
 from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
 from tcsched._compiler.transform.cast_keep import KEPT
-from tcsched._compiler.weights_file import weights_written
+from tcsched._compiler.weights_file import weights_written, write_weights
 from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.checkpoint import checkpoint_version
 from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
 from tcsched._runtime.model.manifest import read_manifest, seal
-from tcsched._runtime.model.safetensors import write_safetensors
 from tcsched._runtime.serve.model import Model, open_session
 from tcsched._search.log.audit import gpu_for_log
 from tcsched._tvm.errors import let_errors_through
@@ -146,9 +145,9 @@ def compile(
             each.unlink()
         seal(temporary)
         manifest = read_manifest(temporary)
-        if apart and checkpoint:
+        if apart and checkpoint and weights:
             begin_step("writing the weights")
-            write_safetensors(checkpoint, apart.take_checkpoint(manifest.weights))
+            write_weights(checkpoint, apart.take_checkpoint(manifest.weights), Path(weights), path)
         report = {
             "output": str(path),
             "weights": None if weights is None else str(weights),

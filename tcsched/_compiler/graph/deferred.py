@@ -20,6 +20,7 @@ from tcsched._tvm.operators import define_operator
 
 STORED, _DEFERRED = "relax.stored_weight", "relax.deferred_weight"
 NARROWED = "relax.narrowed_weight"  # in a recipe: a cast to float16, which refuses a value that would overflow
+IF_FITTING = "relax.weight_if_fitting"  # in a recipe: its first operand, refused if the second would overflow float16
 _RESHAPES = ("relax.reshape", "relax.expand_dims", "relax.squeeze", "relax.flatten")
 _CASTS = ("relax.astype", NARROWED)
 _MOVES = (*_RESHAPES, "relax.permute_dims", "relax.broadcast_to", "relax.concat", "relax.strided_slice", "relax.repeat")
@@ -133,6 +134,10 @@ class DeferredArray(NDArrayOperatorsMixin):
         if self.is_exactly("float16"):
             return self.astype("float16")
         return DeferredArray(_typed(relax.Call(tvm.ir.Op.get(NARROWED), [self.recipe])))
+
+    def if_fitting(self, values: "DeferredArray") -> "DeferredArray":
+        """Itself. A checkpoint is refused if one of `values`, which broadcast to it, would overflow float16."""
+        return DeferredArray(_typed(relax.Call(tvm.ir.Op.get(IF_FITTING), [self.recipe, values.recipe])))
 
     def is_exactly(self, dtype: str) -> bool:
         """Whether this dtype holds its values, whatever the checkpoint is."""
@@ -265,4 +270,5 @@ _FUNCTIONS: dict[Any, Callable[..., DeferredArray]] = {
 
 define_operator("stored_weight")
 define_operator("deferred_weight")
+define_operator("weight_if_fitting", lambda call: call.args[0].ty)
 define_operator("narrowed_weight", lambda call: relax.TensorType(call.args[0].ty.shape, "float16"))

@@ -90,7 +90,7 @@ class _Narrowing:
             for weight, name in zip(weights, names, strict=True):
                 self._check_fit(var, weight, name)
             for operand in multiplied_operands(call):
-                if (extremes := extreme_values(graph, graph.before(operand, "astype"))) is not None:
+                if (extremes := extreme_values(graph, graph.before(operand, "astype", *_SELECTIONS))) is not None:
                     self._check_fit(var, extremes, None, dims_of(operand))
             result = _narrowed(graph, call, "float16" if is_half else dtype_of(var))
         elif is_half:

@@ -9,6 +9,7 @@ from tvm import relax
 from tcsched._compiler.graph.bit_fields import PACK, UNPACK
 from tcsched._compiler.graph.checks import WEIGHT_VARIABLE, check_nonzero
 from tcsched._compiler.graph.deferred import (
+    IF_FITTING,
     NARROWED,
     STORED,
     DeferredArray,
@@ -19,6 +20,7 @@ from tcsched._compiler.graph.deferred import (
 )
 from tcsched._compiler.graph.exprs import (
     dims_of,
+    dtype_of,
     is_constant,
     is_static,
     is_tensor,
@@ -37,7 +39,7 @@ def deferred_result(graph: Graph, var: Expr, call: Expr, most_new_elements: int)
     """`call` as a deferred weight, if it reads one and otherwise only constants, and does not grow too much."""
     if not any(is_deferred(graph.value(arg)) for arg in graph.arguments(call)):
         return None
-    args, shape = [_as_operand(graph, arg) for arg in call.args], shape_of(var)
+    args, shape = [as_recipe(graph, arg) for arg in call.args], shape_of(var)
     if any(arg is None for arg in args) or shape is None or not is_static(shape):
         return None
     step = rebuilt(call, args)
@@ -47,10 +49,11 @@ def deferred_result(graph: Graph, var: Expr, call: Expr, most_new_elements: int)
     return DeferredArray.of(step).as_call() if fits and math.prod(shape) else None
 
 
-def _as_operand(graph: Graph, arg: Expr) -> Expr | None:
+def as_recipe(graph: Graph, arg: Expr) -> Expr | None:
+    """An argument as a step of a recipe takes it. None if it is known only at run time."""
     value = graph.value(arg)
     if isinstance(value, relax.Tuple):
-        fields = [_as_operand(graph, field) for field in value.fields]
+        fields = [as_recipe(graph, field) for field in value.fields]
         return None if any(field is None for field in fields) else relax.Tuple(fields)
     if is_tensor(value):
         return recipe_of(value) if is_deferred(value) else value if is_constant(value) else None
@@ -71,7 +74,10 @@ def emit_recipe(builder: relax.BlockBuilder, weight: Expr, stored: Callable[[Exp
             if name == STORED:
                 emitted[step] = stored(step)
             elif name == NARROWED:
-                emitted[step] = _checked_float16(builder, emit(step.args[0]))
+                wide = emit(step.args[0])
+                emitted[step] = _if_fitting(builder, builder.emit(relax.op.astype(wide, "float16")), wide)
+            elif name == IF_FITTING:
+                emitted[step] = _if_fitting(builder, *map(emit, step.args))
             else:
                 emitted[step] = builder.emit(rebuilt(step, list(map(emit, step.args))))
         return emitted[step]
@@ -79,9 +85,8 @@ def emit_recipe(builder: relax.BlockBuilder, weight: Expr, stored: Callable[[Exp
     return emit(recipe_of(weight))
 
 
-def _checked_float16(builder: relax.BlockBuilder, wide: Expr) -> Expr:
+def _if_fitting(builder: relax.BlockBuilder, result: Expr, wide: Expr) -> Expr:
     op = relax.op
-    half = builder.emit(op.astype(wide, "float16"))
-    fits = builder.emit(op.logical_or(op.isfinite(half), op.logical_not(op.isfinite(wide))))
+    fits = builder.emit(op.logical_or(op.isfinite(op.astype(wide, "float16")), op.logical_not(op.isfinite(wide))))
     checked = builder.emit(check_nonzero(fits, _OVERFLOWS), WEIGHT_VARIABLE)
-    return builder.emit(op.where(checked, half, relax.const(0, "float16")))  # a check lives only if it is read
+    return builder.emit(op.where(checked, result, relax.const(0, dtype_of(result))))  # a check lives only if it is read

@@ -8,7 +8,7 @@ import json
 import math
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +21,7 @@ _LENGTH = struct.Struct("<Q")
 _MOST_HEADER_BYTES = 10**8  # the format's own limit
 _METADATA = "__metadata__"
 _OURS = {"format": "pt", "producer": "tcsched"}  # transformers reads only a file that names a framework it knows
+_LIBRARIES = "libraries"
 _BLOCK_BYTES = 2**24
 _CODES = {
     "bool": "BOOL",
@@ -55,21 +56,35 @@ def read_entries(file: BinaryIO, path: Path) -> dict[str, Entry]:
     return entries
 
 
-def is_foreign_checkpoint(path: Path) -> bool:
-    """Whether it holds anything but weights that tcsched wrote. A checkpoint of another format counts too."""
+def libraries_of(path: Path) -> list[str] | None:
+    """Those that tcsched wrote the file for, from its folder. None if another program wrote it, in any format."""
     if not path.is_file() or not path.stat().st_size:
-        return False
+        return []
     try:
         with path.open("rb") as file:
-            return _header(file)[0].get(_METADATA) != _OURS
-    except (OSError, ValueError, AttributeError, RecursionError, struct.error):
-        return True
+            metadata = _header(file)[0][_METADATA]
+        return list(json.loads(metadata.get(_LIBRARIES, "[]"))) if _OURS.items() <= metadata.items() else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError, struct.error):
+        return None
 
 
-def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def tensors_not_among(path: Path, arrays: Mapping[str, np.ndarray]) -> Iterator[str]:
+    """The names of the file's tensors that `arrays` lacks, or has other values for."""
+    with path.open("rb") as file:
+        for name, entry in read_entries(file, path).items():
+            file.seek(entry.start)
+            if (
+                (array := arrays.get(name)) is None
+                or (array.dtype.name, array.shape) != (entry.dtype, entry.shape)
+                or any(block != file.read(len(block)) for block in _blocks_of(array))
+            ):
+                yield name
+
+
+def write_safetensors(path: Path, arrays: Mapping[str, np.ndarray], libraries: Sequence[str] = ()) -> None:
     # The widest come first, so that each tensor is aligned for readers that map the file.
     ordered = sorted(arrays.items(), key=lambda item: -item[1].itemsize)
-    header: dict[str, Any] = {_METADATA: _OURS}
+    header: dict[str, Any] = {_METADATA: {**_OURS, _LIBRARIES: json.dumps(list(libraries))}}
     end = 0
     for name, array in ordered:
         start, end = end, end + array.nbytes
