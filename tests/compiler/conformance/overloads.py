@@ -58,8 +58,21 @@ def calls(x, n):
         aten.scalar_tensor(n[0, 0].item()) + torch.full((2,), 1.5),
         torch.arange(1, n.nonzero().shape[0] + 1, 2) * torch.tensor([[1], [2]], dtype=torch.uint8),
         *(each.copy_(matrix) + each.shape[0] for each in _empty_tensors(matrix)),
+        *_quantized(matrix, positive[0, :1] / 50, n[0, :1]),
     ]
     return torch.utils._pytree.tree_leaves(results)
+
+
+def _quantized(x, scale, zero_point):
+    ops, limits = torch.ops.quantized_decomposed, (-128, 127)
+    for overload, *parameters in (
+        ("default", 0.02, 3, *limits),
+        ("tensor", scale, zero_point, *limits),
+        ("tensor2", scale, zero_point, *map(torch.tensor, limits)),
+    ):
+        steps = getattr(ops.quantize_per_tensor, overload)(x, *parameters, torch.int8)
+        yield getattr(ops.dequantize_per_tensor, overload)(steps, *parameters, torch.int8)
+    yield ops.dequantize_per_channel(steps, x[0].abs(), None, 1, *limits, torch.int8)
 
 
 def _int4_weight():

@@ -155,6 +155,16 @@ def test_text_that_pytorch_would_run_is_refused(tmp_path, members, folder, origi
         load_model(written(tmp_path, members))
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["aten.ones.newer", "aten.newer.default", "quantized_decomposed.embedding_byte.default", "torchao.op.default"],
+)
+def test_an_operator_that_is_not_registered_is_named(tmp_path, members, name):
+    members[GRAPH] = members[GRAPH].replace(b"aten.ones.default", name.encode())
+    with pytest.raises(Refused, match=f"calls 'torch.ops.{name}'.*{LOAD_IT}"):
+        load_model(written(tmp_path, members))
+
+
 def test_a_guard_is_never_run(tmp_path, members, folder):
     edit(members, GRAPH, lambda content: content.update(guards_code=[f"__import__('os').mkdir('{folder}')"]))
     path = written(tmp_path, members)

@@ -29,10 +29,14 @@ CONVERTERS: dict[Any, Converter] = {}
 
 
 def operators(names: str) -> list[Any]:
-    """ATen's overloads by name, such as `add.Tensor` or `relu`. Those that this PyTorch lacks are left out."""
-    pairs = (name.partition(".")[::2] for name in names.split())
-    found = (getattr(getattr(torch.ops.aten, packet, None), overload or "default", None) for packet, overload in pairs)
-    return [op for op in found if op is not None]
+    """Overloads by name, such as `add.Tensor`, `relu` or `prims::sum`. Those that this PyTorch lacks are left out."""
+    return [op for op in map(operator_named, names.split()) if op is not None]
+
+
+def operator_named(name: str) -> Any:
+    namespace, _, name = name.rpartition("::")
+    packet, _, overload = name.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace or "aten"), packet, None), overload or "default", None)
 
 
 def graph_modules(root: fx.GraphModule) -> list[fx.GraphModule]:

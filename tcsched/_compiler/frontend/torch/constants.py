@@ -21,7 +21,7 @@ def is_random(op: Any) -> bool:
 
 def can_evaluate(op: Any, arguments: Any) -> bool:
     leaves = pytree.tree_leaves(arguments)
-    if getattr(op, "namespace", None) not in ("aten", "prims") or is_random(op):
+    if getattr(op, "namespace", None) not in ("aten", "prims", "quantized_decomposed") or is_random(op):
         return False
     if any(isinstance(leaf, relax.Expr) for leaf in leaves):
         return False

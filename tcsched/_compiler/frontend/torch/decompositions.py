@@ -10,8 +10,8 @@ from torch._decomp import get_decompositions
 
 from tcsched._compiler.frontend.limits import MOST_NESTED_STEPS
 from tcsched._compiler.frontend.torch.call import CONVERTERS, all_nodes, enter_in, operators
-from tcsched._compiler.frontend.torch.dequantize import dequantizations
 from tcsched._compiler.frontend.torch.failures import refusal
+from tcsched._compiler.frontend.torch.quantized import QUANTIZED
 
 aten = torch.ops.aten
 
@@ -28,8 +28,7 @@ _decomposes = functools.partial(enter_in, _OWN)
 
 def decomposition_table() -> Any:
     table = torch.export.default_decompositions()
-    table.update({**get_decompositions(operators(_ALSO_PYTORCHS)), **_OWN})
-    table.update(dequantizations())
+    table.update({**get_decompositions(operators(_ALSO_PYTORCHS)), **_OWN, **QUANTIZED})
     for op in CONVERTERS:
         table.pop(op, None)
     return table

@@ -13,6 +13,8 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
+from tcsched._compiler.frontend.torch.call import operator_named
+
 _CPU = {"type": "cpu", "index": None}
 _LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 
@@ -28,7 +30,7 @@ _FUNCTIONS = re.compile(
 )
 _OPERATOR = re.compile(r"torch\.ops\.(aten|prims|quantized_decomposed)\.(\w+)\.(\w+)")
 _WITH_SUBGRAPHS = re.compile(
-    r"torch\.ops\.higher_order\.(cond|while_loop|map_impl|scan|wrap_with_set_grad_enabled|wrap_with_autocast)"
+    r"torch\.ops\.higher_order\.(cond|while_loop|map_impl|scan|out_dtype|wrap_with_set_grad_enabled|wrap_with_autocast)"
 )
 
 _SYMBOL = re.compile(r"[a-z]+[0-9]+|true|false|oo|int_oo|nan")
@@ -108,7 +110,11 @@ def _check_operator(name: str) -> None:
     if _FUNCTIONS.fullmatch(name) or _WITH_SUBGRAPHS.fullmatch(name):
         return
     if match := _OPERATOR.fullmatch(name):
-        op = getattr(getattr(getattr(torch.ops, match[1]), match[2]), match[3])
+        if (op := operator_named(f"{match[1]}::{match[2]}.{match[3]}")) is None:
+            raise NeedsPython(
+                f"calls {name[:100]!r}, which PyTorch {torch.__version__} does not have: it is from a newer release, "
+                "or another library registers it"
+            )
         # What depends on no input is computed while importing, and `from_file` would read or make any file.
         if isinstance(op, torch._ops.OpOverload) and all(each.name != "filename" for each in op._schema.arguments):
             return

@@ -58,12 +58,13 @@ def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
             continue
         data, scale, zero_point = own
         quantize = graph.call(data, "quantize")
-        if quantize is None or _parameters(graph, quantize) != (scale, zero_point):
+        # PyTorch's `quantize` has another scale than its `dequantize`.
+        if quantize is None or (theirs := _parameters(graph, quantize)) is None or theirs[1] != zero_point:
             continue
         real = quantize.args[0]
         is_private = graph.sole_user(data) is not None and graph.sole_user(fresh) is not None
         if is_private and dtype_of(real) == "float32" and follows_gemm(graph, real):
-            rounded = relax.op.round(relax.op.divide(real, _real(scale)))
+            rounded = relax.op.round(relax.op.divide(real, _real(theirs[0])))
             saturated = relax.op.clip(rounded, *(end - zero_point for end in _INT8_RANGE))
             return relax.op.add(relax.op.multiply(saturated, _real(scale)), other)
     return None

@@ -19,6 +19,7 @@ from tcsched._compiler.transform.int8.tensors import (
     is_known,
     is_zero,
     read,
+    reshaped,
     shape,
     varying_axes,
 )
@@ -81,12 +82,24 @@ def read_operand(graph: Graph, expr: Expr, summed_axes: Collection[int]) -> Oper
 
 def _real(graph: Graph, expr: Expr) -> Operand | None:
     if (call := dequantize_of_8_bits(graph, expr)) is None:
-        return None
+        return _by_token(graph, expr)
     data = call.args[0]
     if is_float(dtype_of(call.args[2])) and not is_zero_point_of(graph, call.args[2], dtype_of(data)):
         return None
     scale, zero_point = (along(graph, read(graph, arg), call.attrs.axis, data.ty.ndim) for arg in call.args[1:])
     return Operand(*signed(graph, data, zero_point), converted(graph, scale, "float32"))
+
+
+def _by_token(graph: Graph, expr: Expr) -> Operand | None:
+    """A matrix that is dequantized row by row, and whose rows are then laid out along several axes."""
+    matrix, dims = dequantize_of_8_bits(graph, graph.operand(expr, "reshape")), shape_of(expr)
+    if matrix is None or not dims or not same_shape(shape(matrix)[1:], dims[-1:]) or int(matrix.attrs.axis) % 2:
+        return None
+    if (rows := _real(graph, matrix)) is None:
+        return None
+    parts = (rows.zero_point, rows.scale)
+    by_token = (reshaped(graph, each, [*dims[:-1], 1]) if shape(each) else each for each in parts)
+    return Operand(reshaped(graph, rows.data, dims), *by_token)
 
 
 def _integer(graph: Graph, expr: Expr, summed_axes: Collection[int]) -> Operand | None:

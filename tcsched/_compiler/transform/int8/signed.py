@@ -14,6 +14,7 @@ from tcsched._compiler.graph.exprs import RESHAPES, as_constant, as_weight, cast
 from tcsched._compiler.graph.layouts import transposed_from
 from tcsched._compiler.graph.rewrite import Graph, dtypes_in
 from tcsched._compiler.transform.attention import decompose_attention
+from tcsched._compiler.transform.int8.round_trips import quantized, source_of_round_trip
 from tcsched._compiler.transform.int8.tensors import (
     Tensor,
     along,
@@ -118,26 +119,12 @@ def _quantize(graph: Graph, call: Expr, dtype: str) -> Expr:
     if all(map(is_known, (real, scale, zero_point))):
         # Quantization-aware training leaves the weights in floating point.
         scale, zero_point = (along(graph, values, call.attrs.axis, real.ndim) for values in (scale, zero_point))
-        return as_constant(elementwise(_quantized, [real, scale, zero_point], "int8"))
-    earlier = graph.call(call.args[0], "dequantize")
-    if earlier is not None and dtype_of(earlier.args[0]) == "int8" and dtype_of(earlier) == "float32":
-        pairs = zip((read(graph, arg) for arg in earlier.args[1:]), (scale, zero_point), strict=True)
-        are_same = all(is_known(a) and is_known(b) and a.size == b.size == 1 and a == b for a, b in pairs)
-        if are_same and _is_undone(scale.item(), zero_point.item()):
-            return earlier.args[0]
+        return as_constant(elementwise(quantized, [real, scale, zero_point], "int8"))
+    if all(is_known(each) and each.size == 1 for each in (scale, zero_point)):
+        source = source_of_round_trip(graph, call.args[0], scale.item(), zero_point.item(), SELECTIONS)
+        if source is not None:
+            return source
     return relax.op.quantize(call.args[0], call.args[1], as_expr(zero_point), call.attrs.axis, "int8")
-
-
-def _is_undone(scale: float, zero_point: float) -> bool:
-    """Whether quantizing gives back each int8 value that was dequantized. A scale of zero or a huge one loses some."""
-    values = np.arange(-128, 128, dtype=np.float32)
-    with np.errstate(all="ignore"):
-        real = (values - zero_point) * scale
-        return np.array_equal(_quantized(real, np.asarray(scale, "f"), np.asarray(zero_point)), values)
-
-
-def _quantized(real: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
-    return np.clip(np.rint(real / scale) + zero_point, -128, 127)
 
 
 def _may_hold_only_padding(pool: Expr) -> bool:

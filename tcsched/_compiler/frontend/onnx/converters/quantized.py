@@ -20,6 +20,7 @@ from tcsched._compiler.frontend.onnx.definitions import dtype_named
 from tcsched._compiler.frontend.onnx.extents import shape_of_value
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
 from tcsched._compiler.frontend.ops.arithmetic import clamp
+from tcsched._compiler.frontend.ops.quantization import dequantized
 from tcsched._compiler.frontend.ops.tensors import as_dtype, transposed
 from tcsched._compiler.frontend.values import emit
 from tcsched._compiler.graph.exprs import as_constant, cast, dims_of, dtype_of, is_constant
@@ -47,16 +48,8 @@ def _dequantize_linear(node: Node) -> Expr:
     dtype = dtype_named(code) if code else dtype_of(scale)
     zero_point = relax.const(0, dtype_of(x)) if zero_point is None else zero_point
     if not node.attributes.get("block_size"):
-        # Relax's operator saturates at float16's largest value, where ONNX's gives an infinity.
-        wide = "float32" if dtype == "float16" and _may_overflow_float16(x, scale) else dtype
-        return as_dtype(relax.op.dequantize(x, scale, zero_point, _quantized_axis(node), wide), dtype)
+        return dequantized(x, scale, zero_point, _quantized_axis(node), dtype)
     return as_dtype((as_dtype(x, "float32") - _by_element(node, zero_point)) * _by_element(node, scale), dtype)
-
-
-def _may_overflow_float16(x: Expr, scale: Expr) -> bool:
-    if not is_constant(scale) or dtype_of(x) not in ("int8", "uint8"):
-        return True
-    return 255 * float(abs(scale.value.numpy()).max(initial=0)) > float(np.finfo(np.float16).max)
 
 
 def _quantized_axis(node: Node) -> int:

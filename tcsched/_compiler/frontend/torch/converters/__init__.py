@@ -1,5 +1,14 @@
 """Importing this package fills the table of converters. Every entry is checked against PyTorch by a test."""
 
-from tcsched._compiler.frontend.torch.converters import elementwise, images, indexing, layers, packed, reductions, views
+from tcsched._compiler.frontend.torch.converters import (
+    elementwise,
+    images,
+    indexing,
+    layers,
+    packed,
+    quantized,
+    reductions,
+    views,
+)
 
-__all__ = ["elementwise", "images", "indexing", "layers", "packed", "reductions", "views"]
+__all__ = ["elementwise", "images", "indexing", "layers", "packed", "quantized", "reductions", "views"]

@@ -1,0 +1,98 @@
+"""Graphs in the forms that `convert_pt2e` writes run in int8, with each `quantize` in the kernel before it."""
+
+import numpy as np
+import pytest
+
+import tcsched
+from tcsched._compiler.frontend.load import load_model
+from tcsched._compiler.passes import run_stages
+from tests.compiler.frontend.support import gemm_dtypes, normal, on_cpu, operators
+from tests.compiler.int8.support import INT8_GEMM, integers
+
+torch = pytest.importorskip("torch")
+
+from torch.nn import functional  # noqa: E402
+
+from tests.compiler.frontend.torch_support import exported, in_pytorch  # noqa: E402
+from tests.compiler.pt2e.support import INT8, REDUCED, UINT8, ops, through_8_bits  # noqa: E402
+
+
+def weight(*shape):
+    """A function that dequantizes it by channel. Its scales are powers of two, so PyTorch's float sums are exact."""
+    steps = torch.from_numpy(integers("int8", *shape))
+    scales, zero_points = 2.0 ** -(10 + torch.arange(shape[0]) % 3), torch.zeros(shape[0], dtype=torch.int64)
+    return lambda: ops.dequantize_per_channel(steps, scales, zero_points, 0, *INT8)
+
+
+@pytest.mark.parametrize("limits", [REDUCED, pytest.param(INT8, marks=pytest.mark.slow)])
+def test_a_residual_block_from_a_file_is_one_launch_between_its_ends(tmp_path, limits):
+    filters, bias = weight(16, 16, 3, 3), torch.from_numpy(normal(16))
+
+    def function(x):
+        x = through_8_bits(x, 2.0**-5, 60, limits)
+        y = through_8_bits(functional.conv2d(x, filters(), bias, padding=1), 0.03, 50, limits)
+        y = through_8_bits((y + x).relu(), 0.02, 0, limits)
+        return through_8_bits(y.flatten(2), 0.02, 0, limits)
+
+    x = normal(2, 16, 5, 5)
+    torch.export.save(exported(function, x), tmp_path / "net.pt2")
+    model = tcsched.compile(tmp_path / "net.pt2", "a100", tmp_path / "model.so")
+    (workload,) = [op["workload"] for op in model.report["ops"]]
+    assert "dtype=int8" in workload and "+quantized_residual(" in workload and "+requantize" in workload
+    assert len(model.report["fallback"]) == 2
+    (found,) = model({"tensors_0": x}, device="emulator").values()
+    np.testing.assert_array_equal(found, *in_pytorch(function, x))
+
+
+@pytest.mark.parametrize(
+    ("first", "between", "second", "quantizes"),
+    [
+        ((0.0123, 7, UINT8), lambda x: functional.max_pool2d(x, 2), (0.0123, 7, UINT8), 1),
+        ((0.0123, 7, REDUCED), lambda x: x.transpose(1, 2), (0.0123, 7, REDUCED), 1),
+        ((0.0123, 0, UINT8), torch.relu, (0.0123, 0, UINT8), 1),
+        ((0.0123, 7, UINT8), torch.relu, (0.0123, 7, UINT8), 2),
+        ((0.0123, 7, UINT8), torch.clone, (0.0123, 7, REDUCED), 2),
+        ((0.0123, 7, UINT8), torch.clone, (0.0124, 7, UINT8), 2),
+    ],
+)
+def test_a_second_quantize_goes_only_if_it_changes_no_value(first, between, second, quantizes):
+    def function(x):
+        return through_8_bits(between(through_8_bits(x, *first)), *second)
+
+    x = np.linspace(-1, 4, 2048, dtype=np.float32).reshape(1, 32, 32, 2)
+    mod = run_stages(load_model(exported(function, x)), "int8")
+    assert operators(mod).count("round") == quantizes
+    if quantizes == 1:
+        np.testing.assert_array_equal(on_cpu(mod)(x), in_pytorch(function, x))
+
+
+def by_tensor(x):
+    chosen = ops.choose_qparams.tensor(x, 0, 255, 2**-12, torch.uint8)
+    return ops.dequantize_per_tensor.tensor(ops.quantize_per_tensor.tensor(x, *chosen, *UINT8), *chosen, *UINT8)
+
+
+def by_token(choose):
+    def function(x):
+        chosen = choose(x, torch.int8)
+        return ops.dequantize_per_token(ops.quantize_per_token(x, *chosen, *INT8), *chosen, *INT8, torch.float32)
+
+    return function
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "quantize", [by_tensor, by_token(ops.choose_qparams_per_token), by_token(ops.choose_qparams_per_token_asymmetric)]
+)
+def test_dynamic_quantization_multiplies_in_int8(tmp_path, quantize):
+    matrix, x = weight(24, 48), normal(3, 5, 48) + 0.5
+
+    def function(x):
+        return functional.linear(quantize(x), matrix())
+
+    program = exported(function, x, dynamic=[{1: torch.export.Dim("length", max=16)}])
+    assert gemm_dtypes(run_stages(load_model(program), "packed", "int8")) == [INT8_GEMM]
+    model = tcsched.compile(program, "a100", tmp_path / "model.so")
+    assert model.report["tensor_core_share"] == 1
+    for each in (x, normal(3, 1, 48), normal(3, 16, 48, scale=30)):
+        (found,), (wanted,) = model({"tensors_0": each}, device="emulator").values(), in_pytorch(function, each)
+        np.testing.assert_allclose(found, wanted, atol=1e-6 * abs(wanted).max())
