@@ -25,19 +25,19 @@ def weight(*shape):
 
 
 @pytest.mark.parametrize("limits", [REDUCED, pytest.param(INT8, marks=pytest.mark.slow)])
-def test_a_residual_block_from_a_file_is_one_launch_between_its_ends(tmp_path, limits):
+def test_a_residual_block_from_a_file_has_no_launch_between_its_convolutions(tmp_path, limits):
     filters, bias = weight(16, 16, 3, 3), torch.from_numpy(normal(16))
 
     def function(x):
-        x = through_8_bits(x, 2.0**-5, 60, limits)
+        x = through_8_bits(functional.conv2d(through_8_bits(x, 2.0**-5, 60, limits), filters()), 2.0**-5, 60, limits)
         y = through_8_bits(functional.conv2d(x, filters(), bias, padding=1), 0.03, 50, limits)
         y = through_8_bits((y + x).relu(), 0.02, 0, limits)
         return through_8_bits(y.flatten(2), 0.02, 0, limits)
 
-    x = normal(2, 16, 5, 5)
+    x = normal(2, 16, 7, 7)
     torch.export.save(exported(function, x), tmp_path / "net.pt2")
     model = tcsched.compile(tmp_path / "net.pt2", "a100", tmp_path / "model.so")
-    (workload,) = [op["workload"] for op in model.report["ops"]]
+    _, workload = [op["workload"] for op in model.report["ops"]]
     assert "dtype=int8" in workload and "+quantized_residual(" in workload and "+requantize" in workload
     assert len(model.report["fallback"]) == 2
     (found,) = model({"tensors_0": x}, device="emulator").values()

@@ -24,7 +24,6 @@ def _decomposes(name: str, *bound: Any) -> Callable[..., Any]:
 
 
 _decomposes("choose_qparams_per_token")(_decomposed.choose_qparams_per_token)
-_decomposes("choose_qparams_per_token_asymmetric")(_decomposed.choose_qparams_per_token_asymmetric)
 _decomposes("convert_element_type.no_fuse")(functools.partial(Tensor.to, copy=True))
 
 
@@ -40,6 +39,12 @@ def _choose_qparams(
     scale = ((greatest - least) / (high - low)).float().clamp(min=epsilon)
     zero_point = (low - (least / scale).round()).clamp(low, high)
     return scale.double(), zero_point.to(dtype).long()  # by way of `dtype`, which shows that it fits
+
+
+@_decomposes("choose_qparams_per_token_asymmetric")
+def _choose_qparams_per_token(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    scales, zero_points = _decomposed.choose_qparams_per_token_asymmetric(x, dtype)
+    return scales, zero_points.char().long()  # They are clamped to int8, whatever `dtype` is.
 
 
 def _along(values: Tensor, axis: int, x: Tensor) -> Tensor:
