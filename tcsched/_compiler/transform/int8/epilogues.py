@@ -64,8 +64,8 @@ def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         real = quantize.args[0]
         is_private = graph.sole_user(data) is not None and graph.sole_user(fresh) is not None
         if is_private and dtype_of(real) == "float32" and follows_gemm(graph, real):
-            rounded = relax.op.round(relax.op.divide(real, _real(theirs[0])))
-            saturated = relax.op.clip(rounded, *(end - zero_point for end in _INT8_RANGE))
+            rounded, bounds = _rounded(graph, real, np.array(theirs[0], np.float32), np.array(zero_point))
+            saturated = relax.op.clip(rounded, *(end - zero_point for end in bounds))
             return relax.op.add(relax.op.multiply(saturated, _real(scale)), other)
     return None
 
@@ -98,6 +98,21 @@ def spelled_out_quantize(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         return None
     axis, rank = call.attrs.axis, var.ty.ndim
     scale, zero_point = (along(graph, one.astype(np.float32), axis, rank) for one in (scale, zero_point))
-    rounded = graph.emit(relax.op.round(combined(graph, "divide", graph.emit(cast(call.args[0], "float32")), scale)))
+    rounded, bounds = _rounded(graph, graph.emit(cast(call.args[0], "float32")), scale, zero_point)
     shifted = combined(graph, "add", rounded, zero_point) if zero_point.any() else rounded
-    return relax.op.astype(relax.op.clip(shifted, *_INT8_RANGE), "int8")
+    return relax.op.astype(relax.op.clip(shifted, *bounds), "int8")
+
+
+def _rounded(graph: Graph, real: Expr, scale: np.ndarray, zero_point: np.ndarray) -> tuple[Expr, tuple[int, ...]]:
+    """`real / scale`, rounded, and the bounds to which it saturates once the zero point is added.
+
+    PyTorch's `quantize` has a scale of 1, and the clip before it becomes those bounds if it narrows int8's range.
+    """
+    if scale.ndim or scale != 1:
+        return graph.emit(relax.op.round(combined(graph, "divide", real, scale))), _INT8_RANGE
+    clip, (low, high) = graph.call(real, "clip"), _INT8_RANGE
+    if clip is not None and not zero_point.ndim and None not in (ends := [*map(graph.scalar, clip.args[1:])]):
+        least, greatest = np.rint(np.array(ends, np.float32)) + zero_point
+        if low <= least <= greatest <= high and float(zero_point).is_integer():
+            real, low, high = clip.args[0], int(least), int(greatest)
+    return graph.emit(relax.op.round(real)), (low, high)
