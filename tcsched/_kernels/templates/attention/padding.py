@@ -37,7 +37,7 @@ from tcsched._workloads.attention.workload import VECTOR
 from tcsched._workloads.gemm.access import VECTOR_BYTES
 
 _BITS = 32
-_LOADS_IN_FLIGHT = 8
+_WIDE_HEAD = 128  # beyond this, the output leaves registers for fewer loads in flight
 _HIDING = -1000.0  # a real mask at or below this is worth trying to skip. It decides no value
 _VANISHING = -128.0  # a score this far below its row's maximum has a probability of zero: ex2 flushes from −88 on
 _ROUNDING_MARGIN = 1 + 2.0**-8  # for a score's float32 sum, and for the bound's own products
@@ -52,6 +52,7 @@ class HiddenKeys:
 
     def __init__(self, block: BlockInfo) -> None:
         self.kernel, self.plan, self.block, kernel = block.kernel, block.plan, block, block.kernel
+        self._in_flight = 4 if self.plan.workload.value_dim > _WIDE_HEAD else 8
         self._last_tile = kernel.variable("last_tile", block.keys.end - block.keys.first - 1)
         spare_bits = _leading_zeros(unsigned(self._last_tile) | typed(_BITS - 1, "uint32"))
         self._shift = kernel.variable("segment_shift", _leading_zeros(typed(_BITS - 1, "uint32")) - spare_bits)
@@ -135,9 +136,9 @@ class HiddenKeys:
         first_key = kernel.let("first_key", keys.first * self.plan.block_n)
         start = kernel.let("mask_start", mask_row_address(self.block, mask, 0) + _bytes(first_key, mask.dtype))
         count = kernel.variable("keys", keys.end_key - first_key)
-        with kernel.loop("scan", ceil_div(count, WARP * _LOADS_IN_FLIGHT)) as trip:
-            own = trip * (WARP * _LOADS_IN_FLIGHT) + kernel.thread % WARP
-            places = [kernel.variable("key", minimum(own + WARP * i, count - 1)) for i in range(_LOADS_IN_FLIGHT)]
+        with kernel.loop("scan", ceil_div(count, WARP * self._in_flight)) as trip:
+            own = trip * (WARP * self._in_flight) + kernel.thread % WARP
+            places = [kernel.variable("key", minimum(own + WARP * i, count - 1)) for i in range(self._in_flight)]
             values = [load_mask(kernel, mask.dtype, start + _bytes(key, mask.dtype), 1, True)[0] for key in places]
             for key, value in zip(places, values, strict=True):
                 hides = tirx.Not(value) if mask.dtype == "bool" else value <= _HIDING
@@ -169,10 +170,10 @@ class HiddenKeys:
         across = 1 << (chunks - 1).bit_length()
         step, (line, chunk) = self._readers // across, divide(thread, across)
         byte = kernel.let("byte", cast(minimum(chunk, chunks - 1) * VECTOR_BYTES, "int64"))
-        with kernel.loop("lines", ceil_div(lines, step * _LOADS_IN_FLIGHT)) as trip:
+        with kernel.loop("lines", ceil_div(lines, step * self._in_flight)) as trip:
             words = []
-            for index in range(_LOADS_IN_FLIGHT):
-                own = kernel.variable("line", minimum((trip * _LOADS_IN_FLIGHT + index) * step + line, lines - 1))
+            for index in range(self._in_flight):
+                own = kernel.variable("line", minimum((trip * self._in_flight + index) * step + line, lines - 1))
                 address = self.block.address(operand, *head_and_position(own)) + byte
                 words += memory.load_global(kernel, address, VECTOR_BYTES, True)
             for word in words:

@@ -25,8 +25,8 @@ LINE = LINE_BYTES // 2  # float16 values in a swizzled line
 MMA_K = MMA_K_BYTES // 2
 # A block starts with its registers spread evenly, and setmaxnreg deals them anew. By the number of consumers, the
 # producer's and each consumer's. With one consumer, every thread has all that it can use.
-_REGISTERS = {1: (MAX_REGISTERS_PER_THREAD, MAX_REGISTERS_PER_THREAD), 2: (40, 232), 3: (32, 160)}
-_SCANNING_REGISTERS = {**_REGISTERS, 2: (56, 224), 3: (56, 152)}  # where the producer's warps read a padding mask too
+REGISTERS = {1: (MAX_REGISTERS_PER_THREAD, MAX_REGISTERS_PER_THREAD), 2: (40, 232), 3: (32, 160)}
+_SCANNING_REGISTERS = {**REGISTERS, 2: (56, 224), 3: (56, 152)}  # where the producer's warps read a padding mask too
 _LOOP_REGISTERS, _BOUND_REGISTERS, _PADDING_REGISTERS = 26, 2, 10
 _EVEN_WORK = 0.8  # the mean of the tiles' work, as a share of the most
 _LEAST_SHARED_BYTES = GPUS["h100"].shared_bytes_per_sm // 2
@@ -130,7 +130,7 @@ class SpecializedPlan(AttentionPlan, ABC):
 
     @property
     def register_shares(self) -> tuple[int, int]:
-        return (_SCANNING_REGISTERS if self.has_padding_mask else _REGISTERS)[self.consumers]
+        return (_SCANNING_REGISTERS if self.has_padding_mask else REGISTERS)[self.consumers]
 
     @property
     def has_key_mask(self) -> bool:

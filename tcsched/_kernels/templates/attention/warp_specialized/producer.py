@@ -6,6 +6,7 @@ from tcsched._base.sizes import Size, maximum, minimum
 from tcsched._cuda.gpus import WARP
 from tcsched._kernels.hardware import LINE_BYTES
 from tcsched._kernels.templates.attention.block import BlockInfo
+from tcsched._kernels.templates.attention.padding import pinned
 from tcsched._kernels.templates.attention.warp_specialized.block import SpecializedBlock
 from tcsched._kernels.templates.attention.warp_specialized.plan import LINE
 from tcsched._kernels.templates.tirx.builder import all_of, cast, divide, total, unsigned
@@ -122,7 +123,7 @@ class Producer:
     def _gather_queries(self, info: BlockInfo) -> None:
         """By cp.async. Each lane works out where one row starts, and then eight lanes copy each line together."""
         kernel, plan, q, tile = self.kernel, self.plan, self.plan.workload.operands[0], SwizzledTile(LINE_BYTES)
-        lane = kernel.let("lane", kernel.thread % WARP)
+        lane = kernel.let("lane", pinned(kernel, kernel.thread) % WARP)
         line, chunk = kernel.let("line", lane // _CHUNKS), kernel.let("chunk", lane % _CHUNKS)
         offset = kernel.let("shared_offset", tile.offset(line, chunk * VECTOR_BYTES))
         with kernel.loop("rows", plan.block_m // WARP) as trip:
