@@ -122,18 +122,14 @@ def _described(
     return manifests, [{own: each[shown] for own, shown in axes.items() if shown in each} for each in resolved]
 
 
-def _has_main(mod: tvm.IRModule) -> bool:
-    return any(name.name_hint == "main" for name in mod.get_global_vars())
-
-
 def _rename_only_function_to_main(mod: tvm.IRModule) -> str | None:
     """If one function is public, such as an `nn.Module`'s `forward`, it is the model. Gives the name that it had."""
-    functions = relax_functions(mod)
-    public = [name for name, each in functions.items() if "global_symbol" in each.attrs]
-    if len(public) != 1 or _has_main(mod):
+    public = public_functions(mod)
+    if len(public) != 1 or "main" in public:
         return None
-    if any(public[0] in relax.analysis.all_global_vars(each) for each in functions.values()):
+    ((name, function),) = public.items()
+    if any(mod.get_global_var(name) in relax.analysis.all_global_vars(each) for each in relax_functions(mod).values()):
         return None
-    del mod[public[0]]
-    mod["main"] = functions[public[0]].with_attr("global_symbol", "main")
-    return public[0].name_hint
+    del mod[mod.get_global_var(name)]
+    mod["main"] = function.with_attr("global_symbol", "main")
+    return name

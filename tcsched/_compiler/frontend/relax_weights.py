@@ -8,12 +8,12 @@ from tvm import relax
 
 from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, is_symmetric_zero_point, may_be_learned
 from tcsched._compiler.graph.exprs import array_in, dtype_of, is_constant, is_known_dtype, name_of
+from tcsched._compiler.graph.rewrite import expressions_of
 from tcsched._tvm.aliases import Expr
 
 
 def with_weights_apart(mod: tvm.IRModule, source: SourceWeights) -> tvm.IRModule:
-    used: list[Expr] = []
-    relax.analysis.post_order_visit(mod["main"], used.append)
+    used = expressions_of(mod["main"])
     constants = [each for each in dict.fromkeys(filter(is_constant, used)) if is_known_dtype(dtype_of(each))]
     stored: dict[Expr, Expr] = {}
     if named := {each: name for each in constants if (name := name_of(each)) is not None}:

@@ -198,9 +198,12 @@ def public_functions(mod: tvm.IRModule) -> dict[str, relax.Function]:
 
 def expressions_in(mod: tvm.IRModule) -> list[Expr]:
     """Of every Relax function, each after its operands."""
+    return [each for function in relax_functions(mod).values() for each in expressions_of(function)]
+
+
+def expressions_of(function: relax.Function) -> list[Expr]:
     found: list[Expr] = []
-    for function in relax_functions(mod).values():
-        relax.analysis.post_order_visit(function, found.append)
+    relax.analysis.post_order_visit(function, found.append)
     return found
 
 
@@ -229,9 +232,7 @@ def _creates_object(function: relax.Function) -> bool:
     def is_object(value: Expr) -> bool:
         return isinstance(value.ty, relax.AnyType)
 
-    found: list[Expr] = []
-    relax.analysis.post_order_visit(function, found.append)
-    calls = (each for each in found if op_name(each) == "call_pure_packed")
+    calls = (each for each in expressions_of(function) if op_name(each) == "call_pure_packed")
     return any(is_object(call) and not any(map(is_object, call.args[1:])) for call in calls)
 
 
