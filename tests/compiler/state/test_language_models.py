@@ -24,6 +24,11 @@ FAMILIES = {
     "Gemma2": SLIDING,
     "Mistral": {"sliding_window": WINDOW},
     "Phi3": {},
+    "Qwen2": {},
+    "Qwen3Moe": {
+        **{"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        "experts_implementation": "batched_mm",
+    },
     "GPT2": {"num_key_value_heads": 2},
 }
 
