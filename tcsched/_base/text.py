@@ -2,8 +2,9 @@
 
 import json
 import os
+import shlex
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import BinaryIO
 
@@ -53,6 +54,17 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def shell_command(words: Iterable[str]) -> str:
+    """One line that a terminal can show. A word with control characters is written as `$'...'`."""
+
+    def escaped(word: str) -> str:
+        return "".join(
+            chr(byte) if chr(byte).isalnum() and byte < 128 else f"\\{byte:03o}" for byte in os.fsencode(word)
+        )
+
+    return " ".join(shlex.quote(word) if word.isprintable() else f"$'{escaped(word)}'" for word in words)
 
 
 def microseconds(seconds: float | None) -> str:

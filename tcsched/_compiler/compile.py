@@ -8,34 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
-from tvm import relax
 
-from tcsched._base.errors import Failed, Refused, TcschedError
+from tcsched._base.errors import Refused
 from tcsched._base.files import atomic_write
 from tcsched._base.steps import begin_step
-from tcsched._compiler.check.library import check_library
-from tcsched._compiler.check.references import Source, require_reference
-from tcsched._compiler.check.tolerance import tolerance_for
-from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.build import Build
+from tcsched._compiler.check.library import Check
+from tcsched._compiler.check.messages import Disagreement
+from tcsched._compiler.check.references import require_reference
+from tcsched._compiler.check.runs import Library
 from tcsched._compiler.dump import Dump
-from tcsched._compiler.frontend.load import cast_named, load_model
-from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
-from tcsched._compiler.frontend.source_weights import SourceWeights
-from tcsched._compiler.pipeline import lower_model
+from tcsched._compiler.frontend.load import cast_named
 from tcsched._compiler.report import report_of
 from tcsched._compiler.transform.cast import NARROWED
-from tcsched._compiler.transform.cast_keep import KEPT
+from tcsched._compiler.transform.cast_keep import KEPT, keep_patterns
 from tcsched._compiler.weights_file import weights_written, write_weights
-from tcsched._cuda.gpus import Gpu
 from tcsched._runtime.model.checkpoint import checkpoint_version
-from tcsched._runtime.model.hosts import host_target, linker_for, resolve_host
-from tcsched._runtime.model.manifest import read_manifest, seal
+from tcsched._runtime.model.hosts import linker_for, resolve_host
+from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.serve.model import Model, open_session
 from tcsched._search.log.audit import gpu_for_log
 from tcsched._tvm.errors import let_errors_through
-from tcsched._tvm.library import write_objects
-from tcsched._tvm.weights import Weights
 
 PathLike = str | os.PathLike[str]
 
@@ -80,23 +73,6 @@ class CompiledModel:
         return CompiledModel, (self.path, self.report, self._checksum, self.weights, self._weights_version)
 
 
-class Disagreement(Failed):
-    """The check failed, so nothing was written."""
-
-    def __init__(self, report: dict[str, Any]) -> None:
-        check = report["check"]
-        wrong = next(output for output in check["outputs"] if not output["ok"])
-        how = (
-            "its shape or its infinities differ"
-            if wrong["relative_error"] is None
-            else f"relative error {wrong['relative_error']:.2g}, largest {wrong['largest_error']:.2g}"
-        )
-        super().__init__(
-            f"the output {wrong['name']!r} disagrees with {check['reference']}: {how}. Nothing was written."
-        )
-        self.report = report
-
-
 def compile(
     model: Any,
     gpu: Any,
@@ -124,58 +100,34 @@ def compile(
     `state` maps ONNX inputs to outputs, with `*` for any text. Each pair is one buffer, which the loaded model owns.
     """
     gpu, machine, path = gpu_for_log(gpu, log), resolve_host(host), Path(output)
-    linker, checks = linker_for(machine, path), check is not False and check is not None
-    if checks:
+    linker_for(machine, path)  # refused now, if there is none
+    if checks := check is not False and check is not None:
         if machine != resolve_host(None):
             raise Refused(f"a library for {machine} cannot be checked on this host. Check one built without --host.")
         require_reference(model)
-    source = Source(model, shapes, state)
     let_errors_through()
     with atomic_write(path, model, log) as temporary, weights_written(weights, path, model, log) as checkpoint:
-        dumping = None if dump is None else Dump(Path(dump))
-        begin_step("importing the model")
-        apart = None if weights is None else SourceWeights(Path(weights).name)
-        mod = load_model(model, shapes, cast, keep=keep, keep_dynamic=bool(profiles), apart=apart, state=state)
-        narrowed, tolerance = int(mod.attrs.get(NARROWED, 0)), tolerance_for(mod) if checks else 0
-        kept = list(map(str, mod.attrs.get(KEPT, ())))
-        # Beside the output, since the weights are among them and the usual temporary folder may be in memory.
-        objects, compilation = _write_objects(mod, gpu, machine, log, profiles, temporary.parent, dumping)
-        linker(str(temporary), list(map(str, objects)))
-        for each in objects:
-            each.unlink()
-        seal(temporary)
-        manifest = read_manifest(temporary)
+        dumping, cast = None if dump is None else Dump(Path(dump)), cast_named(cast)
+        patterns, weights_name = keep_patterns(keep, cast), None if weights is None else Path(weights).name
+        build = Build(model, gpu, machine, log, shapes, profiles, cast, patterns, state, weights_name)
+        mod, apart = build.imported()
+        narrowed, kept = int(mod.attrs.get(NARROWED, 0)), list(map(str, mod.attrs.get(KEPT, ())))
+        checking = Check(build, mod, check) if checks else None
+        manifest, compilation = build.write(mod, temporary, dumping)
         if apart and checkpoint and weights:
             begin_step("writing the weights")
             write_weights(checkpoint, apart.take_checkpoint(manifest.weights), Path(weights), path)
-        report = {
+        report: dict[str, Any] = {
             "output": str(path),
             "weights": None if weights is None else str(weights),
             "host": machine,
-            "cast": cast_named(cast),
+            "cast": cast,
             "narrowed": narrowed,
             "kept": kept,
             **report_of(compilation),
-            "check": check_library(temporary, checkpoint, manifest, gpu, tolerance, source, check) if checks else None,
+            "check": checking.report_on(Library(temporary, checkpoint, manifest)) if checking else None,
         }
-        if checks and not report["check"]["ok"]:
-            raise Disagreement({**report, "output": None, "weights": None})
+        if checking and not report["check"]["ok"]:
+            raise Disagreement({**report, "output": None, "weights": None}, patterns)
     written = None if weights is None else Path(weights).absolute()
     return CompiledModel(path.absolute(), report, manifest.checksum, written, written and checkpoint_version(written))
-
-
-def _write_objects(
-    mod: tvm.IRModule, gpu: Gpu, machine: str, log: PathLike | None, profiles: Any, folder: Path, dump: Dump | None
-) -> tuple[list[Path], Compilation]:
-    """It uses `mod` up, so that the weights are gone from memory before the linker starts."""
-    target, weights = tvm.target.Target({"kind": "cuda", "arch": gpu.arch}, host=host_target(machine)), Weights()
-    try:
-        lowered, compilation = lower_model(mod, gpu, target, log, profiles=profiles, dump=dump)
-        begin_step("writing the library")
-        weights.take_from(lowered)
-        executable = relax.build(lowered, target, relax_pipeline=None)
-        return write_objects(executable.mod, weights, folder, machine), compilation
-    except TcschedError:
-        raise
-    except CONVERSION_ERRORS as error:
-        raise Failed(f"TVM could not compile the model: {cause(error)}") from error

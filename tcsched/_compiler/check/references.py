@@ -1,5 +1,6 @@
 """The source model's own outputs, from the library that it belongs to."""
 
+import contextlib
 import copy
 import importlib.util
 import os
@@ -58,55 +59,69 @@ def reference_calls(
     """For calls in a row. The inputs that are `written` follow each call's outputs."""
     form = form_of(source.model)
     if form == "onnx":
-        return LIBRARIES[form], list(_onnxruntime(source, calls, dict(first_state)))
-    try:
+        session = OnnxSession(source, source.model)
+        return LIBRARIES[form], [session.returned(values) for values in session.run(calls, dict(first_state))]
+    with failing_as_reference(form):
         if form == "torch":
             return LIBRARIES[form], list(_pytorch(source.model, calls, written))
-        return LIBRARIES[form], [_tvm(source.model, source.shapes, inputs) for inputs in calls]
-    except CONVERSION_ERRORS as error:
-        raise _cannot_run(form, error) from None
+        library = compiled_for_cpu(load_model(source.model, source.shapes))
+        return LIBRARIES[form], [execute(library, tvm.cpu(), list(inputs.values())) for inputs in calls]
 
 
-def _cannot_run(form: str, error: Exception) -> Failed:
-    return Failed(
-        f"cannot check, since {LIBRARIES[form]} does not run the source model on these inputs: {cause(error)}"
-    )
-
-
-def _onnxruntime(
-    source: Source, calls: Sequence[dict[str, np.ndarray]], state: dict[str, np.ndarray]
-) -> Iterator[list[np.ndarray]]:
-    import onnxruntime
-    from onnxruntime.capi import onnxruntime_pybind11_state as states
-
-    from tcsched._compiler.frontend.onnx.state import state_pairs
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
-    options.add_session_config_entry("session.x64quantprecision", "1")
-    # Without this, it rounds the activations of a matmul with 4-bit weights to int8.
-    options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
-    model = _at_full_accuracy(source.model)
-    if isinstance(source.model, str | os.PathLike) and isinstance(model, bytes):
-        folder = str(Path(source.model).absolute().parent)
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    errors = tuple(kind for kind in vars(states).values() if isinstance(kind, type) and issubclass(kind, Exception))
+@contextlib.contextmanager
+def failing_as_reference(form: str, errors: tuple[type[Exception], ...] = CONVERSION_ERRORS) -> Iterator[None]:
     try:
-        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        names = [each.name for each in session.get_outputs()]
-        pairs = state_pairs(source.state, [each.name for each in session.get_inputs()], names)
-        dtypes = {each.name: each.type for each in session.get_inputs()}
+        yield
+    except errors as error:
+        raise Failed(
+            f"cannot check, since {LIBRARIES[form]} does not run the source model on these inputs: {cause(error)}"
+        ) from None
+
+
+class OnnxSession:
+    """`model` is the source's, or a ModelProto that is made from it and has the same external data."""
+
+    def __init__(self, source: Source, model: Any) -> None:
+        import onnxruntime
+        from onnxruntime.capi import onnxruntime_pybind11_state as states
+
+        from tcsched._compiler.frontend.onnx.state import state_pairs
+
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level = 4
+        # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
+        options.add_session_config_entry("session.x64quantprecision", "1")
+        # Without this, it rounds the activations of a matmul with 4-bit weights to int8.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
+        model = _at_full_accuracy(model)
+        if isinstance(source.model, str | os.PathLike) and isinstance(model, bytes):
+            folder = str(Path(source.model).absolute().parent)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        kinds = (kind for kind in vars(states).values() if isinstance(kind, type))
+        self._errors = tuple(kind for kind in kinds if issubclass(kind, Exception))
+        with failing_as_reference("onnx", self._errors):
+            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        self._names = [each.name for each in self._session.get_outputs()]
+        self._dtypes = {each.name: each.type for each in self._session.get_inputs()}
+        self._pairs = state_pairs(source.state, self._dtypes, self._names)
+
+    def run(self, calls: Sequence[dict[str, np.ndarray]], state: dict[str, np.ndarray]) -> Iterator[dict[str, Any]]:
+        """All of the graph's outputs, in each call."""
         # --cast may have narrowed a cache.
         state = {
-            name: state[name].astype("float32") if dtypes[name] == "tensor(float)" else state[name] for name in pairs
+            name: state[name].astype("float32") if self._dtypes[name] == "tensor(float)" else state[name]
+            for name in self._pairs
         }
         for inputs in calls:
-            outputs = session.run(None, inputs | state)
-            state = {name: outputs[names.index(output)] for name, output in pairs.items()}
-            yield [each for name, each in zip(names, outputs, strict=True) if name not in pairs.values()]
-    except errors as error:
-        raise _cannot_run("onnx", error) from None
+            with failing_as_reference("onnx", self._errors):
+                values = dict(zip(self._names, self._session.run(None, inputs | state), strict=True))
+            state = {name: values[output] for name, output in self._pairs.items()}
+            yield values
+
+    def returned(self, values: dict[str, Any], count: int | None = None) -> list[np.ndarray]:
+        """The tensors of the first `count` outputs, but for those that are state."""
+        given = (values[name] for name in self._names[:count] if name not in self._pairs.values())
+        return [tensor for each in given for tensor in (each if isinstance(each, list) else [each])]
 
 
 def _at_full_accuracy(model: Any) -> str | bytes:
@@ -157,11 +172,10 @@ def _pytorch(
         yield [(result.float() if result.dtype == torch.bfloat16 else result).numpy().copy() for result in tensors]
 
 
-def _tvm(model: tvm.IRModule, shapes: Any, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-    mod = run_stages(load_model(model, shapes), "dataflow", "precision")
+def compiled_for_cpu(mod: tvm.IRModule) -> RuntimeModule:
+    mod = run_stages(mod, "dataflow", "precision")
     with tvm.transform.PassContext(disabled_pass=["StaticPlanBlockMemory"]):  # its plan for an `If` may crash
-        executable = tvm.compile(mod, "llvm")
-    return execute(executable, tvm.cpu(), list(inputs.values()))
+        return tvm.compile(mod, "llvm")
 
 
 def execute(library: RuntimeModule, device: Any, arrays: list[np.ndarray]) -> list[np.ndarray]:

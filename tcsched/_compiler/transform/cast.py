@@ -6,6 +6,7 @@ from the start. Softmax, normalisations, masks and the model's outputs are never
 """
 
 import functools
+import json
 import shlex
 from collections.abc import Collection, Container, Iterable, Sequence
 
@@ -47,6 +48,7 @@ from tcsched._tvm.aliases import Expr
 
 CAST = "tcsched.cast"
 NARROWED = "tcsched.narrowed"
+NARROWED_LAYERS = "tcsched.narrowed_layers"  # a module attribute: the labels of each narrowed operator, as JSON
 
 # Narrowing before one of these gives just what narrowing after it would.
 _SELECTIONS = (*SELECTIONS, "broadcast_to", "repeat")
@@ -61,12 +63,14 @@ def narrow_gemms(mod: tvm.IRModule, names: list[tuple[str | None, int]], kept: C
     if narrowing.overflows:
         raise Refused(narrowing.overflows[0])
     mod = with_exemptions(mod, narrowing.exempt) if narrowing.exempt else mod
-    return mod.with_attrs({CAST: "float16", NARROWED: narrowing.count}) if narrowing.count else mod
+    attrs = {CAST: "float16", NARROWED: narrowing.count, NARROWED_LAYERS: json.dumps(narrowing.narrowed)}
+    return mod.with_attrs(attrs) if narrowing.count else mod
 
 
 class _Narrowing:
     def __init__(self, names: list[tuple[str | None, int]], layers: Sequence[str], kept: set[int]) -> None:
         self.count = 0
+        self.narrowed: list[list[int]] = []
         self.overflows: list[str] = []
         self.exempt: dict[Expr, str] = {}
         self._weight_names, self._layers, self._kept = names, layers, kept
@@ -87,6 +91,7 @@ class _Narrowing:
             if var in self.exempt:
                 return self._labelled(graph, var, call)
             self.count += len(multiplied_operands(call)) - 1
+            self.narrowed.append(self._labels[var])
             for weight, name in zip(weights, names, strict=True):
                 self._check_fit(var, weight, name)
             for operand in multiplied_operands(call):

@@ -8,6 +8,7 @@ import click
 
 from tcsched._base.errors import Refused
 from tcsched._base.file_kinds import refuse_lookalike
+from tcsched._base.text import shell_command
 from tcsched._tools.cli.common import (
     cast_option,
     echo,
@@ -24,6 +25,8 @@ from tcsched._tools.cli.compile_summary import print_summary
 from tcsched._tools.cli.main import EXIT_FAILED
 from tcsched._tools.cli.steps import shown_steps
 
+_ARGUMENTS = "tcsched.arguments"
+
 
 def _refuse_cuda(_context: click.Context, _option: click.Parameter, given: str | None) -> None:
     """The commands for kernels take this option, so people try it here."""
@@ -34,7 +37,15 @@ def _refuse_cuda(_context: click.Context, _option: click.Parameter, given: str |
         )
 
 
-@click.command("compile")
+class _Command(click.Command):
+    """Notes its arguments as they were typed."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        ctx.meta[_ARGUMENTS] = list(args)
+        return super().parse_args(ctx, args)
+
+
+@click.command("compile", cls=_Command)
 @click.argument("model", type=click.Path(path_type=Path))
 @gpu_option
 @click.option("-o", "--output", type=click.Path(path_type=Path), default="model.so", show_default=True)
@@ -63,9 +74,9 @@ def command(
     if inputs and not check:
         raise Refused("--inputs gives the inputs for --check, which was not asked for.")
     refuse_lookalike(model)  # before the seconds that TVM takes to load
-    disagreement = None
     with shown_steps("loading TVM"):
-        from tcsched._compiler.compile import Disagreement, compile
+        from tcsched._compiler.check.messages import Disagreement, failure_text, keep_of
+        from tcsched._compiler.compile import compile
         from tcsched._compiler.frontend.shapes import parse_shapes
         from tcsched._runtime.model.npz import read_tensors
 
@@ -73,14 +84,27 @@ def command(
             given = read_tensors(inputs) if inputs else check
             report = compile(model, shapes=parse_shapes(shapes), check=given, **options).report
         except Disagreement as error:
-            report, disagreement = error.report, error
+            report = error.report
+            report["check"]["command"] = _next_command(keep_of(report["check"]))
     if as_json:
         print_json(report)
     else:
         print_summary(report, _tune_command(model, shapes, options), verbose)
-    if disagreement:
-        echo(f"tcsched: {disagreement}", err=True)
-    return EXIT_FAILED if disagreement else 0
+    if report["output"]:
+        return 0
+    echo(f"tcsched: {failure_text(report['check'], report['check']['command'])}", err=True)
+    return EXIT_FAILED
+
+
+def _next_command(keep: list[str]) -> str:
+    """After a failed check: the user's own command, with these patterns or else with a dump."""
+    context = click.get_current_context()
+    if not keep and (folder := context.params["dump"]):
+        return shell_command(["ls", "--", str(folder)])
+    added = [word for pattern in keep for word in ("--keep", pattern)] or ["--dump", "dump"]
+    given = context.meta[_ARGUMENTS]
+    end = given.index("--") if "--" in given else len(given)  # of the options
+    return shell_command(["tcsched", "compile", *given[:end], *added, *given[end:]])
 
 
 def _tune_command(model: Path, shapes: tuple[str, ...], options: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from tcsched._tools.cli.common import echo, print_table, terminal_width
 
 _MOST_ITEMS = 4  # of a list, without --verbose
 _LABEL_WIDTH = 14
+_MISMATCHES = {"shape": "shape", "nans": "NaNs", "infinities": "infinities"}
 
 
 def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> None:
@@ -37,7 +38,7 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         for number, line in enumerate(lines):
             echo(f"{'' if number else label:<{_LABEL_WIDTH}}{line}")
     echo()
-    if untuned := report["log"]["misses"]:
+    if report["output"] and (untuned := report["log"]["misses"]):
         subject, pronoun = ("kernel is", "it") if untuned == 1 else ("kernels are", "them")
         echo(f"{untuned} {subject} untuned. Run `{tune_command}` on the GPU to tune {pronoun}.")
     if path := report["output"]:
@@ -111,7 +112,7 @@ def _check(check: dict[str, Any], verbose: bool) -> list[str]:
     def line(output: dict[str, Any]) -> str:
         verdict = f"{output['name']!r} {'agrees' if output['ok'] else 'DISAGREES'} with {check['reference']}"
         if output["cosine"] is None:
-            return f"{verdict} on the {check['device']}"
+            return f"{verdict} on the {check['device']}, in its {_MISMATCHES[output['mismatch']]}"
         figures = f"relative error {output['relative_error']:.1e}, allowed {check['tolerance']:.0e}"
         return f"{verdict} on the {check['device']} ({figures}; cosine {output['cosine']:.6f})"
 

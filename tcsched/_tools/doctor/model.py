@@ -70,9 +70,8 @@ def call_and_compare(library: Path, device: str, dynamic: bool) -> str:
             x = np.random.default_rng(call).standard_normal((tokens, _WIDTH)).astype("float16")
             ((name, found),) = model({"x": x}).items()
             if not (agreement := compare(name, found, _in_numpy(x), _TOLERANCE)).ok:
-                error = agreement.relative_error
-                how = "has another shape, or is not finite" if error is None else f"has a relative error of {error:.2g}"
-                raise Mismatch(f"in call {call} of {len(sizes)}, with {tokens} tokens, the output {how}")
+                how = agreement.how_it_differs()
+                raise Mismatch(f"in call {call} of {len(sizes)}, with {tokens} tokens, the output is wrong: {how}")
     # A model whose capture fails only warns, and goes on without a graph.
     if warned := [str(each.message) for each in caught if each.category is TcschedWarning]:
         raise Failed(warned[0])

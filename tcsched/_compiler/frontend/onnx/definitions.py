@@ -24,12 +24,12 @@ def opset_of(proto: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:
     return max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=default)
 
 
-def upgraded(model: onnx.ModelProto) -> onnx.ModelProto:
+def upgraded(model: onnx.ModelProto, least: int = OLDEST_OPSET) -> onnx.ModelProto:
     """The model at an opset that the converters know. If ONNX cannot convert it, its old attributes are refused."""
-    if opset_of(model, OLDEST_OPSET) >= OLDEST_OPSET:
+    if opset_of(model, least) >= least:
         return model
     try:
-        return onnx.version_converter.convert_version(model, OLDEST_OPSET)
+        return onnx.version_converter.convert_version(model, least)
     except (RuntimeError, onnx.version_converter.ConvertError, onnx.shape_inference.InferenceError):
         return model
 

@@ -19,6 +19,10 @@ def module_of(node: fx.Node) -> str:
     return str(stack[-1][0]) if stack else ""
 
 
+def layer_name(node: fx.Node) -> str:
+    return "/".join(filter(None, (module_of(node), node.name)))
+
+
 def refusal(failures: list[tuple[fx.Node, str]]) -> Refused:
     grouped = defaultdict(list)
     for node, reason in failures:

@@ -123,6 +123,12 @@ def _imported(
     return signature.record(mod, default_output_names(len(returned)))
 
 
+def decomposed_program(source: Path | torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """The program whose nodes are the imported model's layers."""
+    with _quiet_torch():
+        return _decomposed(read_program(source) if isinstance(source, Path) else source)
+
+
 def read_program(path: Path) -> torch.export.ExportedProgram:
     with _quiet_torch():
         return read_archive(path)

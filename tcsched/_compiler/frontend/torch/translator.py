@@ -27,7 +27,7 @@ from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
 from tcsched._compiler.frontend.torch.call import CONVERTERS, AtenCall, dtype_name, is_value, operators
 from tcsched._compiler.frontend.torch.extents import SYMBOLIC, DataDependent, SymbolicSizes
-from tcsched._compiler.frontend.torch.failures import module_of
+from tcsched._compiler.frontend.torch.failures import layer_name
 from tcsched._compiler.frontend.values import current_builder, emit
 from tcsched._compiler.graph.checks import failed_assertion
 from tcsched._compiler.graph.exprs import analyzer_for, dims_of, is_static
@@ -88,7 +88,7 @@ class Translator:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
-                begin_layer(current_builder(), _layer_name(node))
+                begin_layer(current_builder(), layer_name(node))
                 try:
                     args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
                     values[node] = self._value(node, args, kwargs)
@@ -235,7 +235,7 @@ class Translator:
         branches, results = zip(*(self._branch(module, operands) for module in (then, otherwise)), strict=True)
         if len(self.failures) > failures:
             return [None] * len(results[0])
-        return join(_layer_name(node), condition, branches, results)
+        return join(layer_name(node), condition, branches, results)
 
     def _branch(self, module: fx.GraphModule, operands: list[Any]) -> tuple[Branch, list[Any]]:
         outer, failures, relations = self._extents, len(self.failures), BranchRelations(self._extents.relations)
@@ -263,10 +263,6 @@ class Translator:
                 del self.failures[failures:]
         finally:
             self._extents = outer
-
-
-def _layer_name(node: fx.Node) -> str:
-    return "/".join(filter(None, (module_of(node), node.name)))
 
 
 def _assertions(module: fx.GraphModule, is_branch: bool) -> list[fx.Node]:
