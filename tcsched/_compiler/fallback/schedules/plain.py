@@ -114,10 +114,36 @@ def _in_threads(nest: Stmt) -> Stmt:
     for loop in reversed(parallel):
         extent = tirx.max(loop.extent.astype("int64"), one)
         number, positions[loop.loop_var] = number // extent, (number % extent).astype(loop.loop_var.ty.dtype)
-    body = substituted(parallel[-1].body if parallel else nest, positions)
+    body = substituted(_initialized(parallel[-1].body if parallel else nest), positions)
     body = tirx.IfThenElse(block * threads + thread < total, body, None)
     body = _bound(thread, one * threads, "threadIdx.x", body)
     return _bound(block, tirx.max((total + (threads - 1)) // threads, one), "blockIdx.x", body)
+
+
+def _initialized(nest: Stmt) -> Stmt:
+    """TVM starts a reduction in its first step, so one with no steps, as over an empty region, would store nothing."""
+    loops, realize = [], nest
+    while isinstance(realize, tirx.For):
+        loops.append(realize)
+        realize = realize.body
+    if not isinstance(realize, s_tir.SBlockRealize):
+        return nest
+    block = realize.block
+    if block.init is None and not loops:  # Where data decide a reduction's extent, its loops are in an outer block.
+        parts = block.alloc_buffers, block.match_buffers, block.annotations
+        outer = s_tir.SBlock(
+            block.iter_vars, block.reads, block.writes, block.name_hint, _initialized(block.body), None, *parts
+        )
+        return s_tir.SBlockRealize(realize.iter_values, realize.predicate, outer)
+    if block.init is None or all(isinstance(loop.extent, tirx.IntImm) and loop.extent.value for loop in loops):
+        return nest
+    axes = list(zip(block.iter_vars, realize.iter_values, strict=True))
+    spatial = {axis.var: bound for axis, bound in axes if axis.iter_type == tirx.IterVar.DataPar}
+    counters = {loop.loop_var for loop in loops}
+    reduced = set(nodes_in([bound for axis, bound in axes if axis.var not in spatial], tvm.ir.Var))
+    if reduced != counters or counters.intersection(nodes_in([realize.predicate, *spatial.values()], tvm.ir.Var)):
+        return nest
+    return tirx.SeqStmt([tirx.IfThenElse(realize.predicate, substituted(block.init, spatial), None), nest])
 
 
 def _bound(var: PrimExpr, extent: PrimExpr, tag: str, body: Stmt) -> Stmt:

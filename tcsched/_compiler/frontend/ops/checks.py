@@ -21,6 +21,7 @@ class CheckingBuilder(relax.BlockBuilder):
         self.changed = set(changed)  # the parameters that the model changes in place
         self.always_runs = True  # what is being emitted, which is not so in a subgraph
         self.assertions: list[Expr] = []  # the results of the checks that `require` has emitted
+        self.offsets_of_true: dict[Expr, Expr] = {}  # by mask, in the block that is being emitted
         self._definitions: dict[Dim, Expr] = {}  # the variable of the first match_cast that has each size
 
     @property

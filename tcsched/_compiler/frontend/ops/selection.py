@@ -38,9 +38,12 @@ def offsets_of_true(x: Expr) -> Expr:
         return as_constant(np.flatnonzero(x.value.numpy()), "int64")
     if _is_filled_with_true(x):
         return emit(relax.op.arange(0, size, 1, "int64"))
-    flags = as_dtype(reshaped(x, [size]), "bool")
-    true_first = emit(relax.op.argsort(flags, 0, True, "int64"))  # Booleans are sorted in linear time.
-    return slice_at(true_first, 0, 0, read_length(reduce("sum", as_dtype(flags, "int64"), [0]), size))
+    # A detector selects from several tensors by one mask. They then have one length, and the host waits once.
+    if x not in (known := current_builder().offsets_of_true):
+        flags = as_dtype(reshaped(x, [size]), "bool")
+        true_first = emit(relax.op.argsort(flags, 0, True, "int64"))  # Booleans are sorted in linear time.
+        known[x] = slice_at(true_first, 0, 0, read_length(reduce("sum", as_dtype(flags, "int64"), [0]), size))
+    return known[x]
 
 
 def coordinates_of_true(x: Expr) -> list[Expr]:

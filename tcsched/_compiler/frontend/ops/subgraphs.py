@@ -29,11 +29,13 @@ class Body:
         builder = current_builder()
         outer = builder.relations, builder.assertions, builder.always_runs
         builder.relations, builder.assertions, builder.always_runs = self.relations, self._assertions, False
+        outer_offsets, builder.offsets_of_true = builder.offsets_of_true, {}
         try:
             with open_block(builder, self.bindings):
                 yield
         finally:
             builder.relations, builder.assertions, builder.always_runs = outer
+            builder.offsets_of_true = outer_offsets
 
     def finished(self, results: Sequence[Expr]) -> relax.SeqExpr:
         """Its value is a tuple of the results."""

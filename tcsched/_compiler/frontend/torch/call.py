@@ -26,6 +26,11 @@ from tcsched._tvm.aliases import Dim, Expr
 Converter = Callable[..., Any]
 
 CONVERTERS: dict[Any, Converter] = {}
+CONVERTERS_BY_NAME: dict[str, Converter] = {}  # of other libraries' operators
+
+
+def converter_of(op: Any) -> Converter | None:
+    return CONVERTERS.get(op) or CONVERTERS_BY_NAME.get(str(op))
 
 
 def operators(names: str) -> list[Any]:

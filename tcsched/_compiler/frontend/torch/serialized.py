@@ -5,6 +5,7 @@ node names, and imports the modules that a pytree names.
 """
 
 import ast
+import importlib
 import json
 import re
 from typing import Any
@@ -13,6 +14,7 @@ import sympy
 import torch
 from torch.utils._sympy import functions
 
+from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.torch.call import operator_named
 
 _CPU = {"type": "cpu", "index": None}
@@ -109,6 +111,9 @@ def _check_identifier(name: str) -> None:
 def _check_operator(name: str) -> None:
     if _FUNCTIONS.fullmatch(name) or _WITH_SUBGRAPHS.fullmatch(name):
         return
+    if name == "torch.ops.torchvision.nms.default":
+        _require_torchvision()
+        return
     if match := _OPERATOR.fullmatch(name):
         if (op := operator_named(f"{match[1]}::{match[2]}.{match[3]}")) is None:
             raise NeedsPython(
@@ -119,6 +124,17 @@ def _check_operator(name: str) -> None:
         if isinstance(op, torch._ops.OpOverload) and all(each.name != "filename" for each in op._schema.arguments):
             return
     raise NeedsPython(f"calls {name[:100]!r}, which is not one of PyTorch's operators on tensors")
+
+
+def _require_torchvision() -> None:
+    """Importing it defines its operators, which PyTorch must know to read a graph that calls them."""
+    if not hasattr(torch.ops.torchvision, "nms"):
+        try:
+            importlib.import_module("torchvision")
+        except ImportError:
+            raise Refused(
+                "the program calls torchvision's nms, and reading it needs: pip install torchvision"
+            ) from None
 
 
 def _checked_size(text: str) -> str:

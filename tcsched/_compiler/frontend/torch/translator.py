@@ -25,7 +25,7 @@ from tcsched._compiler.frontend.ops.tensors import as_dtype, like, scalar, with_
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
-from tcsched._compiler.frontend.torch.call import CONVERTERS, AtenCall, dtype_name, is_value, operators
+from tcsched._compiler.frontend.torch.call import AtenCall, converter_of, dtype_name, is_value, operators
 from tcsched._compiler.frontend.torch.extents import SYMBOLIC, DataDependent, SymbolicSizes
 from tcsched._compiler.frontend.torch.failures import layer_name
 from tcsched._compiler.frontend.values import current_builder, emit
@@ -118,7 +118,7 @@ class Translator:
                 raise ValueError(f"result {args[1]} of {node.args[0].target} cannot be computed")
             return args[0][args[1]]
         if any(leaf is _UNKNOWN for leaf in pytree.tree_leaves((args, kwargs))):
-            if isinstance(example, torch.Tensor | list | tuple) and op not in CONVERTERS:
+            if isinstance(example, torch.Tensor | list | tuple) and not converter_of(op):
                 raise ValueError(self._why_unsupported(node))
             return pytree.tree_map(self._stand_in, example)
         if op in _ASSERTIONS:
@@ -131,12 +131,12 @@ class Translator:
             return pytree.tree_map(lambda each: torch.empty(self._extents.shape(each), dtype=each.dtype), example)
         elif constants.can_evaluate(op, (args, kwargs)) and self._is_small_enough(op, example):
             result = self._evaluated(node, args, kwargs)
-        elif op in CONVERTERS:
+        elif converter := converter_of(op):
             for tensor in pytree.tree_leaves(example):
                 constants.require_dtype(getattr(tensor, "dtype", torch.int64))
             args, kwargs = _by_schema(op, args, kwargs)
             kwargs = {name: self.as_relax(value) for name, value in kwargs.items()}
-            result = CONVERTERS[op](AtenCall(self._extents, node), *self.as_relax(args), **kwargs)
+            result = converter(AtenCall(self._extents, node), *self.as_relax(args), **kwargs)
         else:
             raise ValueError(self._why_unsupported(node))
         if isinstance(example, list | tuple):
@@ -163,7 +163,7 @@ class Translator:
         size = sum(math.prod(shape) for shape in self._shapes(example) if shape is not None and is_static(shape))
         if size <= (most := max(MOST_COMPUTED_ELEMENTS, self._weight_elements)):
             return True
-        if op not in CONVERTERS:
+        if not converter_of(op):
             raise ValueError(f"it is a constant of {size:,} elements, and the limit is {most:,}")
         return False
 

@@ -11,8 +11,10 @@ from tcsched._compiler.frontend.limits import require_few_parts
 from tcsched._compiler.frontend.onnx.converters.shapes import reshape
 from tcsched._compiler.frontend.onnx.extents import Value, as_tensor, from_extents, is_small, moved, shape_of_value
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
+from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import as_index
 from tcsched._compiler.frontend.ops.padding import pad
+from tcsched._compiler.frontend.ops.reductions import reduce
 from tcsched._compiler.frontend.ops.selection import read_length
 from tcsched._compiler.frontend.ops.slicing import TO_THE_END, slice_at
 from tcsched._compiler.frontend.ops.tensors import as_dtype, like
@@ -53,7 +55,9 @@ def _span(node: Node, start: Dim, end: Dim, step: int, extent: Dim) -> tuple[Dim
     if step > 0:
         first, last = (_within(node, bound, extent, 0, extent) for bound in (start, end))
     else:
-        first = _within(node, start, extent, 0, extent - 1)
+        first = extent - 1 if isinstance(start, int) and start == -1 else _within(node, start, extent, 0, extent - 1)
+        if not isinstance(extent, int):  # An axis that is empty as the model runs has no element to start at.
+            first = node.relations.at_most(first, extent - 1)
         # As in onnxruntime, "to the end" goes in the step's direction.
         last = -1 if isinstance(end, int) and end >= TO_THE_END else _within(node, end, extent, -1, extent - 1)
     distance = node.relations.at_least_zero(last - first if step > 0 else first - last)
@@ -86,7 +90,7 @@ def _slice_by_data(node: Node, x: Expr, axis: int, number: int, step: int) -> Ex
         return emit(op.maximum(op.minimum(counted, extent if step > 0 else extent - one), low))
 
     first, last = bound(1, zero), bound(2, zero if step > 0 else like(extent, -1))
-    distance = op.maximum(last - first if step > 0 else first - last, zero)
+    distance = op.minimum(op.maximum(last - first if step > 0 else first - last, zero), extent)
     length = read_length((distance + like(extent, abs(step) - 1)) / like(extent, abs(step)), dims_of(x)[axis])
     return emit(op.take(x, first + op.arange(0, length, 1, "int64") * like(extent, step), axis, mode="wrap"))
 
@@ -119,9 +123,13 @@ def _split(node: Node) -> list[Value]:
 
 
 def _pad(node: Node) -> Value:
-    x, given, mode = node.tensor(0), node.argument("pads", 1) or [], node.attributes["mode"]
+    x, mode = node.tensor(0), node.attributes["mode"]
     rank = x.ty.ndim
     axes = [axis_of(axis, rank) for axis in node.argument("axes", 3) or range(rank)]
+    if mode == "constant" and node.value(1) is not None and node.integers(1) is None:
+        given = _pads_from_data(node, [dims_of(x)[axis] for axis in axes])
+    else:
+        given = node.argument("pads", 1) or []
     if len(given) != 2 * len(axes):
         raise ValueError(f"it has {len(given)} pads for {len(axes)} axes")
     by_axis = dict(zip(axes, zip(given[: len(axes)], given[len(axes) :], strict=True), strict=True))
@@ -132,6 +140,17 @@ def _pad(node: Node) -> Value:
         widths = [(max(before, 0), max(after, 0)) for before, after in widths]
     fill = node.attributes.get("value", 0) if node.value(2) is None else reshape(node, node.tensor(2), [])
     return pad(x, widths, mode, fill.value.numpy().item() if is_constant(fill) else fill)
+
+
+def _pads_from_data(node: Node, extents: list[Dim]) -> list[Dim]:
+    """Only what is never negative can be read back: the result's extents, and what is added and cropped before."""
+    count, pads = len(extents), as_dtype(node.fitted(node.tensor(1), [2 * len(extents)]), "int64")
+    before, after = (slice_at(pads, 0, first, count) for first in (0, count))
+    lengths, zero = emit(as_tensor(from_extents(extents)) + before + after), like(pads, 0)
+    require(reduce("all", emit(op.less_equal(zero, lengths)), [0]), "crops more than an axis has")
+    found = node.read_back(op.maximum(op.concat([lengths, before, op.negative(before)]), zero))
+    starts = [added - cropped for added, cropped in zip(found[count:], found[2 * count :], strict=False)]
+    return [*starts, *(length - extent - start for length, extent, start in zip(found, extents, starts, strict=False))]
 
 
 CONVERTERS = {

@@ -8,7 +8,8 @@ from tcsched._compiler.frontend.torch.converters import (
     packed,
     quantized,
     reductions,
+    torchvision,
     views,
 )
 
-__all__ = ["elementwise", "images", "indexing", "layers", "packed", "quantized", "reductions", "views"]
+__all__ = ["elementwise", "images", "indexing", "layers", "packed", "quantized", "reductions", "torchvision", "views"]
