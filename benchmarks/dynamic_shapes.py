@@ -116,7 +116,7 @@ class Build:
     def fallback(self, gpu: Gpu, shape: Shape) -> list[tuple[Call, float]]:
         sizes, _ = self._sizes(shape)
         figures = ((call, evaluate(call.moved_bytes, sizes), evaluate(call.flops, sizes)) for call in self._fallback)
-        return [(call, fallback_seconds(gpu, call.launches, moved, flops)) for call, moved, flops in figures]
+        return [(call, fallback_seconds(gpu, call.launches, *each, call.schedule)) for call, *each in figures]
 
     def seconds(self, compilation: Compilation, shape: Shape) -> float:
         fallback = sum(seconds for _, seconds in self.fallback(compilation.gpu, shape))

@@ -27,7 +27,7 @@ TARGETS = {
     **{f"{name}.{form}": 7 for name in (*ENCODERS, "gpt2") for form in FORMS},
     HUB_MINILM: 7,
     **{f"smollm2-prefill.{form}": 9 for form in FORMS},
-    QUANTIZED_MINILM: 19,
+    QUANTIZED_MINILM: 15,
 }
 QUANTIZED_SHARE = 0.97  # its attention is float32
 LENGTHS = (512, 1024, 2048, 4096)

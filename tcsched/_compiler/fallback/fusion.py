@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tcsched._compiler.fallback.groups import Group, IterationSpace, inlining
+from tcsched._compiler.fallback.groups import Group, IterationSpace, LastBlock, inlining
 from tcsched._compiler.fallback.ir.indices import Index, variable
 from tcsched._compiler.fallback.ir.tensors import (
     Elementwise,
@@ -96,6 +96,7 @@ class PlanStep:
     after: set["PlanStep"]
     binding: int = -1
     before: set["PlanStep"] = field(default_factory=set)
+    last_block: LastBlock | None = None
 
 
 class Planner:

@@ -54,6 +54,14 @@ class Group:
         return isinstance(self.anchor, Reduction) and member.size == self.space.rows
 
 
+@dataclass(frozen=True)
+class LastBlock:
+    """A group that the last block of another group's launch computes, and the word in which those blocks count."""
+
+    group: Group
+    counter: Tensor
+
+
 def inlining(boundary: Collection[Tensor], read_boundary: Read, visit: Callable[[Tensor], None] | None = None) -> Read:
     """Reads a tensor by computing it from those in `boundary`."""
     known: dict[tuple[Tensor, Indices, Value], Value] = {}

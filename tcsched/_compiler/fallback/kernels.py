@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tcsched._base.sizes import symbol
 from tcsched._compiler.fallback.cuda.memory import Buffer
 from tcsched._compiler.fallback.cuda.writer import Writer
-from tcsched._compiler.fallback.groups import Group
+from tcsched._compiler.fallback.groups import Group, LastBlock
 from tcsched._compiler.fallback.ir.checks import Check
 from tcsched._compiler.fallback.ir.from_tir import as_size
 from tcsched._compiler.fallback.ir.indices import ZERO, less
@@ -41,15 +41,22 @@ class Fusion:
     checks: list[Check]  # in the order of their flags
 
 
-def write_kernel(groups: Sequence[Group]) -> Fusion:
+def write_kernel(groups: Sequence[Group], last_block: LastBlock | None = None) -> Fusion:
     inputs = list(dict.fromkeys(each for group in groups for each in group.inputs))
     outputs = [each for group in groups for each in group.outputs]
+    among_blocks = []  # what one block writes and another reads
+    if last_block:
+        inputs.append(last_block.counter)
+        outputs += last_block.group.outputs
+        among_blocks = [last_block.counter, *last_block.group.inputs]
     buffers = {
         each: Buffer(f"{prefix}{number}", each.dtype, each.size)
         for prefix, tensors in (("in", inputs), ("out", outputs))
         for number, each in enumerate(tensors)
     }
     grids = [_SCHEDULES[type(group.anchor)](Work(group, buffers)) for group in groups]
+    if last_block:
+        grids = [rows.with_last_block(grids[0], Work(last_block.group, buffers), buffers[last_block.counter])]
     (threads,), blocks = {grid.threads for grid in grids}, sum((grid.blocks for grid in grids), ZERO)
     writer = Writer()
     writer.line(f"{WAIT}();")
@@ -65,7 +72,10 @@ def write_kernel(groups: Sequence[Group]) -> Fusion:
         start += grid.blocks
 
     pointers = [
-        f"{'const ' * (each in inputs)}{buffer.c_type}* RESTRICT {buffer.name}" for each, buffer in buffers.items()
+        f"{buffer.c_type}* {buffer.name}"
+        if each in among_blocks
+        else f"{'const ' * (each in inputs)}{buffer.c_type}* RESTRICT {buffer.name}"
+        for each, buffer in buffers.items()
     ]
     parameters = textwrap.indent(",\n".join(pointers + writer.parameters()), "    ")
     definition = "\n".join([f"(\n{parameters}) {{", *writer.lines, "}\n"])

@@ -13,6 +13,7 @@ from tcsched._compiler.fallback.ir.indices import Index
 from tcsched._compiler.fallback.ir.tensors import Gemm, Tensor, size_of
 from tcsched._compiler.fallback.ir.values import itemsize
 from tcsched._compiler.fallback.kernels import Fusion, write_kernel
+from tcsched._compiler.fallback.last_block import with_last_blocks
 from tcsched._compiler.fallback.program import Sizes, TensorProgram, without_reshapes
 from tcsched._compiler.fallback.report import FallbackLaunch
 from tcsched._compiler.graph.exprs import same_shape, shape_of, simplified
@@ -102,7 +103,7 @@ class _Lowering:
                 planner.add_binding(position, others[position], defined, position in barriers)
             for tensor in by_origin[position]:
                 planner.add_member(tensor)
-        return planner.finish(self._types, barriers)
+        return with_last_blocks(planner.finish(self._types, barriers), barriers)
 
     def _bind(self, variables: Iterable[Expr]) -> None:
         """Give computed variables their values. A reshape is a view."""
@@ -126,13 +127,14 @@ class _Lowering:
         return simplified(size_as_tir(size, variables)) if size.static is None else size.constant
 
     def _launch(self, step: PlanStep) -> None:
-        fusion = write_kernel(step.groups)
+        fusion = write_kernel(step.groups, step.last_block)
         inputs, outputs = list(fusion.inputs.values()), list(fusion.outputs.values())
         types = [
             self._types[each] if each in self._types else relax.TensorType(list(map(self._dim, each.shape)), each.dtype)
             for each in outputs
         ]
-        launch = self._describe(fusion, [each for group in step.groups for each in group.members])
+        groups = [*step.groups, step.last_block.group] if step.last_block else step.groups
+        launch = self._describe(fusion, [each for group in groups for each in group.members])
         results = [relax.Var("result", each) for each in types]
         result = self._builder.emit(self._make_call(fusion, [self._storage[each] for each in inputs], results, launch))
         for number, tensor in enumerate(outputs):

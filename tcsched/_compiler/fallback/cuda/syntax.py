@@ -34,6 +34,17 @@ INLINE unsigned short to_bfloat16(float x) {
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 INLINE long long hidden(long long x) { asm("" : "+l"(x)); return x; }
+// Only the last block to call it gets true, and sees what the others stored before. The counter wraps around to 0.
+INLINE bool is_last_block(unsigned* counter) {
+  __shared__ unsigned arrived;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(arrived) : "l"(__cvta_generic_to_global(counter)), "r"(gridDim.x - 1) : "memory");
+  }
+  __syncthreads();
+  return arrived == gridDim.x - 1;
+}
 template <class T> INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 #if __CUDA_ARCH__ >= 800

@@ -9,15 +9,27 @@ are the columns of the tensor.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tcsched._compiler.fallback.cuda.memory import Access
+from tcsched._compiler.fallback.cuda.memory import Access, Buffer
 from tcsched._compiler.fallback.cuda.writer import Writer
 from tcsched._compiler.fallback.groups import IterationSpace
-from tcsched._compiler.fallback.ir.indices import ONE, ZERO, Index, ceil_div, in_range, index, less, minimum, variable
+from tcsched._compiler.fallback.ir.indices import (
+    ONE,
+    ZERO,
+    Index,
+    ceil_div,
+    in_range,
+    index,
+    less,
+    maximum,
+    minimum,
+    variable,
+)
 from tcsched._compiler.fallback.ir.tensors import Indices, Reduction, combine, identity_of, reindex, unflatten
-from tcsched._compiler.fallback.ir.values import TRUE, Value, all_of, apply, select
+from tcsched._compiler.fallback.ir.values import TRUE, Value, all_of, apply, itemsize, select
 from tcsched._compiler.fallback.schedules.lanes import Grid, Lane, Work, power_of_two_above, widest_divisor
+from tcsched._kernels.cost.fallback import FULL_REDUCTION
 
 _WARP, _SMALLEST_BLOCK, _LARGEST_BLOCK = 32, 128, 512
 _MOST_ELEMENTS_IN_REGISTERS = 40  # of one tensor, for one thread
@@ -86,6 +98,21 @@ def reduction(work: Work) -> Grid:
     name = "column reduction" if space.reduced and not space.reduced[-1] else "row reduction"
     blocks = ceil_div(space.rows // groups.across, groups.count)
     return Grid(name, blocks, groups.size * groups.count, functools.partial(_write, work, groups))
+
+
+def with_last_block(first: Grid, work: Work, counter: Buffer) -> Grid:
+    """`first`, whose last block goes on to reduce the one row of `work`. One block runs even if `first` has none."""
+    groups = _thread_groups(work)
+    size = min(groups.size, first.threads)
+
+    def write(writer: Writer, block: Index, thread: Index) -> None:
+        with writer.scope(f"if ({writer.name(less(0, first.blocks))})"):
+            first.write(writer, writer.variable("block", writer.index(block), first.blocks), thread)
+        writer.leave_unless(writer.opaque("bool", f"is_last_block({counter.name})"))
+        _write(work, replace(groups, size=size, count=first.threads // size), writer, ZERO, thread)
+
+    counter.alignment = itemsize(counter.dtype)
+    return Grid(FULL_REDUCTION, maximum(first.blocks, 1), first.threads, write)
 
 
 def _write(work: Work, groups: _ThreadGroups, writer: Writer, block: Index, thread: Index) -> None:

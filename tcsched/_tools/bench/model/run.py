@@ -88,7 +88,7 @@ class ModelBenchmark:
             moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
             name, config, accumulate = f"{call.schedule}: {', '.join(call.operators)}", None, None
             roofline = Roofline(flops, moved, peak_flops_per_s(gpu), gpu.dram_gb_per_s * 1e9)
-            seconds = timing.seconds if timing else fallback_seconds(gpu, launches, moved, flops)
+            seconds = timing.seconds if timing else fallback_seconds(gpu, launches, moved, flops, call.schedule)
         else:
             variant = variant_of(manifest, call, sizes)
             workload = as_workload(variant["workload"]).resized(**extents_of(call, sizes))
