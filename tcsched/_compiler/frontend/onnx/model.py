@@ -18,7 +18,7 @@ from tcsched._compiler.frontend.onnx.state import JoinedState, state_pairs, with
 from tcsched._compiler.frontend.onnx.table import require_supported
 from tcsched._compiler.frontend.onnx.walk import Walker
 from tcsched._compiler.frontend.onnx.weights import split_off_weights, weights_of
-from tcsched._compiler.frontend.onnx.weights_apart import set_weights_apart
+from tcsched._compiler.frontend.onnx.weights_apart import lift_initializers, set_weights_apart
 from tcsched._compiler.frontend.ops.checks import CheckingBuilder
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.shapes import Dynamic, Shape, resolve_shapes
@@ -46,6 +46,8 @@ def import_onnx(
     graph, opset = model.graph, opset_of(model, OLDEST_OPSET)
     require_supported(graph.node, opset)
 
+    if apart is not None:
+        lift_initializers(graph)
     weights = weights_of(graph) | large_weights
     inputs = [info for info in graph.input if info.name not in weights]
     dtypes = {info.name: _dtype(info) for info in inputs}

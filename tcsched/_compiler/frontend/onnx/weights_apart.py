@@ -24,6 +24,22 @@ _ZERO_POINTS = {"MatMulInteger": 3, "ConvInteger": 3, "DynamicQuantizeMatMul": 3
 _SCALES = {"DynamicQuantizeMatMul": 2, "MatMulIntegerToFloat": 3}
 
 
+def lift_initializers(graph: onnx.GraphProto) -> None:
+    """Those of subgraphs become the graph's own, but for any whose name stands for another value somewhere."""
+    inner = [each.g for node in all_nodes(graph.node) for each in node.attribute if each.HasField("g")]
+    taken = {name for node in all_nodes(graph.node) for name in node.output}
+    taken |= {each.name for own in (graph, *inner) for each in own.input} | {each.name for each in graph.initializer}
+    lifted: dict[str, onnx.TensorProto] = {}
+    for tensor in (tensor for own in inner for tensor in own.initializer):
+        if lifted.setdefault(tensor.name, tensor) != tensor:
+            taken.add(tensor.name)
+    graph.initializer.extend(tensor for name, tensor in lifted.items() if name not in taken)
+    for own in inner:
+        for index in reversed(range(len(own.initializer))):
+            if own.initializer[index].name not in taken:
+                del own.initializer[index]
+
+
 def set_weights_apart(graph: onnx.GraphProto, constants: Mapping[str, Expr], source: SourceWeights) -> dict[str, Expr]:
     """The stored weights that take the place of initializers, by name.
 
@@ -101,12 +117,12 @@ def _input(node: onnx.NodeProto, positions: Mapping[str, int], offset: int = 0) 
 
 def _shaping(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> set[str]:
     """The values from which shapes are worked out while importing."""
-    known = {"", *arrays}
-    for node in graph.node:
+    known, nodes = {"", *arrays}, list(all_nodes(graph.node))
+    for node in nodes:
         if node.op_type in ("Shape", "Size") or known.issuperset(node.input):
             known.update(node.output)
-    shaping = {name for node in all_nodes(graph.node) if node.op_type in _SHAPING for name in node.input[1:]} & known
-    for node in reversed(graph.node):
+    shaping = {name for node in nodes if node.op_type in _SHAPING for name in node.input[1:]} & known
+    for node in reversed(nodes):
         if node.op_type not in ("Shape", "Size") and not (shaping - {""}).isdisjoint(node.output):
             shaping.update(node.input)
     return shaping
