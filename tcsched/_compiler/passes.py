@@ -10,6 +10,7 @@ import tvm
 from tvm import relax
 
 from tcsched._base.steps import begin_step
+from tcsched._compiler.codegen.branch_memory import share_between_branches
 from tcsched._compiler.codegen.calls import call_kernels, call_unbuilt_kernels, compile_kernels
 from tcsched._compiler.codegen.control_flow import note_branches, note_reading_of_conditions
 from tcsched._compiler.codegen.emitted import count_emitted, emitted_sites, note_fallback_gemms
@@ -153,7 +154,7 @@ STAGES = (
             allocate_empty_constants,
         ],
     ),
-    Stage("memory", [plan_memory, list_memory], takes_compilation=True),
+    Stage("memory", [plan_memory, share_between_branches, list_memory], takes_compilation=True),
     Stage("wrappers", [note_reading_of_conditions, add_wrappers], takes_compilation=True),
     Stage(
         "virtual machine",

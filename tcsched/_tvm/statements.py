@@ -9,9 +9,9 @@ from tcsched._tvm.aliases import Buffer, PrimExpr, Stmt
 
 _UNION_VALUE = 15  # TVM's kTVMFFIAnyUnionValue, which has no name in Python
 _TYPE_INDEX, _PADDING = 13, 14  # the other fields of a TVMFFIAny
-_DATA, _SHAPE, _DEVICE_ID, _ELEMENT = 1, 2, 9, 17  # a DLTensor's fields, and an element of its shape
+_DATA, _SHAPE, _DEVICE_ID, _DEVICE_TYPE, _ELEMENT = 1, 2, 9, 10, 17  # a DLTensor's fields, and an element of its shape
 _INTEGER, _DEVICE = 1, 6  # the type indices kTVMFFIInt and kTVMFFIDevice
-_CUDA, _SM_COUNT = 2, 7  # DLPack's kDLCUDA, and TVM's device attribute kMultiProcessorCount
+_CPU, _CUDA, _SM_COUNT = 1, 2, 7  # DLPack's kDLCPU and kDLCUDA, and TVM's device attribute kMultiProcessorCount
 
 
 def require(condition: PrimExpr, message: str) -> Stmt:
@@ -73,6 +73,12 @@ def stack_bytes(count: int) -> tuple[list[Stmt], Buffer]:
 def data_of(tensor: PrimExpr) -> PrimExpr:
     """Of a tensor that is passed as a handle, so that TVM checks nothing of it, not even its device."""
     return tirx.op.tvm_struct_get(tensor, 0, _DATA, "handle")
+
+
+def is_on_host(tensor: PrimExpr) -> PrimExpr:
+    """As `data_of`. It is false of None."""
+    is_cpu = tirx.op.tvm_struct_get(tensor, 0, _DEVICE_TYPE, "int32") == _CPU
+    return tirx.if_then_else(tirx.op.isnullptr(tensor), tirx.const(False), is_cpu)
 
 
 def extent_of(tensor: PrimExpr, axis: int) -> PrimExpr:

@@ -18,6 +18,7 @@ import tcsched
 from tcsched._runtime.model.safetensors import write_safetensors
 from tcsched._tools.cli.cpp import command
 from tcsched.emulator._driver import run_on_mock_driver
+from tests.compiler.frontend.test_onnx_branches import ON_DATA, ON_SIZES, one_or_two_kernels
 from tests.compiler.passes.models import integers, model, op
 
 pytestmark = pytest.mark.slow
@@ -166,6 +167,14 @@ def test_a_shape_that_depends_on_values_is_served_and_an_index_out_of_range_is_a
     _, refusal, last = run(folder, "load values.so", *calls)
     assert ("index out of range" in refusal, last) == (True, "ok")
     assert result(folder, 2, "output", "int32").tolist() == [5, 7, 6]
+
+
+@pytest.mark.parametrize("condition", [ON_SIZES, ON_DATA], ids=["sizes", "data"])
+def test_a_model_takes_each_of_its_branches(folder, condition):
+    source, arrays = one_or_two_kernels("", condition), [np.full((3, 4), 2, "float32"), np.full((2, 4), -2, "float32")]
+    tcsched.compile(source, "a100", folder / "branches.so", shapes={"x": "n,4"})
+    assert set(run(folder, "load branches.so", *((0, 1, {"x": x}) for x in arrays))) == {"ok"}
+    assert [result(folder, line, "y", "float32").tolist() for line in (1, 2)] == [[-2] * 12, [0.5] * 8]
 
 
 def test_a_library_that_needs_python_is_refused(folder):

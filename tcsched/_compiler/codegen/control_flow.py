@@ -111,9 +111,9 @@ def reached_bindings(
         bodies = [list(reached_bindings(mod, body, axes, cost)) for body in bodies_of(mod, binding.value)]
         conditions: list[Size] = [1] * len(bodies)
         if isinstance(binding.value, relax.If):
-            try:
-                conditions = [test := _as_size(binding.value.cond, axes), Symbolic("not", (test,))]
-            except ValueError:
+            if (test := of_input_sizes(binding.value.cond, axes)) is not None:
+                conditions = [test, Symbolic("not", (test,))]
+            else:
                 then, other = (sum(cost(each) for each, when in body if when != 0) for body in bodies)
                 conditions = [int(then >= other), int(then < other)]
         for body, condition in zip(bodies, conditions, strict=True):
@@ -127,8 +127,8 @@ def _both(one: Size, other: Size) -> Size:
     return Symbolic("and", (one, other))
 
 
-def _as_size(condition: PrimExpr, axes: Mapping[str, str]) -> Size:
-    """Raises ValueError unless it compares integer arithmetic on the inputs' sizes."""
+def of_input_sizes(expr: Expr, axes: Mapping[str, str]) -> Size | None:
+    """A size or a condition, if it is integer arithmetic on the inputs' sizes. `axes` gives their names."""
 
     def leaf(part: PrimExpr) -> Size:
         if type(part) in _OPERATORS:
@@ -139,4 +139,7 @@ def _as_size(condition: PrimExpr, axes: Mapping[str, str]) -> Size:
             raise ValueError("it does not follow from the inputs' sizes")
         return symbol(axes[part.name])
 
-    return from_tir(condition, leaf)
+    try:
+        return from_tir(expr, leaf)
+    except ValueError:
+        return None

@@ -15,9 +15,9 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.exprs import is_tensor
 from tcsched._compiler.graph.rewrite import relax_functions
 from tcsched._compiler.graph.subgraphs import is_subgraph
-from tcsched._runtime.model.manifest import BODY_PREFIX
+from tcsched._runtime.model.manifest import BODY_PREFIX, WAIT
 from tcsched._tvm.aliases import Buffer, Expr, PrimFunc, Stmt
-from tcsched._tvm.statements import require, stack_bytes, wait_for_stream
+from tcsched._tvm.statements import is_on_host, require, stack_bytes, wait_for_stream
 
 FLAGS = "tcsched_flags"  # an ExternFunc of this name stands for the flags, until a function has them
 _CLEAR, _RAISE = "tcsched_clear_flags", "tcsched_raise_errors"
@@ -74,7 +74,25 @@ def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr], compilation: 
     def filled_in(function: Expr) -> Expr:
         return flags if function.global_symbol == FLAGS else function
 
-    return tvm_ffi.structural_map(body, [(relax.Call, rewritten), (relax.ExternFunc, filled_in)], order="post")
+    def after_waiting(binding: relax.Binding) -> list[relax.Binding]:
+        if not isinstance(binding.value, relax.If) or not is_tensor(binding.value.cond):
+            return [binding]
+        compilation.host_functions[WAIT] = _wait_for_condition()
+        wait = relax.Call(relax.ExternFunc(WAIT), [flags, binding.value.cond], ret_ty=relax.AnyType())
+        return [relax.VarBinding(relax.Var("waited", wait.ty), wait), binding]
+
+    def with_waits(block: relax.BindingBlock) -> relax.BindingBlock:
+        return relax.BindingBlock([each for binding in block.bindings for each in after_waiting(binding)])
+
+    rules = [(relax.Call, rewritten), (relax.ExternFunc, filled_in), (relax.BindingBlock, with_waits)]
+    return tvm_ffi.structural_map(body, rules, order="post")
+
+
+def _wait_for_condition() -> PrimFunc:
+    """TVM reads it on the default stream. A caller whose flags are on the host sees to that itself."""
+    flags, condition = tirx.Var("flags", "handle"), tirx.Var("condition", "handle")
+    wait = tirx.IfThenElse(tirx.Not(is_on_host(flags)), tirx.SeqStmt(wait_for_stream(condition)), None)
+    return tirx.PrimFunc([flags, condition], wait).with_attr("global_symbol", WAIT)
 
 
 def _host_check(assertion: Expr, compilation: Compilation) -> Expr:

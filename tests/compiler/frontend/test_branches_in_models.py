@@ -13,8 +13,6 @@ from tests.compiler.frontend.support import assert_all_close, normal, run_onnxru
 from tests.compiler.frontend.test_onnx_branches import NO, YES, Compiled, with_weights
 from tests.compiler.frontend.test_onnx_errors import parsed
 
-pytestmark = pytest.mark.slow
-
 
 def merged(then, other, flag="c"):
     """One If around two models, as optimum's `merge_decoders` writes it. Weights are the outer graph's."""
@@ -42,6 +40,7 @@ def negation(dtype="float16"):
     return parsed(f"main ({kind}[n, 32] x) => ({kind}[] y) {{ y = Neg(x) }}")
 
 
+@pytest.mark.slow
 def test_a_convolution_and_an_attention_launch_what_they_do_alone(tmp_path):
     conv = parsed("""main (float16[1, 16, 8, 16] x) => (float16[] y) {
         p = Conv<pads = [1, 1, 1, 1]>(x, w, b) y = Relu(p) }""")
@@ -55,6 +54,7 @@ def test_a_convolution_and_an_attention_launch_what_they_do_alone(tmp_path):
         assert both.launches(x=x, c=c[None]) == alone.launches(x=x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("apart", [False, True])
 def test_a_cast_dense_is_fused_in_a_branch_and_its_weights_may_be_apart(tmp_path, apart):
     model, x = merged(dense("float32"), negation("float32")), normal(5, 32)
@@ -66,6 +66,7 @@ def test_a_cast_dense_is_fused_in_a_branch_and_its_weights_may_be_apart(tmp_path
     assert [each.names for each in compiled.manifest.weights] == [["w"], ["b"]] * apart
 
 
+@pytest.mark.slow
 def test_a_checkpoint_gives_the_initializers_of_a_nested_branch(tmp_path):
     def model_of(weights):
         inner = merged(dense("float32"), negation("float32"), "d")
@@ -81,6 +82,7 @@ def test_a_checkpoint_gives_the_initializers_of_a_nested_branch(tmp_path):
         assert_all_close(list(loaded(feeds).values()), run_onnxruntime(model_of(new), feeds), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_branch_multiplies_in_int8_what_is_dequantized_outside_it(tmp_path):
     model = parsed("""
         main (float[16, 32] x, bool c) => (float[] y) <float scale = {0.05}, int8 zero = {0}> {
@@ -96,6 +98,7 @@ def test_a_branch_multiplies_in_int8_what_is_dequantized_outside_it(tmp_path):
         compiled.launches(x=normal(16, 32), c=c)
 
 
+@pytest.mark.slow
 def test_state_passes_through_a_branch_and_stays_if_the_branch_fails(tmp_path):
     model = parsed("""
         main (float[n] x, float[2] h, bool c) => (float[] y, float[] next) {
@@ -145,6 +148,7 @@ def decoder_inputs(new, past, total):
     return {"x": normal(1, new, 32), "mask": np.arange(total)[None].clip(0, 1), **cache}
 
 
+@pytest.mark.full
 def test_a_merged_decoder(tmp_path):
     compiled = Compiled(merged_decoder(), tmp_path, 1e-2, cast="float16")
     assert compiled.report["tensor_core_share"] == 1
@@ -157,6 +161,7 @@ def test_a_merged_decoder(tmp_path):
         compiled.loaded({**decoder_inputs(5, 1, 5), "use_cache_branch": YES[None]})
 
 
+@pytest.mark.slow
 def test_state_whose_length_depends_on_the_branch_is_refused(tmp_path):
     shapes = {"x": "1,new,32", "mask": "1,total", "past.key": "1,2,past:0..64,16", "past.value": "1,2,past:0..64,16"}
     with pytest.raises(Refused, match="depends on data, or on the branch that is taken"):

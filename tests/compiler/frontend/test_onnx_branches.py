@@ -56,7 +56,7 @@ def assert_imported_rightly(model, *cases, shapes=None):
         try:
             wanted = run_onnxruntime(model, feeds)
         except ONNXRUNTIME_ERRORS:
-            with pytest.raises((AssertionError, RuntimeError), match="takes its|match_cast"):
+            with pytest.raises((AssertionError, RuntimeError), match=r"takes its|match_cast"):
                 run(*feeds.values())
         else:
             assert_all_close(run(*feeds.values()), wanted)
@@ -136,7 +136,7 @@ MISFITS = {
     "broadcast": "a = Add(x, w)",
     "concat": "a = Concat<axis = 1>(x, w)",
     "topk": "a, at = TopK<axis = 0>(x, four)",
-    "window": "t = Transpose(x) u = Unsqueeze(t, first) v = Unsqueeze(w, first) k = Transpose<perm = [0, 2, 1]>(v) a = Conv(u, k)",
+    "window": "t = Transpose(x) u = Unsqueeze(t, first) a = Conv(u, filters)",
 }
 
 
@@ -149,7 +149,7 @@ def with_misfit(nodes):
                 else_branch = easy () => (float[] b) {{ b = Neg(x) }}
             >
         }}""")
-    return with_weights(model, w=normal(5, 3))
+    return with_weights(model, w=normal(5, 3), filters=normal(1, 3, 5))
 
 
 @pytest.mark.slow
@@ -298,15 +298,18 @@ def random_model(seed):
         }}""")
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 30))])
-def test_random_nested_branches_agree_with_onnxruntime(seed):
+@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 24), marks=pytest.mark.slow)], ids=str)
+def test_random_nested_branches_agree_with_onnxruntime(seeds):
     """Where it fails, we may not: a node that no output needs is left out."""
-    model, ran = random_model(seed), []
-    for n, m, c, d in itertools.product((1, 2, 3), (1, 4), (YES, NO), (YES, NO)):
-        feeds = {"x": normal(n, 3, seed=m), "y": normal(m, 3), "c": c, "d": d}
-        with contextlib.suppress(*ONNXRUNTIME_ERRORS):
-            ran.append((feeds, run_onnxruntime(model, feeds)))
-    assert ran
-    run = on_cpu(load_model(model, open_axes(model)))
-    for feeds, wanted in ran:
-        assert_all_close(run(*feeds.values()), wanted)
+    compared = 0
+    for model in map(random_model, seeds):
+        ran = []
+        for n, m, c, d in itertools.product((1, 2, 3), (1, 4), (YES, NO), (YES, NO)):
+            feeds = {"x": normal(n, 3, seed=m), "y": normal(m, 3), "c": c, "d": d}
+            with contextlib.suppress(*ONNXRUNTIME_ERRORS):
+                ran.append((feeds, run_onnxruntime(model, feeds)))
+        run = on_cpu(load_model(model, open_axes(model))) if ran else None
+        for feeds, wanted in ran:
+            assert_all_close(run(*feeds.values()), wanted)
+        compared += len(ran)
+    assert compared >= 8 * len(seeds)

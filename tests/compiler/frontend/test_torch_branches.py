@@ -14,7 +14,9 @@ ROWS = [{0: torch.export.Dim("n")}]
 
 
 def one_or_two_kernels(condition):
-    return lambda x: torch.cond(condition(x), torch.neg, lambda x: x.softmax(1).view(-1, 2).softmax(1).view(-1, 4), (x,))
+    return lambda x: torch.cond(
+        condition(x), torch.neg, lambda x: x.softmax(1).view(-1, 2).softmax(1).view(-1, 4), (x,)
+    )
 
 
 @pytest.mark.parametrize(
@@ -72,3 +74,19 @@ def test_each_branch_is_one_fused_dense(tmp_path, apart):
     for flag in (np.array(True), np.array(False)):
         found = library({"x": x, "flag": flag}, device="emulator")
         assert_all_close(list(found.values()), in_pytorch(module, x, flag), 1e-2)
+
+
+def test_torch_compile_takes_a_branch_on_data_and_one_on_sizes(caplog):
+    def forward(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
+        return torch.cond(x.shape[0] > 3, torch.neg, torch.exp, (y,))
+
+    caplog.set_level("INFO", "tcsched")
+    torch.compiler.reset()
+    fast = torch.compile(forward, backend="tcsched", fullgraph=True, dynamic=True, options={"device": "emulator"})
+    for rows, sign in ((5, 1), (2, -1), (4, -1), (3, 1)):
+        x = torch.from_numpy(abs(normal(rows, 7)) * sign)
+        y = x.sin() if sign > 0 else x.cos()
+        torch.testing.assert_close(fast(x), -y if rows > 3 else y.exp())
+    (report,) = [record.report for record in caplog.records if hasattr(record, "report")]
+    assert [each["decided_by"] for each in report["branches"]] == ["data", "sizes"]

@@ -22,6 +22,7 @@ from tcsched._tools.bench.model import measure, run
 from tcsched._tools.bench.results import load_results
 from tcsched._tools.cli.main import main
 from tcsched.emulator._driver import driver_counts
+from tests.compiler.frontend.test_onnx_branches import ON_SIZES, one_or_two_kernels
 from tests.compiler.passes.models import const, integers, model, named, nn, op
 from tests.release.support import FIRST_RELEASE
 from tests.runtime.on_mock import mock_gpu_fixture
@@ -174,6 +175,16 @@ def test_on_a_gpu_whole_calls_and_each_launch_are_measured(static, on_gpu, tmp_p
     assert [(row.seconds, bool(row.layers)) for row in results.ops] == [(pytest.approx(1e-3), True)] * 3
     assert "median 3.000 ms, 99th percentile 3.000 ms" in text
     assert "est." not in text
+
+
+@pytest.mark.slow
+def test_only_the_branch_that_is_taken_is_estimated_and_measured(on_gpu, tmp_path):
+    path = tcsched.compile(one_or_two_kernels("", ON_SIZES), "a100", tmp_path / "m.so", shapes={"x": "n,4"}).path
+    for rows, layers in ((3, ["negate"]), (2, ["again", "along"])):
+        on_gpu(child_measures, path, f"--shape=x={rows}x4", "-o", tmp_path / f"measured{rows}.json")
+        bench(path, f"--shape=x={rows}x4", "-o", tmp_path / f"estimated{rows}.json")
+        for name in ("measured", "estimated"):
+            assert sorted(row.layers[-1] for row in load_results(tmp_path / f"{name}{rows}.json").ops) == layers
 
 
 def child_repeats_a_short_launch():

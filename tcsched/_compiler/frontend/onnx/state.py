@@ -147,6 +147,12 @@ class JoinedState:
         for axis, (old, new) in enumerate((relations.resolved(old), relations.resolved(new)) for old, new in pairs):
             if same_extent(old, new) or (name in self._growing and self._growing[name].axis == axis):
                 continue
+            if axis_names(new) - relations.axes.keys() and axis_names(old) - self._input_axes():
+                raise Refused(
+                    f"{what} cannot be one buffer: the output's length along axis {axis} depends on data, or on the "
+                    "branch that is taken. Leave the pair out of --state, or compile a model of one branch, such as "
+                    "optimum's decoder_with_past_model.onnx."
+                )
             if axis_names(old) and not axis_names(old) & axis_names(new):  # as where an RNN's batch has two names
                 with refusing(f"{what} must have one shape", (ValueError,)):
                     relations.fix(old, new) if isinstance(new, int) else relations.equate(old, new)
@@ -163,11 +169,14 @@ class JoinedState:
             if axis_names(new):
                 relations.require_not_negative(declared.high - new)
 
+    def _input_axes(self) -> set[str]:
+        dims = (dim for each in self._signature.inputs.values() for dim in dims_of(each))
+        return set().union(*(axis_names(self._signature.relations.resolved(dim)) for dim in dims))
+
     def _fix_capacities(self) -> None:
         """An axis that neither grows nor is an input's, as that of a cache of fixed size, takes its greatest size."""
         relations = self._signature.relations
-        inputs = (relations.resolved(dim) for each in self._signature.inputs.values() for dim in dims_of(each))
-        known = set().union(*map(axis_names, inputs), *(axis_names(self._length(name)) for name in self._growing))
+        known = self._input_axes().union(*(axis_names(self._length(name)) for name in self._growing))
         for name in self._pairs:
             for variable in (each for dim in self._shape(name) for each in variables_of(dim) if each.name not in known):
                 if (high := relations.axes[variable.name][1].high) is None:

@@ -1,5 +1,6 @@
 """Emitting two branches, of which a call runs one."""
 
+import functools
 from collections.abc import Sequence
 
 from tvm import relax, tirx
@@ -64,7 +65,7 @@ def join(layer: str, condition: Expr, branches: Sequence[Branch], results: Seque
         if (shared := shared_extent(possible, own)) is not None:
             return as_index(shared)
         if (key := tuple(map(str, own))) not in new_extents:
-            new_extents[key] = tirx.Var(builder.get_unique_name("extent"), "int64")
+            new_extents[key] = builder.relations.new_length(functools.reduce(tirx.max, map(as_index, own)))
         return new_extents[key]
 
     def kind(*tensors: Expr) -> relax.TensorType:

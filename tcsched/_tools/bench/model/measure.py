@@ -16,7 +16,7 @@ from tcsched._base.steps import begin_step
 from tcsched._cuda.tensors.layout import Layout
 from tcsched._cuda.tensors.view import View, read_view
 from tcsched._runtime.gpu import Device
-from tcsched._runtime.model.manifest import BODY_PREFIX, Manifest
+from tcsched._runtime.model.manifest import BODY_PREFIX, WAIT, Manifest
 from tcsched._runtime.model.usage import memory_of
 from tcsched._runtime.serve.gpu import GpuSession
 from tcsched._runtime.timing import Call, Timing, time_calls, time_in_a_row
@@ -111,7 +111,7 @@ def _time_each_function(session: GpuSession, inputs: list[Any]) -> list[tuple[st
 
     def before_and_after(function: Any, name: str, before: bool, _result: Any, *args: Any) -> None:
         launches = any(map(_is_on_gpu, args))
-        if name.startswith(("vm.builtin.", BODY_PREFIX)) or not launches:
+        if name.startswith(("vm.builtin.", BODY_PREFIX, WAIT)) or not launches:
             return
         if before:
             begin_step(f"timing launch {len(timings) + 1}")
