@@ -54,7 +54,7 @@ class Case:
 
 
 @functools.cache
-def _tests():
+def node_tests():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the cases overflow and divide by zero on purpose
         from onnx.backend.test.case.node import collect_testcases
@@ -64,13 +64,13 @@ def _tests():
 
 @functools.cache
 def all_cases():
-    return [case for test in _tests() if (case := _case(test, lambda _: True))]
+    return [case for test in node_tests() if (case := _case(test, lambda _: True))]
 
 
 @functools.cache
 def cases_with_all_inputs():
     """Only those that have more inputs than they have in `all_cases`."""
-    cases = (_case(test, functools.partial(_must_be_constant, test.model)) for test in _tests())
+    cases = (_case(test, functools.partial(_must_be_constant, test.model)) for test in node_tests())
     return [case for case in cases if case and len(case.feeds) > 1]
 
 

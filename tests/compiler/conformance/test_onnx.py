@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.compiler.conformance.onnx_cases import REFUSED, RIGHT, all_cases, cases_with_all_inputs, outcomes
+import tcsched
+from tests.compiler.conformance.onnx_cases import REFUSED, RIGHT, all_cases, cases_with_all_inputs, node_tests, outcomes
+from tests.compiler.frontend.support import assert_all_close
 
 pytestmark = pytest.mark.conformance
 
@@ -36,3 +38,12 @@ def test_node_cases(cases, part):
         if outcome != (REFUSED if is_to_be_refused(case) else RIGHT)
     ]
     assert unexpected == []
+
+
+@pytest.mark.parametrize("name", ["test_if", "test_if_seq", "test_if_opt"])
+def test_the_cases_of_if(tmp_path, name):
+    """The last two give a sequence, so they are not among the others."""
+    (test,) = (each for each in node_tests() if each.name == name)
+    ((condition,), (wanted,)) = test.data_sets[0]
+    found = tcsched.compile(test.model, "a100", tmp_path / "model.so")({"cond": condition}, device="emulator")
+    assert_all_close(list(found.values()), wanted if isinstance(wanted, list) else [wanted], 0)

@@ -8,7 +8,7 @@ from tvm import relax
 
 from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.values import bound_value, current_builder
-from tcsched._compiler.graph.exprs import op_name
+from tcsched._compiler.graph.exprs import dtype_of, op_name
 from tcsched._compiler.graph.subgraphs import SUBGRAPH
 from tcsched._tvm.aliases import Expr
 from tcsched._tvm.relax_nodes import open_block
@@ -80,10 +80,14 @@ def _tensors_read_by(expr: Expr) -> list[Expr]:
     return [each for each in relax.analysis.free_vars(expr) if not tvm.ir.is_prim_expr(each)]
 
 
+def _is_from_integers(value: Expr) -> bool:
+    return op_name(value) == "dequantize" or (op_name(value) == "astype" and "int" in dtype_of(value.args[0]))
+
+
 def _with_weights(bindings: list[relax.Binding]) -> relax.DataflowBlock:
     """A block of these bindings, after copies of those outside that passes must see to match a GEMM.
 
-    Those are whatever is computed from weights and sizes alone, and the dequantizing of an operand.
+    Those are whatever is computed from weights and sizes alone, and the dequantizing or casting of integers.
     """
     copies: dict[Expr, relax.VarBinding] = {}
     is_fixed: dict[Expr, bool] = {}
@@ -102,7 +106,7 @@ def _with_weights(bindings: list[relax.Binding]) -> relax.DataflowBlock:
 
     def copy(var: Expr) -> None:
         value = bound_value(var)
-        if var not in copies and (op_name(value) == "dequantize" or follows_from_weights(var)):
+        if var not in copies and (_is_from_integers(value) or follows_from_weights(var)):
             for operand in _tensors_read_by(value):
                 copy(operand)
             copies[var] = relax.VarBinding(relax.DataflowVar(var.name, var.ty), value)
