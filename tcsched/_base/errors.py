@@ -27,7 +27,10 @@ class Failed(TcschedError, RuntimeError):
 
 
 class CheckFailed(Failed):
-    """A model met an index out of range, an integer division by zero or a false assertion. It stays usable."""
+    """A model met an index out of range, an integer division by zero, a false assertion or a branch that does not fit.
+
+    It stays usable.
+    """
 
 
 class TcschedWarning(UserWarning):

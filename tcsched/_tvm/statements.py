@@ -14,10 +14,12 @@ _INTEGER, _DEVICE = 1, 6  # the type indices kTVMFFIInt and kTVMFFIDevice
 _CPU, _CUDA, _SM_COUNT = 1, 2, 7  # DLPack's kDLCPU and kDLCUDA, and TVM's device attribute kMultiProcessorCount
 
 
-def require(condition: PrimExpr, message: str) -> Stmt:
-    """Raises ValueError at run time unless `condition` holds."""
+def require(condition: PrimExpr, message: str, error: type[Exception] = ValueError) -> Stmt:
+    """Raises the error at run time unless `condition` holds."""
     # The native constructor takes the condition first, whatever the Python class's parameter names say.
-    return tirx.AssertStmt(tvm.runtime.convert(condition), tvm.ir.StringImm("ValueError"), [tvm.ir.StringImm(message)])
+    return tirx.AssertStmt(
+        tvm.runtime.convert(condition), tvm.ir.StringImm(error.__name__), [tvm.ir.StringImm(message)]
+    )
 
 
 def clear_bits(pointer: PrimExpr, word: int, bits: PrimExpr) -> list[Stmt]:

@@ -1,7 +1,7 @@
 """Running a library on the inputs of a check."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,7 +13,7 @@ from tcsched._base.sizes import evaluate
 from tcsched._base.steps import begin_step
 from tcsched._runtime.model.manifest import Manifest
 from tcsched._runtime.model.run import checked_inputs, outputs_of
-from tcsched._runtime.model.samples import sample_inputs, small_sizes
+from tcsched._runtime.model.samples import sample_cases, sample_inputs, small_sizes
 from tcsched._runtime.serve.model import Model, open_session
 
 Arrays = dict[str, np.ndarray]
@@ -41,18 +41,39 @@ class Calls:
 def first_run(library: Library, device: str, given: Any) -> tuple[Calls, list[Arrays]]:
     """The calls that the library takes, and its outputs in each. `given` has the inputs, or is True."""
     manifest = library.manifest
-    inputs = _by_name(manifest, sample_inputs(manifest) if given is True else given)
+    cases = [[_by_name(manifest, given)]] if given is not True else sample_cases(manifest)
     with _loaded(library, device) as model:
         try:
-            calls, found = [inputs], [outputs_of(model, manifest, inputs)]
+            calls, found = _first_that_run(model, manifest, cases)
         except CheckFailed as error:
             raise CheckFailed(f"cannot check on {'random' if given is True else 'these'} inputs: {error}") from None
+        inputs = calls[0]
         if manifest.state:
             again = _next_inputs(manifest) if given is True and manifest.growth else inputs
             with contextlib.suppress(CheckFailed, Refused):  # the cache has no room for them, or its mask must grow
                 found.append(outputs_of(model, manifest, again))
                 calls.append(again)
     return Calls(device, calls, dict(_first_state(manifest, inputs))), found
+
+
+def _first_that_run(
+    model: Model, manifest: Manifest, cases: Iterable[Iterable[Arrays]]
+) -> tuple[list[Arrays], list[Arrays]]:
+    """Of each case that has any, with their outputs. A model with state takes one case."""
+    calls, found, errors = [], [], []
+    for case in cases:
+        for inputs in () if calls and manifest.state else case:
+            try:
+                found.append(outputs_of(model, manifest, inputs))
+            except CheckFailed as error:
+                errors.append(error)
+                model.reset()
+            else:
+                calls.append(inputs)
+                break
+    if not calls:
+        raise errors[0]
+    return calls, found
 
 
 def _loaded(library: Library, device: str) -> Model:

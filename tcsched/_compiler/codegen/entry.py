@@ -99,7 +99,7 @@ def _host_check(assertion: Expr, compilation: Compilation) -> Expr:
     """TVM's own assertion is written in Python."""
     claim, error = tirx.Var("claim", "int64"), str(assertion.args[-1].value)
     name = f"tcsched_require_{digest(error)[:12]}"
-    compilation.host_functions[name] = tirx.PrimFunc([claim], require(claim != 0, error)).with_attr(
+    compilation.host_functions[name] = tirx.PrimFunc([claim], require(claim != 0, error, AssertionError)).with_attr(
         "global_symbol", name
     )
     args = [assertion.args[0].astype("int64")]

@@ -1,6 +1,6 @@
 """Made-up inputs for a compiled model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,26 @@ def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> di
     """Seeded random inputs. Wide integers are 0 or 1, which any index or mask may be."""
     generator, sizes = np.random.default_rng(0), sizes or small_sizes(manifest)
     return {wanted.name: _sample(wanted, sizes, generator) for wanted in manifest.inputs}
+
+
+def sample_cases(manifest: Manifest) -> list[Iterator[dict[str, np.ndarray]]]:
+    """Inputs with all those that choose branches at 1, and then at 0. Each case has them at some sizes, to try in turn.
+
+    What a branch needs of the axes is not in the manifest. Most often it is that some are equal.
+    """
+    sizes = [small_sizes(manifest)]
+    has_branches = manifest.reads_conditions or manifest.condition_inputs is not None
+    if has_branches and not manifest.growth:
+        for length in (_DYNAMIC_SIZES[-1], 1):
+            ranges = {axis: manifest.range_of(axis) for axis in manifest.axes}
+            equal = {axis: min(max(length, low), high or 2**31) for axis, (low, high) in ranges.items()}
+            sizes += [each for each in [admitted_sizes(manifest, equal)] if each not in sizes]
+
+    def case(switches: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+        for inputs in (sample_inputs(manifest, each) for each in sizes):
+            yield inputs | {name: np.zeros_like(inputs[name]) for name in switches}
+
+    return [case(()), *([case(manifest.condition_inputs)] if manifest.condition_inputs else [])]
 
 
 def small_sizes(manifest: Manifest, lengths: Mapping[str, int] | None = None) -> dict[str, int]:

@@ -110,7 +110,7 @@ class GpuSession:
         checked(cuda.cuStreamWaitEvent(stream, self._done, 0), "waiting for the previous call")
         try:
             try:
-                unstaged, switches = self._written, self._switches and self._switch_values(inputs, stream)
+                unstaged, switches = self._written, self._switches and self._switch_values(inputs, weights, stream)
                 if self._manifest.state:
                     self.state.prepare(inputs, stream)
                     inputs, in_own_memory = self.step_inputs.prepared(inputs, stream)
@@ -132,9 +132,10 @@ class GpuSession:
                 self._raise_flagged_error(when)
         self.state.advance()
 
-    def _switch_values(self, inputs: Sequence[View], stream: int) -> list[bytes]:
+    def _switch_values(self, inputs: Sequence[View], weights: tuple[int, ...], stream: int) -> list[bytes]:
         """Of the inputs that choose branches. The host must wait for those that are on the GPU."""
-        views = [inputs[at] for at in self._switches]
+        given = [*inputs, *self.library.weights_at(weights)]
+        views = [given[at] for at in self._switches]
         arrays = [np.empty(view.layout.nbytes, np.uint8) for view in views]
         self._copy(list(map(view_of_array, arrays)), views, stream)
         if any(view.layout.gpu is not None for view in views):

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tvm_ffi
 
-from tcsched._base.errors import Failed, Refused, first_line
+from tcsched._base.errors import CheckFailed, Failed, Refused, first_line
 from tcsched._cuda.fatbin import fatbin
 from tcsched._cuda.nvrtc import compile_cuda
 from tcsched._cuda.tensors.layout import Layout, contiguous
@@ -115,6 +115,8 @@ class Library:
             # The machine keeps its last results. If this run has outgrown their storage, the next would free that,
             # and the next may be a capture.
             self.machine[FUNCTION]()
+            if isinstance(error, AssertionError):  # of what a subgraph needs of the sizes
+                raise CheckFailed(first_line(error)) from None
             is_mismatch = "match_cast error" in str(error)
             cause = "two tensors have different lengths where it needs equal ones. " * is_mismatch + first_line(error)
             raise Failed(f"the model failed as it ran: {cause}") from None

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import tcsched
-from tcsched._base.errors import Failed, Refused
+from tcsched._base.errors import CheckFailed, Refused
 from tcsched._runtime.model.safetensors import write_safetensors
 from tests.compiler.frontend.onnx_support import legacy_export
 from tests.compiler.frontend.support import assert_all_close, normal, run_onnxruntime
@@ -66,6 +66,11 @@ def test_a_cast_dense_is_fused_in_a_branch_and_its_weights_may_be_apart(tmp_path
     assert [each.names for each in compiled.manifest.weights] == [["w"], ["b"]] * apart
 
 
+def test_the_workloads_of_a_branch_are_explained_and_so_tuned():
+    found = tcsched.explain(merged(dense(), negation()), "a100", shapes={"x": "16x32"})
+    assert [op["workload"] for op in found["ops"]] == ["dense:m=16,n=16,k=32,epilogue=bias+relu"]
+
+
 @pytest.mark.slow
 def test_a_checkpoint_gives_the_initializers_of_a_nested_branch(tmp_path):
     def model_of(weights):
@@ -111,7 +116,7 @@ def test_state_passes_through_a_branch_and_stays_if_the_branch_fails(tmp_path):
         return compiled.loaded({"x": x, "c": c})["y"].tolist()
 
     assert [step(x, c) for c in (YES, YES, NO, YES)] == [[0, 0], [1, 2], [-1, -2], [2, 4]]
-    with pytest.raises(Failed, match="needs n == 2"):
+    with pytest.raises(CheckFailed, match="needs n == 2"):
         step(normal(3), YES)
     assert step(x, YES) == [3, 6]
 
@@ -157,7 +162,7 @@ def test_a_merged_decoder(tmp_path):
         # Without the cache, optimum still passes one, of one row.
         compiled.launches(**decoder_inputs(5, 1, 5), use_cache_branch=NO[None])
         compiled.launches(**decoder_inputs(1, 5, 6), use_cache_branch=YES[None])
-    with pytest.raises(Failed, match=r"takes its then branch, which needs total == (new \+ past|past \+ new)"):
+    with pytest.raises(CheckFailed, match=r"takes its then branch, which needs total == (new \+ past|past \+ new)"):
         compiled.loaded({**decoder_inputs(5, 1, 5), "use_cache_branch": YES[None]})
 
 

@@ -10,7 +10,7 @@ import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 import tcsched
-from tcsched._base.errors import Failed, Refused
+from tcsched._base.errors import CheckFailed, Refused
 from tcsched._compiler.frontend.load import load_model
 from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.model.usage import launches_of, memory_of
@@ -122,7 +122,7 @@ def test_what_a_branch_needs_of_the_axes_is_not_asked_of_the_other(tmp_path):
     compiled = Compiled(model, tmp_path)
     assert (compiled.manifest.derived_axes, compiled.manifest.axes) == ({}, {"n": [None, None], "m": [None, None]})
     for _ in range(3):
-        with pytest.raises(Failed, match="the layer 'choice' takes its then branch, which needs m == n"):
+        with pytest.raises(CheckFailed, match="the layer 'choice' takes its then branch, which needs m == n"):
             compiled.loaded({"x": normal(3), "y": normal(2), "c": YES})
         compiled.launches(x=normal(3), y=normal(2), c=NO)
         compiled.launches(x=normal(2), y=normal(2, seed=1), c=YES)
@@ -164,10 +164,22 @@ def test_a_branch_that_does_not_fit_static_shapes_is_an_error_if_taken(tmp_path,
     compiled = Compiled(with_misfit(MISFITS[name]), tmp_path, shapes={"x": "3x3"})
     (error,) = compiled.report["branches"][0]["errors"]
     assert error.startswith("the layer 'choice' takes its then branch, which cannot run: cannot import node")
-    with pytest.raises(Failed) as raised:
+    with pytest.raises(CheckFailed) as raised:
         compiled.loaded({"x": normal(3, 3), "c": YES})
     assert error in str(raised.value)
     assert compiled.count(x=normal(3, 3), c=NO) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nodes", "calls"), [("a = Add(x, y)", 2), ("a = Reshape(x, many)", 1)])
+def test_a_check_takes_each_branch_that_some_sizes_fit(tmp_path, nodes, calls):
+    model = parsed(f"""
+        main (float[n] x, float[m] y, bool c) => (float[] z) <int64[1] many = {{1000}}> {{
+            z = If(c) <then_branch = g () => (float[] a) {{ {nodes} }},
+                       else_branch = h () => (float[] b) {{ b = Neg(y) }}>
+        }}""")
+    check = Compiled(model, tmp_path, check=True).report["check"]
+    assert [output["ok"] for output in check["outputs"]] == [True] * calls
 
 
 def test_an_if_with_no_branch_that_fits_is_refused():
@@ -298,7 +310,11 @@ def random_model(seed):
         }}""")
 
 
-@pytest.mark.parametrize("seeds", [range(2), pytest.param(range(2, 24), marks=pytest.mark.slow)], ids=str)
+@pytest.mark.parametrize(
+    "seeds",
+    [pytest.param(range(8), marks=pytest.mark.slow), pytest.param(range(8, 100), marks=pytest.mark.full)],
+    ids=str,
+)
 def test_random_nested_branches_agree_with_onnxruntime(seeds):
     """Where it fails, we may not: a node that no output needs is left out."""
     compared = 0

@@ -8,6 +8,7 @@ import tvm_ffi
 import tcsched
 from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.model.usage import memory_of
+from tcsched._runtime.serve.weights import ModelWithWeights
 from tcsched.emulator._driver import driver_counts
 from tests.compiler.frontend.support import assert_all_close, normal, run_onnxruntime
 from tests.compiler.frontend.test_onnx_branches import NO, ON_DATA, ON_SIZES, YES, one_or_two_kernels
@@ -51,6 +52,23 @@ def test_each_branch_has_a_cuda_graph_unless_data_chooses(
     outputs, graphs = zip(*on_gpu(child_calls, path, calls * 4, on_host), strict=True)
     assert_all_close(outputs, [run_onnxruntime(model, feeds)[0] for feeds in calls] * 4)
     assert graphs == (0, 0, *[has_graphs] * 6)
+
+
+def child_changes_a_flag_that_is_given_by_its_address(path):
+    x, c = uploaded({"x": POSITIVE, "c": YES}).values()
+    model, outputs = ModelWithWeights(path, "gpu", 1, True), []
+    for flag in (YES, NO) * 3:
+        c.copyfrom(flag)
+        outputs += [each.numpy() for each in model.run(model.read([x]), (c.data_ptr(),))]
+    model.close()
+    return outputs
+
+
+def test_a_modules_buffer_may_choose_as_under_torch_compile(on_gpu, tmp_path):
+    model = one_or_two_kernels(", bool c", "")
+    path = tcsched.compile(model, "a100", tmp_path / "model.so", shapes={"x": "n,4"}).path
+    wanted = [run_onnxruntime(model, {"x": POSITIVE, "c": c})[0] for c in (YES, NO)]
+    assert_all_close(on_gpu(child_changes_a_flag_that_is_given_by_its_address, path), wanted * 3)
 
 
 def child_calls_through_plain_tvm(path, arrays):
