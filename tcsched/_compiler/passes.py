@@ -43,7 +43,13 @@ from tcsched._compiler.transform.constant_scatters import scatter_as_gather
 from tcsched._compiler.transform.constants import fold_constants, fold_in_numpy, fold_weights
 from tcsched._compiler.transform.decompose import decompose
 from tcsched._compiler.transform.group_norm import group_norm
-from tcsched._compiler.transform.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
+from tcsched._compiler.transform.int8.earlier import quantize_earlier
+from tcsched._compiler.transform.int8.epilogues import (
+    integer_bias,
+    quantized_activation,
+    quantized_residual,
+    spelled_out_quantize,
+)
 from tcsched._compiler.transform.int8.gemms import int8_gemm
 from tcsched._compiler.transform.int8.signed import has_8_bit_tensors, in_int8
 from tcsched._compiler.transform.layer_norm import recognise_layer_norms
@@ -81,9 +87,11 @@ STAGES = (
         [
             fold_in_numpy,
             each_binding(in_int8),
+            each_binding(quantize_earlier),
             each_binding(int8_gemm),
             each_binding(integer_bias),
             each_binding(quantized_residual),
+            each_binding(quantized_activation),
             each_binding(spelled_out_quantize),
         ],
         only_if=has_8_bit_tensors,

@@ -96,3 +96,23 @@ def test_dynamic_quantization_multiplies_in_int8(tmp_path, quantize):
     for each in (x, normal(3, 1, 48), normal(3, 16, 48, scale=30)):
         (found,), (wanted,) = model({"tensors_0": each}, device="emulator").values(), in_pytorch(function, each)
         np.testing.assert_allclose(found, wanted, atol=1e-6 * abs(wanted).max())
+
+
+@pytest.mark.slow
+def test_each_convolution_writes_int8_whatever_comes_before_its_quantize(tmp_path):
+    first, wide = weight(16, 16, 1, 1), weight(16, 32, 1, 1)
+
+    def function(x):
+        x = through_8_bits(x, 2.0**-5, 60, UINT8)
+        x = through_8_bits(functional.max_pool2d(functional.conv2d(x, first()).relu(), 3, 2, 1), 2.0**-7, 0, REDUCED)
+        parts = functional.conv2d(x, first()).relu(), x
+        x = through_8_bits(torch.cat(parts, 1), 2.0**-8, 3, INT8)
+        x = through_8_bits(functional.conv2d(x, wide()), 0.003, 100, UINT8)
+        return through_8_bits(functional.hardtanh(x, -0.1, 0.2), 0.001, -20, INT8)
+
+    x = normal(2, 16, 9, 9)
+    model = tcsched.compile(exported(function, x), "a100", tmp_path / "model.so")
+    workloads = [op["workload"] for op in model.report["ops"]]
+    assert ["+requantize" in each for each in workloads] == [True] * 3 and "+clip(-0.1:0.2)" in workloads[2]
+    assert len(model.report["fallback"]) == 4  # the two ends, the pool and the concat
+    np.testing.assert_array_equal(*model({"tensors_0": x}, device="emulator").values(), *in_pytorch(function, x))

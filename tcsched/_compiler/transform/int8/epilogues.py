@@ -5,7 +5,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.exprs import RESHAPES, as_constant, cast, dtype_of, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph
-from tcsched._compiler.transform.int8.padding import follows_gemm
+from tcsched._compiler.transform.int8.padding import ACTIVATIONS, follows_gemm
 from tcsched._compiler.transform.int8.ranges import Bounds, bounds_of
 from tcsched._compiler.transform.int8.tensors import along, combined, is_known, read
 from tcsched._tvm.aliases import Expr
@@ -53,21 +53,43 @@ def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     if op_name(call) != "add" or dtype_of(var) != "float32":
         return None
     for fresh, other in (call.args, call.args[::-1]):
-        own = _dequantized(graph, fresh)
-        if own is None or _dequantized(graph, other) is None or not same_shape(shape_of(fresh), shape_of(other)):
+        if _dequantized(graph, other) is None or not same_shape(shape_of(fresh), shape_of(other)):
             continue
-        data, scale, zero_point = own
-        quantize = graph.call(data, "quantize")
-        # PyTorch's `quantize` has another scale than its `dequantize`.
-        if quantize is None or (theirs := _parameters(graph, quantize)) is None or theirs[1] != zero_point:
-            continue
-        real = quantize.args[0]
-        is_private = graph.sole_user(data) is not None and graph.sole_user(fresh) is not None
-        if is_private and dtype_of(real) == "float32" and follows_gemm(graph, real):
-            rounded, bounds = _rounded(graph, real, np.array(theirs[0], np.float32), np.array(zero_point))
-            saturated = relax.op.clip(rounded, *(end - zero_point for end in bounds))
-            return relax.op.add(relax.op.multiply(saturated, _real(scale)), other)
+        if graph.sole_user(fresh) is not None and (rounded := _rounded_in_float32(graph, fresh)) is not None:
+            return relax.op.add(rounded, other)
     return None
+
+
+def quantized_activation(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    """Likewise if it is quantized only for an activation, or for another scale, and is then quantized again."""
+    if op_name(call) != "dequantize" or dtype_of(var) != "float32":
+        return None
+    user = graph.sole_user(var)
+    while user is not None and _is_step(graph, graph.given(user)):
+        user = graph.sole_user(user)
+    is_quantized_again = user is not None and op_name(graph.given(user)) == "quantize" and dtype_of(user) == "int8"
+    return _rounded_in_float32(graph, call) if is_quantized_again else None
+
+
+def _is_step(graph: Graph, call: Expr) -> bool:
+    is_scale = op_name(call) == "multiply" and graph.scalar(call.args[1]) is not None
+    return is_scale or op_name(call) in ACTIVATIONS
+
+
+def _rounded_in_float32(graph: Graph, dequantized: Expr) -> Expr | None:
+    """The same values without an int8 tensor, if that is a GEMM's result and nothing else reads it."""
+    if (own := _dequantized(graph, dequantized)) is None:
+        return None
+    data, scale, zero_point = own
+    quantize = graph.call(data, "quantize")
+    # PyTorch's `quantize` has another scale than its `dequantize`.
+    if quantize is None or (theirs := _parameters(graph, quantize)) is None or theirs[1] != zero_point:
+        return None
+    real = quantize.args[0]
+    if graph.sole_user(data) is None or dtype_of(real) != "float32" or not follows_gemm(graph, real):
+        return None
+    rounded, bounds = _rounded(graph, real, np.array(theirs[0], np.float32), np.array(zero_point))
+    return relax.op.multiply(relax.op.clip(rounded, *(end - zero_point for end in bounds)), _real(scale))
 
 
 def _real(value: float) -> Expr:

@@ -8,11 +8,16 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from tcsched._compiler.graph.exprs import dtype_of, op_name, same_shape, shape_of
+from tcsched._compiler.graph.exprs import dtype_of, is_float, op_name, shape_of
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._tvm.aliases import Expr
 
-_Step = Callable[[np.ndarray], np.ndarray]
+_STEPS: dict[str, Callable[..., np.ndarray]] = {
+    "multiply": np.multiply,
+    "clip": np.clip,
+    "nn.relu": lambda x: np.maximum(x, 0),
+    "astype": lambda x: x.astype(np.float32),
+}
 
 
 def quantized(real: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np.ndarray:
@@ -23,10 +28,7 @@ def source_of_round_trip(
     graph: Graph, real: Expr, scale: float, zero_point: float, selections: Collection[str]
 ) -> Expr | None:
     """The int8 tensor that quantizing `real` gives, if the graph has it. A zero or a huge scale loses some values."""
-    steps: list[_Step] = []
-    while (found := _last_step(graph, real)) is not None:
-        real = found[0]
-        steps.insert(0, found[1])
+    real, steps = steps_before(graph, real)
     call = graph.call(real, "dequantize")
     if call is None or dtype_of(call.args[0]) != "int8" or None in (given := [*map(graph.scalar, call.args[1:])]):
         return None
@@ -35,26 +37,28 @@ def source_of_round_trip(
         dequantized = ((values - np.float32(given[1])) * np.float32(given[0])).astype(dtype_of(call))
         if not np.isfinite(dequantized).all():
             return None
-        result = functools.reduce(lambda each, step: step(each), steps, dequantized).astype(np.float32)
+        result = functools.reduce(functools.partial(_applied, graph), steps, dequantized).astype(np.float32)
         is_undone = np.array_equal(quantized(result, np.asarray(scale, "f"), np.asarray(zero_point, "f")), values)
     return call.args[0] if is_undone else None
 
 
-def _last_step(graph: Graph, real: Expr) -> tuple[Expr, _Step] | None:
-    """What a float32 tensor is made of, and how, if that is by constants that are the same for each element."""
-    call = graph.call(real, "multiply", "clip", "nn.relu", "astype")
-    if call is None or dtype_of(call) != "float32" or not same_shape(shape_of(call), shape_of(call.args[0])):
-        return None
-    if None in (numbers := [graph.scalar(arg) for arg in call.args[1:]]):
-        return None
-    constants = [np.float32(number) for number in numbers]
-    step: _Step = {
-        "multiply": lambda x: x * constants[0],
-        "clip": lambda x: np.clip(x, constants[0], constants[1]),
-        "nn.relu": lambda x: np.maximum(x, 0),
-        "astype": lambda x: x.astype(np.float32),
-    }[op_name(call)]
-    return call.args[0], step
+def steps_before(graph: Graph, real: Expr) -> tuple[Expr, list[Expr]]:
+    """The tensor from which float32 steps that never swap two values lead to `real`, and their variables."""
+    steps: list[Expr] = []
+    while (call := graph.call(real, *_STEPS)) is not None and dtype_of(call) == "float32":
+        numbers = [graph.scalar(arg) for arg in call.args[1:]]
+        if None in numbers or not is_float(dtype_of(call.args[0])) or any(map(shape_of, call.args[1:])):
+            break
+        if op_name(call) == "multiply" and not 0 < (numbers[0] or 0) < np.inf:
+            break
+        steps.insert(0, real)
+        real = call.args[0]
+    return real, steps
+
+
+def _applied(graph: Graph, values: np.ndarray, step: Expr) -> np.ndarray:
+    call = graph.value(step)
+    return _STEPS[op_name(call)](values, *(np.float32(graph.scalar(arg)) for arg in call.args[1:]))
 
 
 def _possible_values(graph: Graph, data: Expr) -> np.ndarray:

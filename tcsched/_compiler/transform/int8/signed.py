@@ -30,8 +30,9 @@ from tcsched._tvm.aliases import Expr
 EIGHT_BIT = ("int8", "uint8")
 SHIFT = np.array(128, np.int32)
 
+MAX_POOLS = tuple(f"nn.max_pool{rank}d" for rank in (1, 2, 3))
 # These pick elements and change none, so they give the same before a shift or a positive scale as after it.
-SELECTIONS = (*RESHAPES, "permute_dims", "strided_slice", *(f"nn.max_pool{rank}d" for rank in (1, 2, 3)))
+SELECTIONS = (*RESHAPES, "permute_dims", "strided_slice", *MAX_POOLS)
 
 
 def has_8_bit_tensors(mod: tvm.IRModule) -> bool:
@@ -127,7 +128,7 @@ def _quantize(graph: Graph, call: Expr, dtype: str) -> Expr:
     return relax.op.quantize(call.args[0], call.args[1], as_expr(zero_point), call.attrs.axis, "int8")
 
 
-def _may_hold_only_padding(pool: Expr) -> bool:
+def may_hold_only_padding(pool: Expr) -> bool:
     """The maximum of such a window is the dtype's lowest value, which dequantizes to another."""
     attrs = pool.attrs
     by_side = zip(attrs.padding, [*attrs.pool_size] * 2, [*attrs.dilation] * 2, strict=True)
@@ -140,8 +141,8 @@ def _before_dequantize(graph: Graph, call: Expr) -> Expr | None:
         return None
     data, scale, zero_point = earlier.args
     if is_scalar(scale) and is_scalar(zero_point):
-        is_pool = op_name(call).startswith("nn.max_pool")
-        if is_pool and (_may_hold_only_padding(call) or not (graph.scalar(scale) or 0) > 0):
+        is_pool = op_name(call) in MAX_POOLS
+        if is_pool and (may_hold_only_padding(call) or not (graph.scalar(scale) or 0) > 0):
             return None
         axis = 0
     elif origin := transposed_from(graph, call):
