@@ -236,6 +236,24 @@ def _quantize(form: str, path: Path) -> None:
     )
 
 
+def _quantize_pt2e(quantizer_name: str, path: Path) -> None:
+    import torch
+    from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
+    from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
+    from torchao.testing.pt2e import _xnnpack_quantizer as xnnpack
+
+    if quantizer_name == "x86":
+        quantizer = x86.X86InductorQuantizer().set_global(x86.get_default_x86_inductor_quantization_config())
+    else:
+        quantizer = xnnpack.XNNPACKQuantizer().set_global(xnnpack.get_symmetric_quantization_config(True))
+    example = _example(RESNET, "float32", 1)
+    module = prepare_pt2e(torch.export.export(classifier(RESNET, "float32"), example).module(), quantizer)
+    with torch.no_grad():
+        for image in torch.from_numpy(images(RESNET, 12)).split(1):
+            module(image)
+    torch.export.save(torch.export.export(convert_pt2e(module), example), path)
+
+
 def _fetch(model: str, file: str, path: Path) -> None:
     from huggingface_hub import hf_hub_download
 
@@ -256,6 +274,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     },
     "resnet50_qdq.onnx": functools.partial(_quantize, "QDQ"),
     "resnet50_qoperator.onnx": functools.partial(_quantize, "QOperator"),
+    **{f"resnet50_{name}.pt2": functools.partial(_quantize_pt2e, name) for name in ("x86", "xnnpack")},
     **{f"resnet50_float16_b{n}.pt2": functools.partial(_export_program, RESNET, "float16", n) for n in (1, 8, 32)},
     **{f"bert_float16_b{n}.pt2": functools.partial(_export_bert, n) for n in (1, 8, 32)},
     **{

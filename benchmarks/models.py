@@ -82,6 +82,7 @@ ROWS = {
     "resnet-cast": _classifier("resnet50_float32_b1.onnx", RESNET, "float16", 0.999),
     "resnet-qdq": _classifier("resnet50_qdq.onnx", RESNET, "int8", 0.99),
     "resnet-qoperator": _classifier("resnet50_qoperator.onnx", RESNET, "int8", 0.99),
+    **{f"resnet-pt2e-{name}": _classifier(f"resnet50_{name}.pt2", RESNET, "int8", 1) for name in ("x86", "xnnpack")},
     "vit-torch": _classifier("vit_float16_b1.pt2", VIT, "float16", 0.99),
     **{f"minilm-{n}": _minilm("minilm.onnx", "float16", 0.999, f"1x{n}", (1, n)) for n in (16, 64, 128)},
     "minilm-dynamic": _minilm("minilm.onnx", "float16", 0.999, "batch,length", (1, 7), (3, 50), (2, 130)),

@@ -14,7 +14,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.attention import ATTENTION
 from tcsched._compiler.graph.attributes import INPUT_NAMES, OUTPUT_NAMES
-from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_known_dtype, op_name, shape_of, with_axes
+from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_float, is_known_dtype, op_name, shape_of, with_axes
 from tcsched._compiler.graph.layers import label_of, layers_of
 from tcsched._compiler.graph.rewrite import Graph, tidy, variables_in
 from tcsched._compiler.graph.state import Changes
@@ -52,6 +52,8 @@ class LayerMap:
         results = _results(graph, main.params)
         # The variable in which the library holds each layer's result, where there is one.
         self.results = {label: _as_stored(graph, var) for label, var in results.items()}
+        # The layers that round floats to 8 bits.
+        self.quantizing = [label for label, var in results.items() if _is_quantized(graph, var)]
         readers = _narrowing_readers(graph, labels, {label for own in self.narrowed for label in own})
         # The narrowed layers that read a layer's result, or an input, as float16.
         values: dict[int | str, Expr] = {**self.inputs, **results}  # type: ignore[dict-item]
@@ -170,6 +172,11 @@ def _scaled_for_attention(graph: Graph) -> set[Expr]:
         if isinstance(factor, relax.Var) and label_of(factor) == label_of(var):
             scaled.update(views, [var])
     return scaled
+
+
+def _is_quantized(graph: Graph, var: Expr) -> bool:
+    real = graph.operand(var, "quantize", "astype")
+    return real is not None and is_float(dtype_of(real)) and dtype_of(var) in ("int8", "uint8")
 
 
 def _as_stored(graph: Graph, var: Expr) -> Expr:

@@ -1,6 +1,8 @@
 """`--check`: running a compiled model and its source on the same inputs."""
 
+import contextlib
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
@@ -17,6 +19,7 @@ from tcsched._compiler.check.rebuilds import Attempt, Rebuilds, compare_outputs
 from tcsched._compiler.check.references import Source, reference_calls
 from tcsched._compiler.check.runs import Library, first_run
 from tcsched._compiler.check.source_layers import SourceLayers
+from tcsched._compiler.check.ties import as_passed, may_have_ties, ties_in
 from tcsched._compiler.check.tolerance import tolerance_for
 from tcsched._runtime.serve.model import why_no_gpu
 
@@ -27,6 +30,7 @@ class Check:
     def __init__(self, build: Build, mod: tvm.IRModule, given: Any) -> None:
         self._build, self._given = build, given
         self._layers, self._tolerance = LayerMap(mod), tolerance_for(mod)
+        self._tolerance_of_floats = tolerance_for(mod, only_floats=True)
 
     def report_on(self, library: Library) -> dict[str, Any]:
         build, manifest, tolerance = self._build, library.manifest, self._tolerance
@@ -41,12 +45,19 @@ class Check:
         if len(found[0]) != len(wanted[0]):
             raise Failed(f"the compiled model has {len(found[0])} outputs, and {reference} gives {len(wanted[0])}.")
         attempt = Attempt(build, self._layers, manifest, tolerance, compare_outputs(found, wanted, tolerance))
+        rebuilds, ties = Rebuilds(calls, wanted, library.path), None
+        source_layers = functools.cache(lambda: SourceLayers(source, calls, self._layers))
+        if may_have_ties(attempt):
+            with contextlib.suppress(TcschedError):  # the verdict stands without it
+                ties = ties_in(attempt, found, source_layers(), rebuilds, self._tolerance_of_floats)
+        attempt = as_passed(attempt) if ties else attempt
         report: dict[str, Any] = {
             "ok": attempt.ok,
             "reference": reference,
             "device": device,
             "tolerance": tolerance,
             "outputs": [dataclasses.asdict(output) for call in attempt.outputs for output in call],
+            "ties": ties,
             "fault": None,
             "near_limit": [],
             "undiagnosed": None,
@@ -54,11 +65,11 @@ class Check:
         if attempt.ok and not self._layers.narrowed:
             return report
         try:
-            layers = SourceLayers(source, calls, self._layers)
+            layers = source_layers()
             if attempt.ok:
                 report["near_limit"] = near_limit(attempt, layers)
             else:
-                report["fault"] = Diagnosis(attempt, layers, Rebuilds(calls, wanted, library.path)).fault()
+                report["fault"] = Diagnosis(attempt, layers, rebuilds).fault()
         except TcschedError as error:  # the verdict stands without it
             report["undiagnosed"] = str(error)
         if attempt.ok and (report["near_limit"] or report["undiagnosed"]):

@@ -1,7 +1,7 @@
 """What the source model's layers give on the check's inputs, as it is and with rounding to float16."""
 
 import functools
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -47,6 +47,13 @@ class SourceLayers:
         names = self._layers.names
         runs = self._trace.run({names[label] for label in labels}, self._rounded(rounding))
         return [{label: run.results[names[label]] for label in labels if run.results.get(names[label])} for run in runs]
+
+    def going_on_from(self, calls: Sequence[Results]) -> Iterator[tuple[Results, list[np.ndarray]]]:
+        """In each call, these layers' own results and the outputs, when what follows them reads the given results."""
+        names = self._layers.names
+        runs = self._trace.run_given([{names[label]: array for label, (array,) in each.items()} for each in calls])
+        for given, run in zip(calls, runs, strict=True):
+            yield {label: run.results[names[label]] for label in given if run.results.get(names[label])}, run.outputs
 
     def largest(self, labels: Iterable[int]) -> Mapping[int, float]:
         """The largest magnitude that each of these layers gives, and those asked for before. It may be infinite."""

@@ -9,7 +9,7 @@ from tcsched._runtime.model.agreement import TOLERANCES
 from tcsched._tvm.aliases import Expr
 
 
-def tolerance_for(mod: tvm.IRModule) -> float:
+def tolerance_for(mod: tvm.IRModule, *, only_floats: bool = False) -> float:
     """Only what the model rounds to counts: an input of bytes loses nothing."""
     dtypes = {"float32", str(mod.attrs.get(WIDENED_FROM, "float32"))}
 
@@ -18,4 +18,4 @@ def tolerance_for(mod: tvm.IRModule) -> float:
             dtypes.add(dtype_of(var).removeprefix("u"))
 
     inspect(as_dataflow(mod), look)
-    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
+    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes if is_float(dtype) or not only_floats)

@@ -107,17 +107,27 @@ def _fell_back(ops: list[dict[str, Any]], reasons: list[str], verbose: bool) -> 
 
 
 def _check(check: dict[str, Any], verbose: bool) -> list[str]:
-    """The worst outputs come first."""
+    """The worst outputs come first. Where ties explain a difference, the figures are those without it."""
+    compared = check["ties"] or check
 
     def line(output: dict[str, Any]) -> str:
         verdict = f"{output['name']!r} {'agrees' if output['ok'] else 'DISAGREES'} with {check['reference']}"
         if output["cosine"] is None:
             return f"{verdict} on the {check['device']}, in its {_MISMATCHES[output['mismatch']]}"
-        figures = f"relative error {output['relative_error']:.1e}, allowed {check['tolerance']:.0e}"
+        figures = f"relative error {output['relative_error']:.1e}, allowed {compared['tolerance']:.0e}"
         return f"{verdict} on the {check['device']} ({figures}; cosine {output['cosine']:.6f})"
 
-    outputs = sorted(check["outputs"], key=lambda output: (output["ok"], -(output["relative_error"] or 0)))
-    return _few(list(map(line, outputs)), verbose)
+    outputs = sorted(compared["outputs"], key=lambda output: (output["ok"], -(output["relative_error"] or 0)))
+    return _few(list(map(line, outputs)), verbose) + ([_ties(check)] if check["ties"] else [])
+
+
+def _ties(check: dict[str, Any]) -> str:
+    ties, error = check["ties"], max(output["relative_error"] or 0 for output in check["outputs"])
+    return printable(
+        f"For this, {check['reference']} went on from the library's {ties['values']:,} quantized values. It would "
+        f"round {ties['differing']:,} of them one step away, first in {ties['first']!r}. Later layers amplify such a "
+        f"step, so on its own it differs by {error:.1e}."
+    )
 
 
 def _print_tables(report: dict[str, Any], reasons: list[str]) -> None:

@@ -1,6 +1,6 @@
 """What a trace of any form of model offers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -18,4 +18,8 @@ class Trace(Protocol):
 
     def run(self, layers: Collection[str], rounded: Collection[str] = ()) -> Iterator[Traced]:
         """Make the check's calls, from the first state. The layers in `rounded` round their operands to float16."""
+        ...
+
+    def run_given(self, results: Sequence[Mapping[str, np.ndarray]]) -> Iterator[Traced]:
+        """Likewise, with these arrays in the place of some layers' first results in each call. It gives their own."""
         ...

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -49,6 +49,23 @@ class OnnxTrace:
             tensors = {name: value for name, value in values.items() if isinstance(value, np.ndarray)}
             results = {name: [tensors[each] for each in own if each in tensors] for name, own in outputs.items()}
             yield Traced(session.returned(values, self._output_count), results)
+
+    def run_given(self, results: Sequence[Mapping[str, np.ndarray]]) -> Iterator[Traced]:
+        model = copy.deepcopy(self._model)
+        graph, read, own = model.graph, dict[str, str](), dict[str, str]()
+        del graph.output[self._output_count :]
+        for node in graph.node:
+            if (name := node_name(node)) in results[0]:
+                read[name], own[name] = node.output[0], f"{_OWN} of {node.output[0]}"
+                node.output[0], code = own[name], helper.np_dtype_to_tensor_dtype(results[0][name].dtype)
+                graph.input.append(helper.make_tensor_value_info(read[name], code, None))
+                graph.output.add(name=own[name])
+        flags = dict.fromkeys(self._flags.values(), np.array(False))
+        pairs = zip(self._calls.inputs, results, strict=True)
+        calls = [inputs | flags | {read[name]: given[name] for name in read} for inputs, given in pairs]
+        session = OnnxSession(self._source, model)
+        for values in session.run(calls, self._calls.first_state):
+            yield Traced(session.returned(values, self._output_count), {name: [values[own[name]]] for name in own})
 
     def _session_for(self, added: list[str]) -> OnnxSession:
         if self._session is None or self._session[0] != (added, len(self._flags)):

@@ -1,7 +1,7 @@
 """A Relax module's layers in TVM on the CPU. They are its variables."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 import tvm
@@ -59,6 +59,26 @@ class RelaxTrace:
             for label, array in zip(labels, arrays, strict=False):
                 results[known.names[label]].append(array)
             yield Traced(arrays[len(labels) :], results)
+
+    def run_given(self, results: Sequence[Mapping[str, np.ndarray]]) -> Iterator[Traced]:
+        known, mod, main = self._layers, self._mod.clone(), self._mod["main"]
+        names = {var: known.names[label] for label, var in known.results.items() if known.names[label] in results[0]}
+        params, own = {var: relax.Var("given", var.ty) for var in names}, {}
+        mod["main"] = relax.Function([*main.params, *params.values()], main.body, main.ret_ty, main.is_pure, main.attrs)
+
+        def rule(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+            if var in params:
+                own[names[var]] = graph.emit(call)
+            return params.get(var)
+
+        mod, flags = rewrite_bindings(mod, rule), [np.array(False)] * len(self.multiplying)
+        with failing_as_reference("tvm"):
+            library = compiled_for_cpu(with_outputs(mod, [*own.values(), *result_variables(mod)]))
+            for inputs, given in zip(self._calls.inputs, results, strict=True):
+                arrays = execute(
+                    library, tvm.cpu(), [*inputs.values(), *flags, *(given[each] for each in names.values())]
+                )
+                yield Traced(arrays[len(own) :], {name: [array] for name, array in zip(own, arrays, strict=False)})
 
 
 def _rounded_if(flag: Expr, x: Expr) -> Expr:

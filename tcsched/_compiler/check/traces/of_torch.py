@@ -1,7 +1,7 @@
 """A torch.export program's layers in PyTorch. They are the nodes of the decomposed program, as the importer has it."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,13 @@ class TorchTrace:
         self.multiplying = {layer_name(node) for node in all_nodes(self._program.graph_module) if _operands(node)}
 
     def run(self, layers: Collection[str], rounded: Collection[str] = ()) -> Iterator[Traced]:
+        module = self._program.graph_module
+        return self._run(_Interpreter(module, set(layers), set(rounded)) for _ in self._calls.inputs)
+
+    def run_given(self, results: Sequence[Mapping[str, np.ndarray]]) -> Iterator[Traced]:
+        return self._run(_Interpreter(self._program.graph_module, set(given), set(), given) for given in results)
+
+    def _run(self, interpreters: Iterable["_Interpreter"]) -> Iterator[Traced]:
         program, state = self._program, dict[str, torch.Tensor]()
         specs, placeholders = program.graph_signature, program.graph.find_nodes(op="placeholder")
 
@@ -39,8 +46,8 @@ class TorchTrace:
                 return torch.tensor(next(arrays), device=node.meta["val"].device)
             return state[spec.target] if spec.target in state else weight_named(program, spec.target)
 
-        for arrays in (iter(inputs.values()) for inputs in self._calls.inputs):
-            interpreter = _Interpreter(program.graph_module, set(layers), set(rounded))
+        for inputs, interpreter in zip(self._calls.inputs, interpreters, strict=True):
+            arrays = iter(inputs.values())
             with failing_as_reference("torch"), torch.no_grad():
                 args = [
                     argument(spec, node, arrays) for spec, node in zip(specs.input_specs, placeholders, strict=True)
@@ -52,10 +59,12 @@ class TorchTrace:
 
 
 class _Interpreter(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule, layers: set[str], rounded: set[str]) -> None:
+    def __init__(
+        self, module: fx.GraphModule, layers: set[str], rounded: set[str], given: Mapping[str, np.ndarray] | None = None
+    ) -> None:
         super().__init__(module)
         self.results: dict[str, list[np.ndarray]] = {}
-        self._layers, self._rounded = layers, rounded
+        self._layers, self._rounded, self._given = layers, rounded, given or {}
 
     def run_node(self, node: fx.Node) -> Any:
         value = super().run_node(node)
@@ -63,6 +72,8 @@ class _Interpreter(fx.Interpreter):
             return lambda *args: _Interpreter(value, set(), self._rounded).run(*args)
         if node.op == "call_function" and (name := layer_name(node)) in self._layers:
             self.results[name] = _arrays(value)
+            if name in self._given:
+                return torch.empty_like(value).copy_(torch.tensor(self._given[name]))  # which later views must fit
         return value
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> tuple[tuple[Any, ...], dict[str, Any]]:
