@@ -82,13 +82,13 @@ class Build:
     def __init__(self, program: Any, name: str, shape: Shape | None) -> None:
         imported = load_model(program, shape and {name: shape})
         target = tvm.target.Target({"kind": "cuda", "arch": "sm_80"}, host="llvm")
-        self._name, self._target, self._axes = name, target, input_axes(imported)
+        self._name, self._target, self._axes = name, target, input_axes(imported["main"])
         self._manifest = describe_model(imported, GPUS["a100"], target)
         self._prepared = prepare(imported)
         self._fallback = self._fallback_calls()
 
     def _fallback_calls(self) -> list[Call]:
-        compilation = Compilation(GPUS["a100"], self._target, None, manifest=self._manifest, axes=self._axes)
+        compilation = Compilation(GPUS["a100"], self._target, None, manifests={"main": self._manifest}, axes=self._axes)
         mod, _ = call_unbuilt_kernels(*find_sites(self._prepared, compilation.gpu))
         with self._target:
             run_stages(mod, "share", "weights", "fallback", compilation=compilation)

@@ -1,14 +1,15 @@
-"""The terms that quantize an int8 GEMM's result, in the fewest steps that round as the graph does."""
+"""The terms that quantize a kernel's result, in the fewest steps that round as the graph does."""
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tcsched._compiler.epilogue.terms import (
+    Activation,
     Bias,
     Clip,
     Divide,
@@ -21,10 +22,12 @@ from tcsched._compiler.epilogue.terms import (
     are_known,
     is_normal,
 )
+from tcsched._compiler.graph.deferred import is_weight
 from tcsched._workloads.epilogue import Step
 
 _INT8_RANGE = (-128, 127)
 _TIES = 256
+_APPROXIMATE = ("gelu", "gelu_tanh", "silu")  # in a kernel, each has a relative error of up to four ulps
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +43,15 @@ class Requantize(Term):
         return [self.factor]
 
 
+class Quantization(NamedTuple):
+    """clip(round(value × factor) + zero_point, low, high)"""
+
+    factor: Operand
+    zero_point: int
+    low: int
+    high: int
+
+
 def without_first_division(terms: Sequence[Term]) -> list[Term]:
     """Quantize an int32 accumulator with a product, in place of its scale and a division, if that keeps every tie."""
     start = next((index for index, term in enumerate(terms) if isinstance(term, Scale | RunTimeScaled)), len(terms))
@@ -52,6 +64,48 @@ def without_first_division(terms: Sequence[Term]) -> list[Term]:
     if all(map(is_normal, factors)) and _keeps_ties(scale.factor, clip or Clip(), division.divisor, factors):
         return [*head, *replacement, *rest]
     return list(terms)
+
+
+def without_last_division(terms: Sequence[Term]) -> list[Term]:
+    """Quantize an approximate activation's result with one product, which errs by less than the activation does."""
+    ends = (at + 1 for at, term in enumerate(terms) if isinstance(term, Activation) and term.name in _APPROXIMATE)
+    if not (start := max(ends, default=0)):
+        return list(terms)
+    rest = list(terms[start:])
+    factor = _leading_factor(rest)
+    if are_known(factor) and is_normal(factor) and _rounds_to_8_bits(rest):
+        return [*terms[:start], Scale(factor), *rest]
+    return list(terms)
+
+
+def as_one_quantization(terms: Sequence[Term]) -> Quantization:
+    """For a value that is approximate, so that its factors may be merged. Raises Unfit for any other terms."""
+    rest = list(terms)
+    factor, before = _leading_factor(rest), _pop(rest, Clip, 0) or Clip()
+    if are_known(factor) and not is_normal(factor):
+        raise Unfit
+    requantize, *after = for_int8_output(rest, channels=1)
+    # PyTorch scales and clamps, and then quantizes by 1.
+    if not (isinstance(requantize, Requantize) and are_known(requantize.factor) and (requantize.factor == 1).all()):
+        raise Unfit
+    zero_point = requantize.zero_point
+    shifted = Clip(np.rint(before.low) + zero_point, np.rint(before.high) + zero_point)
+    clip = shifted.merged_with(after[0] if after else Clip(*_INT8_RANGE))
+    if not isinstance(clip, Clip) or any(each not in range(-128, 128) for each in (zero_point, clip.low, clip.high)):
+        raise Unfit
+    return Quantization(factor, int(zero_point), int(clip.low), int(clip.high))
+
+
+def _leading_factor(terms: list[Term]) -> Operand:
+    """Take off the scales and divisions by weights that come first, and give their product."""
+    factor: Operand = np.array(1.0)
+    while terms and isinstance(term := terms[0], Scale | Divide):
+        own = (term.as_scale if isinstance(term, Divide) else term).factor
+        if not is_weight(own):
+            break
+        factor = np.asarray(own * factor) if are_known(own, factor) else np.multiply(own, factor)
+        terms.pop(0)
+    return factor
 
 
 def _rounds_to_8_bits(terms: Sequence[Term]) -> bool:

@@ -9,11 +9,9 @@ from tcsched._base.dtypes import canonical_dtype
 from tcsched._base.errors import Refused
 from tcsched._compiler.graph.attention import AttentionCall
 from tcsched._compiler.graph.exprs import (
-    RESHAPES,
     dims_of,
     dtype_of,
     is_static,
-    op_name,
     same_shape,
     shape_of,
     simplified,
@@ -23,6 +21,7 @@ from tcsched._compiler.graph.products import ONE, ZERO, Product
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._compiler.graph.views import View, extents, views_into
 from tcsched._compiler.partition.attention_cache import visible_keys
+from tcsched._compiler.partition.attention_output import read_output
 from tcsched._compiler.partition.attention_steps import Mask, scale_cap_and_masks
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.match import Match
@@ -30,8 +29,6 @@ from tcsched._compiler.transform.attention import MIXED_DTYPES
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._workloads.attention.operands import HEADS_FIRST, HEADS_LAST
 from tcsched._workloads.attention.workload import MASK_AXES, VECTOR, Attention
-
-_OUTPUT_DTYPES = ("float16", "float32")
 
 
 @dataclass(frozen=True)
@@ -83,7 +80,7 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
     empty_rows = "nan" if zeroed == "none" else "zero"
     if empty_rows == "nan" and not same_shape([seq_q], [seq_kv]) and not ranges.proves_positive(seq_kv):
         raise Refused("it may have no keys, for which the model gives zeros and a kernel's softmax gives NaN.")
-    layout, after = _output(graph, var, (batch, heads, seq_q, value_dim), ends)
+    output = read_output(graph, var, (batch, heads, seq_q, value_dim), ends)
 
     sizes = {"b": batch, "seq_q": seq_q, "seq_kv": seq_kv}
     dynamic = {key: size for key, size in sizes.items() if not isinstance(size, int)}
@@ -105,17 +102,17 @@ def read_attention(graph: Graph, var: Expr, ranges: AxisRanges, ends: Container[
         starts=starts is not None,
         empty_rows=empty_rows,
         nan_rows="zero" if zeroed == "nan" else "nan",
-        layout=(*(storage.layout for storage in storages), layout),
+        layout=(*(storage.layout for storage in storages), output.layout),
         pitch=tuple(storage.pitch for storage in storages),
         offset=tuple(storage.offset for storage in storages),
         broadcast=tuple(name for name, storage in zip("qkv", storages, strict=True) if storage.is_broadcast),
         dtype=canonical_dtype(dtype_of(query)),
-        out=canonical_dtype(dtype_of(after[-1])),
+        out=canonical_dtype(dtype_of(output.variables[-1])),
         dynamic=tuple(dynamic),
     )
     bounds = (each for each in (lengths, starts) if each is not None)
-    inputs = (*(operand.tensor for operand in operands), *(mask.inputs if mask else ()), *bounds)
-    return Match(workload, inputs, dynamic, after[-1]), after
+    inputs = (*(operand.tensor for operand in operands), *(mask.inputs if mask else ()), *bounds, *output.tensors)
+    return Match(workload, inputs, dynamic, output.variables[-1]), output.variables
 
 
 def _check_fusable(attention: AttentionCall, scores: Sequence[Expr], result: Expr) -> None:
@@ -186,28 +183,3 @@ def _storage(view: View, elements: Product, heads: int, width: int) -> _Storage 
         if view == View.of(axes, view.offset):
             return _Storage(own_heads, layout, pitch * is_merged, view.offset, is_broadcast)
     return None
-
-
-def _output(graph: Graph, var: Expr, shape: Sequence[Dim], ends: Container[Expr]) -> tuple[str, list[Expr]]:
-    """The layout that spares most of the transposes and casts after `var`, and the variables up to the result."""
-    chain = [var]
-    while (user := graph.sole_user(chain[-1])) is not None and user not in ends and shape_of(user) is not None:
-        name = op_name(graph.given(user))
-        if name not in (*RESHAPES, "permute_dims") and not (name == "astype" and dtype_of(user) in _OUTPUT_DTYPES):
-            break
-        chain.append(user)
-
-    def longest_dense(layout: str) -> int:
-        order = [0, 1, 2, 3] if layout == HEADS_FIRST else [0, 2, 1, 3]
-        view = View.dense(extents(shape[axis] for axis in order)).permuted(order).reshaped(extents(dims_of(var)))
-        longest = int(layout == HEADS_FIRST)  # which is the matmul's own order
-        for count, link in enumerate(chain, start=1):
-            if count > 1 and op_name(call := graph.given(link)) != "astype":
-                view = view and view.after(call)
-            if view and view.is_dense:
-                longest = count
-        return longest
-
-    longest = {layout: longest_dense(layout) for layout in (HEADS_FIRST, HEADS_LAST)}
-    layout = max(longest, key=longest.__getitem__)
-    return layout, chain[: longest[layout]]

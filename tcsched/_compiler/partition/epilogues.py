@@ -14,7 +14,7 @@ from tcsched._base.errors import Refused
 from tcsched._base.sizes import bind
 from tcsched._compiler.epilogue.chains import Link, chain_after
 from tcsched._compiler.epilogue.gates import Gate, gates_after
-from tcsched._compiler.epilogue.requantize import for_int8_output, without_first_division
+from tcsched._compiler.epilogue.requantize import for_int8_output, without_first_division, without_last_division
 from tcsched._compiler.epilogue.terms import Bias, Multiply, Operand, Residual, Round, Scale, Term, Unfit, merged
 from tcsched._compiler.graph.deferred import DeferredArray
 from tcsched._compiler.graph.exprs import as_constant, cast, dtype_of, is_float, op_name, simplified
@@ -67,7 +67,7 @@ def _fused(
         raise Unfit
     terms = merged(_terms(dtype_of(match.result), links))
     if dtype_of(match.result) == "int32":
-        terms = without_first_division(terms)
+        terms = without_last_division(without_first_division(terms))
     elif any(isinstance(term, Round) for term in terms):
         raise Unfit  # it would see the accumulator, where the model has rounded that to float16 first
     if out == "int8":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tcsched._workloads.attention.tiles import QueryTiles, coordinates_of
-from tcsched._workloads.attention.workload import LENGTHS, SMALL_SOFT_CAP, STARTS, Attention
+from tcsched._workloads.attention.workload import LENGTHS, OUT_RANGE, OUT_SCALE, SMALL_SOFT_CAP, STARTS, Attention
 from tcsched._workloads.records import TensorSpec
 from tcsched._workloads.reference import Range, Reference, Shape, rounded
 
@@ -22,6 +22,7 @@ _SCORES_AT_ONCE = 2**18
 # The sample scores' standard deviation. A few keys then carry each row, so that a wrong key is not averaged away.
 _SCORE_SPREAD = 2.0
 _MASKED_SHARE = 0.25
+_SAMPLE_FACTORS = 20, 90  # which spread the samples' outputs over int8, and saturate a few
 
 
 class AttentionReference(Reference[Attention]):
@@ -30,6 +31,10 @@ class AttentionReference(Reference[Attention]):
     ) -> np.ndarray:
         if tensor.name in (LENGTHS, STARTS):
             return _sample_bounds(tensor.name, shape, self.workload.seq_kv, generator, is_full=not exact)
+        if tensor.name == OUT_SCALE:
+            return generator.uniform(*_SAMPLE_FACTORS, shape).astype(np.float32)
+        if tensor.name == OUT_RANGE:
+            return np.array([generator.integers(-40, 40), *((-100, 90) if exact else (-128, 127))], np.int8)
         values = (
             generator.integers(-3, 4, shape, dtype=np.int8) if exact else generator.standard_normal(shape, np.float32)
         )
@@ -45,20 +50,19 @@ class AttentionReference(Reference[Attention]):
 
     def output(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         workload = self.workload
-        value, _ = _rows(workload, inputs, _every_row(workload), exact=True)
-        return rounded(value, workload.out).reshape(workload.output_shape)
+        value, _ = _rows(workload, inputs, rows := _every_row(workload), exact=True)
+        return _stored(workload, inputs, rows, value).reshape(workload.output_shape)
 
     def allowed_range(self, inputs: Sequence[np.ndarray], *, exact: bool) -> Range:
         workload = self.workload
-        rows = _rows(workload, inputs, _every_row(workload), exact=exact)
-        value, error = (part.reshape(workload.output_shape) for part in rows)
-        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+        low, high = _allowed_rows(workload, inputs, _every_row(workload), exact=exact)
+        return low.reshape(workload.output_shape), high.reshape(workload.output_shape)
 
     def allowed_range_at(self, inputs: Sequence[np.ndarray], points: np.ndarray, *, exact: bool) -> Range:
         workload = self.workload
         rows, which = np.unique(points // workload.value_dim, return_inverse=True)
-        value, error = (part[which, points % workload.value_dim] for part in _rows(workload, inputs, rows, exact=exact))
-        return rounded(value - error, workload.out), rounded(value + error, workload.out)
+        low, high = _allowed_rows(workload, inputs, rows, exact=exact)
+        return low[which, points % workload.value_dim], high[which, points % workload.value_dim]
 
     def sample_points(self, side: int, seed: int) -> np.ndarray:
         workload = self.workload
@@ -102,6 +106,21 @@ def _sample_bounds(name: str, shape: Shape, keys: int, generator: np.random.Gene
 
 def _every_row(workload: Attention) -> np.ndarray:
     return np.arange(workload.b * workload.heads * workload.seq_q)
+
+
+def _allowed_rows(workload: Attention, inputs: Sequence[np.ndarray], rows: np.ndarray, *, exact: bool) -> Range:
+    value, error = _rows(workload, inputs, rows, exact=exact)
+    low, high = (_stored(workload, inputs, rows, end) for end in (value - error, value + error))
+    return (np.minimum(low, high), np.maximum(low, high)) if workload.quantization else (low, high)
+
+
+def _stored(workload: Attention, inputs: Sequence[np.ndarray], rows: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """These rows' values in the output's dtype. In int8, a NaN becomes the zero point."""
+    if workload.quantization:
+        factors, (zero_point, low, high) = inputs[-2:]
+        _, head, _ = coordinates_of(workload, rows)
+        values = np.clip(np.rint(np.nan_to_num(values * factors[head])) + zero_point, low, high)
+    return rounded(values, workload.out)
 
 
 def _rows(

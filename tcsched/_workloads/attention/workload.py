@@ -18,6 +18,7 @@ TOP_LEFT, BOTTOM_RIGHT = ALIGNMENTS = ("top_left", "bottom_right")
 MASK_DTYPES = ("bool", "float16", "float32")
 MASK_AXES = "bhqk"
 LENGTHS, STARTS = "lengths", "starts"
+OUT_SCALE, OUT_RANGE = "out_scale", "out_range"
 MAX_HEAD_DIM = 256
 SOFT_CAPS = 2.0**-20, 2.0**30  # the least and the greatest
 SMALL_SOFT_CAP = 64  # up to here, a kernel's tanh needs only a small absolute error
@@ -32,6 +33,8 @@ class Attention(Workload):
 
     Parts of a merged projection each take it all. With lengths or starts, K and V are a cache of `seq_kv` rows, of
     which only each sequence's live ones are read. Its work and its bytes are counted as if all were live.
+
+    With `out=int8` it also takes `out_scale` and `out_range`. They are tensors, so a model's layers share one kernel.
     """
 
     b: int
@@ -184,7 +187,14 @@ class Attention(Workload):
     @cached_property
     def inputs(self) -> tuple[TensorSpec, ...]:
         operands = (TensorSpec(operand.name, operand.shape, self.dtype) for operand in self.operands)
-        return (*operands, *self.masks, *self.key_bounds)
+        return (*operands, *self.masks, *self.key_bounds, *self.quantization)
+
+    @cached_property
+    def quantization(self) -> tuple[TensorSpec, ...]:
+        """For an int8 output: each channel's factor, and then the zero point, the least and the greatest value."""
+        if self.out != "int8":
+            return ()
+        return TensorSpec(OUT_SCALE, (self.heads, self.value_dim), "float32"), TensorSpec(OUT_RANGE, (3,), "int8")
 
     @cached_property
     def key_bounds(self) -> tuple[TensorSpec, ...]:
@@ -251,8 +261,8 @@ class Attention(Workload):
     def check_legality(self) -> str | None:
         if (self.dtype, self.accumulate) != ("float16", "float32"):
             return f"it takes float16 operands and accumulates in float32, not {self.dtype} and {self.accumulate}."
-        if self.out not in ("float16", "float32"):
-            return f"it gives float16 or float32, not out={self.out}."
+        if self.out not in ("float16", "float32", "int8"):
+            return f"it gives float16, float32 or int8, not out={self.out}."
         if self.mask and self.mask not in MASK_DTYPES:
             return f"a mask is bool, float16 or float32, not {self.mask}."
         for key in ("head_dim", "value_dim"):

@@ -8,16 +8,19 @@ from tcsched._base.sizes import bind, ceil_div
 from tcsched._kernels.hardware import MMA_N, QUAD
 from tcsched._kernels.templates.attention.block import BlockInfo
 from tcsched._kernels.templates.attention.plan import AttentionPlan
+from tcsched._kernels.templates.attention.quantizer import Quantizer
 from tcsched._kernels.templates.attention.softmax import RowSoftmax
 from tcsched._kernels.templates.attention.split_keys import VECTOR_LENGTH, last_block_merge, parts_at_once
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, all_of, cast, divide, minimum, total, typed
 from tcsched._kernels.templates.tirx.columns import ColumnVectors
 from tcsched._kernels.templates.tirx.last_block import ThreadGroup, when_last
 from tcsched._kernels.templates.tirx.ptx import floats, memory
-from tcsched._kernels.templates.tirx.ptx.packing import pack, unpack
+from tcsched._kernels.templates.tirx.ptx.packing import join_words, pack, unpack
 from tcsched._runtime.kernel import PARTIAL_SUM_BYTES
 from tcsched._runtime.program import WORKSPACE, Launch
 from tcsched._tvm.aliases import PrimExpr, PrimFunc
+from tcsched._workloads.attention.operands import HEADS_LAST
+from tcsched._workloads.attention.workload import Attention
 
 _COMBINE_THREADS = 128
 
@@ -29,7 +32,11 @@ def write_row(
     kernel, plan, whole_sum = block.kernel, block.plan, softmax.whole_sum()
     start, exists = row_address(block, row), block.exists(row)
     if plan.split_k == 1:
-        words = as_words(kernel, softmax.normalized(output, whole_sum), plan.workload.out)
+        values = softmax.normalized(output, whole_sum)
+        if plan.workload.quantization:
+            _store_quantized_row(block, row, in_quad, start, values, exists)
+            return
+        words = as_words(kernel, values, plan.workload.out)
     else:
         words = as_words(kernel, output, "float32")
         write_statistics(block, start, softmax.maximum, whole_sum, all_of(exists, in_quad == 0))
@@ -76,6 +83,25 @@ def _store_row(
         vector = vectors.gather(block.kernel, pairs[first : first + count], in_quad)
         address = total([start, cast(vectors.first_column(in_quad) * 2 * each, "int64"), first * MMA_N * 2 * each])
         memory.store(block.kernel, "global", address, vector, 4 * len(vector), exists)
+        first += count
+
+
+def _store_quantized_row(
+    block: BlockInfo, row: PrimExpr, in_quad: PrimExpr, start: PrimExpr, values: Sequence[PrimExpr], exists: PrimExpr
+) -> None:
+    """A lane's pair of bytes from each of up to four tiles is exchanged for a run of columns."""
+    kernel, (head, _) = block.kernel, block.head_and_query(row)
+    quantizer, tiles, first = Quantizer(kernel, block.plan.workload, head), len(values) // 2, 0
+    while first < tiles:
+        count = next(count for count in (QUAD, 2, 1) if first + count <= tiles)
+        pairs = [
+            quantizer.words(values[2 * tile :][:2], total([in_quad * 2, tile * MMA_N]), exists)
+            for tile in range(first, first + count)
+        ]
+        vectors = ColumnVectors(count, reorders_b=False)
+        words = join_words(vectors.gather(kernel, pairs, in_quad), piece_bytes=2)
+        address = total([start, cast(vectors.first_column(in_quad), "int64"), first * MMA_N])
+        memory.store(kernel, "global", address, words, vectors.length, exists)
         first += count
 
 
@@ -136,6 +162,15 @@ def _merge(kernel: KernelBuilder, plan: AttentionPlan, vectors: Sequence[tuple[P
         for softmax, output, own in zip(softmaxes, outputs, parts, strict=True):
             softmax.merge(output, own)
     for softmax, output, row, column, (*_, exists) in zip(softmaxes, outputs, rows, columns, vectors, strict=True):
-        words = as_words(kernel, softmax.normalized(output, softmax.sum), workload.out)
+        values = softmax.normalized(output, softmax.sum)
+        if workload.quantization:
+            words = Quantizer(kernel, workload, _head_of(kernel, workload, row)).words(values, column, exists)
+        else:
+            words = as_words(kernel, values, workload.out)
         address = kernel.address_of("out") + (row * workload.value_dim + column) * itemsize(workload.out)
         memory.store(kernel, "global", address, words, 4 * len(words), exists)
+
+
+def _head_of(kernel: KernelBuilder, workload: Attention, output_row: PrimExpr) -> PrimExpr:
+    rows_apart = 1 if workload.layout[3] == HEADS_LAST else kernel.size(workload.size("seq_q"))
+    return divide(divide(output_row, rows_apart)[0], workload.heads)[1]
