@@ -5,10 +5,10 @@
 
 import logging
 import tempfile
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -30,7 +30,7 @@ class Samples(quantization.CalibrationDataReader):
         return next(self.remaining, None)
 
 
-def quantize(source: Path, target: Path, samples: Sequence[Inputs], **options) -> None:
+def quantize(source: Path, target: Path, samples: Sequence[Inputs], **options: Any) -> None:
     """`samples` are typical inputs. `options` go to onnxruntime's `quantize_static`, in place of those below."""
     model = onnx.load(source)
     if not (dense := dense_layers(model)):
@@ -99,3 +99,71 @@ def smooth(model: onnx.ModelProto, dense: list[onnx.NodeProto], largest: Inputs,
             scaled = (weight.T * divisors) if is_set(node, "transB") else weight * divisors[:, None]
             node.input[:2] = f"{name}_smooth", f"{node.output[0]}_weight"
             graph.initializer.append(numpy_helper.from_array(scaled, node.input[1]))
+
+
+LAYER = """
+<ir_version: 9, opset_import: ["": 20]>
+layer (float[batch, length, 384] embedded, float[batch, 1, 1, length] padding) => (float[batch, length, 384] y)
+<int64[4] by_head = {0, 0, 12, 32}, int64[3] whole = {0, 0, 384}, float root = {5.656854}>
+{
+    x = LayerNormalization(embedded, gain)
+    q1 = MatMul(x, wq)  q2 = Reshape(q1, by_head)  q = Transpose<perm = [0, 2, 1, 3]>(q2)
+    k1 = MatMul(x, wk)  k2 = Reshape(k1, by_head)  k = Transpose<perm = [0, 2, 3, 1]>(k2)
+    v1 = MatMul(x, wv)  v2 = Reshape(v1, by_head)  v = Transpose<perm = [0, 2, 1, 3]>(v2)
+    s1 = MatMul(q, k)   s2 = Div(s1, root)         s3 = Add(s2, padding)  p = Softmax(s3)
+    a1 = MatMul(p, v)   a2 = Transpose<perm = [0, 2, 1, 3]>(a1)           a = Reshape(a2, whole)
+    h1 = MatMul(a, wo)  h2 = Add(h1, embedded)     h = LayerNormalization(h2, gain)
+    f1 = MatMul(h, up)  f2 = Gelu(f1)              f3 = MatMul(f2, down)  y = Add(f3, h2)
+}
+"""
+
+
+def small_encoder(generator: np.random.Generator) -> onnx.ModelProto:
+    """One layer of MiniLM's size. As in a trained model, a few channels are large, and their weights small."""
+    model, gain = onnx.parser.parse_model(LAYER), np.where(np.arange(384) % 100, 1, 30)
+    shapes = {**dict.fromkeys(("wq", "wk", "wv", "wo"), (384, 384)), "up": (384, 1536), "down": (1536, 384)}
+    weights = {name: generator.normal(0, shape[0] ** -0.5, shape) for name, shape in shapes.items()}
+    weights |= {name: weights[name] / gain[:, None] for name in ("wq", "wk", "wv", "up")} | {"gain": gain}
+    model.graph.initializer.extend(numpy_helper.from_array(np.float32(each), name) for name, each in weights.items())
+    return model
+
+
+def sample(generator: np.random.Generator, batch: int, length: int) -> Inputs:
+    is_padding = np.arange(length) >= generator.integers(length // 2, length + 1, (batch, 1, 1, 1))
+    return {"embedded": generator.standard_normal((batch, length, 384), "f"), "padding": np.float32(-20 * is_padding)}
+
+
+def main(folder: Path) -> None:
+    generator = np.random.default_rng(0)
+    source, library = folder / "float32.onnx", folder / "model.so"
+    onnx.save(small_encoder(generator), source)
+    # Calibrate on a few hundred real inputs. Any value beyond the range that they show is clipped.
+    samples, inputs = [sample(generator, 4, 64) for _ in range(4)], sample(generator, 8, 128)
+    shapes = {name: array.shape for name, array in inputs.items()}
+    (right,) = onnxruntime.InferenceSession(source).run(None, inputs)
+
+    def show(title: str, path: Path) -> dict:
+        """`check` compares the library with onnxruntime on the same quantized file. `cast` is for attention."""
+        report = tcsched.compile(path, "a100", library, shapes=shapes, cast="float16", check=inputs).report
+        (found,) = onnxruntime.InferenceSession(path).run(None, inputs)
+        print(f"\n{title}: {report['launches']} launches, estimated at {report['int8']['seconds'] * 1e6:.0f} µs")
+        print(f"  Quantizing changed the output by {np.linalg.norm(found - right) / np.linalg.norm(right):.1%}")
+        for op in report["ops"]:
+            print(" ", op["workload"] if op["config"] else f"{op['workload']} fell back: {op['reason']}")
+        return report["int8"]
+
+    # 1. By default the quantizer rounds nearly every tensor, attention's too. That is slower than float16.
+    quantization.quantize_static(source, folder / "defaults.onnx", Samples(samples))
+    defaults = show("onnxruntime's defaults", folder / "defaults.onnx")
+    print(f"  In float16 it would take about {defaults['float16_seconds'] * 1e6:.0f} µs")
+
+    # 2. With the recipe, each norm, attention and activation quantizes its own result, and a layer is seven launches.
+    quantize(source, folder / "int8.onnx", samples)
+    recipe = show("The recipe", folder / "int8.onnx")
+    assert recipe["seconds"] < defaults["float16_seconds"] < defaults["seconds"]
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)  # the quantizer's advice to preprocess, which these models do not need
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))

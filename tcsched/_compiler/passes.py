@@ -51,6 +51,7 @@ from tcsched._compiler.transform.int8.epilogues import (
     spelled_out_quantize,
 )
 from tcsched._compiler.transform.int8.gemms import int8_gemm
+from tcsched._compiler.transform.int8.rounded_results import keep_rounded_results_in_float
 from tcsched._compiler.transform.int8.signed import has_8_bit_tensors, in_int8
 from tcsched._compiler.transform.layer_norm import recognise_layer_norms
 from tcsched._compiler.transform.layout import to_channels_last
@@ -121,6 +122,7 @@ STAGES = (
             each_binding(as_attention),  # where transposes that have now cancelled hid one
         ],
     ),
+    Stage("int8 epilogues", [keep_rounded_results_in_float], only_if=has_8_bit_tensors),
     Stage("merge", [merge_gemms, recognise_rotary_embeddings]),
     Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tcsched._compiler.compilation import Compilation
+from tcsched._compiler.int8_report import int8_report
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.partition.variants import Variant, condition_of
 from tcsched._runtime.model.manifest import Manifest
@@ -22,6 +23,7 @@ def report_of(compilation: Compilation) -> dict[str, Any]:
         **functions.get("main", {}),
         **({} if list(functions) == ["main"] else {"functions": functions}),
         **summarise(compilation.emitted, compilation.choices),
+        "int8": int8_report(compilation),
         "branches": compilation.branches,
         "fallback": [launch.as_json() for launch in compilation.fallbacks],
     }

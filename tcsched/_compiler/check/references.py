@@ -91,6 +91,8 @@ class OnnxSession:
         options.log_severity_level = 4
         # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
+        # A QDQ model runs as it is written. With the option above, fusing one may fail where zero points are shared.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         # Without this, it rounds the activations of a matmul with 4-bit weights to int8.
         options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
         model = _at_full_accuracy(model)

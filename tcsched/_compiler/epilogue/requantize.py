@@ -21,6 +21,7 @@ from tcsched._compiler.epilogue.terms import (
     Unfit,
     are_known,
     is_normal,
+    merged,
 )
 from tcsched._compiler.graph.deferred import is_weight
 from tcsched._workloads.epilogue import Step
@@ -80,7 +81,7 @@ def without_last_division(terms: Sequence[Term]) -> list[Term]:
 
 def as_one_quantization(terms: Sequence[Term]) -> Quantization:
     """For a value that is approximate, so that its factors may be merged. Raises Unfit for any other terms."""
-    rest = list(terms)
+    rest = merged(terms)
     factor, before = _leading_factor(rest), _pop(rest, Clip, 0) or Clip()
     if are_known(factor) and not is_normal(factor):
         raise Unfit

@@ -13,6 +13,7 @@ from tcsched._compiler.graph.attention import ATTENTION, AttentionCall
 from tcsched._compiler.graph.exprs import GEMMS, dims_of, op_name
 from tcsched._compiler.graph.rewrite import Graph, inspect, rewrite_bindings
 from tcsched._compiler.partition.attention import read_attention
+from tcsched._compiler.partition.attention_quantized import QUANTIZED, quantized_attentions
 from tcsched._compiler.partition.dynamic import AxisRanges, default_workloads
 from tcsched._compiler.partition.epilogues import with_epilogue
 from tcsched._compiler.partition.gemms import multiply_accumulates, read_gemm
@@ -40,6 +41,7 @@ class Site:
     workloads: tuple[Workload, ...]  # one, or with dynamic axes one for each range of sizes
     declined: str | None  # why it may not run on tensor cores
     variants: tuple[Variant, ...] = ()  # one for each workload, once they have configs
+    if_fused: Match[Workload] | None = None  # of a float32 or quantized attention: its sizes in float16, with no inputs
 
 
 def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, list[Site]]:
@@ -48,7 +50,7 @@ def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, list[Sit
     mod, declined = _with_declined_decomposed(prepared, gpu, ranges)
     sites: list[Site] = []
     of_block = functools.cache(lambda graph: _sites_of_block(graph.as_given(), gpu, ranges))
-    written_in_block = functools.cache(lambda graph: _left_written_out(graph.as_given()))
+    written_in_block = functools.cache(lambda graph: _left_written_out(graph.as_given(), gpu, ranges))
 
     def look(graph: Graph, var: Expr, value: Expr) -> None:
         found = declined.get(var) or written_in_block(graph).get(var), of_block(graph).get(var)
@@ -72,10 +74,14 @@ def _with_declined_decomposed(mod: tvm.IRModule, gpu: Gpu, ranges: AxisRanges) -
     return rewrite_bindings(mod, rule), declined
 
 
-def _left_written_out(graph: Graph) -> dict[Expr, Site]:
+def _left_written_out(graph: Graph, gpu: Gpu, ranges: AxisRanges) -> dict[Expr, Site]:
     """The attentions that could not become the operator, so that the report gives the reason. Keys are as above."""
     found = filter(None, (written_out(graph, binding.var, binding.value) for binding in graph.bindings))
-    return {each.variables[0]: Site(ATTENTION, 0, None, (), each.obstacle) for each in found if each.obstacle}
+    sites = {each.variables[0]: Site(ATTENTION, 0, None, (), each.obstacle) for each in found if each.obstacle}
+    for var, match in quantized_attentions(graph, ranges):
+        reason = _why_no_kernel(match.workload, gpu)
+        sites[var] = Site(ATTENTION, 0, None, (), reason or QUANTIZED, if_fused=None if reason else match)
+    return sites
 
 
 def with_reason_of_cast(site: Site, mod: tvm.IRModule, var: Expr, call: Expr) -> Site:
@@ -143,12 +149,18 @@ def _attention_site(
         workloads = default_workloads(match, ranges)
     except Refused as error:
         return Site(ATTENTION, 0, None, (), str(error)), []
-    if declined := why_illegal(match.workload, gpu) or _why_no_implementation(match.workload, gpu):
-        return Site(ATTENTION, 0, match, (match.workload,), declined), []
+    if declined := _why_no_kernel(match.workload, gpu):
+        half = replace(match, workload=replace(match.workload, dtype="float16"), inputs=())
+        if_fused = None if _why_no_kernel(half.workload, gpu) else half
+        return Site(ATTENTION, 0, match, (match.workload,), declined, if_fused=if_fused), []
     attention = AttentionCall.of(graph.given(var))
     scores, widths = dims_of(attention.scores()[0]), (dims_of(attention.query)[-1], dims_of(var)[-1])
     macs = sum(ranges.nominal_size([*scores, width]) for width in widths)
     return Site(ATTENTION, macs, match, workloads, None), covered
+
+
+def _why_no_kernel(workload: Workload, gpu: Gpu) -> str | None:
+    return why_illegal(workload, gpu) or _why_no_implementation(workload, gpu)
 
 
 def _why_no_implementation(workload: Workload, gpu: Gpu) -> str | None:

@@ -6,7 +6,7 @@ Each keeps its variable, as a slice of the merged result. Attention and the fall
 import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import tvm
@@ -32,16 +32,22 @@ from tcsched._tvm.aliases import Expr
 
 _ACCUMULATORS = {"float16": "float32", "int8": "int32"}
 _COLUMN_MULTIPLE = 8  # so that every slice starts on a 16-byte boundary
-_IDENTITIES = {"add": -0.0, "multiply": 1.0}
+_IDENTITIES = {"add": -0.0, "multiply": 1.0, "divide": 1.0}
+_ROUNDING = ("round", "clip")  # these have no identity
 
 
 @dataclass(frozen=True)
 class _Kind:
-    """A step that adds or multiplies by a constant for each column, perhaps times a run-time scalar."""
+    """A step with a constant for each column, perhaps times a run-time scalar; or one of _ROUNDING."""
 
     operator: str
     dtype: str
-    scalar: Expr | None
+    scalar: Expr | None = None
+    bounds: tuple[float | None, ...] = ()
+
+    @property
+    def is_needed_by_all(self) -> bool:
+        return self.scalar is not None or self.operator in _ROUNDING
 
 
 @dataclass(eq=False)
@@ -108,12 +114,25 @@ def _groups_by_result(graph: Graph) -> dict[Expr, _Group]:
         member = _member(graph, binding.var, binding.value) if op_name(binding.value) == "matmul" else None
         if member and not _is_needed_whole(graph, member):
             # Steps that read different run-time scalars cannot become one.
-            run_time = tuple(kind for kind, _ in member.steps if kind.scalar is not None)
-            by_input[binding.value.args[0], dtype_of(member.result) == "int32", run_time, _storage(member)].append(
-                member
-            )
-    groups = [_Group(key[0], members) for key, members in by_input.items() if len(members) > 1]
+            key = binding.value.args[0], dtype_of(member.result) == "int32", _needed_by_all(member), _storage(member)
+            by_input[key].append(member)
+    groups = [_Group(key[0], _with_rounding(graph, key[0], each)) for key, each in by_input.items() if len(each) > 1]
     return {member.result: group for group in groups for member in group.members}
+
+
+def _needed_by_all(member: _Member) -> tuple[_Kind, ...]:
+    return tuple(kind for kind, _ in member.steps if kind.is_needed_by_all)
+
+
+def _with_rounding(graph: Graph, x: Expr, members: list[_Member]) -> list[_Member]:
+    """Members of an int8 GEMM go on through the rounding of their results, if they all have it and end in a float."""
+    if dtype_of(x) != "int8":
+        return members
+    longer = [_extended(graph, replace(each, steps=list(each.steps)), ("divide", *_ROUNDING)) for each in members]
+    kinds = set(map(_needed_by_all, longer))
+    is_alike = len(kinds) == 1 and any(kind.operator == "round" for kind in kinds.pop())
+    is_dequantized = all(each.steps and each.steps[-1][0].operator not in _ROUNDING for each in longer)
+    return longer if is_alike and is_dequantized else members
 
 
 def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
@@ -126,13 +145,19 @@ def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
         return None
     if accumulator is None or dtype_of(var) not in (accumulator, "float16"):
         return None
+    return _extended(graph, member)
+
+
+def _extended(graph: Graph, member: _Member, also: Sequence[str] = ()) -> _Member:
+    """With the casts, sums and products that follow it, and `also` these operators on float32."""
     while (user := graph.sole_user(member.result)) is not None:
         call = graph.value(user)
+        operators = ("add", "multiply", *(also if dtype_of(user) == "float32" else ()))
         if op_name(call) == "astype" and dtype_of(user) in ("float16", "float32"):
             member.result = user
         elif op_name(call) == "add" and dtype_of(user) == "float16" and graph.call(member.result, "add") is not None:
             break  # two constants in a row may be there for the rounding between them
-        elif op_name(call) in _IDENTITIES and (step := _step(graph, call, member)) is not None:
+        elif op_name(call) in operators and (step := _step(graph, call, member)) is not None:
             member.steps.append(step)
             member.result = user
         else:
@@ -141,6 +166,11 @@ def _member(graph: Graph, var: Expr, call: Expr) -> _Member | None:
 
 
 def _step(graph: Graph, call: Expr, member: _Member) -> tuple[_Kind, Weight] | None:
+    if op_name(call) in _ROUNDING:
+        kind = _Kind(op_name(call), "float32", bounds=tuple(map(graph.scalar, call.args[1:])))
+        return None if None in kind.bounds else (kind, np.zeros(0))
+    if op_name(call) == "divide" and graph.constant(call.args[1]) is None:
+        return None
     other, scalar = call.args[call.args[0].same_as(member.result)], None
     if call.ty.ndim != member.result.ty.ndim or not all(map(is_one, dims_of(other)[:-1] if shape_of(other) else ())):
         return None
@@ -175,8 +205,11 @@ def _merged(graph: Graph, group: _Group, weight: Expr) -> Expr:
     members = group.members
     result = graph.emit(relax.op.matmul(group.input, weight, out_dtype=_ACCUMULATORS[dtype_of(group.input)]))
     for kind, values in _aligned_steps(members):
-        operand = as_constant(values) if kind.scalar is None else kind.scalar * as_constant(values)
-        result = graph.emit(getattr(relax.op, kind.operator)(cast(result, kind.dtype), operand))
+        if kind.operator in _ROUNDING:
+            operands = kind.bounds
+        else:
+            operands = (as_constant(values) if kind.scalar is None else kind.scalar * as_constant(values),)
+        result = graph.emit(getattr(relax.op, kind.operator)(cast(result, kind.dtype), *operands))
     dtypes = {dtype_of(member.result) for member in members}
     return graph.emit(cast(result, dtypes.pop() if len(dtypes) == 1 else "float32"))
 
@@ -185,9 +218,9 @@ def _aligned_steps(members: Sequence[_Member]) -> list[tuple[_Kind, Weight]]:
     """One list of steps for all. A member that lacks one, as Whisper's keys lack a bias, gets its identity there."""
     left, aligned = [list(member.steps) for member in members], []
     while any(left):
-        # Integer steps come before all others, and a run-time scalar's step waits until every member has reached it.
-        kind = min((steps[0][0] for steps in left if steps), key=lambda k: (k.dtype != "int32", k.scalar is not None))
-        identity = _IDENTITIES[kind.operator]
+        # Integer steps come before all others, and one that all need waits until every member has reached it.
+        kind = min((steps[0][0] for steps in left if steps), key=lambda k: (k.dtype != "int32", k.is_needed_by_all))
+        identity = _IDENTITIES.get(kind.operator)
         parts = [
             steps.pop(0)[1] if steps and steps[0][0] == kind else np.full(member.width, identity).astype(kind.dtype)
             for steps, member in zip(left, members, strict=True)

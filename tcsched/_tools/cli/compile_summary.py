@@ -12,6 +12,7 @@ from tcsched._tools.cli.common import echo, print_table, terminal_width
 _MOST_ITEMS = 4  # of a list, without --verbose
 _LABEL_WIDTH = 14
 _MISMATCHES = {"shape": "shape", "nans": "NaNs", "infinities": "infinities"}
+_CLEARLY_SLOWER = 1.1  # the float16 estimate is rough
 
 
 def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> None:
@@ -30,6 +31,7 @@ def print_summary(report: dict[str, Any], tune_command: str, verbose: bool) -> N
         "Tensor cores": list(_tensor_cores(report)),
         "Kept": _few([printable(name) for name in report["kept"]], verbose),
         "Fell back": _fell_back(report["ops"], reasons, verbose),
+        "int8": list(_int8(report["int8"], report["cast"])) if report["int8"] else [],
         "Check": _check(report["check"], verbose) if report["check"] else [],
     }
     width = max(terminal_width(), 4 * _LABEL_WIDTH) - _LABEL_WIDTH
@@ -95,6 +97,22 @@ def _tensor_cores(report: dict[str, Any]) -> Iterator[str]:
         yield f"{number_of(kernels, 'kernel')}, with {hits}"
     if kernels <= _MOST_ITEMS:
         yield from dict.fromkeys(op["workload"] for op in report["ops"] if op["config"])
+
+
+def _int8(int8: dict[str, Any], cast: str | None) -> Iterator[str]:
+    seconds, in_float16 = int8["seconds"], int8["float16_seconds"]
+    estimate, is_slower = f"estimated at {seconds * 1e3:.3g} ms", in_float16 and seconds > _CLEARLY_SLOWER * in_float16
+    yield (
+        f"{estimate}, slower than float16, which would take about {in_float16 * 1e3:.2g} ms" if is_slower else estimate
+    )
+    if count := int8["quantized_attentions"]:
+        yield f"the model's quantization keeps {number_of(count, 'attention')} from fusing"
+    if count := int8["float32_attentions"]:
+        yield f"{number_of(count, 'attention')} in float32 cannot fuse" + ": compile with --cast float16" * (not cast)
+    if is_slower and int8["is_dynamic"]:
+        yield "dynamic quantization finds each activation's range in every call: calibrate the model instead"
+    if int8["quantized_attentions"] or (is_slower and not int8["float32_attentions"]):
+        yield "quantize only the operands of matmuls that have weights, as tutorials/calibrate_int8.py does"
 
 
 def _fell_back(ops: list[dict[str, Any]], reasons: list[str], verbose: bool) -> list[str]:

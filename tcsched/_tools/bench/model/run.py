@@ -9,17 +9,16 @@ from typing import Any
 
 from tcsched._base.errors import Refused
 from tcsched._base.sizes import evaluate
+from tcsched._compiler.estimate import call_seconds, overlapped_launches, saved_by_overlap, workload_of
 from tcsched._compiler.frontend.profiles import given_sizes
 from tcsched._cuda.driver import LocalDevice, local_device
 from tcsched._cuda.gpus import GPUS, Gpu, describe_local, is_named, resolve_gpu
 from tcsched._kernels.configs.complete import as_logged
-from tcsched._kernels.configs.rank import estimate_seconds
-from tcsched._kernels.cost.fallback import fallback_seconds, peak_flops_per_s
-from tcsched._kernels.cost.overlap import overlap_seconds
+from tcsched._kernels.cost.fallback import peak_flops_per_s
 from tcsched._runtime.model.checkpoint import require_weights_if_apart
 from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
 from tcsched._runtime.model.samples import sample_inputs
-from tcsched._runtime.model.usage import extents_of, launches_of, memory_of, typical_sizes, variant_of
+from tcsched._runtime.model.usage import launches_of, memory_of, typical_sizes, variant_of
 from tcsched._runtime.serve.arguments import check_sizes
 from tcsched._runtime.serve.emulated import emulated_gpu
 from tcsched._runtime.serve.model import why_no_gpu
@@ -29,7 +28,6 @@ from tcsched._search.strategy.choice import FALLBACK
 from tcsched._tools.bench.model.measure import measure_model
 from tcsched._tools.bench.results import LaunchRow, ModelResults, WholeModel, provenance
 from tcsched._tools.bench.roofline import Roofline, roofline_of
-from tcsched._workloads.spec import as_workload
 
 
 class ModelBenchmark:
@@ -88,13 +86,12 @@ class ModelBenchmark:
             moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
             name, config, accumulate = f"{call.schedule}: {', '.join(call.operators)}", None, None
             roofline = Roofline(flops, moved, peak_flops_per_s(gpu), gpu.dram_gb_per_s * 1e9)
-            seconds = timing.seconds if timing else fallback_seconds(gpu, launches, moved, flops, call.schedule)
         else:
             variant = variant_of(manifest, call, sizes)
-            workload = as_workload(variant["workload"]).resized(**extents_of(call, sizes))
+            workload = workload_of(manifest, call, sizes)
             name, config, accumulate = str(workload), as_logged(variant["config"]), workload.accumulate
             roofline = roofline_of(workload, gpu)
-            seconds = timing.seconds if timing else estimate_seconds(workload, gpu, config)
+        seconds = timing.seconds if timing else call_seconds(manifest, call, sizes, gpu)
         return LaunchRow(
             workload=name,
             layers=call.layers,
@@ -112,11 +109,8 @@ class ModelBenchmark:
 
     def _estimated(self) -> tuple[list[LaunchRow], dict[str, Any]]:
         rows = [self._row(call, None) for call in self._calls()]
-        seconds = sum(row.seconds for row in rows)
-        if self._manifest.programmatic:
-            calls = (call for call in self._calls() if call.schedule != "plain")
-            launches = sum(launches_of(self._manifest, call, self._sizes) for call in calls)
-            seconds -= overlap_seconds(self._gpu, max(launches - 1, 0))
+        launches = overlapped_launches(self._manifest, self._calls(), self._sizes)
+        seconds = sum(row.seconds for row in rows) - saved_by_overlap(self._manifest, self._gpu, launches)
         memory = memory_of(self._manifest, self._sizes)
         return rows, {"seconds": seconds, "calls_per_second": 1 / seconds if rows else None, "memory": memory}
 
