@@ -5,18 +5,21 @@ that is one epilogue. Where a fallback kernel would follow anyway, as a norm doe
 """
 
 import functools
+from collections.abc import Sequence
 
 import tvm
 from tvm import relax
 
 from tcsched._compiler.epilogue.chains import chain_after
+from tcsched._compiler.epilogue.terms import Activation, Bias, Clip, Multiply, Residual, Scale, Term
 from tcsched._compiler.graph.attention import ATTENTION
 from tcsched._compiler.graph.exprs import GEMMS, dims_of, dtype_of, is_float, op_name, shape_of
 from tcsched._compiler.graph.rewrite import Graph, rewrite
 from tcsched._compiler.graph.views import VIEWS
 from tcsched._tvm.aliases import Expr
+from tcsched._workloads.epilogue import MAX_ACTIVATIONS, MAX_STEPS
 
-_MOST_ROUNDINGS = 2  # each takes five of an epilogue's steps
+_DEQUANTIZING = Bias(None), Scale(None)
 
 
 def keep_rounded_results_in_float(mod: tvm.IRModule) -> tvm.IRModule:
@@ -35,21 +38,31 @@ def keep_rounded_results_in_float(mod: tvm.IRModule) -> tvm.IRModule:
 def _dequantized_in_epilogues(graph: Graph) -> set[Expr]:
     chosen = set()
     for binding in graph.bindings:
-        if op_name(binding.value) not in GEMMS or dtype_of(binding.var) != "int32" or not shape_of(binding.var):
+        if op_name(binding.value) not in GEMMS or dtype_of(binding.var) != "int32":
             continue
-        end = _end_of_epilogue(graph, binding.var)
-        for _ in range(_MOST_ROUNDINGS):
-            if (real := _dequantized(graph, end)) is None:
+        terms, end = _epilogue(graph, binding.var)
+        while (real := _dequantized(graph, end)) is not None:
+            later, end = _epilogue(graph, real)
+            terms += [*_DEQUANTIZING, *later]
+            # A residual's own GEMM would have to give float32. `quantized_residual` is the rewrite for those.
+            if any(isinstance(term, Residual | Multiply) for term in later) or not _fits(terms, dtype_of(end)):
                 break
-            end = _end_of_epilogue(graph, real)
             if dtype_of(end) != "int8" and not _is_only_for_attention(graph, end):
                 break
             chosen.add(real)
     return chosen
 
 
-def _end_of_epilogue(graph: Graph, var: Expr) -> Expr:
-    return [var, *(link.result for link in chain_after(graph, var, dims_of(var)[-1], ()))][-1]
+def _epilogue(graph: Graph, var: Expr) -> tuple[list[Term], Expr]:
+    """The terms that follow `var`, and their result."""
+    links = list(chain_after(graph, var, dims_of(var)[-1], ())) if shape_of(var) else []
+    return [link.term for link in links if link.term], links[-1].result if links else var
+
+
+def _fits(terms: Sequence[Term], out: str) -> bool:
+    """For an int8 output, the closing round and clip are one step, which is no activation."""
+    steps = terms[:-1] if out == "int8" else terms
+    return len(steps) <= MAX_STEPS and sum(isinstance(term, Activation | Clip) for term in steps) <= MAX_ACTIVATIONS
 
 
 def _dequantized(graph: Graph, data: Expr) -> Expr | None:
@@ -66,7 +79,7 @@ def _dequantized(graph: Graph, data: Expr) -> Expr | None:
     wholes = [*clip.args[1:], call.args[2], *(() if shift is None else shift.args[1:])]
     is_rounded = graph.call((clip if shift is None else shift).args[0], "round") is not None
     is_exact = is_rounded and all(graph.scalar(each) in range(-128, 128) for each in wholes)
-    return user if is_exact and shape_of(user) and graph.scalar(call.args[1]) is not None else None
+    return user if is_exact and graph.scalar(call.args[1]) is not None else None
 
 
 def _is_only_for_attention(graph: Graph, var: Expr) -> bool:
