@@ -60,7 +60,8 @@ def _first_that_run(
     model: Model, manifest: Manifest, cases: Iterable[Iterable[Arrays]]
 ) -> tuple[list[Arrays], list[Arrays]]:
     """Of each case that has any, with their outputs. A model with state takes one case."""
-    calls, found, errors = [], [], []
+    calls: list[Arrays] = []
+    found, errors = [], []
     for case in cases:
         for inputs in () if calls and manifest.state else case:
             try:

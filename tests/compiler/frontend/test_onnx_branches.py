@@ -159,7 +159,7 @@ def test_a_branch_that_fits_some_sizes_fails_at_the_others_only_if_taken(nodes):
     assert_imported_rightly(with_misfit(nodes), *({"x": normal(n, 3), "c": c} for n, c in sizes))
 
 
-@pytest.mark.parametrize("name", MISFITS)
+@pytest.mark.parametrize("name", ["reshape", *(pytest.param(each, marks=pytest.mark.slow) for each in [*MISFITS][1:])])
 def test_a_branch_that_does_not_fit_static_shapes_is_an_error_if_taken(tmp_path, name):
     compiled = Compiled(with_misfit(MISFITS[name]), tmp_path, shapes={"x": "3x3"})
     (error,) = compiled.report["branches"][0]["errors"]
@@ -180,6 +180,34 @@ def test_a_check_takes_each_branch_that_some_sizes_fit(tmp_path, nodes, calls):
         }}""")
     check = Compiled(model, tmp_path, check=True).report["check"]
     assert [output["ok"] for output in check["outputs"]] == [True] * calls
+
+
+@pytest.mark.slow
+def test_a_branch_fails_even_if_the_other_gives_only_a_constant(tmp_path):
+    model = parsed("""
+        main (float[n] x, bool c) => (float[] y) <int64[1] five = {5}, float[1] w = {2}> {
+            k = If(c) <then_branch = g () => (float[] a) { a = Reshape(w, five) },
+                       else_branch = h () => (float[] b) { b = Identity(w) }>
+            y = Mul(x, k)
+        }""")
+    loaded = Compiled(model, tmp_path).loaded
+    assert loaded({"x": np.float32([1, 2]), "c": NO})["y"].tolist() == [2, 4]
+    with pytest.raises(CheckFailed, match="takes its then branch"):
+        loaded({"x": normal(2), "c": YES})
+
+
+@pytest.mark.slow
+def test_a_size_that_a_branch_divides_by_may_be_zero_elsewhere(tmp_path):
+    dividing = "k = Shape(y) s = Concat<axis = 0>(k, rest) a = Reshape(x, s)"
+    model = parsed(f"""
+        main (float[n] x, float[m] y, bool c) => (float[] z) <int64[1] rest = {{-1}}> {{
+            z = If(c) <then_branch = g () => (float[] a) {{ {dividing} }},
+                       else_branch = h () => (float[] a) {{ {dividing} }}>
+        }}""")
+    compiled = Compiled(model, tmp_path, shapes={"x": "n", "y": "m:0..4"})
+    compiled.launches(x=normal(6), y=normal(2), c=YES)
+    with pytest.raises(CheckFailed, match="else branch, which needs m >= 1"):
+        compiled.loaded({"x": normal(6), "y": normal(0), "c": NO})
 
 
 def test_an_if_with_no_branch_that_fits_is_refused():

@@ -13,7 +13,7 @@ from tvm import relax
 
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.branch_relations import BranchRelations
-from tcsched._compiler.frontend.onnx.definitions import node_name
+from tcsched._compiler.frontend.onnx.definitions import node_name, operator_name
 from tcsched._compiler.frontend.onnx.extents import (
     Extents,
     SubByteTensor,
@@ -28,6 +28,7 @@ from tcsched._compiler.frontend.onnx.extents import (
     shape_of_value,
 )
 from tcsched._compiler.frontend.onnx.steps import EndOfBranch, Steps, names_read
+from tcsched._compiler.frontend.onnx.table import IF
 from tcsched._compiler.frontend.ops.branches import Branch, join, shared_extent
 from tcsched._compiler.frontend.ops.conditions import as_condition
 from tcsched._compiler.frontend.relations import Learned
@@ -152,7 +153,7 @@ class _Attempt:
                 f"it, and that makes over {_MOST_COPIES} cases. Fix more axes with --shape."
             )
         step = possible[0].steps.next
-        is_plain = not isinstance(step, EndOfBranch) and step.op_type != "If"
+        is_plain = not isinstance(step, EndOfBranch) and operator_name(step) != IF
         if is_plain and not any(name in side.walker.own_values for name in names_read(step) for side in possible):
             self._walker.advance(possible[0].steps)  # it has no need of the branches, so it is outside them
             for side in possible:

@@ -4,6 +4,7 @@ import copy
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import onnx
 
@@ -20,7 +21,7 @@ class EndOfBranch:
     shadowed: dict[str, Value]  # the outer values whose names the branch has used again
 
 
-Step = onnx.NodeProto | EndOfBranch
+Step: TypeAlias = onnx.NodeProto | EndOfBranch
 
 
 class Steps:

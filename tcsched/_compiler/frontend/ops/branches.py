@@ -15,6 +15,9 @@ from tcsched._compiler.graph.exprs import dims_of, dtype_of, variables_of
 from tcsched._compiler.graph.layers import begin_layer
 from tcsched._compiler.graph.subgraphs import OF_A_CHOICE
 from tcsched._tvm.aliases import Dim, Expr
+from tcsched._tvm.walks import nodes_in
+
+_DIVISIONS = (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod)
 
 
 class Branch(Body):
@@ -35,7 +38,9 @@ class Branch(Body):
         """It calls a function of its own, since TVM's memory plan would give one branch the other's storage."""
         subject = f"the layer {layer!r} takes its {side} branch, which"
         if self.failure:
-            return relax.SeqExpr([host_checks([(tirx.const(False), f"{subject} {self.failure}")])], relax.Tuple([]))
+            # Its value is no tuple, so the caller's match_cast stays, and keeps the call alive if nothing else does.
+            error = host_checks([(tirx.const(False), f"{subject} {self.failure}")])
+            return relax.SeqExpr([error], relax.op.null_value())
         call = call_subgraph(layer, self.finished(results), attrs={OF_A_CHOICE: True})
         needs = host_checks([(claim, f"{subject} needs {text}.") for claim, text in self.relations.needs()])
         return relax.SeqExpr([needs], call)
@@ -47,9 +52,19 @@ def shared_extent(branches: Sequence[Branch], extents: Sequence[Dim]) -> Dim | N
     for owner, candidate in sorted(pairs, key=lambda pair: isinstance(pair[1], int)):
         inner = {binding.var for binding in owner.bindings} if variables_of(candidate) else set()
         is_known = all(current_builder().is_defined_outside(each, inner) for each in variables_of(candidate))
-        if is_known and all(same_extent(*map(each.relations.restated, (own, candidate))) for each, own in pairs):
+        if (
+            is_known
+            and _is_safe_outside(candidate)
+            and all(same_extent(*map(each.relations.restated, (own, candidate))) for each, own in pairs)
+        ):
             return candidate
     return None
+
+
+def _is_safe_outside(extent: Dim) -> bool:
+    """The host computes it before any branch has checked its divisors."""
+    divisions = (each for kind in _DIVISIONS if not isinstance(extent, int) for each in nodes_in(extent, kind))
+    return all(current_builder().relations.proves_not_negative(each.b - 1) for each in divisions)
 
 
 def join(layer: str, condition: Expr, branches: Sequence[Branch], results: Sequence[Sequence[Expr]]) -> list[Expr]:
