@@ -11,7 +11,7 @@ from tcsched._compiler.frontend.ops.conditions import as_flag
 from tcsched._compiler.frontend.ops.subgraphs import Body, call_subgraph, host_checks
 from tcsched._compiler.frontend.ops.tensors import with_shape
 from tcsched._compiler.frontend.values import current_builder, emit, has_shape, same_extent
-from tcsched._compiler.graph.exprs import dims_of, dtype_of, variables_of
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, shape_of, variables_of
 from tcsched._compiler.graph.layers import begin_layer
 from tcsched._compiler.graph.subgraphs import OF_A_CHOICE
 from tcsched._tvm.aliases import Dim, Expr
@@ -43,7 +43,11 @@ class Branch(Body):
             return relax.SeqExpr([error], relax.op.null_value())
         call = call_subgraph(layer, self.finished(results), attrs={OF_A_CHOICE: True})
         needs = host_checks([(claim, f"{subject} needs {text}.") for claim, text in self.relations.needs()])
-        return relax.SeqExpr([needs], call)
+        if all(_is_safe_outside(dim) for each in results for dim in shape_of(each) or ()):
+            return relax.SeqExpr([needs], call)
+        kind = relax.analysis.get_static_type(relax.TupleType([each.ty for each in results]))
+        cast = relax.MatchCast(relax.Var("results", kind), call, kind)
+        return relax.SeqExpr([needs, relax.BindingBlock([cast])], cast.var)
 
 
 def shared_extent(branches: Sequence[Branch], extents: Sequence[Dim]) -> Dim | None:
@@ -62,7 +66,7 @@ def shared_extent(branches: Sequence[Branch], extents: Sequence[Dim]) -> Dim | N
 
 
 def _is_safe_outside(extent: Dim) -> bool:
-    """The host computes it before any branch has checked its divisors."""
+    """A function computes the sizes in its types as it starts, before any branch has checked their divisors."""
     divisions = (each for kind in _DIVISIONS if not isinstance(extent, int) for each in nodes_in(extent, kind))
     return all(current_builder().relations.proves_not_negative(each.b - 1) for each in divisions)
 
