@@ -1,6 +1,6 @@
 """Why a check failed: the first layer at fault, and what `--keep` must add for it to pass.
 
-The source model runs in milliseconds where a library takes seconds to build. So the search runs the source, with the
+The source model runs in far less time than a library takes to build. So the search runs the source, with the
 narrowed layers' operands rounded to float16. Libraries are built only to try what it finds, and to measure.
 """
 
@@ -18,6 +18,7 @@ from tcsched._compiler.check.differences import Agreements, Difference, compare_
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds
 from tcsched._compiler.check.search import fewest, pattern_for
 from tcsched._compiler.check.source_layers import SourceLayers
+from tcsched._compiler.check.ties import may_have_ties, ties_in
 from tcsched._compiler.graph.exprs import dtype_of
 from tcsched._compiler.transform.cast_exemptions import FLOAT16_MAX
 
@@ -49,7 +50,7 @@ class Diagnosis:
         if difference is None:
             return None
         launch = self._launch_of(self._failed, difference.layer)
-        cause = self._cause_in_cast(difference, launch, needed) or self._overflow_in_model(launch)
+        cause = self._cause_in_cast(launch, needed) or self._overflow_in_model(launch)
         measured = self._measured({*launch, *([cause.layer] if cause else [])}, difference, bool(needed))
         found = first_difference(self._layers, [measured], [[difference.layer]], self._failed.tolerance)
         if cause is None and found is None:  # a fault that goes away once the launch's layers are apart is its kernel's
@@ -70,19 +71,19 @@ class Diagnosis:
         kept, attempt = set[int](), self._failed
 
         def additions() -> Iterator[set[int]]:
-            if is_explained := bool(self._needed(_MARGINS[0])):
+            if self._needed(_MARGINS[0]):
                 yield from (self._with_origins(self._needed(margin)) for margin in _MARGINS)
             for _ in range(_MOST_UNEXPLAINED):
                 if not (suspects := self._suspects(attempt) - kept):
                     break
                 yield self._with_origins(suspects)
-            if is_explained or not all(self._source.narrowed.values()):
-                yield self._narrowed
+            yield self._narrowed
 
         for added in additions() if self._narrowed else ():
             if not added <= kept:
                 kept |= added
-                if (attempt := self._rebuilds.keeping(self._failed.build, self._patterns(kept))).ok:
+                attempt = self._rebuilds.keeping(self._failed.build, self._patterns(kept))
+                if attempt.ok or (may_have_ties(attempt) and ties_in(attempt, self._source, self._rebuilds)):
                     return kept
         return None
 
@@ -95,9 +96,14 @@ class Diagnosis:
         return set() if not self._narrowed or suffice(set()) else fewest(sorted(self._narrowed), suffice)
 
     def _suspects(self, attempt: Attempt) -> set[int]:
-        """The narrowed layers of the first launch that differs."""
         difference = self._first_difference if attempt is self._failed else self._difference(attempt)
-        return self._source.narrowed_among(self._launch_of(attempt, difference.layer)) if difference else set()
+        return self._nearest(self._launch_of(attempt, difference.layer), self._narrowed) if difference else set()
+
+    def _nearest(self, launch: set[int], narrowed: set[int]) -> set[int]:
+        """Of these narrowed layers, those of the launch, or else those that lead to it with no other between."""
+        between = self._layers.ancestors(launch, lambda label: not self._source.narrowed_among([label]) & narrowed)
+        before = (source for label in between for source in self._layers.sources[label])
+        return self._source.narrowed_among(launch) & narrowed or self._source.narrowed_among(before) & narrowed
 
     def _with_origins(self, narrowed: set[int]) -> set[int]:
         """With each narrowed layer whose result does not fit float16 when one of these reads it."""
@@ -146,14 +152,10 @@ class Diagnosis:
         inside = {inner for inner, outer in layers.enclosing.items() if outer == label}
         return inside | layers.ancestors([label], lambda each: launches[each] == launches[label])
 
-    def _cause_in_cast(self, difference: Difference, launch: set[int], needed: set[int]) -> _Cause | None:
-        """Of the layers that must be kept, it is one of the launch, or else one of the nearest before it."""
-        own = self._source.narrowed_among(launch)
+    def _cause_in_cast(self, launch: set[int], needed: set[int]) -> _Cause | None:
         if not needed:
-            return next(filter(None, map(self._out_of_range, sorted(own))), None)
-        between = self._layers.ancestors(launch, lambda label: not self._source.narrowed_among([label]) & needed)
-        nearest = self._source.narrowed_among(source for label in between for source in self._layers.sources[label])
-        blamed = min(own & needed or nearest & needed or needed)
+            return next(filter(None, map(self._out_of_range, sorted(self._source.narrowed_among(launch)))), None)
+        blamed = min(self._nearest(launch, needed) or needed)
         return self._out_of_range(blamed) or _Cause(blamed, "rounding")
 
     def _out_of_range(self, narrowed: int) -> _Cause | None:

@@ -21,6 +21,7 @@ from tcsched._compiler.check.runs import Library, first_run
 from tcsched._compiler.check.source_layers import SourceLayers
 from tcsched._compiler.check.ties import as_passed, may_have_ties, ties_in
 from tcsched._compiler.check.tolerance import tolerance_for
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._runtime.serve.model import why_no_gpu
 
 
@@ -44,12 +45,13 @@ class Check:
         reference, wanted = reference_calls(source, calls.inputs, calls.first_state, manifest.written_inputs)
         if len(found[0]) != len(wanted[0]):
             raise Failed(f"the compiled model has {len(found[0])} outputs, and {reference} gives {len(wanted[0])}.")
-        attempt = Attempt(build, self._layers, manifest, tolerance, compare_outputs(found, wanted, tolerance))
+        outputs = compare_outputs(found, wanted, tolerance)
+        attempt = Attempt(build, self._layers, manifest, tolerance, self._tolerance_of_floats, found, outputs)
         rebuilds, ties = Rebuilds(calls, wanted, library.path), None
         source_layers = functools.cache(lambda: SourceLayers(source, calls, self._layers))
         if may_have_ties(attempt):
             with contextlib.suppress(TcschedError):  # the verdict stands without it
-                ties = ties_in(attempt, found, source_layers(), rebuilds, self._tolerance_of_floats)
+                ties = ties_in(attempt, source_layers(), rebuilds)
         attempt = as_passed(attempt) if ties else attempt
         report: dict[str, Any] = {
             "ok": attempt.ok,
@@ -70,8 +72,8 @@ class Check:
                 report["near_limit"] = near_limit(attempt, layers)
             else:
                 report["fault"] = Diagnosis(attempt, layers, rebuilds).fault()
-        except TcschedError as error:  # the verdict stands without it
-            report["undiagnosed"] = str(error)
+        except CONVERSION_ERRORS as error:  # the verdict stands without it
+            report["undiagnosed"] = cause(error)
         if attempt.ok and (report["near_limit"] or report["undiagnosed"]):
             unmeasured = f"the narrowed values could not be measured: {report['undiagnosed']}"
             warnings.warn(

@@ -14,8 +14,8 @@ _CAUSES = {
     "input overflow": f"It reads an input that reaches {{reaches:.3g}}, and float16 ends at {FLOAT16_MAX:g}.",
     "rounding": "Rounding its operands to float16 spoils the result.",
     "model overflow": (
-        f"It overflows {FLOAT16_MAX:g} in the model's own float16, which {{reference}} computes in float32. Rescale "
-        "the layer, or export the model in float32 and compile that with --cast float16 --check."
+        f"It overflows in the model's own float16, which ends at {FLOAT16_MAX:g}. Rescale the layer, or export the "
+        "model in float32 and compile that with --cast float16 --check."
     ),
     "unknown": "Its inputs agree, so either the layer is sensitive to rounding or tcsched computes it wrongly.",
 }
@@ -42,7 +42,7 @@ def failure_text(check: dict[str, Any], next_step: str) -> str:
     how = _agreement(wrong).how_it_differs()
     lines = [f"the output {wrong['name']!r} disagrees with {reference}: {how}. Nothing was written."]
     if fault:
-        cause = _CAUSES[fault["cause"]].format(reaches=fault["reaches"], reference=reference)
+        cause = _CAUSES[fault["cause"]].format(reaches=fault["reaches"])
         lines.append(f"The first layer at fault is {fault['layer']!r}. {cause}")
         first = fault["first_difference"]
         lines += [f"  {_figures(fault['result'], reference)}"] if fault["result"] else []

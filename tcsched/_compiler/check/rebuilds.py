@@ -28,7 +28,9 @@ class Attempt:
     layers: LayerMap
     manifest: Manifest
     tolerance: float
-    outputs: list[list[Agreement]]  # by call
+    tolerance_of_floats: float  # what it would be if the model had no quantized values
+    found: list[Arrays]  # by call
+    outputs: list[list[Agreement]]  # likewise
 
     @property
     def ok(self) -> bool:
@@ -55,9 +57,10 @@ class Rebuilds:
         """The check, as it goes with these patterns added to `--keep`."""
         build = dataclasses.replace(build, keep=[*build.keep, *patterns])
         mod, apart = build.imported()
-        layers, tolerance = LayerMap(mod), tolerance_for(mod)
+        layers, tolerance, of_floats = LayerMap(mod), tolerance_for(mod), tolerance_for(mod, only_floats=True)
         manifest, found = self._run(build, mod, apart)
-        return Attempt(build, layers, manifest, tolerance, compare_outputs(found, self.wanted, tolerance))
+        outputs = compare_outputs(found, self.wanted, tolerance)
+        return Attempt(build, layers, manifest, tolerance, of_floats, found, outputs)
 
     def results(self, build: Build, labels: Iterable[int]) -> list[Results]:
         """What these layers give in each call. They become outputs after the cast, which thus narrows what it did."""

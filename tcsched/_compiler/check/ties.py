@@ -12,7 +12,6 @@ import numpy as np
 
 from tcsched._base.steps import begin_step
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds, compare_outputs
-from tcsched._compiler.check.runs import Arrays
 from tcsched._compiler.check.source_layers import SourceLayers
 
 _NOTABLE_ERROR = 1e-2  # a smaller one is not worth a second build
@@ -26,10 +25,9 @@ def may_have_ties(attempt: Attempt) -> bool:
     return is_notable and bool(attempt.layers.quantizing)
 
 
-def ties_in(
-    attempt: Attempt, found: list[Arrays], source: SourceLayers, rebuilds: Rebuilds, tolerance: float
-) -> dict[str, Any] | None:
-    """The report's entry, if ties explain the whole difference. `tolerance` is that of the model's floats."""
+def ties_in(attempt: Attempt, source: SourceLayers, rebuilds: Rebuilds) -> dict[str, Any] | None:
+    """The report's entry, if ties explain the whole difference."""
+    found, tolerance = attempt.found, attempt.tolerance_of_floats
     begin_step("comparing the quantized values")
     ours = rebuilds.results(attempt.build, attempt.layers.quantizing)
     values, differing, first = 0, 0, None
