@@ -22,7 +22,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from benchmarks.export_models import RESNET, images, model_path, prompt, sentences
+from benchmarks.export_models import RESNET, images, model_path, sentences
 from tcsched._tools.cli import main as command_line
 from tcsched._tools.cli.common import print_table
 
@@ -85,7 +85,6 @@ def cancellation(graph: Graph, generator: np.random.Generator) -> str:
 MODELS: dict[str, tuple[str, Callable[[], dict[str, np.ndarray]], list[Callable[..., str]]]] = {
     "minilm": ("minilm.onnx", lambda: sentences(1, TOKENS), [overflow, cancellation]),
     "bert": ("bert_float32.onnx", lambda: sentences(1, TOKENS), [overflow]),
-    "gpt2": ("gpt2_float32.onnx", lambda: prompt(TOKENS), [overflow]),
     "resnet50": ("resnet50_float32_b1.onnx", lambda: {"pixel_values": images(RESNET, 1)}, [overflow]),
 }
 
