@@ -13,6 +13,7 @@ import tcsched
 from benchmarks.sass import count_cubin
 from tcsched._kernels.configs.complete import describe
 from tcsched._kernels.hardware import MMA_M
+from tcsched._kernels.templates.checks import is_turing
 from tcsched._runtime.emulated import emulate
 from tcsched._runtime.kernel import Kernel
 from tcsched._workloads.samples import sample_inputs
@@ -24,10 +25,12 @@ FORMATS = {
     "blocks of 128, packed zero points": "weight_dtype=uint4,block=128,zero_point=packed",
     "signed, by channel": "weight_dtype=int4,block=65536",
     "offsets": "weight_dtype=uint4,block=128,zero_point=8,offset=1",
+    "float zero points": "weight_dtype=uint4,block=64,zero_point=float",
+    "a norm": "weight_dtype=uint4,block=32,zero_point=8,norm=rms(1e-05)",
     "float32 scales": "weight_dtype=uint4,block=32,zero_point=8,scale_dtype=float32",
 }
 SHAPES = {"SmolLM2 QKV": (960, 576), "Llama-1B down": (2048, 8192), "Llama-8B gate and up": (28672, 4096)}
-MOST_INSTRUCTIONS = 3  # for each weight, unless the format adds an offset or computes in float32
+MOST_INSTRUCTIONS = 3  # for each weight, unless it is computed in float32, which alone takes 3.6
 _WEIGHTS_IN_FRAGMENT = 4  # a lane's
 
 
@@ -41,7 +44,8 @@ class Counts:
 
 def count(kernel: Kernel) -> Counts:
     sass, config = count_cubin(kernel.cubin, kernel.launches[0].name), kernel.config
-    weights = sass.mmas * _WEIGHTS_IN_FRAGMENT / (config["block_m"] // config["warps_m"] // MMA_M)
+    mmas = sass.mmas / (2 if is_turing(kernel.gpu) else 1)  # its instruction takes half a fragment
+    weights = mmas * _WEIGHTS_IN_FRAGMENT / (config["block_m"] // config["warps_m"] // MMA_M)
     inputs = sample_inputs(kernel.workload.at(), exact=True, make=lazy_random)
     first_block = emulate(kernel, inputs, blocks=lambda index, grid: [0]).runs[0]
     return Counts(len(sass.loop) / weights, sass.registers, sass.local_accesses, first_block.counters.bank_conflicts)
@@ -60,8 +64,7 @@ def main(gpus: tuple[str, ...], rows: int, dynamic: bool) -> None:
             for shape, (n, k) in SHAPES.items():
                 kernel = tcsched.build(f"dense:m={rows},n={n},k={k},{keys}{',dynamic=m' * dynamic}", gpu)
                 counts = count(kernel)
-                has_target = "float32" not in keys and "offset" not in keys
-                is_long = has_target and counts.instructions_per_weight > MOST_INSTRUCTIONS
+                is_long = "float32" not in keys and counts.instructions_per_weight > MOST_INSTRUCTIONS
                 misses += is_long or counts.local_accesses > 0 or counts.bank_conflicts > 0
                 click.echo(
                     f"| {gpu} | {name} | {shape} | {describe(kernel.config)} | {counts.instructions_per_weight:.2f} "

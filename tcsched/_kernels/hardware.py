@@ -13,6 +13,7 @@ MMA_M, MMA_N = 16, 8
 MMA_K_BYTES = 32  # m16n8k16 for float16, m16n8k32 for int8
 QUAD = 4  # lanes that share a row of the accumulator
 ROWS_AT_ONCE = WARP // QUAD
+STEP_K = 8  # packed weights that a lane widens at a time: 16 bytes of float16, for two MMAs
 
 WARPGROUP_WARPS = 4
 WARPGROUP = WARPGROUP_WARPS * WARP

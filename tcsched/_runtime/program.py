@@ -86,7 +86,7 @@ class Launch(Generic[_Size]):
     # Whether the code has `griddepcontrol.wait`, so that it may start before the launch before it has ended.
     programmatic: bool = False
     condition: Size = 1  # of the run-time extents. Where it fails, a host neither makes the launch nor checks it
-    is_prologue: bool = False  # it prepares an operand for the launch that multiplies, as a norm does
+    is_prologue: bool = False  # it prepares operands for the launch that multiplies, as a norm does
 
     @staticmethod
     def over_tiles(

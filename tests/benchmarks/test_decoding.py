@@ -42,6 +42,24 @@ def test_a_layer_decodes_as_onnxruntime_does_in_five_launches(tmp_path, gpu, int
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("shape", ["1x1..40", "1x40"])
+def test_a_prompt_whose_weights_are_widened_first_agrees_with_onnxruntime(tmp_path, shape):
+    source = Export(TINY, int4=True, capacity=CAPACITY).model()
+    rule = {"condition": lambda workload, _: workload.norm and workload.m > 16, "config": {"template": "wgmma"}}
+    with tcsched.strategy.register("dense", "widened", **rule):
+        path = tcsched.compile(source, "h100", tmp_path / "llama.so", shapes={"input_ids": shape}, state=STATE).path
+    library = Library(read_manifest(path), resolve_gpu("h100"))
+    assert sum("wgmma'" in line and "uint4" in line for line in library.described(40)) >= 2 * TINY.layers
+    assert library.launches(library.layer, 40) <= 8
+
+    inputs = {"input_ids": np.arange(40)[None], "attention_mask": np.int64([np.arange(CAPACITY) < 40])}
+    cache = np.zeros((1, TINY.heads_kv, CAPACITY, TINY.head_dim), np.float16)
+    wanted, *_ = run_onnxruntime(source, inputs | {each.name: cache for each in source.graph.input[2:]})
+    with tcsched.load(path, "emulator") as model:
+        np.testing.assert_allclose(model(inputs)["logits"], wanted, atol=0.02)
+
+
+@pytest.mark.full
 def test_a_dynamic_batch_of_different_lengths_decodes_in_five_launches(tmp_path):
     source = Export(TINY, int4=False, capacity=CAPACITY).model("batch")
     path = tcsched.compile(source, "a100", tmp_path / "llama.so", shapes={"input_ids": "1..4x1"}, state=STATE).path

@@ -103,6 +103,11 @@ CASES = {
         "h100",
         {"template": "mma_packed", **WARPS, "block_m": 16, "block_k": 64, "warps_m": 1, "warps_n": 2, "split_k": 2},
     ),
+    "mma_packed on sm_75, with fragments in the stage": (
+        "dense:m=13,n=33,k=208,weight_dtype=int4,block=128,zero_point=packed",
+        "t4",
+        {"template": "mma_packed", **WARPS, "block_m": 16, "block_k": 64, "warps_m": 1, "warps_n": 2, "stages": 2},
+    ),
     "wgmma with TMA": ("dense:m=129,n=72,k=328,epilogue=scale+bias", "h100", {"template": "wgmma", **WARPGROUPS}),
     "wgmma in ping-pong, with a residual": (
         "dense:m=257,n=72,k=136,epilogue=scale+bias+residual",

@@ -77,7 +77,7 @@ def test_many_partial_sums_take_a_second_launch():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("gpu", "template", "warps"), [("a100", "mma", (2, 2)), ("h100", "wgmma", (8, 1))])
-def test_a_dense_that_only_adds_a_residual_takes_one_launch_however_many_they_are(gpu, template, warps):
+def test_a_wide_dense_takes_one_launch_however_many_they_are(gpu, template, warps):
     config = {
         "template": template,
         "block_m": 128,
@@ -86,7 +86,7 @@ def test_a_dense_that_only_adds_a_residual_takes_one_launch_however_many_they_ar
         "warps_n": warps[1],
         "split_k": 6,
     }
-    kernel = tcsched.build("dense:m=130,n=128,k=768,epilogue=residual", gpu, config)
+    kernel = tcsched.build("dense:m=130,n=512,k=768,epilogue=bias+residual", gpu, config)
     assert len(kernel.launches) == 1 and not kernel.resources.spill_bytes
     assert_right(kernel)
 

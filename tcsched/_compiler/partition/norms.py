@@ -1,4 +1,4 @@
-"""Giving a norm to the dense layers that read it, where that saves a launch at a few rows and adds none at many."""
+"""Giving a norm to the dense layers that read it, where that can save a launch and adds none at many rows."""
 
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -15,6 +15,7 @@ from tcsched._compiler.partition.match import Match
 from tcsched._tvm.aliases import Expr
 from tcsched._workloads.gemm.matmul import Matmul
 from tcsched._workloads.gemm.norm import NORM_ROWS
+from tcsched._workloads.gemm.packed import PackedDense
 
 
 def with_norms(
@@ -30,7 +31,9 @@ def with_norms(
         rows = [matches[var].extents.get("m", matches[var].workload.m) for var in norms]
         # At many rows, each reader launches the norm for itself.
         fewest = [ranges.least(each) if len(norms) == 1 else ranges.greatest(each) for each in rows]
-        if any(each is None or each > NORM_ROWS for each in fewest) or _has_other_readers(graph, norms):
+        has_few_rows = all(each is not None and each <= NORM_ROWS for each in fewest)
+        shares_launch = len(norms) == 1 and isinstance(matches[next(iter(norms))].workload, PackedDense)  # to widen
+        if not (has_few_rows or shares_launch) or _has_other_readers(graph, norms):
             continue
         if _would_be_a_launch(graph, next(iter(norms.values())).x, taken):
             try:

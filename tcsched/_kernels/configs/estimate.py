@@ -47,6 +47,7 @@ class _AnyTiling(GemmTemplate):
     def __init__(self, template: GemmTemplate) -> None:
         self._template = template
         vars(self).update(name=template.name, keys=template.keys, added_knobs=template.added_knobs)
+        self.can_widen_first = template.can_widen_first
 
     def accepts(self, workload: Workload) -> bool:
         return self._template.accepts(workload)

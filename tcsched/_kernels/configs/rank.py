@@ -11,7 +11,6 @@ from tcsched._kernels.templates.base import Template
 from tcsched._kernels.templates.gemm.template import GemmTemplate
 from tcsched._kernels.templates.registry import TEMPLATES, templates_for
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.gemm.views import view_of
 from tcsched._workloads.records import Workload
 
 
@@ -34,7 +33,7 @@ def describe_tilings(workload: Workload, gpu: Gpu, configs: Sequence[Config]) ->
 
     def traits(template: Template, own: list[Config]) -> Kernels:
         assert isinstance(template, GemmTemplate)
-        return template.tiling_traits(view_of(workload), gpu, own)
+        return template.tiling_traits(template.view(workload), gpu, own)
 
     return _by_template(workload, configs, traits)
 

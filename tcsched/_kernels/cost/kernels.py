@@ -70,6 +70,7 @@ class Kernels:
     is_paired: np.ndarray = field(default_factory=_zero)  # 1 if two SMs share each MMA, and each holds half of B
     extra_launches: np.ndarray = field(default_factory=_zero)  # for elementwise work before or after the GEMM
     extra_bytes: np.ndarray = field(default_factory=_zero)  # that those launches move through L2
+    extra_dram_bytes: np.ndarray = field(default_factory=_zero)  # and through DRAM
     extra_l2_trips: np.ndarray = field(default_factory=_zero)  # that a block waits for, where it does such work itself
 
     def __post_init__(self) -> None:

@@ -69,7 +69,8 @@ def simulate(kernels: Kernels, gpu: Gpu, p: Parameters, of_gpu: GpuParameters) -
     last_block = last_block + p.l2_latency * (2 + kernels.reduction_rounds)
     launches = launch + (kernels.split_k > 1) * np.where(kernels.reduction_rounds, last_block, second_launch)
     launches = launches + kernels.extra_launches * (launch * p.second_launch_share + 2 * p.l2_latency)
-    launches = launches + kernels.extra_bytes / l2_rate + kernels.extra_l2_trips * p.l2_latency
+    launches = launches + kernels.extra_bytes / l2_rate + kernels.extra_dram_bytes / dram_rate
+    launches = launches + kernels.extra_l2_trips * p.l2_latency
     cycles = launches + persistent_start + waves + block.tail
 
     blocks_on_sm = np.ceil(blocks / gpu.sms)

@@ -18,8 +18,12 @@ def split_pays(split: int, output_tiles: int, k_tiles: int, gpu: Gpu) -> bool:
     )
 
 
+def is_turing(gpu: Gpu) -> bool:
+    return gpu.capability < 80
+
+
 def check_mma_sync(name: str, gpu: Gpu) -> str | None:
-    if gpu.capability < 80:
+    if is_turing(gpu):
         return f"{name} needs cp.async and the m16n8k16 instruction, from sm_80; {gpu} is {gpu.arch}."
     return None
 

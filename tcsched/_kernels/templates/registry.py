@@ -21,7 +21,7 @@ _ATTENTION = FlashTemplate(), FlashWgmmaTemplate(), FlashTcgen05Template()
 TEMPLATES: dict[str, Template] = {
     template.name: template
     for template in sorted(
-        [Tcgen05Template(), _WGMMA, _MMA, MmaPackedTemplate(), *_ATTENTION, GroupedTemplate(), _WMMA],
+        [MmaPackedTemplate(), Tcgen05Template(), _WGMMA, _MMA, *_ATTENTION, GroupedTemplate(), _WMMA],
         key=lambda template: -template.priority,
     )
 }

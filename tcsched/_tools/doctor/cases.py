@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.configs.complete import complete_under
 from tcsched._kernels.configs.space_files import shipped_space
+from tcsched._kernels.templates.gemm.template import GemmTemplate
 from tcsched._kernels.templates.registry import templates_on
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.gemm.pixel_boxes import BY_TMA
@@ -89,6 +90,8 @@ def _on_each_template(gpu: Gpu) -> Iterator[tuple[str, str, Config]]:
         workload = as_workload(spec)
         for template in templates_on(workload, gpu):
             given = {key: value for key, value in knobs.items() if key in template.keys}
+            if isinstance(template, GemmTemplate) and template.widens_first(workload):
+                given |= _WHOLE_K
             yield f"{template.name} {name}", spec, complete_under(template, workload, gpu, given)
     for name, spec, knobs in _CASES_OF_KNOBS:
         workload = as_workload(spec)

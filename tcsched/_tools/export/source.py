@@ -6,7 +6,7 @@ import string
 from collections.abc import Sequence
 from pathlib import Path
 
-from tcsched._base.sizes import C_FUNCTIONS
+from tcsched._base.sizes import C_FUNCTIONS, names_in
 from tcsched._base.version import VERSION
 from tcsched._cuda.driver import FIRST_DRIVERS, needed_driver
 from tcsched._runtime.arguments import ALIGNMENT
@@ -70,7 +70,8 @@ def source_text(name: str, kernels: Sequence[Kernel]) -> str:
 
 def workspace_for_every_call(kernel: Kernel) -> int | None:
     """In bytes. None if it holds the rows of a norm, whose number only a call knows."""
-    return None if kernel.workload.dynamic and kernel.program.main_index else kernel.most_workspace_bytes
+    holds_rows = kernel.program.main_index and names_in(kernel.program.workspace_bytes)
+    return None if holds_rows else kernel.most_workspace_bytes
 
 
 def _cuda_of(kernels: Sequence[Kernel]) -> int:

@@ -1,6 +1,7 @@
 """Dense with packed weights: integers of 4 or 8 bits, which a kernel widens to float16 before it multiplies them."""
 
 from dataclasses import dataclass, fields
+from functools import cached_property
 
 from tcsched._base.dtypes import BITS
 from tcsched._base.errors import Refused
@@ -81,7 +82,7 @@ class PackedDense(Matmul):
     def operand_dtypes(self) -> tuple[str, str]:
         return self.dtype, "float16"
 
-    @property
+    @cached_property
     def widened(self) -> Matmul:
         """The same workload, for weights that are already float16."""
         kept = [field.name for field in fields(Matmul) if field.name != "weight_dtype"]

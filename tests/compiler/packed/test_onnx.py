@@ -118,23 +118,26 @@ def test_every_form_of_dequantize_linear_is_one_packed_dense(dtype, n, k, granul
 
 
 @pytest.mark.parametrize(
-    ("axis", "block", "reason"), [(0, 0, "each input channel"), (1, 16, "each input channel"), (0, 8, "blocks of 8")]
+    ("axis", "block", "weights"),
+    [(0, 0, None), (0, 8, None), pytest.param(1, 16, "weights.safetensors", marks=pytest.mark.slow)],
 )
-def test_other_scales_stay_packed_in_the_fallback(tmp_path, axis, block, reason):
+def test_other_scales_stay_packed_and_are_widened_for_tensor_cores(tmp_path, axis, block, weights):
     net = Net(21)
     w, weight = dequantize_linear(net, "int4", (64, 96), axis, block, has_zeros=True)
-    library = compiled(net.model(net.op("MatMul", identity(net, 64), w)), tmp_path)
-    assert reason in library.report["ops"][0]["reason"]
-    assert_never_widened(library.report, 64, 96)
+    library = compiled(
+        net.model(net.op("MatMul", identity(net, 64), w)), tmp_path, weights=weights and tmp_path / weights
+    )
+    assert (library.report["ops"][0]["implementation"], library.report["launches"]) == ("mma", 2)
+    assert library.report["memory"]["weights"] < 1.5 * weight.size
     np.testing.assert_array_equal(results(library, net.feeds)[0], weight)
 
 
 @pytest.mark.parametrize(("dtype", "gpu", "rows"), [("float32", "a100", 1), ("float16", "t4", 40)])
-def test_the_fallback_reads_the_packed_bytes(tmp_path, dtype, gpu, rows):
+def test_the_fallback_and_turing_read_the_packed_bytes(tmp_path, dtype, gpu, rows):
     net = Net()
     y, weight = n_bits(net, net.input("x", np.eye(136, dtype=dtype)[-rows:]), 50, 136, zeros="packed", dtype=dtype)
     library = compiled(net.model(y), tmp_path, gpu)
-    assert (library.report["kernels"], len(library.report["fallback"])) == (0, 1)
+    assert (library.report["kernels"], len(library.report["fallback"])) == ((1, 0) if gpu == "t4" else (0, 1))
     assert_never_widened(library.report, 50, 136)
     np.testing.assert_array_equal(results(library, net.feeds)[0], weight[-rows:])
 

@@ -5,6 +5,7 @@ import random
 from tcsched._base.errors import IllegalConfig
 from tcsched._kernels.configs.complete import complete_config
 from tcsched._kernels.configs.space import legal_configs
+from tcsched._kernels.configs.space_files import shipped_space
 from tcsched._workloads.gemm.packed import PACKED_DTYPES
 from tcsched._workloads.spec import as_workload
 from tests.kernels.support import FLOAT16_ENDINGS, GPUS, on_few_sms
@@ -14,8 +15,20 @@ def random_pair(seed):
     """A spec, a GPU and a config, which for an even seed is one that the space offers."""
     rng = random.Random(f"packed {seed}")
     spec = (random_decoder_spec if seed % 5 == 3 else random_spec)(rng) + rng.choice(("", ",dynamic=m"))
-    workload, gpu = as_workload(spec), on_few_sms(rng.choice(GPUS["mma"]))
-    return spec, gpu, random_config(workload, gpu, rng) if seed % 2 else rng.choice(legal_configs(workload, gpu))
+    workload, gpu = as_workload(spec), on_few_sms(rng.choice((*GPUS["mma"], "t4")))
+    if seed % 2:
+        return spec, gpu, random_config(workload, gpu, rng)
+    return spec, gpu, rng.choice(legal_configs(workload, gpu, [shipped_space("mma_packed")]))
+
+
+def random_pair_that_widens_first(seed):
+    rng, template = random.Random(f"widened {seed}"), ("wgmma", "tcgen05")[seed % 2]
+    k, gpu = 8 * rng.randint(1, 60), on_few_sms(rng.choice(GPUS[template]))
+    endings = [f"n={8 * rng.randint(1, 30)}{ending}" for ending in rng.sample(FLOAT16_ENDINGS, 2)]
+    endings += [f"n={16 * rng.randint(1, 15)},gate=silu", "n=128,rotary=halves,heads=2,heads_kv=1,cache=2x200"]
+    spec = f"dense:m={rng.randint(1, 200)},k={k},{rng.choice(endings)},{random_format(rng, k)}"
+    spec += rng.choice(("", ",norm=rms(1e-05)")) + rng.choice(("", ",dynamic=m"))
+    return spec, gpu, rng.choice(legal_configs(as_workload(spec), gpu, [shipped_space(template)]))
 
 
 def random_spec(rng):
@@ -49,6 +62,7 @@ def random_config(workload, gpu, rng):
     choices |= {"warps_m": (1, 2), "warps_n": (2, 4), "split_k": (1, 1, 2, 3, 5)}
     while True:
         try:
-            return complete_config(workload, gpu, {key: rng.choice(values) for key, values in choices.items()})
+            given = {key: rng.choice(values) for key, values in choices.items()}
+            return complete_config(workload, gpu, {"template": "mma_packed", **given})
         except IllegalConfig:
             continue

@@ -75,6 +75,18 @@ def test_a_large_one_is_verified_by_sample(capsys):
     assert (verified["passed"], verified["sampled"]) == (True, True)
 
 
-def test_explain_says_why_turing_is_declined(capsys):
-    (declined,) = report(capsys, "explain", SPEC, "--gpu", "t4")["ops"]
-    assert (declined["implementation"], "from sm_80" in declined["reason"]) == ("tvm", True)
+@pytest.mark.full
+def test_one_that_widens_first_is_verified_by_sample_and_runs_from_c(capsys, tmp_path):
+    keys = "weight_dtype=uint4,block=32,zero_point=packed,norm=rms(1e-05),dynamic=m"
+    (verified,) = report(capsys, "verify", f"dense:m=4096,n=4096,k=4096,{keys}", "--gpu", "h100")["ops"]
+    assert (verified["config"]["template"], verified["passed"], verified["sampled"]) == ("wgmma", True, True)
+
+    spec = f"dense:m=70,n=64,k=96,{keys}"
+    with tcsched.strategy.pin("dense", "wgmma"):
+        kernel = tcsched.build(spec, "h100")
+        assert main(["export", spec, "--gpu", "h100", "-o", "c", "--name", "net"]) == 0
+    inputs = sample_inputs(kernel.workload.at(m=9), exact=False)
+    (output,) = call_on_mock_driver(
+        "h100", child_calls_plainly, compile_library(tmp_path / "c"), [(kernel, inputs, {"m": 9})]
+    )
+    assert mismatch(kernel.workload.at(m=9), inputs, output, exact=False) is None

@@ -6,8 +6,11 @@ import torch
 
 import tcsched
 from benchmarks.packed_weights import MOST_INSTRUCTIONS, count
+from tcsched._cuda.gpus import GPUS
 from tcsched._runtime.emulated import emulate
+from tcsched._search.strategy.choice import choose
 from tcsched._workloads.gemm.packed_reference import dequantized, pack
+from tcsched._workloads.spec import as_workload
 
 TILE = {"block_m": 16, "block_n": 64, "block_k": 64, "warps_n": 2, "stages": 2}
 SPECIAL = [0, -0.0, 2.0**-24, -(2.0**-24), 2.0**-14, 65504, -65504, 4367, np.inf, -np.inf, np.nan, 1e-40]
@@ -34,13 +37,19 @@ def padded(rows, workload, filler):
     return np.pad(rows, [(0, 0), (0, workload.row_bytes - rows.shape[1])], constant_values=filler)
 
 
-@pytest.mark.parametrize("keys", [*QUICK, *(pytest.param(keys, marks=pytest.mark.slow) for keys in SLOW)])
-def test_each_weight_is_rounded_as_written(keys):
-    kernel, rng = (
-        tcsched.build(f"dense:m=16,n=4096,k=16,block=16,out=float32,{keys}", "a100", TILE),
-        np.random.default_rng(0),
-    )
-    workload, n = kernel.workload, kernel.workload.n
+@pytest.mark.parametrize(
+    ("gpu", "keys"),
+    [
+        *(("a100", keys) for keys in QUICK),
+        *(pytest.param("a100", keys, marks=pytest.mark.slow) for keys in SLOW),
+        *(pytest.param(gpu, keys, marks=pytest.mark.slow) for gpu in ("t4", "h100") for keys in QUICK),
+        *(pytest.param(gpu, keys, marks=pytest.mark.full) for gpu in ("t4", "h100") for keys in SLOW),
+    ],
+)
+def test_each_weight_is_rounded_as_written(gpu, keys):
+    config = {"template": "wgmma"} if gpu == "h100" else TILE
+    kernel = tcsched.build(f"dense:m=16,n=4096,k=16,block=16,out=float32,{keys}", gpu, config)
+    workload, n, rng = kernel.workload, kernel.workload.n, np.random.default_rng(0)
     q, zero_points = (rng.choice(workload.integers, (n, width)) for width in (16, 1))
     scales, offsets, float_zeros = (any_floats(rng, n, workload.scale_dtype) for _ in range(3))
     weights = [padded(pack(q, workload.bits), workload, 0xA5), scales]
@@ -68,7 +77,14 @@ def test_each_weight_is_rounded_as_written(keys):
 
 @pytest.mark.parametrize(
     ("k", "block", "split"),
-    [(70, 32, 1), *(pytest.param(*case, marks=pytest.mark.slow) for case in ((96, 32, 1), (192, 128, 2), (37, 37, 3)))],
+    [
+        (70, 32, 1),
+        (80, 32, 1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in ((96, 32, 1), (192, 128, 2), (37, 37, 3), (144, 144, 2))
+        ),
+    ],
 )
 def test_what_lies_past_the_end_of_k_makes_no_nan(k, block, split):
     """There an integer less its zero point is zero or large, and the next row's scale is infinite."""
@@ -92,3 +108,17 @@ def test_the_default_for_16_rows_is_one_launch_with_a_short_loop(gpu, keys):
     assert (len(kernel.launches), counts.local_accesses, counts.bank_conflicts) == (1, 0, 0)
     assert counts.instructions_per_weight <= MOST_INSTRUCTIONS
     assert kernel.launches[0].grid[0] >= kernel.gpu.sms
+
+
+@pytest.mark.parametrize(
+    ("keys", "template"),
+    [
+        ("m=16,n=8192", "mma_packed"),
+        ("m=4096,n=8192", "wgmma"),
+        ("m=4096,n=8192,epilogue=residual", "mma_packed"),  # which would take a decoder's layer above eight launches
+        ("m=4096,n=128256", "mma_packed"),  # whose float16 matrix would take a gigabyte
+    ],
+)
+def test_many_rows_widen_first_by_default(keys, template):
+    workload = as_workload(f"dense:{keys},k=4096,weight_dtype=uint4,block=32,zero_point=8")
+    assert choose(workload, GPUS["h100"]).implementation == template

@@ -73,11 +73,17 @@ def test_a_bad_spec_is_refused_with_its_cause(spec, message):
 
 
 @pytest.mark.parametrize(
-    ("config", "message"), [({"template": "mma"}, "which has: mma_packed"), ({"block_k": 32}, "from 64 to 256")]
+    ("gpu", "config", "message"),
+    [
+        ("a100", {"template": "mma"}, "which has: mma_packed"),
+        ("a100", {"block_k": 32}, "from 64 to 256"),
+        ("t4", {"stages": 3}, "has no cp.async"),
+        ("h100", {"template": "wgmma", "split_k": 2}, "must be 1 for packed weights"),
+    ],
 )
-def test_a_bad_config_is_refused_with_its_cause(config, message):
+def test_a_bad_config_is_refused_with_its_cause(gpu, config, message):
     with pytest.raises(IllegalConfig, match=message):
-        tcsched.build(INT4, "a100", config)
+        tcsched.build(INT4, gpu, config)
 
 
 @pytest.mark.parametrize(

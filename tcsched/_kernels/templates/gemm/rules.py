@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import ClassVar
+from typing import ClassVar, TypeGuard
 
 from tcsched._base.dtypes import itemsize
 from tcsched._cuda.gpus import MAX_REGISTERS_PER_THREAD, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM, WARP, Gpu
@@ -11,6 +11,7 @@ from tcsched._kernels.templates.checks import check_blocks, check_shared_bytes
 from tcsched._kernels.templates.gemm.conv_maps import check_window_copy
 from tcsched._kernels.templates.gemm.grid import output_tiles
 from tcsched._runtime.kernel import Config
+from tcsched._workloads.gemm.packed import PackedDense
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.views import GemmView, view_of
 from tcsched._workloads.records import MAX_EXTENT, Workload
@@ -23,6 +24,14 @@ class GemmRules(Template):
     """Each `check_` method gives the reason for a refusal, or None."""
 
     keys: ClassVar[tuple[str, ...]] = COMMON_KEYS
+    can_widen_first = False  # whether it takes packed weights, which a first launch widens into the workspace
+
+    def widens_first(self, workload: Workload) -> TypeGuard[PackedDense]:
+        return self.can_widen_first and isinstance(workload, PackedDense)
+
+    def view(self, workload: Workload) -> GemmView:
+        """Of the GEMM that the template's own kernel multiplies."""
+        return view_of(workload.widened if self.widens_first(workload) else workload)
 
     def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
         """Why no config can compute this GEMM."""
@@ -54,14 +63,18 @@ class GemmRules(Template):
         return True
 
     def fits_registers(self, workload: Workload, config: Config) -> bool:
-        return self.registers(tiled_view(view_of(workload), config), config) <= self.register_budget(config)
+        return self.registers(tiled_view(self.view(workload), config), config) <= self.register_budget(config)
 
     def why_not(self, workload: Workload, gpu: Gpu) -> str | None:
-        return self.check_view(view_of(workload), gpu)
+        if self.widens_first(workload) and workload.n * workload.k > MAX_EXTENT:
+            return f"{self.name} widens at most {MAX_EXTENT:,} packed weights."
+        return self.check_view(self.view(workload), gpu)
 
     def check_config(self, workload: Workload, gpu: Gpu, config: Config) -> str | None:
-        view = view_of(workload)
-        reason = self.check_view(view, gpu) or self.check_knobs(config)
+        if self.widens_first(workload) and config["split_k"] > 1:
+            return f"split_k={config['split_k']} must be 1 for packed weights, which {self.name} takes for many rows."
+        view = self.view(workload)
+        reason = self.why_not(workload, gpu) or self.check_knobs(config)
         return reason or self.check_block(view, gpu, config) or self.check_grid(view, config)
 
     def check_resources(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:

@@ -1,8 +1,4 @@
-"""Who adds split-K's partial sums: a tile's last block if they are few, and otherwise a second launch.
-
-A dense that only adds a residual always takes the last block. It is a decoder's narrow projection, which is split at
-most lengths of a prompt, and a layer's launches would otherwise depend on that length.
-"""
+"""Who adds split-K's partial sums: a tile's last block if they are few or the tiles many, or else a second launch."""
 
 import math
 from dataclasses import dataclass
@@ -14,6 +10,8 @@ from tcsched._runtime.kernel import PARTIAL_SUM_BYTES, Config
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.gemm.pixel_boxes import tiled_view
 from tcsched._workloads.gemm.views import GemmView
+
+_LEAST_WIDE_COLUMNS, _MOST_DEPTH_OVER_COLUMNS = 512, 8
 
 
 @dataclass(frozen=True)
@@ -38,7 +36,13 @@ def last_block_reduction(view: GemmView, config: Config) -> LastBlockReduction |
     share, most = config["block_m"] * in_row // threads, max(min(PARTIAL_SUMS_IN_FLIGHT // split, needed), 1)
     at_once = max(count for count in range(1, most + 1) if share % count == 0)
     rounds = ceil_div(needed, at_once) * ceil_div(split, PARTIAL_SUMS_IN_FLIGHT)
-    only_adds_residual = view.workload.op == "dense" and [step.name for step in view.workload.epilogue] == ["residual"]
-    return (
-        LastBlockReduction(length, at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS or only_adds_residual else None
-    )
+    return LastBlockReduction(length, at_once, rounds) if rounds <= MOST_REDUCTION_ROUNDS or _is_wide(view) else None
+
+
+def _is_wide(view: GemmView) -> bool:
+    """A second launch gains by spreading the sum over all the SMs, which matters if few tiles have many parts each.
+
+    A wide dense has tiles enough at any number of rows. So its launches, and a layer's, do not depend on that number.
+    """
+    _, _, columns, depth = view.shape
+    return view.workload.op == "dense" and columns >= max(_LEAST_WIDE_COLUMNS, depth / _MOST_DEPTH_OVER_COLUMNS)

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from tcsched._base.errors import IllegalConfig
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
 from tcsched._kernels.templates.base import Knobs, KnobValues
@@ -14,6 +15,7 @@ from tcsched._kernels.templates.gemm.rotary import FEW_ROWS, RotaryInside, with_
 from tcsched._kernels.templates.gemm.rules import GemmRules
 from tcsched._kernels.templates.gemm.space import configs_worth_trying, describe_tiling, nearest_config
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
+from tcsched._kernels.templates.gemm.widening import may_widen_by_default, with_widening_traits
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Program
 from tcsched._workloads.gemm.access import Role
@@ -45,6 +47,8 @@ class GemmTemplate(GemmRules):
 
     def priority_for(self, workload: Workload, gpu: Gpu) -> int:
         """For a few rows, a template that would launch the norm gives way to one that has it inside."""
+        if self.widens_first(workload):
+            return self.priority - (not may_widen_by_default(workload))
         view = view_of(workload)
         has_few_rows = view.workload.norm and view.shape[Role.ROW] <= NORM_ROWS
         return self.priority - bool(has_few_rows and not self.has_norm_inside(view, {"block_m": NORM_ROWS}))
@@ -68,13 +72,19 @@ class GemmTemplate(GemmRules):
         return module.gemm_program(workload, gpu, config, name, self.arch(gpu))
 
     def accepts(self, workload: Workload) -> bool:
-        return isinstance(workload, GemmWorkload) and not isinstance(workload, PackedDense)
+        return isinstance(workload, GemmWorkload) and (self.can_widen_first or not isinstance(workload, PackedDense))
 
     def configs(self, workload: Workload, gpu: Gpu, space: KnobValues) -> Iterator[Config]:
-        return configs_worth_trying(self, view_of(workload), gpu, space)
+        return configs_worth_trying(self, self.view(workload), gpu, self._splits_for(workload, space))
 
     def complete(self, workload: Workload, gpu: Gpu, given: Knobs, space: KnobValues, defaults: Knobs) -> Config:
-        return nearest_config(self, view_of(workload), gpu, given, space, defaults)
+        config = nearest_config(self, self.view(workload), gpu, given, self._splits_for(workload, space), defaults)
+        if self.widens_first(workload) and (reason := self.check_config(workload, gpu, config)):
+            raise IllegalConfig(f"the config {self.describe(config)} is refused: {reason}")
+        return config
+
+    def _splits_for(self, workload: Workload, space: KnobValues) -> KnobValues:
+        return {**space, "split_k": (1,)} if self.widens_first(workload) else space
 
     def describe(self, config: Config) -> str:
         return describe_tiling(config, self.added_knobs)
@@ -84,7 +94,7 @@ class GemmTemplate(GemmRules):
         return tiles.count * tiles.macs_each
 
     def cost_traits(self, workload: Workload, gpu: Gpu, configs: Sequence[Config]) -> Kernels:
-        view = view_of(workload)
+        view = self.view(workload)
         reductions = [self.has_last_block_reduction and last_block_reduction(view, config) for config in configs]
         traits = self.tiling_traits(view, gpu, configs).with_values(
             reduction_rounds=[reduction.rounds if reduction else 0 for reduction in reductions],
@@ -94,6 +104,8 @@ class GemmTemplate(GemmRules):
         )
         if view.workload.norm:
             traits = with_norm_traits(traits, view, gpu, [self.has_norm_inside(view, config) for config in configs])
+        if self.widens_first(workload):
+            traits = with_widening_traits(traits, workload)
         if rotary := rotary_of(workload):
             return with_rotary_traits(traits, rotary, [self.rotary_inside(workload, config) for config in configs])
         return traits

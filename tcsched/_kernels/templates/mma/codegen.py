@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tcsched._cuda.gpus import WARP, Gpu
 from tcsched._kernels.hardware import MMA_K_BYTES, MMA_M, MMA_N, QUAD, ROWS_AT_ONCE
+from tcsched._kernels.templates.checks import is_turing
 from tcsched._kernels.templates.gemm.copies import copy_kind, plan_copy
 from tcsched._kernels.templates.gemm.problem import Problem
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
@@ -40,7 +41,8 @@ def gemm_kernel(problem: Problem, gpu: Gpu, config: Config, name: str) -> tuple[
 def multistage_kernel(
     block_type: type["Block"], problem: Problem, gpu: Gpu, config: Config, name: str
 ) -> tuple[PrimFunc, Launch]:
-    kernel = KernelBuilder(name, WARP * config["warps_m"] * config["warps_n"], problem.view.workload.dynamic)
+    warps = config["warps_m"] * config["warps_n"]
+    kernel = KernelBuilder(name, WARP * warps, problem.view.workload.dynamic, for_turing=is_turing(gpu))
     block = block_type(kernel, problem, config)
     if has_dependent_launch(gpu):
         with kernel.when(kernel.block < gpu.sms):  # later blocks seldom start before the wait is over
@@ -89,6 +91,10 @@ class Block:
     def prefetch_weights(self) -> None:
         prefetch_weights(self.kernel, self.view, self.config, self.tile)
 
+    def _spreads_copies(self) -> bool:
+        """Whether a trip requests its copies a few in each step, so that the tensor cores never wait behind them."""
+        return True
+
     def _plan_operands(self) -> tuple[Sequence[StageCopy], WarpOperands]:
         """The copies that fill the rest of a stage, after A's, and how a warp reads the stage."""
         kernel, b, block_k = self.kernel, self.view.operands[1], self.config["block_k"]
@@ -131,14 +137,14 @@ class Block:
         kernel, ring = self.kernel, StageRing(self.kernel, self.stages, self.stage_bytes)
         steps = self.operands.steps
         refills = self._has_k_tile(self.stages - 1)
-        all_async = all(copy.kind.is_async for copy in self.copies)
+        all_async = not kernel.for_turing and all(copy.kind.is_async for copy in self.copies)
         # ptxas would move loads into registers down to their stores, where no MMA hides their latency. It cannot move
         # them past a branch, and does not know that the grid is always one block deep.
         pin = threads.special_register(kernel, "nctaid.z") == 1 if refills and steps > 1 and not all_async else None
         with kernel.loop("k_tile", self.tile.k_tiles) as k_tile:
             requests = self._requests(ring.filling, k_tile + (self.stages - 1)) if refills else []
-            # Loads into registers go first, to be done when they are stored; asynchronous copies are spread out.
-            shares = max(1, steps - 1) if all_async else 1
+            # Loads into registers go first, to be done when they are stored.
+            shares = max(1, steps - 1) if all_async and self._spreads_copies() else 1
             for step in range(steps):
                 if step < steps - 1:
                     self.operands.load((step + 1) % 2, self._operand_stages(ring.reading), k_tile, step + 1)
@@ -223,6 +229,9 @@ class Block:
 
     def _share_stage(self, stage: PrimExpr, k_tile: PrimExpr) -> None:
         """Once this thread's own copies into it have landed."""
-        if self.norm:
-            self.norm.normalize(self.shared + stage, k_tile)
+        self._finish_own_vectors(self.shared + stage, k_tile)
         threads.sync_block(self.kernel)
+
+    def _finish_own_vectors(self, a_stage: PrimExpr, k_tile: PrimExpr) -> None:
+        if self.norm:
+            self.norm.normalize(a_stage, k_tile)

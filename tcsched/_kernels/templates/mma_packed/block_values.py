@@ -92,6 +92,11 @@ class BlockValuesCopy:
         inside = all_of(before_edge, self._iterator.inside(offset))
         return _Row(self.kernel.let("row_address", offset.nbytes), in_word, inside)
 
+    def bytes_between_rows(self, lines: int) -> int:
+        """From the row of a warp's line to that of one so many lines on. The two numbers must share no bit."""
+        places = self._iterator.split(Role.COLUMN, self._column_of_line(lines))
+        return self._iterator.of_sub_axes(Role.COLUMN, places).nbytes
+
     def first_value(self, k_tile: PrimExpr) -> PrimExpr:
         """The place in its row of a K tile's first value."""
         workload, index = packed_workload(self.view), total([self._first_k_tile, k_tile])
@@ -138,14 +143,16 @@ class BlockValuesReader:
         self._own_value = 0 if self._is_shared_by_tile or self._block >= QUAD_K else in_quad * LANE_K // self._block
         first = lines[0].base * self.plan.line_bytes + _byte_of(self._own_value, self.plan.bits)
         self._offset = self.kernel.let("values_offset", first)
-        self._lines = [(line.constant, copy.row(line.value).in_word) for line in lines]
+        self._in_word = copy.row(lines[0].base).in_word
+        self._lines = [(line.constant, copy.bytes_between_rows(line.constant) % WORD_BYTES) for line in lines]
 
     def load(self, stage: PrimExpr, k_tile: PrimExpr, run: int) -> list[PrimExpr]:
         """Words whose low bits are the values. Four bits may have others above them."""
         plan, value = self.plan, 0 if self._is_shared_by_tile else run * QUAD_K // self._block
         words = []
-        for line, in_word in self._lines:
-            lead = total([self.copy.first_byte(k_tile), in_word]) & WORD_BYTES - 1 if plan.alignment < WORD_BYTES else 0
+        for line, further in self._lines:  # the compiler shares the leads of rows that are aligned alike
+            start = total([self.copy.first_byte(k_tile), self._in_word, further])
+            lead = start & WORD_BYTES - 1 if plan.alignment < WORD_BYTES else 0
             address = total([stage, self._offset, lead, line * plan.line_bytes, _byte_of(value, plan.bits)])
             words += memory.load_shared(self.kernel, address, ceil_div(plan.bits, 8))
         if plan.bits >= 8:

@@ -5,20 +5,21 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcsched._cuda.gpus import Gpu
+from tcsched._kernels.hardware import MMA_M
 from tcsched._kernels.templates.gemm.copies import plan_copy
 from tcsched._kernels.templates.gemm.problem import Problem
 from tcsched._kernels.templates.mma.codegen import Block, multistage_kernel
 from tcsched._kernels.templates.mma.fragments import WarpOperands
 from tcsched._kernels.templates.mma_packed.block_values import BlockValuesCopy
-from tcsched._kernels.templates.mma_packed.operands import PackedOperands
-from tcsched._kernels.templates.mma_packed.plan import QUAD_K, block_values, packed_bytes, packed_workload
+from tcsched._kernels.templates.mma_packed.operands import PackedOperands, write_fragments
+from tcsched._kernels.templates.mma_packed.plan import QUAD_K, block_values, packed_bytes, packed_workload, pairs_a_once
 from tcsched._kernels.templates.tirx.builder import divide
 from tcsched._kernels.templates.tirx.operand_copy import OperandCopy, StageCopy
 from tcsched._kernels.templates.tirx.tiles import Tile
 from tcsched._kernels.templates.tirx.weights import prefetch_weights
 from tcsched._runtime.kernel import Config
 from tcsched._runtime.program import Launch
-from tcsched._tvm.aliases import PrimFunc
+from tcsched._tvm.aliases import PrimExpr, PrimFunc
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Axis, Role
 from tcsched._workloads.gemm.views import GemmView
 
@@ -32,6 +33,15 @@ class _PackedBlock(Block):
         prefetch_weights(self.kernel, *self._in_bytes)
         for copy in self._value_copies:
             copy.prefetch()
+
+    def _spreads_copies(self) -> bool:
+        """A tile of 16 rows waits for DRAM instead. And ptxas puts three idle loads before each group of copies."""
+        return self.config["block_m"] > MMA_M
+
+    def _finish_own_vectors(self, a_stage: PrimExpr, k_tile: PrimExpr) -> None:
+        super()._finish_own_vectors(a_stage, k_tile)
+        if pairs_a_once(self.view, self.config):
+            write_fragments(self.a_copy, a_stage)
 
     def _plan_operands(self) -> tuple[Sequence[StageCopy], WarpOperands]:
         kernel, workload, order = self.kernel, packed_workload(self.view), self.vectors.column_of_line

@@ -1,21 +1,26 @@
 """The main loop's instructions and registers, counted from the code that is generated."""
 
+from tcsched._base.dtypes import itemsize
 from tcsched._base.sizes import bind, ceil_div
 from tcsched._cuda.gpus import WARP
-from tcsched._kernels.hardware import MMA_M, MMA_N, QUAD, ROWS_AT_ONCE, WORD_BYTES
+from tcsched._kernels.hardware import MMA_M, MMA_N, QUAD, ROWS_AT_ONCE, STEP_K, WORD_BYTES
 from tcsched._kernels.templates.gemm.grid import k_tiles_per_split
+from tcsched._kernels.templates.mma.rules import has_norm_inside
 from tcsched._kernels.templates.mma_packed.plan import (
     LANE_K,
     QUAD_K,
-    STEP_K,
     block_values,
     loaded_rows,
+    masks_values,
     masks_weights,
     packed_bytes,
     packed_workload,
+    pairs_a_once,
+    runs_per_value,
 )
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.gemm.access import VECTOR_BYTES
+from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
+from tcsched._workloads.gemm.norm import LAYER
 from tcsched._workloads.gemm.packed import FLOAT, PACKED, PackedDense
 from tcsched._workloads.gemm.views import GemmView
 
@@ -25,14 +30,16 @@ _MMAS_IN_STEP = 2
 _ZERO_POINT_INSTRUCTIONS = 3
 _MASK_INSTRUCTIONS = 16  # for a step's masks
 _LOOP_INSTRUCTIONS = 18
-_REFILL_INSTRUCTIONS = 22
+_REFILL_INSTRUCTIONS = 12
 _COPY_INSTRUCTIONS = 3
 _VALUE_COPY_INSTRUCTIONS = 8
 _UNALIGNED_COPY_INSTRUCTIONS = 6
-_UNALIGNED_LOAD_INSTRUCTIONS = 4
+_UNALIGNED_LOAD_INSTRUCTIONS = 13
+# For a vector of x, and the more that a weight in float32 takes, or a mean and a bias.
+_NORM_INSTRUCTIONS, _FLOAT32_WEIGHT_INSTRUCTIONS, _LAYER_NORM_INSTRUCTIONS = 48, 12, 20
 
 
-def arithmetic_instructions(workload: PackedDense) -> float:
+def _arithmetic_instructions(workload: PackedDense) -> float:
     """For each weight, those that the format itself asks for."""
     operations = 1 + (workload.zero_point == FLOAT) + workload.offset
     # A pair is picked and centred. In float32 each weight is converted and computed alone, and the pair converted back.
@@ -42,19 +49,37 @@ def arithmetic_instructions(workload: PackedDense) -> float:
 
 def widening_instructions(view: GemmView, config: Config) -> float:
     """For each of a lane's weights: all but the MMAs, the loads of A and the copies."""
-    workload, lines = packed_workload(view), _lines(config)
+    workload, lines, block_k = packed_workload(view), _lines(config), config["block_k"]
     for_step = _PAIRS * _rows(view, config) / lines  # to pair A's values as the weights are
-    if masks_weights(workload, config["block_k"]):
+    if pairs_a_once(view, config):
+        for_step *= (_PAIRS + 2) / _PAIRS / config["warps_n"]  # with a load and a store
+    if masks_weights(workload):
         for_step += _PAIRS + _MASK_INSTRUCTIONS / lines
-    for_run = len(workload.weight_tensors) + _ZERO_POINT_INSTRUCTIONS * (workload.zero_point == PACKED)
-    return arithmetic_instructions(workload) + for_step / STEP_K + for_run / LANE_K
+    values = block_values(workload, block_k)
+    for_value = len(values) + _ZERO_POINT_INSTRUCTIONS * (workload.zero_point == PACKED)
+    for_run = 1 + for_value / runs_per_value(workload, block_k)
+    if masks_values(workload, block_k):
+        for_run += sum(each.is_float for each in values) + 2 / lines
+    return _arithmetic_instructions(workload) + for_step / STEP_K + for_run / LANE_K + _norm_instructions(view, config)
+
+
+def _norm_instructions(view: GemmView, config: Config) -> float:
+    """For each weight, over all the warps. Those that have no row of x branch past them."""
+    if not ((norm := view.workload.norm) and has_norm_inside(view, config)):
+        return 0
+    in_float32 = not norm.rounded or norm.offset or norm.float32_weight
+    each = (
+        _NORM_INSTRUCTIONS + _FLOAT32_WEIGHT_INSTRUCTIONS * in_float32 + _LAYER_NORM_INSTRUCTIONS * (norm.kind == LAYER)
+    )
+    x_bytes = min(view.shape[Role.ROW], config["block_m"]) * config["block_k"] * itemsize(norm.x_dtype)
+    return each * ceil_div(x_bytes, WARP * VECTOR_BYTES) * WARP / (config["block_n"] * config["block_k"])
 
 
 def loop_instructions(view: GemmView, config: Config) -> float:
     """All of the main loop's, for each of a lane's weights."""
     workload, lines = packed_workload(view), _lines(config)
     unaligned = sum(each.alignment < WORD_BYTES for each in block_values(workload, config["block_k"]))
-    for_tile = _LOOP_INSTRUCTIONS + _UNALIGNED_LOAD_INSTRUCTIONS * unaligned * lines
+    for_tile = _LOOP_INSTRUCTIONS + _UNALIGNED_LOAD_INSTRUCTIONS * unaligned
     if bind(k_tiles_per_split(view, config), {}) >= config["stages"]:  # or else all copies come before the loop
         for_tile += _copy_instructions(view, config)
     for_step = _MMAS_IN_STEP * (config["block_m"] // config["warps_m"] // MMA_M) + _rows(view, config) / lines

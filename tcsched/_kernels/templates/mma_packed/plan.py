@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tcsched._base.dtypes import itemsize
 from tcsched._base.sizes import ceil_div, round_up
-from tcsched._kernels.hardware import BANKS_BYTES, QUAD, WORD_BYTES
+from tcsched._cuda.gpus import WARP
+from tcsched._kernels.hardware import BANKS_BYTES, MMA_M, QUAD, ROWS_AT_ONCE, STEP_K, WORD_BYTES
 from tcsched._runtime.kernel import Config
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.gemm.packed import SMALLEST_BLOCK, PackedDense
@@ -17,7 +18,6 @@ from tcsched._workloads.records import TensorSpec
 # share a scale and which one instruction loads, and it reads A in that order too.
 LANE_K = SMALLEST_BLOCK
 QUAD_K = QUAD * LANE_K
-STEP_K = 8  # of a lane's run: one 16-byte load from each row of A, for two MMAs
 STEPS_IN_RUN = LANE_K // STEP_K
 
 
@@ -31,6 +31,10 @@ class BlockValues:
     tensor: TensorSpec
     bits: int  # of one value
     count: int
+
+    @property
+    def is_float(self) -> bool:
+        return self.tensor.dtype != "uint8"
 
     @property
     def row_bytes(self) -> int:
@@ -92,10 +96,32 @@ def loaded_rows(view: GemmView, config: Config) -> int:
     return min(warp_m, extent) if isinstance(extent, int) else warp_m
 
 
-def masks_weights(workload: PackedDense, block_k: int) -> bool:
-    """Whether K ends among weights that share a scale in a K tile.
+def pairs_a_once(view: GemmView, config: Config) -> bool:
+    """Whether the threads that copy A leave it in the stage as fragments. Otherwise each warp pairs it for itself.
 
-    Past K's end A is zero, but a weight could widen to an infinity, and their product is NaN. Whole blocks there get a
-    scale of zero from the copy, and only the rest of a short block needs a mask.
+    A fragment has two rows that lie eight apart, so one thread must have copied a whole vector of both.
     """
-    return workload.k % (min(workload.block, block_k) if workload.blocks > 1 else block_k) != 0
+    norm, warps = view.workload.norm, config["warps_n"]
+    has_whole_vectors = packed_workload(view).k % STEP_K == 0 and not (norm and norm.float32_x)
+    has_both_rows = config["block_m"] == MMA_M and loaded_rows(view, config) > ROWS_AT_ONCE
+    rows_of_a_pass = WARP * warps * STEP_K // config["block_k"]
+    return warps > 1 and has_whole_vectors and has_both_rows and rows_of_a_pass <= ROWS_AT_ONCE
+
+
+def masks_weights(workload: PackedDense) -> bool:
+    """Past K's end A is zero, but a weight could widen to an infinity, and their product is NaN.
+
+    Whole blocks there get a scale of zero from the copy. If K ends inside a lane's run, each weight needs a mask.
+    """
+    return workload.k % LANE_K != 0
+
+
+def masks_values(workload: PackedDense, block_k: int) -> bool:
+    """Whether K ends between two runs that share a scale in a K tile. The later one then takes a scale of zero."""
+    shared_by = min(workload.block, block_k) if workload.blocks > 1 else block_k
+    return workload.k % shared_by != 0 and not masks_weights(workload)
+
+
+def runs_per_value(workload: PackedDense, block_k: int) -> int:
+    """How many of a lane's runs in a K tile share one load of a scale."""
+    return max(1, (min(workload.block, block_k) if workload.blocks > 1 else block_k) // QUAD_K)

@@ -6,14 +6,15 @@ import numpy as np
 
 from tcsched._cuda.gpus import Gpu
 from tcsched._kernels.cost.kernels import Kernels
-from tcsched._kernels.hardware import BANKS_BYTES, CACHE_LINE_BYTES, MMA_M, ROWS_AT_ONCE
+from tcsched._kernels.hardware import BANKS_BYTES, CACHE_LINE_BYTES, MMA_M, ROWS_AT_ONCE, WORD_BYTES
 from tcsched._kernels.templates.base import KnobValues
+from tcsched._kernels.templates.checks import is_turing
+from tcsched._kernels.templates.gemm.grid import stage_bytes
 from tcsched._kernels.templates.gemm.rules import accumulator_registers
 from tcsched._kernels.templates.gemm.split_k import last_block_reduction
 from tcsched._kernels.templates.mma.rules import MAX_K_BYTES, MmaTemplate
 from tcsched._kernels.templates.mma_packed.cost import (
     added_registers,
-    arithmetic_instructions,
     k_tile_registers,
     loop_instructions,
     widening_instructions,
@@ -32,36 +33,48 @@ from tcsched._workloads.records import Workload
 
 # At an H100's full bandwidth, this many instructions for each byte of weights take 70% of the schedulers' cycles.
 _MOST_INSTRUCTIONS_PER_BYTE = 6
-_MOST_BESIDE_ARITHMETIC = 1.375  # what that leaves for each 4-bit weight, if a scale is all its arithmetic
+_MOST_ABOVE_SHORTEST = 0.5  # for each weight, where every config's loop is longer than that
+_TURING_STAGES = 2
 _OTHER_REGISTERS = 76  # beside the accumulator and a K tile's operands, in the kernels that nearly spill
 
 
 class MmaPackedTemplate(MmaTemplate):
     name = "mma_packed"
-    version = 1
+    version = 2
     operators = ("dense",)
 
     def accepts(self, workload: Workload) -> bool:
         return isinstance(workload, PackedDense)
 
+    def check_view(self, view: GemmView, gpu: Gpu) -> str | None:
+        return None
+
     def check_tiling(self, view: GemmView, gpu: Gpu, config: Config) -> str | None:
+        if is_turing(gpu) and config["stages"] != _TURING_STAGES:
+            return f"stages={config['stages']} must be {_TURING_STAGES} on {gpu}: {gpu.arch} has no cp.async."
         most = MAX_K_BYTES // view.a.itemsize
         if not QUAD_K <= config["block_k"] <= most:
             return f"block_k={config['block_k']} must be from {QUAD_K} to {most} for packed weights."
         return super().check_tiling(view, gpu, config)
 
     def suits_shape(self, view: GemmView, gpu: Gpu, config: Config) -> bool:
-        """A warp reads the scales of eight lines at once. If those are longer, they conflict in the banks."""
+        if is_turing(gpu):  # a stage passes through registers
+            copied = (stage_bytes(view, config) - _saved_stage_bytes(view, config)) // WORD_BYTES
+            if self.registers(view, config) + copied // self.threads(config) > self.register_budget(config):
+                return False
+        # A warp reads the scales of eight lines at once. If those are longer, they conflict in the banks.
         lines = block_values(packed_workload(view), config["block_k"])
         return config["block_k"] == QUAD_K or all(ROWS_AT_ONCE * each.line_bytes <= BANKS_BYTES for each in lines)
 
     def configs(self, workload: Workload, gpu: Gpu, space: KnobValues) -> Iterator[Config]:
-        """A tile of 16 rows must keep up with DRAM. So it takes one launch, and a short loop if any config has one."""
+        """A tile of 16 rows must keep up with DRAM. So it takes one launch, and a short loop."""
         view, configs = view_of(workload), list(super().configs(workload, gpu, space))
         few_rows = [config for config in configs if config["block_m"] == MMA_M]
         in_one_launch = [config for config in few_rows if config["split_k"] == 1 or last_block_reduction(view, config)]
-        most = _most_instructions(packed_workload(view))
-        yield from [config for config in in_one_launch if loop_instructions(view, config) <= most] or in_one_launch
+        counts = [loop_instructions(view, config) for config in in_one_launch]
+        most, shortest = _MOST_INSTRUCTIONS_PER_BYTE * packed_workload(view).bits / 8, min(counts, default=0)
+        most = most if shortest <= most else shortest + _MOST_ABOVE_SHORTEST
+        yield from (config for config, count in zip(in_one_launch, counts, strict=True) if count <= most)
         yield from (config for config in configs if config["block_m"] > MMA_M)
 
     def shared_bytes(self, view: GemmView, config: Config) -> int:
@@ -85,12 +98,6 @@ class MmaPackedTemplate(MmaTemplate):
             b_instructions=[widening_instructions(view, config) for config in configs],
             input_registers=kernels.input_registers + [added_registers(workload, config) for config in configs],
         )
-
-
-def _most_instructions(workload: PackedDense) -> float:
-    """For each weight, in a short loop."""
-    by_bandwidth = _MOST_INSTRUCTIONS_PER_BYTE * workload.bits / 8
-    return max(by_bandwidth, arithmetic_instructions(workload) + _MOST_BESIDE_ARITHMETIC)
 
 
 def _saved_stage_bytes(view: GemmView, config: Config) -> int:

@@ -42,6 +42,7 @@ class Tcgen05Template(GemmTemplate):
     name = "tcgen05"
     version = 3
     priority = 20
+    can_widen_first = True
     keys = (*COMMON_KEYS, "window_copy", "cluster_m")
     added_knobs: ClassVar[Knobs] = {"window_copy": GATHER, "cluster_m": 1}
 

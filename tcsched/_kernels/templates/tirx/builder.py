@@ -8,7 +8,7 @@ more than NVRTC does.
 import contextlib
 import functools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import tvm
@@ -84,8 +84,10 @@ def wait_statement() -> Stmt:
 
 
 class KernelBuilder:
-    def __init__(self, name: str, threads: int, dynamic: Sequence[str] = ()) -> None:
-        self.name, self.threads = name, threads
+    def __init__(self, name: str, threads: int, dynamic: Sequence[str] = (), *, for_turing: bool = False) -> None:
+        """`for_turing` has the instructions that sm_75 lacks written as others."""
+        self.name, self.threads, self.for_turing = name, threads, for_turing
+        self.uncommitted_stores: list[Callable[[], None]] = []  # of what stands for cp.async there
         self._scopes: list[list[Stmt]] = [[]]
         self._params: dict[Argument, PrimExpr] = {}
         self._addresses: dict[str, PrimExpr] = {}

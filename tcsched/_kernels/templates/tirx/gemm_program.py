@@ -1,4 +1,4 @@
-"""A GEMM's program: the kernel of each of its alternatives, split-K's reduction, and any launch of its norm."""
+"""A GEMM's program: the kernel of each of its alternatives, split-K's reduction, and any prologue."""
 
 import importlib
 from dataclasses import replace
@@ -16,9 +16,10 @@ from tcsched._kernels.templates.alternatives import (
 from tcsched._kernels.templates.gemm.problem import problem_of_workload
 from tcsched._kernels.templates.gemm.rotary import RotaryInside, has_many_rows
 from tcsched._kernels.templates.gemm.template import GemmTemplate
+from tcsched._kernels.templates.gemm.widening import widened_bytes
 from tcsched._kernels.templates.registry import template_named
+from tcsched._kernels.templates.tirx.prologue import prologue_kernel, reading_widened
 from tcsched._kernels.templates.tirx.rotary import rotary_kernel
-from tcsched._kernels.templates.tirx.row_norm import norm_kernel
 from tcsched._kernels.templates.tirx.split_k import reduction_kernel
 from tcsched._kernels.toolchain.codegen import cuda_source
 from tcsched._runtime.kernel import Config
@@ -32,24 +33,31 @@ from tcsched._workloads.records import Workload
 
 
 def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: str) -> Program:
-    functions, launches, found = [], [], alternatives(workload, gpu, config)
-    counters, template = most_tiles_to_split(workload, gpu, config), template_named(config["template"])
+    """The workspace starts with split-K's partial sums or with widened weights. Any normalized rows follow."""
+    template, packed = template_named(config["template"]), None
     assert isinstance(template, GemmTemplate)
+    if template.widens_first(workload):
+        packed, workload = workload, workload.widened
+    functions, launches, found = [], [], alternatives(workload, gpu, config)
+    counters = most_tiles_to_split(workload, gpu, config)
     if inside := template.rotary_inside(workload, config):
         inside = replace(inside, first_counter=counters)
         counters += inside.counters
-    scratch_bytes, normalized = workspace_bytes(workload, gpu, config), _normalized_rows(workload, gpu, config)
-    if normalized:
-        start = normalized.origin[0] * normalized.itemsize
-        scratch_bytes = start + product(normalized.tensor.shape) * normalized.itemsize
-        function, launch = norm_kernel(view_of(workload), start, f"{name}_norm")
+    scratch_bytes, normalized = widened_bytes(packed) if packed else workspace_bytes(workload, gpu, config), None
+    if (view := view_of(workload)).workload.norm and not template.has_norm_inside(view, config):
+        normalized = _in_workspace(
+            view.a, widened_bytes(packed) if packed else most_partial_sum_bytes(workload, gpu, config)
+        )
+        scratch_bytes = (normalized.origin[0] + product(normalized.tensor.shape)) * normalized.itemsize
+    if normalized or packed:
+        function, launch = prologue_kernel(view, gpu, name, normalized, packed)
         functions.append(function)
         launches.append(launch)
     for alternative in found:
         for function, launch in _kernels(alternative, gpu, name + alternative.suffix, normalized, inside):
             functions.append(function)
-            launches.append(replace(launch, condition=alternative.condition))
-    rows = view_of(workload).extent(Role.ROW)
+            launches.append(replace(reading_widened(launch) if packed else launch, condition=alternative.condition))
+    rows = view.extent(Role.ROW)
     if isinstance(workload, Matmul) and workload.rotary and (condition := has_many_rows(rows) if inside else 1):
         function, launch = rotary_kernel(workload, name + LAUNCH_SUFFIX)
         functions.append(function)
@@ -65,14 +73,9 @@ def gemm_program(workload: Workload, gpu: Gpu, config: Config, name: str, arch: 
     )
 
 
-def _normalized_rows(workload: Workload, gpu: Gpu, config: Config) -> Access | None:
-    """The operand A, if a first launch makes it. It lies in the workspace, after any partial sums."""
-    view, template = view_of(workload), template_named(config["template"])
-    assert isinstance(template, GemmTemplate)
-    if not view.workload.norm or template.has_norm_inside(view, config):
-        return None
-    start = round_up(most_partial_sum_bytes(workload, gpu, config), CACHE_LINE_BYTES)
-    return replace(view.a, tensor=replace(view.a.tensor, name=WORKSPACE), origin=(start // view.a.itemsize,))
+def _in_workspace(access: Access, after_bytes: int) -> Access:
+    start = round_up(after_bytes, CACHE_LINE_BYTES)
+    return replace(access, tensor=replace(access.tensor, name=WORKSPACE), origin=(start // access.itemsize,))
 
 
 def _kernels(

@@ -68,6 +68,7 @@ class NormalizedCopy:
                 source = kernel.address_of(tensor.name) + cast(k, "int64") * norm.weight_itemsize
                 to = start + column * norm.weight_itemsize
                 cp_async.copy(kernel, to, source, VECTOR_BYTES, skip=k >= norm.depth, when=column < self._columns)
+            cp_async.end_scope(kernel)
 
     def find_statistics(self, stages: list[PrimExpr]) -> None:
         """The warps take rows in turn, while the first stages are on their way. A barrier must follow."""

@@ -164,6 +164,10 @@ class OperandCopy:
         places = (self._own_and_k(*patch) for patch in self._patches())
         return [(total([own, down]), total([k, along]), self._works) for down, along in places]
 
+    def own_addresses(self, stage: PrimExpr) -> dict[tuple[int, int], PrimExpr]:
+        """Of those vectors, by their distance from the first in lines and along K."""
+        return {self._own_and_k(*patch): self._shared_address(stage, *patch) for patch in self._patches()}
+
     @property
     def _vector_bytes(self) -> int:
         return self.kind.vector * self.access.itemsize

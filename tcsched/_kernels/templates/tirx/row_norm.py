@@ -1,10 +1,10 @@
-"""A norm's arithmetic, and the launch that does it ahead of a GEMM.
+"""A norm's arithmetic, and the blocks that do it ahead of a GEMM.
 
 A warp sums a row in one order wherever the norm is done, so every config multiplies the same float16 operand.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeAlias
 
 from tcsched._base.dtypes import itemsize
@@ -15,13 +15,11 @@ from tcsched._kernels.templates.gemm.norm import LOADS_IN_FLIGHT
 from tcsched._kernels.templates.tirx.builder import KernelBuilder, cast, intrinsic, select, total
 from tcsched._kernels.templates.tirx.ptx import floats, halves, memory, threads
 from tcsched._kernels.templates.tirx.ptx.packing import unpack
-from tcsched._runtime.program import WORKSPACE, Launch
-from tcsched._tvm.aliases import PrimExpr, PrimFunc
+from tcsched._runtime.program import WORKSPACE
+from tcsched._tvm.aliases import PrimExpr
 from tcsched._workloads.gemm.access import VECTOR_BYTES, Role
 from tcsched._workloads.gemm.norm import LAYER
 from tcsched._workloads.gemm.views import GemmView
-
-_ROWS_OF_A_BLOCK = 4
 
 Words: TypeAlias = Sequence[PrimExpr]
 Vector: TypeAlias = tuple[PrimExpr, PrimExpr, Words]  # its first column, whether the row has it, and its words
@@ -120,11 +118,10 @@ class RowNorm:
         return unpack(words, dtype, self.length)
 
 
-def norm_kernel(view: GemmView, offset_bytes: int, name: str) -> tuple[PrimFunc, Launch]:
+def write_normalized_rows(kernel: KernelBuilder, view: GemmView, offset_bytes: int) -> None:
     """A warp for each row, which it writes to the workspace from `offset_bytes` on."""
-    kernel = KernelBuilder(name, WARP * _ROWS_OF_A_BLOCK, view.workload.dynamic)
     norm, rows = RowNorm(kernel, view), view.extent(Role.ROW)
-    row = kernel.let("row", kernel.block * _ROWS_OF_A_BLOCK + threads.uniform_warp_index(kernel))
+    row = kernel.let("row", kernel.block * (kernel.threads // WARP) + threads.uniform_warp_index(kernel))
 
     def write(vectors: Sequence[Vector]) -> None:
         tensors = [[load(tensor.name, column, inside) for tensor in norm.tensors] for column, inside, _ in vectors]
@@ -140,5 +137,3 @@ def norm_kernel(view: GemmView, offset_bytes: int, name: str) -> tuple[PrimFunc,
     with kernel.when(row < kernel.size(rows)):
         statistics = norm.statistics(row)
         norm.each_batch(row, write)
-    function, launch = kernel.finish([(rows, _ROWS_OF_A_BLOCK)], shared_bytes=0)
-    return function, replace(launch, is_prologue=True)

@@ -38,6 +38,7 @@ class WgmmaTemplate(GemmTemplate):
     name = "wgmma"
     version = 4
     priority = 20
+    can_widen_first = True
     keys = (*COMMON_KEYS, "tiles_in_flight", "window_copy", "cluster_m", "blocks_per_sm")
     added_knobs: ClassVar[Knobs] = {"tiles_in_flight": 1, "window_copy": GATHER, "cluster_m": 1, "blocks_per_sm": 1}
 

@@ -9,6 +9,8 @@ from tcsched._kernels.templates.tirx.ptx import threads
 from tcsched._kernels.templates.tirx.ptx.inline import Written, instruction, result_of
 from tcsched._tvm.aliases import PrimExpr
 
+_ONE_BY_ONE = ".reg .b16 a, b; cvt.rn.f16.f32 a, {low}; cvt.rn.f16.f32 b, {high}; mov.b32 {word}, {{a, b}};"
+
 
 def constant(value: float) -> PrimExpr:
     return intrinsic("float32", "__uint_as_float", typed(int(np.float32(value).view(np.uint32)), "uint32"))
@@ -30,9 +32,9 @@ def approximate(kernel: KernelBuilder, function: str, value: PrimExpr) -> PrimEx
 
 def to_halves(kernel: KernelBuilder, values: Sequence[PrimExpr]) -> list[PrimExpr]:
     """Words of two float16 values each."""
+    text = _ONE_BY_ONE if kernel.for_turing else "cvt.rn.f16x2.f32 {word}, {high}, {low};"
     words = kernel.registers("halves", len(values) // 2, "uint32")
     for word, low, high in zip(words, values[::2], values[1::2], strict=True):
-        text = "cvt.rn.f16x2.f32 {word}, {high}, {low};"
         instruction(kernel, text, word=Written(word), high=high, low=low, pure=True)
     return words
 

@@ -25,6 +25,10 @@ def store_matrices(kernel: KernelBuilder, address: PrimExpr, fragment: Fragment)
 
 def multiply(kernel: KernelBuilder, accumulate: str, d: Fragment, a: Fragment, b: Fragment) -> None:
     """d += a × b, for a tile of 16×8. Each word of `b` is 16 bytes of K."""
+    if kernel.for_turing and len(b) > 1:  # which takes one word at a time
+        for word in range(len(b)):
+            multiply(kernel, accumulate, d, a[2 * word :][:2], [b[word]])
+        return
     depth = len(b) * (16 if accumulate == "int32" else 8)
     types = ".".join((*TYPES[accumulate], TYPES[accumulate][0]))
     text = f"mma.sync.aligned.m16n8k{depth}.row.col.{types} {{d}}, {{a}}, {{b}}, {{d}};"

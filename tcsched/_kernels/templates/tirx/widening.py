@@ -27,6 +27,12 @@ class Pair:
     low: int
     high: int
 
+    def taken_from(self, words: Sequence[PrimExpr]) -> PrimExpr:
+        """Those two of eight float16 values. They are neighbours in a word, or in like halves of two."""
+        if self.high == self.low + 1:
+            return words[self.low // 2]
+        return halves.permute_bytes(words[self.low // 2], words[self.high // 2], 0x7632 if self.low % 2 else 0x5410)
+
 
 def pairs_of(workload: PackedDense) -> list[Pair]:
     """One mask takes two 4-bit fields that lie 16 bits apart. Bytes can be picked in any order."""
@@ -53,6 +59,12 @@ class Widening:
             return [self._dequantized_halves(word) for word in centred]
         values = floats.from_halves(self.kernel, centred, 2 * len(centred))
         return floats.to_halves(self.kernel, [self._dequantized_float(value) for value in values])
+
+    def widen_in_order(self, words: Sequence[PrimExpr]) -> list[PrimExpr]:
+        """As `widen`, in the order of K."""
+        widened = self.widen(words)
+        held = [weight for pair in pairs_of(self.workload) for weight in (pair.low, pair.high)]
+        return [Pair(held.index(k), held.index(k + 1)).taken_from(widened) for k in range(0, len(held), 2)]
 
     def _biased(self, words: Sequence[PrimExpr]) -> list[tuple[PrimExpr, int]]:
         """Each pair of integers plus a bias as float16 values, with that bias."""
