@@ -85,7 +85,7 @@ def batched_nms(boxes: Tensor, scores: Tensor) -> tuple[Tensor, ...]:
     """torchvision's RetinaNet, on the first image: a mask, a top-k, a mask of large boxes, and classes moved apart."""
     flat, classes = scores[0].flatten(), scores.shape[2]
     places = torch.where(flat > LEAST_SCORE)[0]
-    count = torch.cat([torch.tensor([MOST_CANDIDATES]), places.shape[0].unsqueeze(0)]).min()  # type: ignore[attr-defined]
+    count = torch.cat([torch.tensor([MOST_CANDIDATES]), places.shape[0].unsqueeze(0)]).min()
     score, order = flat[places].topk(count)
     corners, labels = boxes[0][places[order] // classes], places[order] % classes
     large = torch.where((corners[:, 2:] - corners[:, :2] >= 1).all(1))[0]

@@ -141,6 +141,11 @@ def _inputs(mod: tvm.IRModule, params: Sequence[relax.Var]) -> tuple[list[manife
 
 def _outputs(mod: tvm.IRModule, axes: Collection[str]) -> list[manifest.TensorInfo]:
     types = list(_leaves(mod["main"].ret_ty))
+    # A function's type drops the whole shape of a result if one of its extents depends on data.
+    if len(own := list(_leaves(mod["main"].body.body.ty))) == len(types):
+        types = [
+            inner if getattr(outer, "shape", ()) is None else outer for outer, inner in zip(types, own, strict=True)
+        ]
     del types[len(types) - len(Changes.of(mod).updated) :]
     names = list(map(str, mod.attrs.get(OUTPUT_NAMES, [])))
     if len(names) != len(types):

@@ -6,6 +6,7 @@ import pytest
 import tcsched
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.load import load_model
+from tcsched._runtime.model.manifest import read_manifest
 from tests.compiler.frontend.onnx_support import check
 from tests.compiler.frontend.support import Net, assert_all_close, run_onnxruntime
 
@@ -88,6 +89,7 @@ def test_a_score_of_nan_passes_no_threshold_and_is_otherwise_the_highest(dynamic
     np.testing.assert_array_equal(found[2], dynamic(feeds)[2])
 
 
+@pytest.mark.slow
 def test_an_overlap_is_rounded_as_onnxruntime_rounds_it(dynamic):
     """Each image has a pair whose IoU is within a few roundings of the threshold."""
     generator = np.random.default_rng(0)
@@ -113,6 +115,7 @@ def test_constant_and_absent_settings(tmp_path):
     assert [len(rows) > 0 for rows in found] == [False, True, False, True, True]
 
 
+@pytest.mark.slow
 def test_float16_is_compared_in_float32(tmp_path):
     """The areas would overflow float16. The standard has only float32, so onnxruntime gets the widened values."""
     feeds, models = scene(1, 1, 60), []
@@ -122,6 +125,7 @@ def test_float16_is_compared_in_float32(tmp_path):
         inputs = [net.input(name, array.astype(dtype)) for name, array in feeds.items()]
         models.append(net.model(net.op("NonMaxSuppression", *inputs, [ALL], dtype(0.25), dtype(0))))
     library = tcsched.compile(models[0], "t4", tmp_path / "model.so")
+    assert read_manifest(library.path).outputs[0].shape == (None, 3)
     found = library({name: array.astype(np.float16) for name, array in feeds.items()}, device="emulator")
     assert_all_close(list(found.values()), run_onnxruntime(models[1], feeds), 0)
     assert [each["schedule"] for each in library.report["fallback"]].count("suppression") == 1

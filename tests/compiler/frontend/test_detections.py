@@ -9,7 +9,7 @@ import tcsched
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.load import load_model
 from tests.compiler.fallback.test_suppression import ALL, scene
-from tests.compiler.frontend.onnx_support import check
+from tests.compiler.frontend.onnx_support import check, compiled
 from tests.compiler.frontend.support import Net, assert_all_close, operators, run_onnxruntime
 
 torch = pytest.importorskip("torch")
@@ -39,6 +39,17 @@ def test_tensors_that_one_mask_selects_from_have_one_length():
     gathered = net.op("GatherND", x, net.op("Transpose", net.op("NonZero", mask)))
     total = net.op("Add", gathered, net.op("Compress", net.op("Neg", x), mask))
     assert operators(load_model(net.model(total))).count("tensor_to_shape") == 1
+
+
+@pytest.mark.slow
+def test_a_squeeze_with_no_axes_is_an_error_only_at_one_detection(tmp_path):
+    net = Net()
+    x = net.input("x", np.array([0, 3, 0, 5], np.float32))
+    run = compiled(net.model(net.op("Gather", x, net.op("Squeeze", net.op("NonZero", x)))), tmp_path)
+    assert run(net.feeds)[0].tolist() == [3, 5]
+    assert run({"x": np.zeros(4, np.float32)})[0].shape == (0,)
+    with pytest.raises(tcsched.TcschedError, match="meets a length of 1"):
+        run({"x": np.eye(4, dtype=np.float32)[1]})
 
 
 def kept_rows(net, limit=ALL):
@@ -86,6 +97,7 @@ def test_indexing_along_the_detections(tmp_path):
     assert len(check(tmp_path, net, *outputs, others=at_other_thresholds(net), tolerance=1e-4)[3]) > 7
 
 
+@pytest.mark.slow
 def test_pads_from_data_that_crop_too_much_are_an_error(tmp_path):
     net = Net()
     padded = net.op("Pad", net.input("x", np.arange(6.0).reshape(2, 3)), net.input("pads", np.array([1, -2, -1, 3])))
@@ -112,6 +124,7 @@ def test_suppressions_in_both_branches_of_an_if(tmp_path):
     assert len(check(tmp_path, net, result, others=at_other_thresholds(net))[0]) > 4
 
 
+@pytest.mark.slow
 def test_a_sort_of_the_detections_has_the_launches_that_their_bound_needs(tmp_path):
     net = Net()
     rows = kept_rows(net, 20)
@@ -149,7 +162,7 @@ def nms():
 
 @pytest.mark.slow
 def test_torchvisions_nms_from_a_file(tmp_path, nms):
-    from tests.compiler.frontend.torch_support import compiled, exported, in_pytorch
+    from tests.compiler.frontend import torch_support
 
     def detect(boxes, scores):
         mask = scores > 0
@@ -157,10 +170,10 @@ def test_torchvisions_nms_from_a_file(tmp_path, nms):
         return boxes[mask][kept], scores[mask][kept[:5]], nms(boxes, scores, 0.5)
 
     boxes, scores = (each.reshape(each.shape[-2:]).squeeze() for each in scene(1, 1, 200).values())
-    torch.export.save(exported(detect, boxes, scores), tmp_path / "model.pt2")
-    run = compiled(tmp_path / "model.pt2", tmp_path)
+    torch.export.save(torch_support.exported(detect, boxes, scores), tmp_path / "model.pt2")
+    run = torch_support.compiled(tmp_path / "model.pt2", tmp_path)
     for given in (scores, -abs(scores)):
-        assert_all_close(run(boxes, given), in_pytorch(detect, boxes, given), 0)
+        assert_all_close(run(boxes, given), torch_support.in_pytorch(detect, boxes, given), 0)
 
 
 def test_a_file_with_torchvisions_nms_says_what_to_install(monkeypatch):
@@ -170,3 +183,13 @@ def test_a_file_with_torchvisions_nms_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "torchvision", None)
     with pytest.raises(Refused, match="pip install torchvision"):
         serialized._check_operator("torch.ops.torchvision.nms.default")
+
+
+@pytest.mark.full
+def test_a_whole_detector_with_8400_boxes_matches_onnxruntime():
+    pytest.importorskip("transformers")
+    from benchmarks import detectors
+
+    feeds = {"images": detectors.photograph(640, 640)}
+    detector = Detector(HEADS["top_k"], detectors.Network(feeds["images"]))
+    assert detectors.measured(detector, feeds, detectors.TOLERANCE)[-1] != "differs"
