@@ -22,7 +22,7 @@ def conv(inputs, outputs, size, stride=1, groups=1):
 class ConvNet(nn.Module):
     """With both kinds of residual add, a depthwise convolution, a concat and three pools."""
 
-    shape, products = (3, 16, 16), 7
+    shape = 3, 16, 16
 
     def __init__(self):
         super().__init__()
@@ -39,7 +39,7 @@ class ConvNet(nn.Module):
 
 
 class Encoder(nn.Module):
-    shape, products = (6, 32), 6
+    shape = 6, 32
 
     def __init__(self):
         super().__init__()
@@ -54,14 +54,15 @@ class Encoder(nn.Module):
         return self.norms[1](x + self.mlp(x))
 
 
-def quantized(net, quantizer, *, dtype=torch.float32, batch=None, convert=None, **config):
+def quantized(net, quantizer, *, dtype=torch.float32, batch=None, **config):
     """The converted module, its program, and an input. `batch` is a dynamic axis."""
     torch.manual_seed(0)
+    convert = {key: config.pop(key) for key in ("fold_quantize", "use_reference_representation") if key in config}
     make, configure = QUANTIZERS[quantizer]
     is_qat, x = config.get("is_qat", False), torch.randn(2, *net.shape).to(dtype)
     dynamic = batch and ({0: batch},)
     module = torch.export.export(net().to(dtype).train(is_qat), (x,), dynamic_shapes=dynamic).module()
     module = (prepare_qat_pt2e if is_qat else prepare_pt2e)(module, make().set_global(configure(**config)))
     module(x)
-    module = move_exported_model_to_eval(convert_pt2e(module, **convert or {}))
+    module = move_exported_model_to_eval(convert_pt2e(module, **convert))
     return module, torch.export.export(module, (x,), dynamic_shapes=dynamic), x

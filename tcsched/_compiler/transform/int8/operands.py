@@ -110,7 +110,11 @@ def _integer(graph: Graph, expr: Expr, summed_axes: Collection[int]) -> Operand 
     if (array := graph.constant(expr)) is not None:
         return _from_centred(array, summed_axes)
     zero_point = _NO_ZERO_POINT
-    difference = graph.call(expr, "subtract") if dtype_of(expr) == "int32" else None
+    if (narrow := graph.operand(expr, "astype")) is not None and dtype_of(narrow) == "int16":
+        expr = narrow  # as in pt2e's reference representation
+    difference = graph.call(expr, "subtract")
+    if difference is not None and dtype_of(expr) == "int16" and not _is_small(graph, difference.args[1]):
+        return None  # it may wrap around
     if difference is not None and same_shape(shape_of(difference.args[0]), shape_of(expr)):
         expr, zero_point = difference.args[0], read(graph, difference.args[1])
         if is_known(zero_point) and (zero_point == zero_point.flat[0]).all():
@@ -121,6 +125,11 @@ def _integer(graph: Graph, expr: Expr, summed_axes: Collection[int]) -> Operand 
     if (data := graph.operand(expr, "astype")) is None or dtype_of(data) not in EIGHT_BIT:
         return None
     return Operand(*signed(graph, data, zero_point))
+
+
+def _is_small(graph: Graph, zero_point: Expr) -> bool:
+    values = graph.constant(zero_point)
+    return values is not None and bool((abs(values.astype(np.int32)) <= WIDEST_DIFFERENCE).all())
 
 
 def _from_centred(values: np.ndarray, summed_axes: Collection[int]) -> Operand | None:
