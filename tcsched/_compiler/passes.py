@@ -19,6 +19,8 @@ from tcsched._compiler.codegen.entry import add_wrappers
 from tcsched._compiler.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
 from tcsched._compiler.codegen.lift_weights import lift_params, lift_weights
 from tcsched._compiler.codegen.link import link
+from tcsched._compiler.codegen.loop_state import own_new_state
+from tcsched._compiler.codegen.loops import repeat_steps
 from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
 from tcsched._compiler.codegen.plain_checks import check_plain_kernels
@@ -145,6 +147,7 @@ STAGES = (
             lift_params,
             call_suppressions,
             fuse_and_schedule,
+            own_new_state,
             count_emitted,
             check_plain_kernels,
             order_writes,
@@ -166,11 +169,11 @@ STAGES = (
     ),
     Stage("memory", [plan_memory, share_between_branches, list_memory], takes_compilation=True),
     Stage("wrappers", [note_reading_of_conditions, add_wrappers], takes_compilation=True),
+    Stage("storages", [relax.transform.RewriteCUDAGraph(), relax.transform.LowerAllocTensor()]),
+    Stage("loops", [repeat_steps], takes_compilation=True),
     Stage(
         "virtual machine",
         [
-            relax.transform.RewriteCUDAGraph(),
-            relax.transform.LowerAllocTensor(),
             relax.transform.KillAfterLastUse(),
             relax.transform.LowerRuntimeBuiltin(),
             relax.transform.ComputePrimValue(),

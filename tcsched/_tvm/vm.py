@@ -23,6 +23,7 @@ _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
 READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "to_device", "call_py_func")}
 READ_CONDITION = "vm.builtin.read_if_cond"  # so does this, unless the condition is a number
+LIST, LIST_GET, LIST_SET = _LISTS = "ffi.List", "ffi.ListGetItem", "ffi.ListSetItem"  # in which loops keep storage
 WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these
 _INT, _POINTER = ctypes.c_int, ctypes.c_void_p
 _AllocWorkspace = ctypes.CFUNCTYPE(_POINTER, _INT, _INT, ctypes.c_uint64, _INT, _INT)
@@ -166,6 +167,7 @@ def reads_tensors_on_host(library: RuntimeModule, reads_conditions: bool) -> boo
         if name.startswith("vm.builtin.")
         else not library.implements_function(name, True) and tvm_ffi.get_global_func(name, allow_missing=True)
         for name in _functions_of(library)
+        if name not in _LISTS
     )
 
 

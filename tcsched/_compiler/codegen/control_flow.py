@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 import tvm
 from tvm import relax, tirx
@@ -10,9 +11,10 @@ from tcsched._base.sizes import Size, Symbolic, symbol
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.exprs import dtype_of, is_float, is_one, is_tensor, op_name, shape_of
 from tcsched._compiler.graph.layers import label_of, layers_of
+from tcsched._compiler.graph.loops import is_loop, typical_steps
 from tcsched._compiler.graph.rewrite import expressions_in
 from tcsched._compiler.graph.subgraphs import OF_A_CHOICE, bindings_in, bodies_of, subgraph_callee
-from tcsched._tvm.aliases import Expr, PrimExpr
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import from_tir
 
 _OPERATORS = {
@@ -100,13 +102,16 @@ def _sure_errors(branch: relax.SeqExpr) -> Iterator[str]:
             yield str(call.args[-1].value)
 
 
+class Reached(NamedTuple):
+    binding: relax.Binding
+    when: Size = 1  # the condition on the inputs' sizes under which it counts
+    steps: Dim = 1  # of the loops around it, multiplied
+
+
 def reached_bindings(
     mod: tvm.IRModule, sequence: relax.SeqExpr, axes: Mapping[str, str], cost: Callable[[relax.Binding], int]
-) -> Iterator[tuple[relax.Binding, Size]]:
-    """Each binding, in subgraphs too, with the condition on the inputs' sizes under which it counts.
-
-    Of two branches that sizes do not choose between, the one that costs more counts.
-    """
+) -> Iterator[Reached]:
+    """Each binding, in subgraphs too. Of two branches that sizes do not choose between, the costlier counts."""
     for binding in bindings_in(sequence):
         bodies = [list(reached_bindings(mod, body, axes, cost)) for body in bodies_of(mod, binding.value)]
         conditions: list[Size] = [1] * len(bodies)
@@ -114,11 +119,12 @@ def reached_bindings(
             if (test := of_input_sizes(binding.value.cond, axes)) is not None:
                 conditions = [test, Symbolic("not", (test,))]
             else:
-                then, other = (sum(cost(each) for each, when in body if when != 0) for body in bodies)
+                then, other = (sum(cost(each.binding) for each in body if each.when != 0) for body in bodies)
                 conditions = [int(then >= other), int(then < other)]
+        steps = typical_steps(callee, binding.value) if is_loop(callee := subgraph_callee(mod, binding.value)) else 1
         for body, condition in zip(bodies, conditions, strict=True):
-            yield from ((each, _both(condition, when)) for each, when in body)
-        yield binding, 1
+            yield from (Reached(each.binding, _both(condition, each.when), each.steps * steps) for each in body)
+        yield Reached(binding)
 
 
 def _both(one: Size, other: Size) -> Size:

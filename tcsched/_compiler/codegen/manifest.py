@@ -13,10 +13,12 @@ from tcsched._compiler.codegen.emitted import fallback_launches, key_of
 from tcsched._compiler.codegen.interface import manifest_size
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.report import FallbackLaunch
-from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, shape_of, simplified, size_of
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_constant, op_name, shape_of, simplified, size_of
 from tcsched._compiler.graph.layers import label_of, layers_of, names_by_launch
+from tcsched._compiler.graph.loops import NewState, is_loop, row_pitch, typical_steps
 from tcsched._compiler.graph.rewrite import expressions_in
 from tcsched._compiler.graph.state import SCATTER_ROWS
+from tcsched._compiler.graph.subgraphs import subgraph_callee
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.variants import Variant, condition_of
 from tcsched._kernels.toolchain.dependent_launch import has_dependent_launch
@@ -59,7 +61,7 @@ def list_calls(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     """Those that the module still makes, since a pass may have dropped a call, or merged two."""
     compilation.fallbacks = fallback_launches(mod, compilation)
     variants = {name: list(_entries(own, compilation.kernels)) for name, own in compilation.variants.items()}
-    programmatic = has_dependent_launch(compilation.gpu)
+    programmatic, ranges = has_dependent_launch(compilation.gpu), AxisRanges.of(mod)
 
     def launches(binding: relax.Binding) -> bool:
         return key_of(binding.value) in compilation.calls
@@ -68,10 +70,13 @@ def list_calls(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         reached = [
             each for each in reached_bindings(mod, mod[name].body, compilation.axes, launches) if launches(each[0])
         ]
-        made = [(compilation.calls[key_of(binding.value)], binding.var, when) for binding, when in reached]
-        labels = ([label for label in {*call.labels, label_of(var)} if label is not None] for call, var, _ in made)
-        pairs = zip(made, names_by_launch(layers_of(mod), labels), strict=True)
-        calls = [replace(call.entry, layers=names, when=stored(when)) for (call, _, when), names in pairs]
+        made = [(compilation.calls[key_of(each.binding.value)], each) for each in reached]
+        labels = ({*call.labels, label_of(each.binding.var)} for call, each in made)
+        layers = names_by_launch(layers_of(mod), ([each for each in own if each is not None] for own in labels))
+        calls = [
+            replace(call.entry, layers=names, when=stored(when), steps=stored(_size(steps, compilation.axes, ranges)))
+            for (call, (_, when, steps)), names in zip(made, layers, strict=True)
+        ]
         compilation.manifests[name] = replace(manifest, calls=calls, variants=variants, programmatic=programmatic)
     return mod
 
@@ -80,13 +85,13 @@ def list_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
     ranges, weight_bytes = AxisRanges.of(mod), _weight_bytes(mod)
 
     def nominal_bytes(binding: relax.Binding) -> int:
-        return sum(ranges.nominal(simplified(each)) for each in _storage_bytes(binding))
+        return sum(ranges.nominal(simplified(each)) for each in _storage_bytes(mod, binding))
 
     for name, manifest in compilation.manifests.items():
         storages = [
             stored(size if when == 1 else Symbolic("select", (when, size, 0)))
-            for binding, when in reached_bindings(mod, mod[name].body, compilation.axes, nominal_bytes)
-            for size in (_size(each, compilation.axes, ranges) for each in _storage_bytes(binding) if when != 0)
+            for binding, when, _ in reached_bindings(mod, mod[name].body, compilation.axes, nominal_bytes)
+            for size in (_size(each, compilation.axes, ranges) for each in _storage_bytes(mod, binding) if when != 0)
         ]
         apart = manifest.weight_bytes or 0
         compilation.manifests[name] = replace(manifest, weight_bytes=weight_bytes + apart, storages=storages)
@@ -122,8 +127,16 @@ def bytes_of(tensors: Iterable[Expr]) -> list[Dim]:
     return [size_of([*shape, tvm.DataType(dtype).itemsize]) for shape, dtype in shapes if shape is not None and dtype]
 
 
-def _storage_bytes(binding: relax.Binding) -> list[Dim]:
-    """Of what memory planning shares between tensors, or of a tensor that it leaves on its own."""
+def _storage_bytes(mod: tvm.IRModule, binding: relax.Binding) -> list[Dim]:
+    """Of what memory planning shares between tensors, or of a tensor that it leaves on its own.
+
+    Beyond the tensors of one step, a loop has those that the step before it made, and the other rows of its stacks.
+    """
+    if is_loop(callee := subgraph_callee(mod, binding.value)):
+        state, steps = NewState(callee), typical_steps(callee, binding.value)
+        rows = [(dims_of(row), dtype_of(row)) for row in (call.args[1] for call in state.appends)]
+        stacks = [(steps * row_pitch(*row) - size_of(row[0])) * tvm.DataType(row[1]).itemsize for row in rows]
+        return [*bytes_of(state.carried), *stacks]
     if op_name(binding.value) == "memory.alloc_storage":
         return [binding.value.args[0].values[0]]
     return bytes_of([binding.var]) if op_name(binding.value) == "builtin.alloc_tensor" else []

@@ -20,7 +20,7 @@ from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import as_tir, truth
 
 # What is not negative where each comparison holds.
-_MARGINS = {
+MARGINS = {
     tirx.LT: lambda a, b: b - a - 1,
     tirx.LE: lambda a, b: b - a,
     tirx.GT: lambda a, b: a - b - 1,
@@ -48,7 +48,7 @@ class BranchRelations(Relations):
         if isinstance(claim, tirx.And):
             self._assume(claim.a)
             self._assume(claim.b)
-        elif isinstance(claim, (tirx.EQ, tirx.NE, *_MARGINS)) and str(claim.a.ty.dtype) == "int64":
+        elif isinstance(claim, (tirx.EQ, tirx.NE, *MARGINS)) and str(claim.a.ty.dtype) == "int64":
             a, b, self.is_stale = self.restated(claim.a), self.restated(claim.b), False
             with contextlib.suppress(ValueError, Refused, Learned):  # no size meets it, so the branch is never taken
                 if isinstance(claim, tirx.EQ):
@@ -56,7 +56,7 @@ class BranchRelations(Relations):
                 elif isinstance(claim, tirx.NE):
                     for gap in filter(self.proves_not_negative, (a - b, b - a)):
                         self.require_not_negative(gap - 1)
-                elif self.proves_not_negative(-(margin := _MARGINS[type(claim)](a, b))):
+                elif self.proves_not_negative(-(margin := MARGINS[type(claim)](a, b))):
                     self.equate(margin, 0)
                 else:
                     self.require_not_negative(margin)

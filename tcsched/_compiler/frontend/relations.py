@@ -6,7 +6,7 @@ The compiled model checks them all on each call.
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import tvm
@@ -47,6 +47,7 @@ class Relations:
         self.lengths: dict[str, int] = {}  # the upper bound of each length that depends on data
         self.traced_sizes: dict[str, int] = {}  # of the axes, where the model's format gives them
         self.taken: dict[tvm_ffi.StructuralKey, bool] = {}  # what the branches around have settled of conditions
+        self._assumed: Sequence[PrimExpr] = ()  # not negative within the loops around
         self._in_derived: set[str] = set()  # the axes that the values of `derived` may hold
         self._clamped: list[PrimExpr] = []  # each is negative where a slice is cut short
         self.is_stale = False  # whether shapes that were converted before a new relation are still in use
@@ -62,6 +63,15 @@ class Relations:
         if self.is_stale:
             self.is_stale, self._clamped, self.conditions = False, [], []  # the next walk finds these again
             raise Learned
+
+    @contextlib.contextmanager
+    def assuming(self, margins: Sequence[PrimExpr]) -> Iterator[None]:
+        """Within, these are not negative, as the steps of a loop that follow the present one."""
+        before, self._assumed = self._assumed, (*self._assumed, *margins)
+        try:
+            yield
+        finally:
+            self._assumed = before
 
     def new_length(self, most: Dim) -> tirx.Var:
         """The variable of a length that depends on data, and is from 0 to `most`."""
@@ -79,7 +89,7 @@ class Relations:
 
     def proves_not_negative(self, dim: Dim) -> bool:
         dim = self.resolved(dim) if self.is_stale else dim
-        for margin in (simplified(dim - known) for known in (0, *self.not_negative)):
+        for margin in (simplified(dim - known) for known in (0, *self.not_negative, *self._assumed)):
             if margin >= 0 if isinstance(margin, int) else analyzer_for(margin, self._range_of).can_prove(margin >= 0):
                 return True
         return False
@@ -238,6 +248,7 @@ class Relations:
         distinct = {str(margin): margin for margin in map(self._restated, self._clamped)}
         self._clamped = [margin for margin in distinct.values() if axis_names(margin)]
         margins = [margin for margin in self._clamped if axis_names(margin) <= names]
+        margins += [simplified(margin - steps_left) for margin in margins for steps_left in self._assumed]
         return sum(map(self.require_not_negative, margins)) > 0
 
     def _terms(self, dim: Dim) -> dict[str, int] | None:

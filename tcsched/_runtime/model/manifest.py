@@ -78,6 +78,7 @@ class Call:
     extents: dict[str, Stored] = field(default_factory=dict)  # those that a tensor-core kernel reads at run time
     # The condition on the axes under which it counts. Of two branches that values choose between, the longer counts.
     when: Stored = 1
+    steps: Stored = 1  # how often it is made, in a loop. A number that only a run can tell is a nominal one
     # The rest describes a fallback call.
     schedule: str | None = None
     operators: list[str] = field(default_factory=list)

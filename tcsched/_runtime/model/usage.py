@@ -33,7 +33,16 @@ def variant_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> dict
     return next(each for each in manifest.variants[call.function] if holds(each["when"], extents))
 
 
+def steps_of(call: Call, sizes: Mapping[str, int]) -> int:
+    return evaluate(call.steps, sizes)
+
+
 def launches_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> int:
+    """In all the steps of the loops around it."""
+    return steps_of(call, sizes) * launches_a_step(manifest, call, sizes)
+
+
+def launches_a_step(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> int:
     """An empty result takes none, and nor does a branch that is not taken."""
     if not evaluate(call.when, sizes):
         return 0

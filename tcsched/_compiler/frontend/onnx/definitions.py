@@ -1,7 +1,7 @@
 """What the ONNX standard says of an operator: its schema, its attributes' defaults and its function body."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -18,6 +18,14 @@ def operator_name(node: onnx.NodeProto) -> str:
 def node_name(node: onnx.NodeProto) -> str:
     """A node need not have a name; then its first output tells it from the others."""
     return node.name or next(iter(node.output), "")
+
+
+def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from all_nodes(attribute.g.node)
 
 
 def opset_of(proto: onnx.ModelProto | onnx.FunctionProto, default: int) -> int:

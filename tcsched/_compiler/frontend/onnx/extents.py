@@ -27,8 +27,8 @@ from tcsched._compiler.graph.exprs import (
 )
 from tcsched._tvm.aliases import Dim, Expr
 
-# What a node reads or gives: a Relax expression, `Extents`, a `SubByteTensor`, a tuple for a sequence, or None for what
-# is left out.
+# What a node reads or gives: a Relax expression, `Extents`, a `SubByteTensor`, a tuple or `Stacked` for a sequence, or
+# None for what is left out.
 Value: TypeAlias = Any
 
 MOST_ELEMENTS = 64
@@ -60,6 +60,19 @@ class SubByteTensor:
         count = self.shape[-1] if self.octets.ty.ndim > 1 else math.prod(self.shape)
         integers = emit(unpack(emit(self.octets), self.bits, count, is_signed=not self.dtype.startswith("u")))
         return integers if dims_of(integers) == self.shape else emit(relax.op.reshape(integers, self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """A sequence of any length, as one tensor whose first axis counts its items."""
+
+    tensor: Expr
+
+
+class Unstacked(tuple[Value, ...]):
+    """The items of such a tensor, if they are few. A loop that reads or writes the sequence needs the tensor."""
+
+    tensor: Expr
 
 
 def from_extents(values: Dim | Sequence[Dim] | np.ndarray, dtype: str = "int64", divisor: int = 1) -> Value:

@@ -11,7 +11,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
-from tcsched._compiler.frontend.onnx.table import all_nodes
+from tcsched._compiler.frontend.onnx.definitions import all_nodes
 
 
 class ExternalData:

@@ -9,8 +9,7 @@ import onnx.inliner
 
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.limits import MOST_INLINED_NODES
-from tcsched._compiler.frontend.onnx.definitions import node_name
-from tcsched._compiler.frontend.onnx.table import all_nodes
+from tcsched._compiler.frontend.onnx.definitions import all_nodes, node_name
 from tcsched._compiler.frontend.signature import refusing
 
 _Key = tuple[str, str, str]  # a function's domain, name and overload

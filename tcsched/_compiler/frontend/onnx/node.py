@@ -24,6 +24,7 @@ from tcsched._tvm.aliases import Dim, Expr
 class Node:
     """One ONNX node with its inputs converted, and with the standard's default for each attribute that it lacks."""
 
+    name: str
     op: str
     inputs: list[Value]
     attributes: dict[str, Any]

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 import onnx
 
+from tcsched._compiler.frontend.onnx.definitions import all_nodes
 from tcsched._compiler.frontend.onnx.extents import Value
-from tcsched._compiler.frontend.onnx.table import all_nodes
 
 
 @dataclass(frozen=True)

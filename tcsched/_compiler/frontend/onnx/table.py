@@ -1,7 +1,7 @@
 """Every operator that can be imported, and the check of a whole graph against that."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import onnx
@@ -32,6 +32,7 @@ from tcsched._compiler.frontend.onnx.converters import (
 )
 from tcsched._compiler.frontend.onnx.definitions import (
     NEWEST_OPSET,
+    all_nodes,
     attribute_value,
     default_attributes,
     has_body,
@@ -73,14 +74,6 @@ def require_supported(nodes: Iterable[onnx.NodeProto], opset: int) -> None:
             strangers[f"{op} with {extras}" if extras else op].append(node_name(node))
     if strangers:
         raise unsupported(strangers)
-
-
-def all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from all_nodes(attribute.g.node)
 
 
 def _unheeded(node: onnx.NodeProto, opset: int) -> list[str]:

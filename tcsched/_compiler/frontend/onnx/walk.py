@@ -21,6 +21,7 @@ from tcsched._compiler.frontend.onnx.definitions import (
 )
 from tcsched._compiler.frontend.onnx.extents import (
     Extents,
+    Stacked,
     SubByteTensor,
     Value,
     as_tensor,
@@ -59,6 +60,8 @@ class Walker:
     def _output(self, value: Value) -> Expr:
         if isinstance(value, tuple):
             return relax.Tuple(list(map(self._output, value)))
+        if isinstance(value, Stacked):
+            raise Refused("one of the model's outputs is a sequence whose length is not fixed, or is too great.")
         if isinstance(value, SubByteTensor):
             raise Refused(f"one of the model's outputs is a tensor of {value.dtype}, which cannot be compiled.")
         if not isinstance(value, relax.Expr | Extents):
@@ -68,10 +71,9 @@ class Walker:
     def _subgraph(self, graph: onnx.GraphProto, inputs: list[Value], steps: int) -> list[Value]:
         given = weights_of(graph) | dict(zip((info.name for info in graph.input), inputs, strict=False))
         given |= sub_byte_tensors(graph, given)
-        self._repeats *= steps
-        results = self._walk(graph.node, [info.name for info in graph.output], given)
-        self._repeats //= steps
-        return results
+        inner = copy.copy(self)  # a loop may walk its body again after a refusal
+        inner._repeats *= steps
+        return inner._walk(graph.node, [info.name for info in graph.output], given)
 
     def _walk(self, nodes: Sequence[onnx.NodeProto], outputs: list[str], given: dict[str, Value]) -> list[Value]:
         self._values = self._values.new_child(given)
@@ -120,7 +122,17 @@ class Walker:
         inputs = [self._value(name, where) if name else None for name in proto.input]
         try:
             attributes = defaults_of(op, self._opset) | {one.name: attribute_value(one) for one in proto.attribute}
-            node = Node(op, inputs, attributes, used, self._opset, self._relations, self._subgraph, self._repeats)
+            node = Node(
+                node_name(proto),
+                op,
+                inputs,
+                attributes,
+                used,
+                self._opset,
+                self._relations,
+                self._subgraph,
+                self._repeats,
+            )
             results = evaluated(proto, node, [settled(emit(result)) for result in self._convert(proto, node)])
         except Refused:
             raise
@@ -171,7 +183,7 @@ class Walker:
     def _describe(self, value: Value) -> str:
         if isinstance(value, Extents | SubByteTensor) or (isinstance(value, relax.Expr) and has_shape(value)):
             return f"{dtype_of_value(value)}[{', '.join(map(self._relations.text, shape_of_value(value)))}]"
-        return "a sequence" if isinstance(value, tuple) else "?"
+        return "a sequence" if isinstance(value, tuple | Stacked) else "?"
 
 
 def _type_proto(value: Value) -> onnx.TypeProto:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import onnx
 
-from tcsched._compiler.frontend.onnx.table import all_nodes
+from tcsched._compiler.frontend.onnx.definitions import all_nodes
 from tcsched._compiler.frontend.source_weights import SourceWeights, is_mask, is_symmetric_zero_point, may_be_learned
 from tcsched._compiler.graph.exprs import array_in, dtype_of, is_known_dtype
 from tcsched._tvm.aliases import Expr

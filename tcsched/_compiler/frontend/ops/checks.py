@@ -35,6 +35,10 @@ class CheckingBuilder(relax.BlockBuilder):
             self._definitions.setdefault(size, var)
         return var
 
+    def define(self, size: Dim, param: Expr) -> None:
+        """Note that a parameter of a subgraph defines this size."""
+        self._definitions[size] = param
+
     def is_defined_outside(self, size: Dim, inner: Container[Expr]) -> bool:
         """Whether a size is an input's axis, or comes from a match_cast whose variable is not among these."""
         return size.name in self.relations.axes or (size in self._definitions and self._definitions[size] not in inner)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,19 @@ from tcsched._compiler.frontend.values import bound_value, current_builder
 from tcsched._compiler.graph.exprs import (
     RESHAPES,
     array_in,
+    as_constant,
     dims_of,
     dtype_of,
     is_constant,
+    is_one,
     is_static,
     op_name,
     same_shape,
     shape_of,
+    simplified,
     size_of,
 )
-from tcsched._tvm.aliases import Expr, PrimExpr
+from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import truth
 
 _MOST_ELEMENTS = 64
@@ -64,6 +67,20 @@ def as_condition(value: Expr) -> bool | Expr:
 def as_flag(condition: Expr) -> Expr:
     """What `as_condition` gave, as Relax's `If` takes it."""
     return condition if tvm.ir.is_prim_expr(condition) else reshaped(as_dtype(condition, "bool"), [])
+
+
+def host_number(tensor: Expr) -> Dim | None:
+    """The one element of a tensor of integers, if it follows from sizes."""
+    if dtype_of(tensor) == "bool" or not is_one(size_of(dims_of(tensor))):
+        return None
+    return None if (found := _Evaluator().elements(tensor)) is None else simplified(found.item())
+
+
+def number_as_tensor(number: Dim, shape: Sequence[Dim], dtype: str) -> Expr:
+    """What `host_number` reads."""
+    if isinstance(number, int):
+        return as_constant(np.full(shape, number), dtype)
+    return as_dtype(reshaped(relax.op.arange(number, number + 1, 1, "int64"), shape), dtype)
 
 
 def _source_of(tensor: Expr) -> Expr:

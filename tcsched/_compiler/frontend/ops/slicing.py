@@ -58,6 +58,10 @@ def slice_at(x: Expr, axis: int, first: Dim, length: Dim, step: int = 1) -> Expr
     return compute("slice", shape, lambda i, x: x(*i[:axis], first + i[axis] * step, *i[axis + 1 :]), x)
 
 
+def reversed_along(x: Expr, axis: int) -> Expr:
+    return slice_at(x, axis, dims_of(x)[axis] - 1, dims_of(x)[axis], -1)
+
+
 def with_slice(x: Expr, part: Expr, axis: int, first: Dim, step: int = 1) -> Expr:
     """`x`, with `part` in place of a slice that begins at `first`."""
     shape, length = dims_of(x), dims_of(part)[axis]

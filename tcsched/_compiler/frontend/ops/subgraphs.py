@@ -1,7 +1,7 @@
 """Emitting a part of a model as a function of its own. `graph/subgraphs.py` describes the result."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import tvm
 from tvm import relax
@@ -39,10 +39,17 @@ class Body:
 
     def finished(self, results: Sequence[Expr]) -> relax.SeqExpr:
         """Its value is a tuple of the results."""
+        return self.giving(relax.Tuple(results))
+
+    def giving(self, value: Expr) -> relax.SeqExpr:
         with self.resumed():
-            result = current_builder().emit_output(relax.Tuple(results))
+            result = current_builder().emit_output(value)
         assertions = _without_results(list(map(relax.op.assert_op, self._assertions)))
-        return relax.SeqExpr([_with_weights(self.bindings), assertions], result)
+        return relax.SeqExpr([_with_weights(self.bindings, self.may_copy), assertions], result)
+
+    def may_copy(self, value: Expr) -> bool:
+        """Whether the body may compute a value again that follows from weights and sizes."""
+        return True
 
 
 def host_checks(claims: Sequence[tuple[Expr, str]]) -> relax.BindingBlock:
@@ -84,7 +91,7 @@ def _is_from_integers(value: Expr) -> bool:
     return op_name(value) == "dequantize" or (op_name(value) == "astype" and "int" in dtype_of(value.args[0]))
 
 
-def _with_weights(bindings: list[relax.Binding]) -> relax.DataflowBlock:
+def _with_weights(bindings: list[relax.Binding], may_copy: Callable[[Expr], bool]) -> relax.DataflowBlock:
     """A block of these bindings, after copies of those outside that passes must see to match a GEMM.
 
     Those are whatever is computed from weights and sizes alone, and the dequantizing or casting of integers.
@@ -97,7 +104,7 @@ def _with_weights(bindings: list[relax.Binding]) -> relax.DataflowBlock:
         while pending:
             value = bound_value(pending[-1])
             is_operator = isinstance(value, relax.Tuple | relax.TupleGetItem) or op_name(value)
-            operands = _tensors_read_by(value) if is_operator else None
+            operands = _tensors_read_by(value) if is_operator and may_copy(value) else None
             if operands and (unknown := [each for each in operands if each not in is_fixed]):
                 pending += unknown
             else:

@@ -1,78 +1,270 @@
-"""Loop and Scan."""
+"""Loop and Scan. Each runs as a loop, unless only unrolling can import it, as when its sequences change."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
+import onnx
+from tvm import relax
 
 from tcsched._compiler.frontend.limits import MOST_NESTED_STEPS, MOST_STEPS
-from tcsched._compiler.frontend.onnx.converters.sequences import stack, unstack
-from tcsched._compiler.frontend.onnx.extents import Value, as_tensor, from_extents
-from tcsched._compiler.frontend.onnx.node import Converter, Node
-from tcsched._compiler.graph.exprs import as_constant, dims_of, is_constant
-from tcsched._tvm.aliases import Dim
+from tcsched._compiler.frontend.onnx.converters.sequences import as_sequence, stack, with_first_axis_at
+from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, reshape
+from tcsched._compiler.frontend.onnx.converters.slicing import part
+from tcsched._compiler.frontend.onnx.definitions import all_nodes
+from tcsched._compiler.frontend.onnx.extents import (
+    Extents,
+    Value,
+    as_tensor,
+    from_extents,
+    objects,
+    shape_of_value,
+)
+from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
+from tcsched._compiler.frontend.ops.checks import checked_indices
+from tcsched._compiler.frontend.ops.conditions import as_condition, host_number
+from tcsched._compiler.frontend.ops.loop_body import row_at
+from tcsched._compiler.frontend.ops.loops import Loop, NumbersUnknown, Step, repeat
+from tcsched._compiler.frontend.ops.padding import pad
+from tcsched._compiler.frontend.ops.slicing import TO_THE_END, reversed_along
+from tcsched._compiler.frontend.ops.tensors import like
+from tcsched._compiler.frontend.values import emit
+from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, simplified
+from tcsched._tvm.aliases import Dim, Expr
+
+_WALKS = 2  # of its step, that a loop counts as in the limit on nested steps
 
 
-def require_few_steps(node: Node, count: Dim) -> None:
-    if not isinstance(count, int):
-        raise ValueError("it is unrolled, so its number of steps must be fixed")
-    if count > MOST_STEPS:
-        raise ValueError(f"it is unrolled, and has more than {MOST_STEPS:,} steps")
-    if count * node.repeats > MOST_NESTED_STEPS:
-        raise ValueError(
-            f"it is unrolled, and its {count:,} steps are inside loops of {node.repeats:,}. "
-            f"The limit for nested loops is {MOST_NESTED_STEPS:,} steps in all"
+class _Steps:
+    """A loop over a node's body.
+
+    `walk(number, carried, count)` emits one of `count` steps. It gives the condition of the next step, or None if
+    there is none, and then the body's other outputs.
+    """
+
+    def __init__(
+        self, node: Node, walk: Callable[[Dim, list[Value], int], list[Value]], initial: list[Value], first: int
+    ) -> None:
+        """`first` is the place of the first carried value among the body's inputs."""
+        self._node, self._walk, self._initial = node, walk, initial
+        body = node.attributes["body"]
+        inputs, outputs = ([each.name for each in names] for names in (body.input[first:], body.output[first // 2 :]))
+        if len(outputs) < len(initial):
+            raise ValueError("its body gives fewer values than it carries")
+        self._row_count, self._wiring = len(outputs) - len(initial), _Wiring(body)
+        self._names = list(zip(inputs, outputs[: len(initial)], strict=False))
+
+    def results(self, limit: Dim | None, starts: Value = None) -> list[Value]:
+        """The last carried values, and a stack of each other output."""
+        loop = Loop(self._node.name, self._step, limit, True if starts is None else as_tensor(starts))
+        try:
+            return self._as_loop(replace(loop, keeps_numbers_known=True))
+        except NumbersUnknown:
+            with contextlib.suppress(ValueError):
+                return self._unrolled(limit, starts)
+            return self._as_loop(loop)
+        except ValueError as error:
+            reason = error
+        try:
+            return self._unrolled(limit, starts)
+        except _CannotUnroll as error:
+            raise ValueError(f"{str(reason).rstrip('.')}. Nor can it be unrolled, since {error}") from None
+
+    def _is_unchanged(self, at: int) -> bool:
+        return self._wiring.origin(self._names[at][1]) == self._names[at][0]
+
+    def _is_appended(self, at: int) -> bool:
+        return isinstance(self._initial[at], tuple) and self._wiring.only_appends(*self._names[at])
+
+    @property
+    def _carried(self) -> list[int]:
+        return [at for at in range(len(self._initial)) if not self._is_unchanged(at) and not self._is_appended(at)]
+
+    def _step(self, number: Dim, tensors: list[Expr]) -> Step:
+        appended = list(filter(self._is_appended, range(len(self._initial))))
+        values = dict(enumerate(self._initial)) | dict.fromkeys(appended, ())
+        values |= zip(self._carried, map(_as_value, tensors), strict=True)
+        condition, *results = self._walk(number, list(values.values()), _WALKS)
+        return Step(
+            _as_tensors([results[at] for at in self._carried]),
+            _as_tensors([results[at] for at in range(len(values), len(results)) if self._node.uses(at)]),
+            _as_tensors([results[at][0] for at in appended]),
+            None if condition is None else as_tensor(condition),
         )
+
+    def _as_loop(self, loop: Loop) -> list[Value]:
+        if self._node.repeats * _WALKS > MOST_NESTED_STEPS:
+            raise ValueError("it is inside too many loops")
+        last, stacks = repeat(loop, _as_tensors([self._initial[at] for at in self._carried]))
+        results, count = [*self._initial, *[None] * self._row_count], len(self._initial)
+        used = [at for at in range(count, len(results)) if self._node.uses(at)]
+        for at, value in zip([*self._carried, *used], [*map(_as_value, last), *stacks], strict=False):
+            results[at] = value
+        for at, items in zip(filter(self._is_appended, range(count)), stacks[len(used) :], strict=True):
+            before = [stack(self._node, list(self._initial[at]), 0)] if self._initial[at] else []
+            results[at] = as_sequence(self._node, emit(concatenate(self._node, [*before, items], 0)))
+        return results
+
+    def _unrolled(self, limit: Dim | None, condition: Value) -> list[Value]:
+        node, carried, steps = self._node, self._initial, list[list[Value]]()
+        if limit is not None and not isinstance(limit, int):
+            raise _CannotUnroll("its number of steps is not fixed")
+        while limit is None or len(steps) < limit:
+            if not isinstance(goes_on := condition is None or as_condition(as_tensor(condition)), bool):
+                raise _CannotUnroll("its condition is not a constant")
+            if not goes_on:
+                break
+            # With a condition, a large limit may not be reached.
+            count = len(steps) + 1 if limit is None or (condition is not None and limit > MOST_STEPS) else limit
+            if count > MOST_STEPS:
+                raise _CannotUnroll(f"it has more than {MOST_STEPS:,} steps")
+            if count * node.repeats > MOST_NESTED_STEPS:
+                raise _CannotUnroll(f"it and the loops around it have more than {MOST_NESTED_STEPS:,} steps in all")
+            condition, *results = self._walk(len(steps), carried, count)
+            carried = results[: len(carried)]
+            steps.append(results[len(carried) :])
+        return [*carried, *(stack(node, list(values), 0) for values in zip(*steps, strict=True))]
+
+
+class _CannotUnroll(ValueError):
+    pass
+
+
+class _Wiring:
+    """What a body does with the values that it carries."""
+
+    def __init__(self, body: onnx.GraphProto) -> None:
+        self._makers = {name: node for node in body.node for name in node.output}
+        nodes = list(all_nodes(body.node))
+        graphs = [body, *(each.g for node in nodes for each in node.attribute)]
+        self._reads = Counter(name for node in nodes for name in node.input)
+        self._reads.update(info.name for graph in graphs for info in graph.output)
+
+    def origin(self, name: str) -> str:
+        return self._copies(name)[-1]
+
+    def _copies(self, name: str) -> list[str]:
+        names = {name: None}
+        while (node := self._makers.get(name)) is not None and node.op_type == "Identity" and node.input:
+            if (name := node.input[0]) in names:
+                break
+            names[name] = None
+        return list(names)
+
+    def only_appends(self, given: str, result: str) -> bool:
+        """Whether the result is the given sequence and one more tensor, and nothing else reads either."""
+        node = self._makers.get(self.origin(result))
+        if node is None or node.op_type != "SequenceInsert" or list(filter(None, node.input[::2])) != [given]:
+            return False
+        return all(self._reads[name] == 1 for name in (given, *self._copies(result)))
+
+
+def _as_tensors(values: Sequence[Value]) -> list[Expr]:
+    if not all(isinstance(value, relax.Expr | Extents) for value in values):
+        raise ValueError("it changes an optional, or a sequence by more than appending to it")
+    return list(map(as_tensor, values))
+
+
+def _as_value(tensor: Expr) -> Value:
+    """A counter takes part in arithmetic on shapes."""
+    number = host_number(tensor)
+    return tensor if number is None else from_extents(objects([number]).reshape(dims_of(tensor)), dtype_of(tensor))
 
 
 def _loop(node: Node) -> list[Value]:
-    (limit,), carried = node.argument("M", 0) or [None], node.inputs[2:]
-    if limit is not None and node.value(1) is None:
-        require_few_steps(node, limit)
-    condition = as_constant(np.array(True)) if node.value(1) is None else node.inputs[1]
-    steps: list[list[Value]] = []
-    while not (isinstance(limit, int) and len(steps) >= limit):
-        if node.value(1) is not None and not is_constant(condition):
-            raise ValueError("it is unrolled, so its condition must not depend on the model's data")
-        if node.value(1) is not None and not condition.value.numpy().item():
-            break
-        # Exporters give a `while` loop a huge trip count, so only the steps that it takes are counted.
-        count = len(steps) + 1 if limit is None or (isinstance(limit, int) and limit > MOST_STEPS) else limit
-        require_few_steps(node, count)
-        condition, *results = node.walk(node.attributes["body"], [from_extents(len(steps)), condition, *carried], count)
-        carried = results[: len(carried)]
-        steps.append(results[len(carried) :])
-    return [*carried, *(stack(node, list(values), 0) for values in zip(*steps, strict=True))]
+    """Without a first condition, the body's is ignored, as long as there is a trip count."""
+    starts, limit = node.value(1), None
+    if node.value(0) is not None:
+        known = node.integers(0)
+        (limit,) = known or node.read_back(relax.op.maximum(node.tensor(0), like(node.tensor(0), 0)))
+    if starts is None and limit is None:
+        starts = as_constant(np.array(True))
+    if starts is not None and isinstance(limit, int) and limit >= TO_THE_END:  # as exporters write a `while` loop
+        limit = None
+    holds = as_constant(np.ones([] if starts is None else [1] * len(shape_of_value(starts)), bool))
+
+    def walk(number: Dim, carried: list[Value], count: int) -> list[Value]:
+        condition, *results = node.walk(node.attributes["body"], [from_extents(number), holds, *carried], count)
+        return [None if starts is None else condition, *results]
+
+    return _Steps(node, walk, node.inputs[2:], 2).results(limit, starts)
+
+
+def _row(node: Node, value: Value, axis: int, position: Dim) -> Value:
+    if not isinstance(position := simplified(position), int):
+        return row_at(as_tensor(value), axis, position)
+    shape = shape_of_value(value)
+    return reshape(node, part(value, axis, position, 1), shape[:axis] + shape[axis + 1 :])
+
+
+def _setting(node: Node, key: str, index: int) -> int:
+    return node.attributes[key][index] if key in node.attributes else 0
 
 
 def _scan(node: Node) -> list[Value]:
+    if not 0 < (count := node.attributes["num_scan_inputs"]) <= len(node.inputs) - (node.opset < 9):
+        raise ValueError(f"it cannot scan {count} of its inputs")
     if node.opset < 9:
-        raise ValueError("it has a batch axis before opset 9, which is not supported")
-    states = node.inputs[: -node.attributes["num_scan_inputs"]]
+        return _scan_of_a_batch(node, count)
+    states, inputs = node.inputs[:-count], node.inputs[-count:]
+    axes = [axis_of(_setting(node, "scan_input_axes", at), len(shape_of_value(x))) for at, x in enumerate(inputs)]
+    inputs, length = _of_one_length(node, inputs, axes)
+    results = _scanned(node, states, inputs, axes, length, "scan_input_directions")
+    for index, at in enumerate(range(len(states), len(results))):
+        if results[at] is None:
+            continue
+        stacked = as_tensor(results[at])
+        if _setting(node, "scan_output_directions", index):
+            stacked = reversed_along(stacked, 0)
+        results[at] = with_first_axis_at(stacked, _setting(node, "scan_output_axes", index))
+    return results
 
-    def setting(key: str, index: int) -> int:
-        return node.attributes[key][index] if key in node.attributes else 0
 
-    def ordered(values: list[Value], key: str, index: int) -> list[Value]:
-        return values[::-1] if setting(key, index) else values
+def _of_one_length(node: Node, values: list[Value], axes: list[int]) -> tuple[list[Value], Dim]:
+    shapes = list(map(shape_of_value, values))
+    length = min((shape[axis] for shape, axis in zip(shapes, axes, strict=True)), key=lambda n: not isinstance(n, int))
+    wanted = ([*shape[:axis], length, *shape[axis + 1 :]] for shape, axis in zip(shapes, axes, strict=True))
+    return [node.fitted(as_tensor(value), shape) for value, shape in zip(values, wanted, strict=True)], length
 
-    rows = []
-    for index, value in enumerate(node.inputs[len(states) :]):
-        axis = setting("scan_input_axes", index)
-        require_few_steps(node, dims_of(as_tensor(value))[axis])
-        rows.append(ordered(unstack(node, value, axis), "scan_input_directions", index))
-    steps = []
-    for elements in zip(*rows, strict=True):
-        results = node.walk(node.attributes["body"], [*states, *elements], len(rows[0]))
-        states = results[: len(states)]
-        steps.append(results[len(states) :])
-    stacked = [
-        stack(node, ordered(list(values), "scan_output_directions", index), setting("scan_output_axes", index))
-        for index, values in enumerate(zip(*steps, strict=True))
-    ]
-    return [*states, *stacked]
+
+def _scanned(
+    node: Node, states: list[Value], inputs: list[Value], axes: list[int], length: Dim, directions: str
+) -> list[Value]:
+    def walk(number: Dim, carried: list[Value], count: int) -> list[Value]:
+        positions = [length - 1 - number if _setting(node, directions, at) else number for at in range(len(inputs))]
+        rows = [_row(node, *each) for each in zip(inputs, axes, positions, strict=True)]
+        return [None, *node.walk(node.attributes["body"], [*carried, *rows], count)]
+
+    return _Steps(node, walk, states, 0).results(length)
+
+
+def _scan_of_a_batch(node: Node, count: int) -> list[Value]:
+    """In opset 8, every input and output has a batch axis, and each sequence may have a length of its own."""
+    values, batch = _of_one_length(node, node.inputs[1:], [0] * (len(node.inputs) - 1))
+    inputs, longest = _of_one_length(node, values[-count:], [1] * count)
+    lengths = node.tensor(0)
+    if lengths is not None:
+        lengths = checked_indices(node.fitted(lengths, [batch]), longest + 1, from_end=False)
+    one = replace(node, used=(True,) * len(node.attributes["body"].output), repeats=node.repeats * _WALKS)
+
+    def step(number: Dim, _: list[Expr]) -> Step:
+        states, own = ([_row(node, each, 0, number) for each in some] for some in (values[:-count], inputs))
+        length = longest if lengths is None else node.read_back(_row(node, lengths, 0, number))[0]
+        results = _as_tensors(_scanned(one, states, own, [0] * count, length, "directions"))
+        padded = (
+            pad(x, [(0, simplified(longest - length)), *[(0, 0)] * (x.ty.ndim - 1)]) for x in results[len(states) :]
+        )
+        return Step([], [*results[: len(states)], *map(emit, padded)])
+
+    return list(repeat(Loop(node.name, step, batch), [])[1])
 
 
 CONVERTERS = {
     "Loop": Converter(_loop, "body"),
     "Scan": Converter(
-        _scan, "body num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions"
+        _scan,
+        "body directions num_scan_inputs scan_input_axes scan_input_directions scan_output_axes scan_output_directions",
     ),
 }

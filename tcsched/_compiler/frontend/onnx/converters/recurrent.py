@@ -1,129 +1,134 @@
-"""RNN, GRU and LSTM, unrolled. Their inputs are projected by one GEMM, and their states are kept in float32."""
+"""RNN, GRU and LSTM."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from tvm.relax import op
 
-from tcsched._compiler.frontend.onnx.converters.loops import require_few_steps
-from tcsched._compiler.frontend.onnx.converters.matmul import matmul
-from tcsched._compiler.frontend.onnx.converters.sequences import stack, unstack
-from tcsched._compiler.frontend.onnx.converters.shapes import reshape
-from tcsched._compiler.frontend.onnx.converters.slicing import split
+from tcsched._compiler.frontend.onnx.converters import elementwise
 from tcsched._compiler.frontend.onnx.node import Converter, Node
 from tcsched._compiler.frontend.ops.arithmetic import clamp
 from tcsched._compiler.frontend.ops.checks import checked_indices
-from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, widened
+from tcsched._compiler.frontend.ops.recurrent import (
+    Activation,
+    Cell,
+    Linear,
+    RecurrentLayer,
+    gru_cell,
+    lstm_cell,
+    plain_cell,
+)
+from tcsched._compiler.frontend.ops.slicing import concatenate, slice_at
+from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, transposed
 from tcsched._compiler.frontend.values import emit
-from tcsched._compiler.graph.exprs import dims_of, dtype_of
-from tcsched._tvm.aliases import Expr
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_static
+from tcsched._tvm.aliases import Dim, Expr
 
-_ACTIVATIONS = {"relu": op.nn.relu, "sigmoid": op.sigmoid, "tanh": op.tanh}
 _REVERSES = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+# Each activation's alpha and beta, if it has them, where the node gives none.
+_PARAMETERS: dict[str, tuple[float, ...]] = {
+    **dict.fromkeys(("Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"), ()),
+    **{"Affine": (1.0, 0.0), "Elu": (1.0,), "HardSigmoid": (0.2, 0.5), "LeakyRelu": (0.01,)},
+    **{"ScaledTanh": (1.0, 1.0), "ThresholdedRelu": (1.0,)},
+}
+_FORMULAS: dict[str, Callable[..., Expr]] = {
+    "Affine": lambda x, alpha, beta: x * alpha + beta,
+    "ScaledTanh": lambda x, alpha, beta: op.tanh(x * beta) * alpha,
+    "ThresholdedRelu": lambda x, alpha: op.where(op.greater(x, alpha), x, like(x, 0)),
+}
 
 
-@dataclass(frozen=True)
-class _Cell:
-    """One direction's weights for the hidden state. Each has the gates one after another."""
+def _activations(node: Node, defaults: list[str], directions: int) -> list[Activation]:
+    """Those of one direction. Each takes a tensor with all directions."""
+    names = node.attributes.get("activations", defaults * directions)[: len(defaults) * directions]
+    if len(names) != len(defaults) * directions:
+        raise ValueError(f"it needs {len(defaults)} activations for each direction")
+    given = [iter(node.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")]
+    specs = [_with_parameters(name, given) for name in names]
 
-    node: Node
-    weights: Expr
-    bias: Expr
-    peepholes: Expr | None
-    activations: list[str]
+    def activated(which: int, x: Expr) -> Expr:
+        own = specs[which :: len(defaults)]
+        if (limit := node.attributes.get("clip")) is not None and which < 2:  # an LSTM's memory is not clipped
+            x = clamp(x, -limit, limit)
+        if len(set(own)) == 1:
+            return _activated(node, *own[0], x)
+        return concatenate([_activated(node, *spec, slice_at(x, 0, at, 1)) for at, spec in enumerate(own)], 0)
 
-    def gates(self, x: Expr, count: int) -> list[Expr]:
-        x = emit(x)
-        return split(self.node, x, -1, [dims_of(x)[-1] // count] * count)
-
-    def projected(self, x: Expr, weights: Expr, bias: Expr) -> Expr:
-        x = as_dtype(x, dtype_of(weights))
-        return emit(matmul(self.node, x, op.permute_dims(weights), dtype_of(bias)) + bias)
-
-    def activated(self, which: int, x: Expr) -> Expr:
-        x, limit = emit(x), self.node.attributes.get("clip")
-        x = x if limit is None else clamp(x, -limit, limit)
-        return emit(_ACTIVATIONS[self.activations[which].lower()](x))
+    return [functools.partial(activated, which) for which in range(len(defaults))]
 
 
-def _plain_step(cell: _Cell, x: Expr, hidden: Expr) -> list[Expr]:
-    return [cell.activated(0, x + cell.projected(hidden, cell.weights, cell.bias))]
+def _with_parameters(name: str, given: list[Iterator[float]]) -> tuple[str, tuple[float, ...]]:
+    """The activations that have an alpha take the node's in turn, and so with beta."""
+    known = next((each for each in _PARAMETERS if each.lower() == name.lower()), None)
+    if known is None:
+        raise ValueError(f"there is no activation {name!r}")
+    return known, tuple(map(next, given, _PARAMETERS[known]))
 
 
-def _gru_step(cell: _Cell, x: Expr, hidden: Expr) -> list[Expr]:
-    own, recurred = cell.gates(x, 3), cell.gates(cell.projected(hidden, cell.weights, cell.bias), 3)
-    update, reset = (cell.activated(0, own[gate] + recurred[gate]) for gate in (0, 1))
-    if cell.node.attributes["linear_before_reset"]:
-        recalled = reset * recurred[2]
-    else:
-        last = (split(cell.node, each, 0, [dims_of(hidden)[-1]] * 3)[2] for each in (cell.weights, cell.bias))
-        recalled = cell.projected(reset * hidden, *last)
-    return [(like(update, 1) - update) * cell.activated(1, own[2] + recalled) + update * hidden]
+def _activated(node: Node, name: str, parameters: tuple[float, ...], x: Expr) -> Expr:
+    if name in _FORMULAS:
+        return emit(_FORMULAS[name](x, *(like(x, each) for each in parameters)))
+    attributes = dict(zip(("alpha", "beta"), parameters, strict=False))
+    return emit(elementwise.CONVERTERS[name].convert(replace(node, op=name, inputs=[x], attributes=attributes)))
 
 
-def _lstm_step(cell: _Cell, x: Expr, hidden: Expr, memory: Expr) -> list[Expr]:
-    gates = cell.gates(x + cell.projected(hidden, cell.weights, cell.bias), 4)
-
-    def gate(index: int, seen: Expr) -> Expr:
-        peeped = gates[index] if cell.peepholes is None else gates[index] + cell.gates(cell.peepholes, 3)[index] * seen
-        return cell.activated(0, peeped)
-
-    memory = emit(gate(2, memory) * memory + gate(0, memory) * cell.activated(1, gates[3]))
-    return [gate(1, memory) * _ACTIVATIONS[cell.activations[2].lower()](memory), memory]
+def _plain(_: Node, recurrence: Linear, activations: list[Activation]) -> Cell:
+    return plain_cell(recurrence, *activations)
 
 
-def _unrolled(
-    step: Callable[..., list[Expr]], activations: list[str], state_count: int, attributes: str = ""
+def _gru(node: Node, recurrence: Linear, activations: list[Activation]) -> Cell:
+    is_linear_first = bool(node.attributes.get("linear_before_reset"))
+    return gru_cell(recurrence, activations, update_first=True, linear_before_reset=is_linear_first)
+
+
+def _lstm(node: Node, recurrence: Linear, activations: list[Activation]) -> Cell:
+    directions, _, width = dims_of(recurrence.weight)
+    peepholes, couples = _optional(node, 7, [directions, 3 * width]), bool(node.attributes["input_forget"])
+    return lstm_cell(recurrence, activations, "iofc", peepholes=peepholes, couples_input_and_forget=couples)
+
+
+def _optional(node: Node, index: int, shape: list[Dim]) -> Expr | None:
+    if (tensor := node.tensor(index)) is not None and tensor.ty.ndim != len(shape):
+        raise ValueError(f"its input {index} must have {len(shape)} axes")
+    return None if tensor is None else node.fitted(tensor, shape)
+
+
+def _recurrent(
+    make_cell: Callable[[Node, Linear, list[Activation]], Cell], gates: int, defaults: list[str], attributes: str = ""
 ) -> Converter:
-    def convert(node: Node) -> list[Expr]:
-        batch_first, dtype = bool(node.attributes.get("layout")), dtype_of(node.tensor(0))
-        reverses, count = _REVERSES[node.attributes["direction"]], len(activations)
-        names = list(node.attributes.get("activations", activations * 2))
-        runs = [
-            _run(node, step, state_count, side, names[side * count : (side + 1) * count], reverse=reverse)
-            for side, reverse in enumerate(reverses)
-        ]
-        axes = [1 + batch_first, *[int(batch_first)] * state_count]
-        return [as_dtype(stack(node, list(both), axis), dtype) for *both, axis in zip(*runs, axes, strict=True)]
+    def convert(node: Node) -> list[Expr | None]:
+        x, time_axis = node.tensor(0), node.attributes.get("layout", 0)
+        reverses, width = _REVERSES[node.attributes["direction"]], dims_of(node.tensor(2))[-1]
+        if x.ty.ndim != 3 or not is_static([width]) or node.attributes.get("hidden_size", width) != width:
+            raise ValueError("its input must have 3 axes, and its weights a fixed width that is its hidden_size")
+        length, batch, features = dims_of(x)[time_axis], dims_of(x)[1 - time_axis], dims_of(node.tensor(1))[-1]
+        x, directions, rows = node.fitted(x, [*dims_of(x)[:2], features]), len(reverses), gates * width
+        both = _optional(node, 3, [directions, 2 * rows])
+        biases = [None if both is None else slice_at(both, 1, first, rows) for first in (0, rows)]
+        projection = Linear(_optional(node, 1, [directions, rows, features]), biases[0])
+        recurrence = Linear(_optional(node, 2, [directions, rows, width]), biases[1])
+        if (lengths := _optional(node, 4, [batch])) is not None:
+            lengths = checked_indices(lengths, length + 1, from_end=False)
 
-    return Converter(convert, f"activations clip direction hidden_size layout {attributes}")
+        def in_layout(state: Expr) -> Expr:
+            return transposed(state, [time_axis, 1 - time_axis, 2])
 
+        shape = [batch, directions, width] if time_axis else [directions, batch, width]
+        given = [_optional(node, index, shape) for index in ((5, 6) if node.op == "LSTM" else (5,))]
+        initial = [in_layout(expanded(like(x, 0), shape) if each is None else each) for each in given]
+        cell = make_cell(node, recurrence, _activations(node, defaults, directions))
+        layer = RecurrentLayer(node.name, projection, gates, cell, reverses)
+        output, last = layer(x, time_axis, initial, lengths=lengths, has_output=node.uses(0))
+        output = transposed(output, [2, 0, 1, 3]) if time_axis and output is not None else output
+        return [output, *(as_dtype(in_layout(state), dtype_of(x)) for state in last)]
 
-def _run(
-    node: Node, step: Callable[..., list[Expr]], state_count: int, side: int, activations: list[str], *, reverse: bool
-) -> list[Expr]:
-    """One direction's hidden states at every step, and its last states."""
-    x, lengths, time_axis = node.tensor(0), node.tensor(4), node.attributes.get("layout", 0)
-    batch, zero = dims_of(x)[1 - time_axis], like(widened(x), 0)
-    require_few_steps(node, dims_of(x)[time_axis])
-    if lengths is not None:
-        lengths = checked_indices(lengths, dims_of(x)[time_axis] + 1, from_end=False)
-        lengths = node.fitted(reshape(node, lengths, [*dims_of(lengths), 1]), [batch, 1])
-
-    def own(index: int, axis: int = 0) -> Expr | None:
-        return None if node.value(index) is None else unstack(node, node.tensor(index), axis)[side]
-
-    def wide(given: Expr | None, shape: list[Expr]) -> Expr:
-        return expanded(zero, shape) if given is None else node.fitted(widened(given), shape)
-
-    rows, width = dims_of(own(2))
-    biases = split(node, wide(own(3), [2 * rows]), 0, [rows, rows])
-    cell = _Cell(node, own(2), biases[1], None if own(7) is None else wide(own(7), [3 * width]), activations)
-    states = [wide(own(5 + index, time_axis), [batch, width]) for index in range(state_count)]
-    inputs, outputs = list(enumerate(unstack(node, cell.projected(x, own(1), biases[0]), time_axis))), {}
-    for time, projected in reversed(inputs) if reverse else inputs:
-        new = list(map(emit, step(cell, projected, *states)))
-        outputs[time] = new[0]
-        if lengths is not None:
-            is_within = emit(op.greater(lengths, like(lengths, time)))
-            outputs[time] = emit(op.where(is_within, new[0], zero))
-            new = [emit(op.where(is_within, *pair)) for pair in zip(new, states, strict=True)]
-        states = new
-    return [stack(node, [outputs[time] for time in sorted(outputs)], time_axis), *states]
+    shared = "activation_alpha activation_beta activations clip direction hidden_size layout"
+    return Converter(convert, f"{shared} {attributes}")
 
 
 CONVERTERS = {
-    "GRU": _unrolled(_gru_step, ["sigmoid", "tanh"], 1, "linear_before_reset"),
-    "LSTM": _unrolled(_lstm_step, ["sigmoid", "tanh", "tanh"], 2),
-    "RNN": _unrolled(_plain_step, ["tanh"], 1),
+    "GRU": _recurrent(_gru, 3, ["Sigmoid", "Tanh"], "linear_before_reset"),
+    "LSTM": _recurrent(_lstm, 4, ["Sigmoid", "Tanh", "Tanh"], "input_forget"),
+    "RNN": _recurrent(_plain, 1, ["Tanh"]),
 }

@@ -1,16 +1,30 @@
-"""Sequences and optionals, which exist only while importing: a sequence is a tuple of values."""
+"""Sequences and optionals, which exist only while importing: a sequence is a tuple of values, or a stack."""
 
 import numpy as np
+from tvm.relax import op
 
-from tcsched._compiler.frontend.limits import require_few_parts
+from tcsched._compiler.frontend.limits import MOST_PARTS, require_few_parts
 from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, reshape
 from tcsched._compiler.frontend.onnx.converters.slicing import split
-from tcsched._compiler.frontend.onnx.extents import Value, from_extents, shape_of_value
+from tcsched._compiler.frontend.onnx.extents import Stacked, Unstacked, Value, as_tensor, from_extents, shape_of_value
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
+from tcsched._compiler.frontend.ops.checks import checked_indices
+from tcsched._compiler.frontend.ops.tensors import transposed
 from tcsched._compiler.frontend.values import emit
-from tcsched._compiler.graph.exprs import as_constant, is_static
+from tcsched._compiler.graph.exprs import as_constant, dims_of, is_one, is_static, size_of
+from tcsched._tvm.aliases import Dim, Expr
 
 _NO_ELEMENT = object()
+
+
+def _items(node: Node) -> tuple[Value, ...]:
+    if isinstance(node.inputs[0], Stacked):
+        raise ValueError(f"it changes a sequence whose length is not fixed, or is above {MOST_PARTS:,}")
+    return node.inputs[0]
+
+
+def _length(sequence: Value) -> Dim:
+    return dims_of(sequence.tensor)[0] if isinstance(sequence, Stacked) else len(sequence)
 
 
 def _position(node: Node, index: int, default: int, *, beyond: int = 0) -> int:
@@ -22,12 +36,12 @@ def _position(node: Node, index: int, default: int, *, beyond: int = 0) -> int:
 
 
 def _insert(node: Node) -> tuple[Value, ...]:
-    items, position = node.inputs[0], _position(node, 2, len(node.inputs[0]), beyond=1)
+    items, position = _items(node), _position(node, 2, len(_items(node)), beyond=1)
     return (*items[:position], node.inputs[1], *items[position:])
 
 
 def _erase(node: Node) -> tuple[Value, ...]:
-    items, position = node.inputs[0], _position(node, 1, -1)
+    items, position = _items(node), _position(node, 1, -1)
     return (*items[:position], *items[position + 1 :])
 
 
@@ -45,21 +59,55 @@ def unstack(node: Node, value: Value, axis: int) -> list[Value]:
     axis = axis_of(axis, len(shape))
     count = shape.pop(axis)
     if not isinstance(count, int):
-        raise ValueError(f"it is unrolled along axis {axis}, so that axis must be fixed")
+        raise ValueError(f"it takes a tensor apart along axis {axis}, so that axis must be fixed")
     require_few_parts(count)
     return [reshape(node, part, shape) for part in split(node, value, axis, [1] * count)]
 
 
+def as_sequence(node: Node, value: Value, axis: int = 0) -> Value:
+    """The slices of a tensor, without that axis."""
+    shape = shape_of_value(value)
+    count = shape[axis := axis_of(axis, len(shape))]
+    tensor = transposed(as_tensor(value), [axis, *(other for other in range(len(shape)) if other != axis)])
+    if not isinstance(count, int) or count > MOST_PARTS:
+        return Stacked(tensor)
+    items = Unstacked(unstack(node, value, axis))
+    items.tensor = tensor
+    return items
+
+
+def with_first_axis_at(x: Expr, axis: int) -> Expr:
+    order = list(range(1, x.ty.ndim))
+    order.insert(axis_of(axis, x.ty.ndim), 0)
+    return transposed(x, order)
+
+
 def _join(node: Node) -> Value:
-    return (stack if node.attributes["new_axis"] else concatenate)(node, list(node.inputs[0]), node.attributes["axis"])
+    sequence, axis, is_new = node.inputs[0], node.attributes["axis"], node.attributes["new_axis"]
+    if not isinstance(sequence, Stacked | Unstacked):
+        return (stack if is_new else concatenate)(node, list(sequence), axis)
+    axis = axis if is_new else axis_of(axis, sequence.tensor.ty.ndim - 1)
+    shape = dims_of(x := with_first_axis_at(sequence.tensor, axis))
+    return x if is_new else reshape(node, x, [*shape[:axis], size_of(shape[axis : axis + 2]), *shape[axis + 2 :]])
 
 
-def _split(node: Node) -> tuple[Value, ...]:
+def _item(node: Node) -> Value:
+    sequence, known = node.inputs[0], node.integers(1)
+    if not isinstance(sequence, Stacked) and (not isinstance(sequence, Unstacked) or (known and is_static(known))):
+        return sequence[_position(node, 1, 0)]
+    position = checked_indices(reshape(node, node.tensor(1), []), _length(sequence))
+    return op.take(sequence.tensor, position, 0, mode="clip")
+
+
+def _split(node: Node) -> Value:
     x, axis, lengths = node.inputs[0], node.attributes["axis"], node.argument("split", 1)
     if lengths is None and not node.attributes["keepdims"]:
-        return tuple(unstack(node, x, axis))
+        return as_sequence(node, x, axis)
     if lengths is None or not shape_of_value(node.inputs[1]):
         extent, (length,) = shape_of_value(x)[axis], lengths or [1]
+        if not is_static([extent]) and is_one(length):
+            shape, axis = shape_of_value(x), axis_of(axis, len(shape_of_value(x)))
+            return as_sequence(node, reshape(node, x, [*shape[: axis + 1], 1, *shape[axis + 1 :]]), axis)
         if not is_static([extent, length]):
             raise ValueError("the number of its parts depends on a dynamic axis")
         firsts = range(0, extent, length)
@@ -83,11 +131,11 @@ CONVERTERS = {
     "Optional": Converter(lambda node: node.value(0) if _has_element(node) else _NO_ELEMENT, "type"),
     "OptionalGetElement": Converter(_element),
     "OptionalHasElement": Converter(lambda node: as_constant(np.array(_has_element(node)))),
-    "SequenceAt": Converter(lambda node: node.inputs[0][_position(node, 1, 0)]),
+    "SequenceAt": Converter(_item),
     "SequenceConstruct": Converter(lambda node: tuple(node.inputs)),
     "SequenceEmpty": Converter(lambda _: (), "dtype"),
     "SequenceErase": Converter(_erase),
     "SequenceInsert": Converter(_insert),
-    "SequenceLength": Converter(lambda node: from_extents(len(node.inputs[0]))),
+    "SequenceLength": Converter(lambda node: from_extents(_length(node.inputs[0]))),
     "SplitToSequence": Converter(_split, "axis keepdims"),
 }

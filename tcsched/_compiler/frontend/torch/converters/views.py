@@ -114,7 +114,7 @@ def _repeat(call: AtenCall, x: Expr, repeats: list[Dim]) -> Expr:
 @converts("flip")
 def _flip(call: AtenCall, x: Expr, axes: list[int]) -> Expr:
     for axis in axes if x.ty.ndim else ():
-        x = slicing.slice_at(x, axis, dims_of(x)[axis] - 1, dims_of(x)[axis], -1)
+        x = slicing.reversed_along(x, axis)
     return x
 
 
