@@ -38,6 +38,7 @@ from tcsched._compiler.transform.activations import recognise_activations
 from tcsched._compiler.transform.attention import as_attention, decompose_attention
 from tcsched._compiler.transform.attention_scale import scale_scores
 from tcsched._compiler.transform.bfloat16 import widen_bfloat16
+from tcsched._compiler.transform.carried_casts import carry_casts
 from tcsched._compiler.transform.cast import narrow_gemms, weight_names
 from tcsched._compiler.transform.cast_keep import KEPT, matching_layers
 from tcsched._compiler.transform.checks import as_checked_dataflow
@@ -125,7 +126,7 @@ STAGES = (
         ],
     ),
     Stage("int8 epilogues", [keep_rounded_results_in_float], only_if=has_8_bit_tensors),
-    Stage("merge", [merge_gemms, recognise_rotary_embeddings]),
+    Stage("merge", [carry_casts, merge_gemms, recognise_rotary_embeddings]),
     Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),

@@ -47,11 +47,11 @@ def summarise_manifest(manifest: Manifest) -> dict[str, Any]:
 
 def summarise(emitted: Sequence[Site], choices: Mapping[Workload, Choice]) -> dict[str, Any]:
     """The part of `compile --json` that says where the library multiplies."""
-    total = sum(site.macs for site in emitted)
+    total = sum(site.macs * site.steps for site in emitted)
     on_tensor_cores = [site for site in emitted if not site.declined]
     used = {workload: choices[workload] for site in on_tensor_cores for workload in _tunable(site)}
     return {
-        "tensor_core_share": sum(site.macs for site in on_tensor_cores) / total if total else 0.0,
+        "tensor_core_share": sum(site.macs * site.steps for site in on_tensor_cores) / total if total else 0.0,
         "macs": total,
         "log": count_hits(used.values()),
         "ops": [entry for site in emitted for entry in _entries(site, choices)],

@@ -12,11 +12,13 @@ from typing import TypeVar
 import tvm
 from tvm import relax
 
+from tcsched._compiler.codegen.control_flow import reached_bindings
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.fallback.report import FallbackLaunch
 from tcsched._compiler.graph.attention import ATTENTION
 from tcsched._compiler.graph.attributes import PARAMS_TYPE, TRANSFORM_PARAMS
 from tcsched._compiler.graph.exprs import GEMMS, op_name
+from tcsched._compiler.graph.loops import loops_of
 from tcsched._compiler.graph.rewrite import Graph, expressions_in, inspect
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._compiler.partition.sites import Site, gemm_site, with_reason_of_cast
@@ -83,7 +85,8 @@ def emitted_sites(
     """
     sites = [*fused, *_gemms_left(mod, gpu, planned).values()]
     sites += [site for site in planned if site.operator == ATTENTION and site.declined]
-    sites += _still_called(mod, by_callee)
+    steps = _steps_in_loops(mod)
+    sites += _still_called(mod, {key: replace(site, steps=steps.get(key, 1)) for key, site in by_callee.items()})
     places: dict[Hashable, deque[int]] = defaultdict(deque)
     for place, site in enumerate(planned):
         places[_key(site)].append(place)
@@ -107,4 +110,13 @@ def _gemms_left(mod: tvm.IRModule, gpu: Gpu, planned: Sequence[Site]) -> dict[Ex
             found[var] = Site(value.args[0].name_hint.rstrip("0123456789"), macs, None, (), _IN_TIR)
 
     inspect(_without_transforms(mod), look)
-    return found
+    steps = _steps_in_loops(mod)
+    return {var: replace(site, steps=steps.get(var, 1)) for var, site in found.items()}
+
+
+def _steps_in_loops(mod: tvm.IRModule) -> dict[Expr, int]:
+    """How often each binding runs at nominal sizes, by its variable and by its call's key."""
+    if not loops_of(mod):
+        return {}
+    ranges, reached = AxisRanges.of(mod), reached_bindings(mod, mod["main"].body, {}, lambda _: 0)
+    return {key: ranges.nominal(steps) for each, _, steps in reached for key in (each.var, key_of(each.value))}

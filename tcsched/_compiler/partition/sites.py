@@ -42,6 +42,7 @@ class Site:
     declined: str | None  # why it may not run on tensor cores
     variants: tuple[Variant, ...] = ()  # one for each workload, once they have configs
     if_fused: Match[Workload] | None = None  # of a float32 or quantized attention: its sizes in float16, with no inputs
+    steps: int = 1  # of the loops around it, once it is emitted
 
 
 def find_sites(prepared: tvm.IRModule, gpu: Gpu) -> tuple[tvm.IRModule, list[Site]]:

@@ -6,7 +6,7 @@ gradients need is None.
 
 import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -22,13 +22,20 @@ _replaces = functools.partial(enter_in, _REPLACEMENTS)
 
 
 def without_cuda_operators(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
-    if not any(node.target in _REPLACEMENTS for node in all_nodes(program.graph_module)):
+    return with_replacements(program, lambda node: _REPLACEMENTS.get(node.target))
+
+
+def with_replacements(
+    program: torch.export.ExportedProgram, replacement: Callable[[torch.fx.Node], Callable[..., Any] | None]
+) -> torch.export.ExportedProgram:
+    """`replacement` gives what a node is to call in the place of its operator, or None."""
+    if not any(map(replacement, all_nodes(program.graph_module))):
         return program
     program = copy.copy(program)
     program._graph_module = copy.deepcopy(program.graph_module)
     for module in graph_modules(program.graph_module):
         for node in module.graph.nodes:
-            node.target = _REPLACEMENTS.get(node.target, node.target)
+            node.target = replacement(node) or node.target
         module.recompile()
     return program
 
@@ -97,14 +104,19 @@ def _affine_grid(theta: Tensor, *size: int) -> Tensor:
 
 
 @_replaces("_cudnn_rnn")
-def _rnn(x: Tensor, weights: list[Tensor], weights_a_layer: int, _flat: Any, hidden: Tensor, *rest: Any) -> Any:
-    cell, mode, _size, projected, layers, batch_first, dropout, train, bidirectional, batch_sizes, _state = rest
+def _rnn(*args: Any) -> Any:
+    return cudnn_rnn((torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru), *args)
+
+
+def cudnn_rnn(networks: Sequence[Callable[..., Any]], x: Tensor, weights: list[Tensor], *rest: Any) -> Any:
+    """`networks` computes each of cuDNN's modes."""
+    weights_a_layer, _flat, hidden, cell, mode, *options = rest
+    _size, projected, layers, batch_first, dropout, train, bidirectional, batch_sizes, _state = options
     if batch_sizes:
         raise ValueError("a packed sequence cannot be imported; pad it")
     has_biases = weights_a_layer - bool(projected) == 4
-    network = (torch.rnn_relu, torch.rnn_tanh, torch.lstm, torch.gru)[mode]
-    state = (hidden, cell) if network is torch.lstm else hidden
-    results = network(x, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first)
+    state = hidden if cell is None else (hidden, cell)
+    results = networks[mode](x, state, weights, has_biases, layers, dropout, train, bidirectional, batch_first)
     return *results, *[None] * (5 - len(results))
 
 

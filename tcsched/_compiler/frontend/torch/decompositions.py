@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import get_decompositions
 
-from tcsched._compiler.frontend.limits import MOST_NESTED_STEPS
-from tcsched._compiler.frontend.torch.call import CONVERTERS, all_nodes, enter_in, operators
-from tcsched._compiler.frontend.torch.failures import refusal
+from tcsched._compiler.frontend.torch.call import CONVERTERS, enter_in, operators
 from tcsched._compiler.frontend.torch.quantized import QUANTIZED
 
 aten = torch.ops.aten
@@ -18,9 +16,6 @@ aten = torch.ops.aten
 # PyTorch has decompositions of these, though it counts them as core operators or leaves them out of its export.
 _ALSO_PYTORCHS = """elu grid_sampler_2d native_batch_norm _native_batch_norm_legit _native_batch_norm_legit.no_stats
     _native_batch_norm_legit_functional _batch_norm_no_update _addmm_activation dist"""
-
-_RECURRENT = operators("lstm.input gru.input rnn_tanh.input rnn_relu.input")
-_BATCH_FIRST = 8  # its place among the arguments of each
 
 _OWN: dict[Any, Callable[..., Any]] = {}
 _decomposes = functools.partial(enter_in, _OWN)
@@ -32,14 +27,6 @@ def decomposition_table() -> Any:
     for op in CONVERTERS:
         table.pop(op, None)
     return table
-
-
-def require_few_steps(program: torch.export.ExportedProgram) -> None:
-    """PyTorch unrolls a recurrent layer as it decomposes it."""
-    for node in (node for node in all_nodes(program.graph_module) if node.target in _RECURRENT):
-        steps = node.args[0].meta["val"].shape[int(node.args[_BATCH_FIRST])]
-        if isinstance(steps, int) and steps > MOST_NESTED_STEPS:
-            raise refusal([(node, f"it is unrolled, and has {steps:,} steps; the limit is {MOST_NESTED_STEPS:,}")])
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:

@@ -22,11 +22,12 @@ from tcsched._compiler.frontend.source_weights import SourceWeights
 from tcsched._compiler.frontend.torch.archive import read_archive
 from tcsched._compiler.frontend.torch.call import dtype_name
 from tcsched._compiler.frontend.torch.constants import as_array, require_dtype
-from tcsched._compiler.frontend.torch.cuda_operators import without_cuda_operators
-from tcsched._compiler.frontend.torch.decompositions import decomposition_table, require_few_steps
+from tcsched._compiler.frontend.torch.cuda_operators import with_replacements, without_cuda_operators
+from tcsched._compiler.frontend.torch.decompositions import decomposition_table
 from tcsched._compiler.frontend.torch.failures import refusal
 from tcsched._compiler.frontend.torch.guards import conditions_of
 from tcsched._compiler.frontend.torch.inputs import RelatingBuilder, declare_inputs
+from tcsched._compiler.frontend.torch.recurrent import stand_in
 from tcsched._compiler.frontend.torch.state import Buffer, changed_buffers, weight_named, with_own_buffers
 from tcsched._compiler.frontend.torch.translator import Translator
 from tcsched._compiler.frontend.torch.weights_apart import set_weights_apart
@@ -44,7 +45,6 @@ def import_program(
     with _quiet_torch():
         program = read_program(source) if isinstance(source, Path) else source
         _require_values(program)
-        require_few_steps(program)
         decomposed = _decomposed(program)
     kinds = {spec.kind.name for spec in decomposed.graph_signature.output_specs}
     if not may_write_inputs and any(kind.endswith("_MUTATION") for kind in kinds):
@@ -157,7 +157,8 @@ def _require_values(program: torch.export.ExportedProgram) -> None:
 def _decomposed(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
     _forget_ranges_of_expressions(program)
     with refusing("PyTorch cannot reduce the program to its core operators"), _as_it_was_traced(program):
-        return without_cuda_operators(with_own_buffers(program)).run_decompositions(decomposition_table())
+        program = with_replacements(with_own_buffers(program), stand_in)
+        return without_cuda_operators(program).run_decompositions(decomposition_table())
 
 
 def _as_it_was_traced(program: torch.export.ExportedProgram) -> contextlib.AbstractContextManager:

@@ -28,6 +28,7 @@ from tcsched._compiler.frontend.torch import constants
 from tcsched._compiler.frontend.torch.call import AtenCall, converter_of, dtype_name, is_value, operators
 from tcsched._compiler.frontend.torch.extents import SYMBOLIC, DataDependent, SymbolicSizes
 from tcsched._compiler.frontend.torch.failures import layer_name
+from tcsched._compiler.frontend.torch.loops import LOOPS
 from tcsched._compiler.frontend.values import current_builder, emit
 from tcsched._compiler.graph.checks import failed_assertion
 from tcsched._compiler.graph.exprs import analyzer_for, dims_of, is_static
@@ -63,6 +64,10 @@ _ASSERTIONS = operators("_assert_async _assert_async.msg _assert_scalar")
 _UNKNOWN = object()
 
 
+class _BodyFailed(Exception):
+    """The nodes of a loop that cannot be imported are among the failures."""
+
+
 class Translator:
     """A node's value is a Relax tensor, a PyTorch tensor if it depends on no input, a number, an extent or a list."""
 
@@ -80,6 +85,7 @@ class Translator:
     def translate(self, module: fx.GraphModule, inputs: list[Any], wanted: Sequence[int] = ()) -> list[Any]:
         """Emit the graph into the current block, and give its outputs, or those wanted. Look at `failures` first."""
         outputs = module.graph.output_node().args[0]
+        outputs = [outputs] if isinstance(outputs, fx.Node) else outputs  # as a loop's condition is given
         outputs = [outputs[index] for index in wanted] or outputs
         values = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
         nodes = _needed_nodes(module, [*outputs, *_assertions(module, is_branch=not wanted)])
@@ -127,6 +133,8 @@ class Translator:
             return self._on_numbers(node, args)
         if op is torch.ops.higher_order.cond:
             result = self._either_branch(node, *args)
+        elif op in LOOPS:
+            result = self._loop(node, args)
         elif all(map(self._is_empty, pytree.tree_leaves(example))):
             return pytree.tree_map(lambda each: torch.empty(self._extents.shape(each), dtype=each.dtype), example)
         elif constants.can_evaluate(op, (args, kwargs)) and self._is_small_enough(op, example):
@@ -236,6 +244,27 @@ class Translator:
         if len(self.failures) > failures:
             return [None] * len(results[0])
         return join(layer_name(node), condition, branches, results)
+
+    def _loop(self, node: fx.Node, args: list[Any]) -> list[Any]:
+        outer, failures = self._extents, len(self.failures)
+
+        def walk(module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+            self._extents = outer.within(outer.relations)  # what it learns of its own sizes holds for this walk alone
+            for placeholder, value in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True):
+                if isinstance(value, int) or tvm.ir.is_prim_expr(value):
+                    self._extents.learn(placeholder.meta.get("val"), value)
+            results = self.translate(module, inputs)
+            if len(self.failures) > failures:
+                raise _BodyFailed
+            return self.as_relax(results)
+
+        try:
+            *tensors, operands = args  # a weight stays PyTorch's, so that what is done to it is computed now
+            return LOOPS[node.target](walk, layer_name(node), *self.as_relax(tensors), operands)
+        except _BodyFailed:
+            return list(map(self._stand_in, node.meta["val"]))
+        finally:
+            self._extents = outer
 
     def _branch(self, module: fx.GraphModule, operands: list[Any]) -> tuple[Branch, list[Any]]:
         outer, failures, relations = self._extents, len(self.failures), BranchRelations(self._extents.relations)

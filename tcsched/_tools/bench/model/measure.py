@@ -1,5 +1,6 @@
 """Timing a compiled model on a GPU: whole calls as `tcsched.load` makes them, and then each launch alone."""
 
+import collections
 import contextlib
 import functools
 import math
@@ -83,7 +84,7 @@ def measure_model(
             },
         }
         arguments = [*session.step_inputs.prepared(views, device.stream)[0], *session.state.views]
-        return figures, _time_each_function(session, [view.tensor for view in arguments])
+        return figures, _time_each_function(session, manifest, [view.tensor for view in arguments])
 
 
 def latency_figures(samples: list[float]) -> dict[str, float]:
@@ -104,8 +105,12 @@ def _waited_for(call: Callable[[bool], None], seconds: float, fewest: int) -> li
     return samples
 
 
-def _time_each_function(session: GpuSession, inputs: list[Any]) -> list[tuple[str, Timing]]:
-    """Each is timed just before the model calls it, since later its tensors' memory holds other values."""
+def _time_each_function(session: GpuSession, manifest: Manifest, inputs: list[Any]) -> list[tuple[str, Timing]]:
+    """Each is timed just before the model calls it, since later its tensors' memory holds other values.
+
+    One in a loop is timed once for each place that calls it, and not in every step.
+    """
+    untimed = collections.Counter(call.function for call in manifest.calls)
     timings: list[tuple[str, Timing]] = []
     device = session.device
 
@@ -113,10 +118,12 @@ def _time_each_function(session: GpuSession, inputs: list[Any]) -> list[tuple[st
         launches = any(map(_is_on_gpu, args))
         if name.startswith(("vm.builtin.", BODY_PREFIX, WAIT)) or not launches:
             return
-        if before:
+        if before and untimed.get(name) != 0:
+            if name in untimed:
+                untimed[name] -= 1
             begin_step(f"timing launch {len(timings) + 1}")
             timings.append((name, time_alone(device, function, args)))
-        else:
+        elif not before:
             device.synchronize()  # the host may read the result next, by a copy that does not wait for our stream
 
     session.library.machine["set_instrument"](before_and_after)

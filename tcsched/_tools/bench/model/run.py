@@ -18,7 +18,15 @@ from tcsched._kernels.cost.fallback import peak_flops_per_s
 from tcsched._runtime.model.checkpoint import require_weights_if_apart
 from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
 from tcsched._runtime.model.samples import sample_inputs
-from tcsched._runtime.model.usage import launches_of, memory_of, typical_sizes, variant_of
+from tcsched._runtime.model.usage import (
+    extents_of,
+    launches_a_step,
+    launches_of,
+    memory_of,
+    steps_of,
+    typical_sizes,
+    variant_of,
+)
 from tcsched._runtime.serve.arguments import check_sizes
 from tcsched._runtime.serve.emulated import emulated_gpu
 from tcsched._runtime.serve.model import why_no_gpu
@@ -79,9 +87,9 @@ class ModelBenchmark:
         return replace(self.header, model=model, ops=tuple(sorted(rows, key=lambda row: -row.seconds)))
 
     def _row(self, call: Call, timing: Timing | None) -> LaunchRow:
-        """Without a timing, the time is estimated."""
+        """Without a timing, the time is estimated. A call in a loop counts for all its steps."""
         manifest, sizes, gpu = self._manifest, self._sizes, self._gpu
-        launches = launches_of(manifest, call, sizes)
+        launches, steps = launches_a_step(manifest, call, sizes), steps_of(call, sizes)
         if call.schedule:
             moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
             name, config, accumulate = f"{call.schedule}: {', '.join(call.operators)}", None, None
@@ -95,10 +103,10 @@ class ModelBenchmark:
         return LaunchRow(
             workload=name,
             layers=call.layers,
-            launches=launches,
+            launches=launches * steps,
             implementation=config["template"] if config else FALLBACK,
             config=config,
-            seconds=seconds,
+            seconds=seconds * steps,
             spread=timing.spread if timing else None,
             accumulate=accumulate,
             **roofline.fields(gpu, seconds),
