@@ -25,6 +25,13 @@ def open_block(builder: relax.BlockBuilder, bindings: list[relax.Binding]) -> It
         bindings.extend(builder._end_block().bindings)
 
 
+def untyped_name(symbol: str) -> tvm.ir.GlobalVar:
+    """For a pure function that takes and gives anything. A name keeps its first type, whatever its function becomes."""
+    name = tvm.ir.GlobalVar(symbol)
+    relax.expr._update_type(name, relax.FuncType.opaque_func(ret=relax.AnyType(), purity=True))
+    return name
+
+
 def discard_open_block(builder: relax.BlockBuilder) -> None:
     """For a function that is given up. TVM prints a warning for a block that is left open."""
     builder._end_block()

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tvm
 from tvm import relax
 
 from tcsched._tvm.aliases import Expr
+from tcsched._tvm.relax_nodes import untyped_name
 
 
 def call_builtin(name: str, *args: Expr, result: Any = None) -> Expr:
@@ -22,8 +22,7 @@ def call_function(function: Expr, *args: Expr, result: Any = None) -> Expr:
 
 def untyped_function(symbol: str, params: Sequence[Expr], body: Callable[[Expr], Expr]) -> tuple[Expr, relax.Function]:
     """With its name, which `body` is given so that it may call itself."""
-    name = tvm.ir.GlobalVar(symbol)
-    relax.expr._update_type(name, relax.FuncType([each.ty for each in params], relax.AnyType(), False))
+    name = untyped_name(symbol)
     sequence = relax.BlockBuilder().normalize(relax.SeqExpr([], body(name)))
     function = relax.Function(params, sequence, relax.AnyType(), is_pure=False)
     return name, function.with_attr("global_symbol", symbol)

@@ -6,7 +6,7 @@ The compiled model checks them all on each call.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import tvm
@@ -25,6 +25,7 @@ from tcsched._compiler.graph.exprs import (
     linear_terms,
     same_shape,
     simplified,
+    variables_of,
     with_axes,
 )
 from tcsched._tvm.aliases import Dim, PrimExpr
@@ -47,7 +48,7 @@ class Relations:
         self.lengths: dict[str, int] = {}  # the upper bound of each length that depends on data
         self.traced_sizes: dict[str, int] = {}  # of the axes, where the model's format gives them
         self.taken: dict[tvm_ffi.StructuralKey, bool] = {}  # what the branches around have settled of conditions
-        self._assumed: Sequence[PrimExpr] = ()  # not negative within the loops around
+        self._last_steps: dict[str, Dim] = {}  # of the loops around, from the innermost, by their steps' variables
         self._in_derived: set[str] = set()  # the axes that the values of `derived` may hold
         self._clamped: list[PrimExpr] = []  # each is negative where a slice is cut short
         self.is_stale = False  # whether shapes that were converted before a new relation are still in use
@@ -65,13 +66,22 @@ class Relations:
             raise Learned
 
     @contextlib.contextmanager
-    def assuming(self, margins: Sequence[PrimExpr]) -> Iterator[None]:
-        """Within, these are not negative, as the steps of a loop that follow the present one."""
-        before, self._assumed = self._assumed, (*self._assumed, *margins)
+    def in_loop(self, step: tirx.Var, limit: Dim | None) -> Iterator[None]:
+        """Within, the step's number is below the limit, if there is one."""
+        outer = self._last_steps
+        self._last_steps = outer if limit is None else {step.name: limit - 1, **outer}
         try:
             yield
         finally:
-            self._assumed = before
+            self._last_steps = outer
+
+    def _least_in_loops(self, dim: Dim) -> Dim:
+        """Its value in the last step of each loop in which it falls evenly."""
+        for name, last in self._last_steps.items():
+            for step in (each for each in variables_of(dim) if each.name == name):
+                if isinstance(fall := simplified(dim - with_axes(dim, {name: step + 1})), int) and fall > 0:
+                    dim = with_axes(dim, {name: last})
+        return dim
 
     def new_length(self, most: Dim) -> tirx.Var:
         """The variable of a length that depends on data, and is from 0 to `most`."""
@@ -88,8 +98,9 @@ class Relations:
         return dim if isinstance(dim, int) else simplified(analyzer_for(dim, self._range_of).simplify(dim))
 
     def proves_not_negative(self, dim: Dim) -> bool:
+        dim = self._least_in_loops(dim)
         dim = self.resolved(dim) if self.is_stale else dim
-        for margin in (simplified(dim - known) for known in (0, *self.not_negative, *self._assumed)):
+        for margin in (simplified(dim - known) for known in (0, *self.not_negative)):
             if margin >= 0 if isinstance(margin, int) else analyzer_for(margin, self._range_of).can_prove(margin >= 0):
                 return True
         return False
@@ -248,8 +259,7 @@ class Relations:
         distinct = {str(margin): margin for margin in map(self._restated, self._clamped)}
         self._clamped = [margin for margin in distinct.values() if axis_names(margin)]
         margins = [margin for margin in self._clamped if axis_names(margin) <= names]
-        margins += [simplified(margin - steps_left) for margin in margins for steps_left in self._assumed]
-        return sum(map(self.require_not_negative, margins)) > 0
+        return sum(self.require_not_negative(self._least_in_loops(margin)) for margin in margins) > 0
 
     def _terms(self, dim: Dim) -> dict[str, int] | None:
         terms = linear_terms(dim)

@@ -44,16 +44,13 @@ def carry_casts(mod: tvm.IRModule) -> tvm.IRModule:
         whole = graph.builder.match_cast(value, relax.TupleType(kinds), var.name)
         return relax.Tuple([graph.emit(whole[at]) for at in range(len(var.ty.fields))])
 
-    mod = rewrite_bindings(mod, rule, without_added_results)
-    for name in loops:
-        loop, added = mod[name], [narrow[loops[name].params[at]] for at in places[name]]
-        end = state_places(loop).stop
+    builder = relax.BlockBuilder(mod)
+    for name, loop in loops.items():
+        added, end = [narrow[loop.params[at]] for at in places[name]], state_places(loop).stop
         params = [*loop.params[:end], *added, *loop.params[end:]]
-        loop = relax.Function(params, loop.body, loop.ret_ty, loop.is_pure, loop.attrs)
-        builder = relax.BlockBuilder(mod)
-        builder.update_func(name, loop.with_attr(LOOP, end + len(added)))
-        mod = builder.get()
-    return tidy(mod)
+        longer = relax.Function(params, loop.body, loop.ret_ty, loop.is_pure, loop.attrs)
+        builder.update_func(name, longer.with_attr(LOOP, end + len(added)))
+    return tidy(rewrite_bindings(builder.get(), rule, without_added_results))
 
 
 def _casts_in(loop: relax.Function) -> dict[Expr, Expr]:

@@ -20,10 +20,10 @@ ANY_LENGTH = {"x": ["length:0..100000", "batch", 8]}
 def layer(net, kind, x, *, features=8, width=8, dtype="float32", lengths=None, initial=(), peepholes=False, **options):
     directions, rows = 1 + (options.get("direction") == "bidirectional"), GATES[kind] * width
     shapes = [(directions, rows, features), (directions, rows, width), (directions, 2 * rows)]
-    weights = [normal(*shape, seed=len(net.nodes) + at, scale=0.3, dtype=dtype) for at, shape in enumerate(shapes)]
+    weights = [normal(*shape, seed=at, scale=0.3, dtype=dtype) for at, shape in enumerate(shapes)]
     rest = [lengths, *initial]
     if peepholes:
-        rest = [*rest, None, None][:3] + [normal(directions, 3 * width, dtype=dtype)]
+        rest = [*[*rest, None, None][:3], normal(directions, 3 * width, dtype=dtype)]
     return net.op(kind, x, *weights, *rest, hidden_size=width, outputs=2 + (kind == "LSTM"), **options)
 
 
@@ -80,7 +80,7 @@ def random_layer(seed):
         states = {name: normal(directions, batch, width, seed=at) for at, name in enumerate(names)}
         return {"x": normal(length, batch, 8), **(lengths if has_lengths else {}), **states}
 
-    declared = {"x": ["length", "batch", 8], "lengths": ["batch"]} | dict.fromkeys(names, [directions, "batch", width])
+    declared = {"x": ["length", "batch", 8], "lengths": ["batch"]} | dict.fromkeys(names, (directions, "batch", width))
     inputs = {name: net.input(name, array, declared[name]) for name, array in feeds(1, 1).items()}
     options |= {"lengths": inputs.get("lengths"), "initial": names, "peepholes": kind == "LSTM" and rng.random() < 0.5}
     return net.model(*layer(net, kind, "x", width=width, direction=direction, **options)), feeds

@@ -79,8 +79,8 @@ class _Walk:
         self.body, self.guesses = LoopBody(), guesses
         self.params: dict[int, Expr] = {}  # by their places. The host counts the others
         step, given = self.body.step, []
-        is_bounded = loop.limit is not None and not (isinstance(loop.limit, int) and loop.limit < 1)
-        with self.body.resumed(), self.body.relations.assuming([loop.limit - 1 - step] if is_bounded else []):
+        takes_none = isinstance(loop.limit, int) and loop.limit < 1
+        with self.body.resumed(), self.body.relations.in_loop(step, None if takes_none else loop.limit):
             for at, (tensor, (value, *extents)) in enumerate(zip(initial, guesses, strict=True)):
                 if value.change is None:
                     self.params[at] = self.body.carry(tensor, [each.at(step) for each in extents])

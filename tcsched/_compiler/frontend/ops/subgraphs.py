@@ -11,7 +11,7 @@ from tcsched._compiler.frontend.values import bound_value, current_builder
 from tcsched._compiler.graph.exprs import dtype_of, op_name
 from tcsched._compiler.graph.subgraphs import SUBGRAPH
 from tcsched._tvm.aliases import Expr
-from tcsched._tvm.relax_nodes import open_block
+from tcsched._tvm.relax_nodes import open_block, untyped_name
 from tcsched._tvm.walks import substituted
 
 
@@ -76,7 +76,8 @@ def call_subgraph(
     function = relax.Function([*own, *captured.values()], body, relax.AnyType())
     function = function.with_attrs({"relax.force_pure": True, SUBGRAPH: layer, **(attrs or {})})
     function = relax.utils.copy_with_new_vars(relax.BlockBuilder().normalize(function))
-    return builder.add_func(function, "subgraph")(*own.values(), *captured)
+    builder.update_func(name := untyped_name(builder.get_unique_name("subgraph")), function)
+    return name(*own.values(), *captured)
 
 
 def _without_results(calls: Sequence[Expr]) -> relax.BindingBlock:

@@ -50,7 +50,7 @@ def _activations(node: Node, defaults: list[str], directions: int) -> list[Activ
     def activated(which: int, x: Expr) -> Expr:
         own = specs[which :: len(defaults)]
         if (limit := node.attributes.get("clip")) is not None and which < 2:  # an LSTM's memory is not clipped
-            x = clamp(x, -limit, limit)
+            x = emit(clamp(x, -limit, limit))
         if len(set(own)) == 1:
             return _activated(node, *own[0], x)
         return concatenate([_activated(node, *spec, slice_at(x, 0, at, 1)) for at, spec in enumerate(own)], 0)

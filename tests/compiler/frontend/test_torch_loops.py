@@ -1,0 +1,72 @@
+"""PyTorch's while_loop, scan and map."""
+
+import numpy as np
+import pytest
+
+from tcsched._base.errors import Refused
+from tcsched._compiler.frontend.load import load_model
+from tcsched._runtime.model.manifest import read_manifest
+from tests.compiler.frontend.support import normal
+
+torch = pytest.importorskip("torch")
+from torch._higher_order_ops import map as map_rows  # noqa: E402
+from torch._higher_order_ops import scan, while_loop  # noqa: E402
+
+from tests.compiler.frontend.torch_support import check, exported  # noqa: E402
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+LENGTH = {0: torch.export.Dim("length")}
+
+
+@pytest.mark.slow
+def test_a_while_loop_that_data_ends(tmp_path):
+    def function(x):
+        return while_loop(lambda n, v: v.abs().sum() > 1, lambda n, v: (n + 1, v / 2), (torch.tensor(0), x))
+
+    steps, _ = check(tmp_path, function, normal(3, 2) * 40, dynamic=[LENGTH], others=[(np.zeros((2, 2), "float32"),)])
+    assert steps > 5
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("start", [0, torch.tensor(0)], ids=["number", "tensor"])
+def test_a_while_loop_on_a_counter_is_counted_by_the_host(tmp_path, start):
+    def function(x, h):
+        def step(n, v):
+            return n + 1, torch.tanh(v + x.sum(0) * n)
+
+        return while_loop(lambda n, v: n < x.shape[0], step, (start, h))[1]
+
+    check(tmp_path, function, normal(4, 3), normal(3), dynamic=[LENGTH, None], others=[(normal(9, 3), normal(3))])
+    assert {call.steps for call in read_manifest(tmp_path / "model.so").calls} <= {1, "length"}
+
+
+@pytest.mark.full
+def test_a_scan_and_a_map(tmp_path):
+    of_input, of_state = (torch.from_numpy(normal(4, 4, seed=seed, scale=0.4)) for seed in range(2))
+
+    def function(x, h):
+        def step(v, row):
+            v = torch.tanh(row @ of_input + v @ of_state)
+            return v, v.sum()
+
+        return *scan(step, h, x, reverse=True), map_rows(lambda row, by: row.cumsum(0) * by, x, h)
+
+    check(
+        tmp_path,
+        function,
+        normal(3, 2, 4),
+        normal(2, 4),
+        dynamic=[LENGTH, None],
+        others=[(normal(7, 2, 4), normal(2, 4))],
+    )
+    calls = read_manifest(tmp_path / "model.so").calls
+    assert sorted(str(call.steps) for call in calls if "matmul" in call.operators) == ["1", "length"]
+
+
+@pytest.mark.full
+def test_an_operator_of_a_step_that_cannot_be_imported_is_named_once():
+    def function(x):
+        return while_loop(lambda n, v: n < 3, lambda n, v: (n + 1, torch.special.i0e(v)), (torch.tensor(0), x))
+
+    with pytest.raises(Refused, match=r"^cannot import the operator 'aten.special_i0e.default' \(node"):
+        load_model(exported(function, normal(3)))
