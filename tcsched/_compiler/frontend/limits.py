@@ -2,8 +2,9 @@
 
 from tcsched._tvm.aliases import Dim
 
-MOST_STEPS = 1024  # of one loop
-MOST_NESTED_STEPS = 4096  # of a loop, times those of the loops around it
+MOST_NESTED_LOOPS = 12  # each may walk the ones within it a few times
+MOST_STEPS = 1024  # of one loop that must be unrolled
+MOST_NESTED_STEPS = 4096  # of such a loop, times those of the unrolled loops around it
 MOST_PARTS = 4096  # into which one node takes a tensor apart
 MOST_INLINED_NODES = 1_000_000
 MOST_DFT_LENGTH = 2**20

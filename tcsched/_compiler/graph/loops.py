@@ -48,7 +48,9 @@ def most_steps(loop: relax.Function, call: Expr) -> Dim:
 def typical_steps(loop: relax.Function, call: Expr) -> Dim:
     """Where only a run can tell, as many as an axis has whose size depends on data."""
     most = most_steps(loop, call)
-    return simplified(tvm.te.min(most, tvm.tirx.IntImm("int64", NOMINAL_AXIS))) if STOPS_EARLY in loop.attrs else most
+    if STOPS_EARLY not in loop.attrs:
+        return most
+    return min(most, NOMINAL_AXIS) if isinstance(most, int) else tvm.te.min(most, NOMINAL_AXIS)
 
 
 def row_pitch(shape: Sequence[Dim], dtype: str) -> Dim:

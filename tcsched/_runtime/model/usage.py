@@ -1,7 +1,7 @@
 """What one run of a compiled model launches and holds, at given sizes of its axes. It is all read from the manifest."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tcsched._base.conditions import holds
@@ -50,6 +50,19 @@ def launches_a_step(manifest: Manifest, call: Call, sizes: Mapping[str, int]) ->
         return call.launches if evaluate(call.moved_bytes, sizes) else 0
     extents = extents_of(call, sizes)
     return int(evaluate(variant_of(manifest, call, sizes)["launches"], extents)) if all(extents.values()) else 0
+
+
+def launches_in_loops(manifest: Manifest, shapes: Sequence[Sequence[int]]) -> int:
+    """Of a call whose inputs have these shapes."""
+    if not (calls := [call for call in manifest.calls if call.steps != 1]):
+        return 0
+    pairs = (
+        pair
+        for each, shape in zip(manifest.inputs, shapes, strict=False)
+        for pair in zip(each.shape or (), shape, strict=False)
+    )
+    sizes = typical_sizes(manifest, {axis: size for axis, size in pairs if isinstance(axis, str)})
+    return sum(launches_of(manifest, call, sizes) for call in calls)
 
 
 def memory_of(manifest: Manifest, sizes: Mapping[str, int]) -> dict[str, int]:

@@ -13,6 +13,7 @@ from tcsched._cuda.driver import CudaError, checked, error_of
 from tcsched._cuda.tensors.view import View, view_of_array
 from tcsched._runtime.gpu import open_device
 from tcsched._runtime.model.manifest import Manifest
+from tcsched._runtime.model.usage import launches_in_loops
 from tcsched._runtime.serve.graphs import Graph, GraphCache
 from tcsched._runtime.serve.library import Library, address_in_place
 from tcsched._runtime.serve.session import Place
@@ -161,7 +162,9 @@ class GpuSession:
             return
         addresses = record.without_overlaps(record.addresses_of(inputs, outputs), inputs, outputs)
         record.recurring(addresses)
-        if self._manifest.is_static and not self.graphs:  # its shapes are sure to recur
+        record.loop_launches = launches_in_loops(self._manifest, [view.layout.shape for view in inputs])
+        is_sure_to_recur = self._manifest.is_static and not self.graphs
+        if is_sure_to_recur and self.graphs.admits((record, addresses), record.loop_launches):
             self._capture(record, addresses, inputs, weights)
             return
         for at, view in enumerate(inputs):
@@ -194,7 +197,7 @@ class GpuSession:
         for held in dict.fromkeys([record.recurring(addresses), (None,) * len(addresses)]):
             if graph := self.graphs.get((record, held)):
                 return graph
-            if self._captures and self.graphs.admits((record, held)):
+            if self._captures and self.graphs.admits((record, held), record.loop_launches):
                 return self._capture(record, held, inputs, weights)
         return None
 
@@ -242,7 +245,7 @@ class GpuSession:
             return None
         staged_inputs = [at for at in staging if at < len(inputs)]
         unaligned_weights = [views[at] for at in staging if at >= len(inputs)]
-        graph = Graph(handle, staged_inputs, unaligned_weights, list(staging.values()), results)
+        graph = Graph(handle, staged_inputs, unaligned_weights, list(staging.values()), results, record.loop_launches)
         self.graphs.add((record, addresses), graph)
         return graph
 

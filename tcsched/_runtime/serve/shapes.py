@@ -22,6 +22,7 @@ class ShapeRecord:
         """`pinned` has the places of inputs that count as large, whatever their size."""
         self.has_run, self._pinned = False, pinned
         self.decisions: list[bool] = []  # the conditions that its first call read
+        self.loop_launches = 0
         self._recent: collections.deque[Addresses] = collections.deque(maxlen=_REMEMBERED_CALLS)
 
     def learn(self, inputs: Sequence[View], results: Sequence[View], storages: Sequence[int | None]) -> None:

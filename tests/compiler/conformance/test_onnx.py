@@ -14,9 +14,7 @@ LEAST_RIGHT, LEAST_RIGHT_WITH_ALL_INPUTS = 1179, 673
 REFUSED_OPERATORS = {"DeformConv", "DequantizePacked", "Det", "ImageDecoder", "MelWeightMatrix", "TfIdfVectorizer"}
 REFUSED_CASES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
-    "test_loop11",
     "test_roialign_mode_max",
-    "test_scan_sum",
 }
 
 

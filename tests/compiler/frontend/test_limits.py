@@ -50,18 +50,16 @@ def nested_loops(*counts, condition=""):
     return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 18]> {graph}')
 
 
-@pytest.mark.parametrize(
-    ("counts", "condition", "node"),
-    [((1000, 1000), "", "loop0"), ((1000, 1000), "yes", "loop0"), ((4,) * 9, "", "loop2")],
-)
-def test_nested_loops_are_refused_before_they_are_unrolled(converted, counts, condition, node):
-    with pytest.raises(Refused, match=f"node '{node}'.*4,096 steps in all"):
-        load_model(nested_loops(*counts, condition=condition))
+@pytest.mark.parametrize(("counts", "condition"), [((1000, 1000), ""), ((1000, 1000), "yes"), ((4,) * 9, "")])
+def test_nested_loops_are_not_unrolled(converted, counts, condition):
+    load_model(nested_loops(*counts, condition=condition))
     assert len(converted) < 30
 
 
-def test_nested_loops_within_the_limit_run():
-    assert_all_close(on_cpu(load_model(nested_loops(3, 5, condition="yes")))(normal(2)), [-normal(2)])
+def test_too_many_nested_loops_are_refused(converted):
+    with pytest.raises(Refused, match="more than 12 deep"):
+        load_model(nested_loops(*[2] * 13))
+    assert len(converted) < 5
 
 
 def filled(net, *shape, value=ONE):

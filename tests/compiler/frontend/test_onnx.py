@@ -206,10 +206,3 @@ def test_names_stay_data():
     params = mod["main"].params
     variables = [param.name for param in params] + [params[0].ty.shape[0].name]
     assert len(set(variables)) == 5 and all(re.fullmatch(r"(in|axis)_\w+", name, re.ASCII) for name in variables)
-
-
-def test_a_recurrent_layer_stops_each_sequence_at_its_own_length():
-    net = Net()
-    x, lengths = net.input("x", normal(3, 2, 4)), net.input("lengths", np.array([3, 1], np.int32))
-    weights = normal(2, 5, 4), normal(2, 5, 5), normal(2, 10)
-    check(net, net.op("RNN", x, *weights, lengths, hidden_size=5, direction="bidirectional"))

@@ -65,12 +65,12 @@ def until_small(limit="forever"):
 @slow
 def test_the_outputs_of_a_loop_that_data_ends_are_copied_only_as_their_memory_doubles(tmp_path):
     library = Library(until_small("most"), tmp_path)
+    counts = library.launches(x=np.full(16, 1, np.float32), rate=np.array(1, np.float32), most=count(300))
+    assert [number for name, number in counts.items() if name.startswith("copy")] == [9]
+    assert library.workspace() < (4 + 1) * 300 * 16 * 4  # every size of the stack, and the output
     for rate, most in ((0.01, 9), (0.5, 10**18), (0.9, 5)):
         library.launches(x=abs(normal(5)) + 1, rate=np.array(rate, np.float32), most=count(most))
     assert library(x=normal(5), rate=np.array(1, np.float32), most=count(0))[1].shape == (0, 5)
-    counts = library.launches(x=np.full(16, 1, np.float32), rate=np.array(1, np.float32), most=count(300))
-    assert [number for name, number in counts.items() if name.startswith("copy")] == [9]
-    assert library.workspace() < 4 * 300 * 16 * 4
 
 
 @full

@@ -46,15 +46,6 @@ def test_one_that_only_pytorch_could_compute_is_refused():
         load_model(program)
 
 
-def test_a_recurrent_layer_of_too_many_steps_is_refused_before_it_is_unrolled():
-    program = torch.export.export(torch.nn.GRU(2, 2, batch_first=True), (torch.ones(1, 3, 2),))
-    # Exporting so long a sequence would itself take minutes.
-    (placeholder,) = (node for node in program.graph.nodes if node.name == "input")
-    placeholder.meta["val"] = placeholder.meta["val"].new_empty(1, 10**6, 2)
-    with pytest.raises(Refused, match=r"node 'gru'.*1,000,000 steps; the limit is 4,096"):
-        load_model(program)
-
-
 @pytest.mark.slow
 def test_caches_whose_axes_pytorch_does_not_relate_are_translated_twice(monkeypatch):
     def layers(x, *caches):

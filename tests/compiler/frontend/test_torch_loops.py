@@ -37,30 +37,30 @@ def test_a_while_loop_on_a_counter_is_counted_by_the_host(tmp_path, start):
         return while_loop(lambda n, v: n < x.shape[0], step, (start, h))[1]
 
     check(tmp_path, function, normal(4, 3), normal(3), dynamic=[LENGTH, None], others=[(normal(9, 3), normal(3))])
-    assert {call.steps for call in read_manifest(tmp_path / "model.so").calls} <= {1, "length"}
+    manifest = read_manifest(tmp_path / "model.so")
+    assert {call.steps for call in manifest.calls} - {1} == set(manifest.axes)
 
 
 @pytest.mark.full
 def test_a_scan_and_a_map(tmp_path):
-    of_input, of_state = (torch.from_numpy(normal(4, 4, seed=seed, scale=0.4)) for seed in range(2))
-
-    def function(x, h):
+    def function(x, h, of_input, of_state):
         def step(v, row):
             v = torch.tanh(row @ of_input + v @ of_state)
             return v, v.sum()
 
         return *scan(step, h, x, reverse=True), map_rows(lambda row, by: row.cumsum(0) * by, x, h)
 
+    rest = normal(2, 4), *(normal(4, 4, seed=seed, scale=0.4) for seed in range(2))
     check(
         tmp_path,
         function,
         normal(3, 2, 4),
-        normal(2, 4),
-        dynamic=[LENGTH, None],
-        others=[(normal(7, 2, 4), normal(2, 4))],
+        *rest,
+        dynamic=[LENGTH, None, None, None],
+        others=[(normal(7, 2, 4), *rest)],
     )
-    calls = read_manifest(tmp_path / "model.so").calls
-    assert sorted(str(call.steps) for call in calls if "matmul" in call.operators) == ["1", "length"]
+    manifest = read_manifest(tmp_path / "model.so")
+    assert [call.steps for call in manifest.calls if "matmul" in call.operators] == [1, *manifest.axes]
 
 
 @pytest.mark.full

@@ -171,7 +171,7 @@ def test_operators_on_weights_alone_need_no_converter(tmp_path):
 
 
 @pytest.mark.full
-def test_recurrent_layers_are_unrolled(tmp_path):
+def test_recurrent_layers(tmp_path):
     lstm, gru = torch.nn.LSTM(3, 2).requires_grad_(False), torch.nn.GRU(2, 2).requires_grad_(False)
     check(tmp_path, lambda x: gru(lstm(x)[0]), normal(2, 1, 3))
 

@@ -128,6 +128,17 @@ def captures_and_replays(keys):
     return captures, replays
 
 
+def test_the_graphs_of_long_loops_are_limited_by_their_launches():
+    cache = GraphCache(mock.Mock())
+    assert not any(cache.admits("too long", 2**16 + 1) for _ in range(20))
+    for length in range(3):
+        assert cache.admits(length, 20_000)
+        cache.add(length, Graph(length, [], [], [], [], 20_000))
+    assert [cache.admits("long", 40_000) for _ in range(8)] == [False] * 7 + [True]
+    cache.add("long", Graph("long", [], [], [], [], 40_000))
+    assert [key for key in (0, 1, 2, "long") if cache.get(key)] == [2, "long"]
+
+
 @pytest.mark.parametrize("shapes", [129, 200, 1000])
 def test_a_cycle_that_is_longer_than_the_cache_keeps_its_graphs(shapes):
     assert captures_and_replays([*range(shapes)] * 20) == (128, 128 * 19)

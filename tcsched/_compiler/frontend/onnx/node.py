@@ -31,9 +31,9 @@ class Node:
     used: tuple[bool, ...]  # whether anything reads each output
     opset: int
     relations: Relations
-    # Emits a subgraph on these inputs, as one of so many steps.
+    # Emits a subgraph on these inputs, as one of so many copies.
     walk: Callable[[onnx.GraphProto, list[Value], int], list[Value]]
-    repeats: int  # the steps of the loops around it, multiplied
+    repeats: int  # the steps of the unrolled loops around it, multiplied
 
     def value(self, index: int) -> Value:
         return self.inputs[index] if index < len(self.inputs) else None

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,6 @@ from tcsched._compiler.frontend.values import bound_value, current_builder
 from tcsched._compiler.graph.exprs import (
     RESHAPES,
     array_in,
-    as_constant,
     dims_of,
     dtype_of,
     is_constant,
@@ -74,13 +73,6 @@ def host_number(tensor: Expr) -> Dim | None:
     if dtype_of(tensor) == "bool" or not is_one(size_of(dims_of(tensor))):
         return None
     return None if (found := _Evaluator().elements(tensor)) is None else simplified(found.item())
-
-
-def number_as_tensor(number: Dim, shape: Sequence[Dim], dtype: str) -> Expr:
-    """What `host_number` reads."""
-    if isinstance(number, int):
-        return as_constant(np.full(shape, number), dtype)
-    return as_dtype(reshaped(relax.op.arange(number, number + 1, 1, "int64"), shape), dtype)
 
 
 def _source_of(tensor: Expr) -> Expr:

@@ -15,12 +15,12 @@ from tvm import tirx
 from tcsched._compiler.frontend.branch_relations import MARGINS
 from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import as_index
-from tcsched._compiler.frontend.ops.conditions import as_condition, host_number, number_as_tensor
+from tcsched._compiler.frontend.ops.conditions import as_condition, host_number
 from tcsched._compiler.frontend.ops.hoisting import hoist_matmuls
 from tcsched._compiler.frontend.ops.loop_body import LoopBody
 from tcsched._compiler.frontend.ops.selection import read_back
 from tcsched._compiler.frontend.ops.slicing import concatenate
-from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped
+from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped, scalar
 from tcsched._compiler.frontend.values import current_builder, same_extent
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_one, is_static, same_shape, simplified, size_of
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
@@ -147,7 +147,7 @@ def _first_guesses(tensor: Expr) -> list[_Guess]:
 
 
 def _number_like(tensor: Expr, number: Dim) -> Expr:
-    return number_as_tensor(number, dims_of(tensor), dtype_of(tensor))
+    return reshaped(scalar(number, dtype_of(tensor)), dims_of(tensor))
 
 
 def _on_host(condition: bool | Expr) -> bool | PrimExpr:
@@ -216,7 +216,7 @@ def _settles_after_one_step(loop: Loop, initial: Sequence[Expr], walk: _Walk) ->
 def _with_first_step_apart(loop: Loop, initial: Sequence[Expr]) -> tuple[list[Expr], list[Expr]]:
     if not current_builder().relations.proves_not_negative((count := _most_steps(loop)) - 1):
         failure = "takes no step, and the shape of a result is that which its first step gives"
-        require(number_as_tensor(count, [], "int64"), failure)
+        require(scalar(count, "int64"), failure)
     first = loop.step(0, list(initial))
     stacks = [reshaped(row, [1, *dims_of(row)]) for row in (*first.rows, *first.items)]
     if is_one(count):

@@ -43,6 +43,8 @@ def scalar(value: Dim | float, dtype: str) -> Expr:
     if isinstance(value, int | float):
         with np.errstate(over="ignore"):
             return relax.const(value, dtype)
+    if dtype in ("int32", "int64") and str(value.ty.dtype) == "int64":  # in the form that `host_number` reads
+        return as_dtype(reshaped(relax.op.arange(value, value + 1, 1, "int64"), []), dtype)
     return as_dtype(compute("extent", [], lambda _: value), dtype)
 
 

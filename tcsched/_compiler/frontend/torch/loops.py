@@ -7,7 +7,7 @@ import torch
 import tvm
 from torch import fx
 
-from tcsched._compiler.frontend.ops.conditions import host_number, number_as_tensor
+from tcsched._compiler.frontend.ops.conditions import host_number
 from tcsched._compiler.frontend.ops.loop_body import row_at
 from tcsched._compiler.frontend.ops.loops import Loop, Step, repeat
 from tcsched._compiler.frontend.ops.tensors import scalar, with_shape
@@ -24,7 +24,7 @@ def _as_tensor(value: Any) -> Expr:
         return value
     if not isinstance(value, int) and not tvm.ir.is_prim_expr(value):
         raise ValueError("it carries something other than tensors and integers")
-    return scalar(value, "bool") if isinstance(value, bool) else number_as_tensor(value, [], "int64")
+    return scalar(value, "bool" if isinstance(value, bool) else "int64")
 
 
 def _as_given(tensors: Sequence[Expr], examples: Sequence[Any]) -> list[Any]:

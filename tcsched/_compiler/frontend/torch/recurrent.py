@@ -11,8 +11,9 @@ from tvm.relax import op
 from tcsched._compiler.frontend.ops import recurrent
 from tcsched._compiler.frontend.ops.slicing import concatenate
 from tcsched._compiler.frontend.ops.tensors import reshaped, transposed
-from tcsched._compiler.frontend.torch.call import CONVERTERS, AtenCall
+from tcsched._compiler.frontend.torch.call import CONVERTERS_BY_NAME, AtenCall
 from tcsched._compiler.frontend.torch.cuda_operators import cudnn_rnn
+from tcsched._compiler.frontend.torch.failures import layer_name
 from tcsched._compiler.frontend.values import emit
 from tcsched._compiler.graph.exprs import dims_of
 from tcsched._tvm.aliases import Expr
@@ -83,7 +84,9 @@ def _convert(
     else:
         cell = recurrent.plain_cell(recurrence, _on(op.nn.relu if kind == "rnn_relu" else op.tanh))
     gates, reverses = {"lstm": 4, "gru": 3}.get(kind, 1), [False, True][:directions]
-    layer = recurrent.RecurrentLayer(call.node.name, recurrent.Linear(of_input, biases[0]), gates, cell, reverses)
+    layer = recurrent.RecurrentLayer(
+        layer_name(call.node), recurrent.Linear(of_input, biases[0]), gates, cell, reverses
+    )
     output, last = layer(x, time_axis, states, has_output=call.is_used(0))
     if output is not None:
         output = reshaped(transposed(output, [0, 2, 1, 3]), [dims_of(output)[0], batch, directions * width])
@@ -95,4 +98,4 @@ def _on(function: Callable[[Expr], Expr]) -> recurrent.Activation:
     return lambda x: emit(function(x))
 
 
-CONVERTERS[torch.ops.tcsched.recurrent_layer.default] = _convert
+CONVERTERS_BY_NAME["tcsched.recurrent_layer.default"] = _convert

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from tvm import relax
 
-from tcsched._compiler.frontend.limits import MOST_NESTED_STEPS, MOST_STEPS
+from tcsched._compiler.frontend.limits import MOST_NESTED_LOOPS, MOST_NESTED_STEPS, MOST_STEPS
 from tcsched._compiler.frontend.onnx.converters.sequences import as_sequence, stack, with_first_axis_at
 from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, reshape
 from tcsched._compiler.frontend.onnx.converters.slicing import part
@@ -34,13 +34,11 @@ from tcsched._compiler.frontend.values import emit
 from tcsched._compiler.graph.exprs import as_constant, dims_of, dtype_of, simplified
 from tcsched._tvm.aliases import Dim, Expr
 
-_WALKS = 2  # of its step, that a loop counts as in the limit on nested steps
-
 
 class _Steps:
     """A loop over a node's body.
 
-    `walk(number, carried, count)` emits one of `count` steps. It gives the condition of the next step, or None if
+    `walk(number, carried, count)` emits one of `count` copies of the step. It gives the condition of the next step, or None if
     there is none, and then the body's other outputs.
     """
 
@@ -53,6 +51,8 @@ class _Steps:
         inputs, outputs = ([each.name for each in names] for names in (body.input[first:], body.output[first // 2 :]))
         if len(outputs) < len(initial):
             raise ValueError("its body gives fewer values than it carries")
+        if _depth(body) >= MOST_NESTED_LOOPS:
+            raise ValueError(f"its loops are nested more than {MOST_NESTED_LOOPS} deep")
         self._row_count, self._wiring = len(outputs) - len(initial), _Wiring(body)
         self._names = list(zip(inputs, outputs[: len(initial)], strict=False))
 
@@ -86,7 +86,7 @@ class _Steps:
         appended = list(filter(self._is_appended, range(len(self._initial))))
         values = dict(enumerate(self._initial)) | dict.fromkeys(appended, ())
         values |= zip(self._carried, map(_as_value, tensors), strict=True)
-        condition, *results = self._walk(number, list(values.values()), _WALKS)
+        condition, *results = self._walk(number, list(values.values()), 1)
         return Step(
             _as_tensors([results[at] for at in self._carried]),
             _as_tensors([results[at] for at in range(len(values), len(results)) if self._node.uses(at)]),
@@ -95,8 +95,6 @@ class _Steps:
         )
 
     def _as_loop(self, loop: Loop) -> list[Value]:
-        if self._node.repeats * _WALKS > MOST_NESTED_STEPS:
-            raise ValueError("it is inside too many loops")
         last, stacks = repeat(loop, _as_tensors([self._initial[at] for at in self._carried]))
         results, count = [*self._initial, *[None] * self._row_count], len(self._initial)
         used = [at for at in range(count, len(results)) if self._node.uses(at)]
@@ -126,6 +124,14 @@ class _Steps:
             carried = results[: len(carried)]
             steps.append(results[len(carried) :])
         return [*carried, *(stack(node, list(values), 0) for values in zip(*steps, strict=True))]
+
+
+def _depth(graph: onnx.GraphProto) -> int:
+    """Of the loops within it."""
+    inner = (
+        (node.op_type in CONVERTERS) + _depth(each.g) for node in graph.node for each in node.attribute if each.g.node
+    )
+    return max(inner, default=0)
 
 
 class _CannotUnroll(ValueError):
@@ -247,7 +253,7 @@ def _scan_of_a_batch(node: Node, count: int) -> list[Value]:
     lengths = node.tensor(0)
     if lengths is not None:
         lengths = checked_indices(node.fitted(lengths, [batch]), longest + 1, from_end=False)
-    one = replace(node, used=(True,) * len(node.attributes["body"].output), repeats=node.repeats * _WALKS)
+    one = replace(node, used=(True,) * len(node.attributes["body"].output))
 
     def step(number: Dim, _: list[Expr]) -> Step:
         states, own = ([_row(node, each, 0, number) for each in some] for some in (values[:-count], inputs))

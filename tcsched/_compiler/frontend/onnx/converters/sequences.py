@@ -101,7 +101,9 @@ def _item(node: Node) -> Value:
 
 def _split(node: Node) -> Value:
     x, axis, lengths = node.inputs[0], node.attributes["axis"], node.argument("split", 1)
-    if lengths is None and not node.attributes["keepdims"]:
+    # The standard ignores keepdims beside a split. onnxruntime heeds it for a split of 1, which is PyTorch's `unbind`.
+    is_by_ones = lengths is None or (not shape_of_value(node.inputs[1]) and is_one(lengths[0]))
+    if is_by_ones and not node.attributes["keepdims"]:
         return as_sequence(node, x, axis)
     if lengths is None or not shape_of_value(node.inputs[1]):
         extent, (length,) = shape_of_value(x)[axis], lengths or [1]
