@@ -115,7 +115,7 @@ def test_a_recurrent_cell(tmp_path, kind, decomposed):
 
 
 @pytest.mark.slow
-def test_cudnns_lstm():
+def test_cudnns_lstm(tmp_path):
     torch.manual_seed(0)
     network, x = nn.LSTM(3, 4, batch_first=True, bidirectional=True).requires_grad_(False).eval(), normal(2, 3, 3)
 
@@ -127,7 +127,7 @@ def test_cudnns_lstm():
         return x, flat, 4, None, *state, 2, 4, 0, 1, True, 0.0, False, True, [], None
 
     program = recorded(function, [x], aten.lstm.input, aten._cudnn_rnn.default, arguments)
-    assert_all_close(on_cpu(load_model(program))(x), in_pytorch(function, x), 1e-5)
+    assert_all_close(compiled(program, tmp_path)(x), in_pytorch(function, x), 1e-5)
 
 
 def test_a_matmul_of_halves_into_float32():

@@ -38,8 +38,8 @@ from tcsched._tvm.aliases import Dim, Expr
 class _Steps:
     """A loop over a node's body.
 
-    `walk(number, carried, count)` emits one of `count` copies of the step. It gives the condition of the next step, or None if
-    there is none, and then the body's other outputs.
+    `walk(number, carried, count)` emits one of `count` copies of the step. It gives the condition of the next step, or
+    None if there is none, and then the body's other outputs.
     """
 
     def __init__(
