@@ -9,7 +9,7 @@ from tcsched._kernels.configs.rank import estimate_seconds
 from tcsched._kernels.cost.fallback import fallback_seconds
 from tcsched._kernels.cost.overlap import overlap_seconds
 from tcsched._runtime.model.manifest import Call, Manifest
-from tcsched._runtime.model.usage import extents_of, launches_of, variant_of
+from tcsched._runtime.model.usage import extents_of, launches_a_step, launches_of, steps_of, variant_of
 from tcsched._workloads.records import Workload
 from tcsched._workloads.spec import as_workload
 
@@ -20,12 +20,14 @@ def workload_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> Wor
 
 
 def call_seconds(manifest: Manifest, call: Call, sizes: Mapping[str, int], gpu: Gpu) -> float:
-    """Alone, with no overlap. The call must launch something at these sizes."""
+    """Alone, with no overlap, in all the steps of the loops around it. The call must launch something at these sizes."""
     if call.schedule:
         moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
-        return fallback_seconds(gpu, launches_of(manifest, call, sizes), moved, flops, call.schedule)
-    config = as_logged(variant_of(manifest, call, sizes)["config"])
-    return estimate_seconds(workload_of(manifest, call, sizes), gpu, config)
+        seconds = fallback_seconds(gpu, launches_a_step(manifest, call, sizes), moved, flops, call.schedule)
+    else:
+        config = as_logged(variant_of(manifest, call, sizes)["config"])
+        seconds = estimate_seconds(workload_of(manifest, call, sizes), gpu, config)
+    return seconds * steps_of(call, sizes)
 
 
 def overlapped_launches(manifest: Manifest, calls: Sequence[Call], sizes: Mapping[str, int]) -> int:

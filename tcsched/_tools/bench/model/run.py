@@ -19,8 +19,6 @@ from tcsched._runtime.model.checkpoint import require_weights_if_apart
 from tcsched._runtime.model.manifest import Call, Manifest, read_manifest
 from tcsched._runtime.model.samples import sample_inputs
 from tcsched._runtime.model.usage import (
-    extents_of,
-    launches_a_step,
     launches_of,
     memory_of,
     steps_of,
@@ -89,7 +87,7 @@ class ModelBenchmark:
     def _row(self, call: Call, timing: Timing | None) -> LaunchRow:
         """Without a timing, the time is estimated. A call in a loop counts for all its steps."""
         manifest, sizes, gpu = self._manifest, self._sizes, self._gpu
-        launches, steps = launches_a_step(manifest, call, sizes), steps_of(call, sizes)
+        launches, steps = launches_of(manifest, call, sizes), max(steps_of(call, sizes), 1)
         if call.schedule:
             moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
             name, config, accumulate = f"{call.schedule}: {', '.join(call.operators)}", None, None
@@ -99,17 +97,17 @@ class ModelBenchmark:
             workload = workload_of(manifest, call, sizes)
             name, config, accumulate = str(workload), as_logged(variant["config"]), workload.accumulate
             roofline = roofline_of(workload, gpu)
-        seconds = timing.seconds if timing else call_seconds(manifest, call, sizes, gpu)
+        seconds = timing.seconds * steps if timing else call_seconds(manifest, call, sizes, gpu)
         return LaunchRow(
             workload=name,
             layers=call.layers,
-            launches=launches * steps,
+            launches=launches,
             implementation=config["template"] if config else FALLBACK,
             config=config,
-            seconds=seconds * steps,
+            seconds=seconds,
             spread=timing.spread if timing else None,
             accumulate=accumulate,
-            **roofline.fields(gpu, seconds),
+            **roofline.fields(gpu, seconds / steps),
         )
 
     def _calls(self) -> list[Call]:
