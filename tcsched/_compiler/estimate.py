@@ -20,7 +20,7 @@ def workload_of(manifest: Manifest, call: Call, sizes: Mapping[str, int]) -> Wor
 
 
 def call_seconds(manifest: Manifest, call: Call, sizes: Mapping[str, int], gpu: Gpu) -> float:
-    """Alone, with no overlap, in all the steps of the loops around it. The call must launch something at these sizes."""
+    """Alone, with no overlap, in all its steps. The call must launch something at these sizes."""
     if call.schedule:
         moved, flops = (evaluate(each, sizes) for each in (call.moved_bytes, call.flops))
         seconds = fallback_seconds(gpu, launches_a_step(manifest, call, sizes), moved, flops, call.schedule)
