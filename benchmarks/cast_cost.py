@@ -2,7 +2,7 @@
 
     python -m benchmarks.cast_cost [MODEL ...] [--gpu a100] [--batch 1] [--check] [--calls]
 
-It exits with 1 if the cast takes more launches than the half model, beyond those that convert its inputs.
+Each cell has the cast's figure, and then the half model's. It exits with 1 if the cast is more than 10% slower.
 """
 
 import sys
@@ -24,6 +24,7 @@ from benchmarks.families.text import SMOLLM2, CausalLm, tokens
 from tcsched._tools.bench.model.run import ModelBenchmark
 
 TOKENS, DECODER_LAYERS = 128, 4
+MOST_SLOWDOWN = 1.1
 
 
 def _minilm(batch: int) -> Case:
@@ -82,8 +83,7 @@ def main(names: tuple[str, ...], gpu: str, batch: int, check: bool, calls: bool)
                 figures(case, each, gpu, library, check=check, calls=calls) for each in ("float32", "float16")
             )
             click.echo(f"| `{name}` | {' | '.join(f'{cast[key]:,} / {half[key]:,}' for key in cast)} |")
-            float_inputs = sum(array.dtype.kind == "f" for array in case.runs[0].values())
-            passed.append(cast["launches"] <= half["launches"] + float_inputs)
+            passed.append(cast["µs"] <= MOST_SLOWDOWN * half["µs"])
     sys.exit(not all(passed))
 
 

@@ -41,6 +41,7 @@ from tcsched._compiler.transform.bfloat16 import widen_bfloat16
 from tcsched._compiler.transform.carried_casts import carry_casts
 from tcsched._compiler.transform.cast import narrow_gemms, weight_names
 from tcsched._compiler.transform.cast_keep import KEPT, matching_layers
+from tcsched._compiler.transform.cast_tables import halve_exact_tables
 from tcsched._compiler.transform.checks import as_checked_dataflow
 from tcsched._compiler.transform.constant_scatters import scatter_as_gather
 from tcsched._compiler.transform.constants import fold_constants, fold_in_numpy, fold_weights
@@ -60,6 +61,7 @@ from tcsched._compiler.transform.layer_norm import recognise_layer_norms
 from tcsched._compiler.transform.layout import to_channels_last
 from tcsched._compiler.transform.layout_reshapes import merge_reshapes
 from tcsched._compiler.transform.merge_gemms import merge_gemms
+from tcsched._compiler.transform.norm_residuals import recompute_norm_residuals
 from tcsched._compiler.transform.packed.affine import has_small_integers, keep_packed
 from tcsched._compiler.transform.packed.storage import in_fewest_bits, without_padding, without_repacking
 from tcsched._compiler.transform.packed.tir import keep_packed_in_tir
@@ -126,7 +128,7 @@ STAGES = (
         ],
     ),
     Stage("int8 epilogues", [keep_rounded_results_in_float], only_if=has_8_bit_tensors),
-    Stage("merge", [carry_casts, merge_gemms, recognise_rotary_embeddings]),
+    Stage("merge", [carry_casts, merge_gemms, recognise_rotary_embeddings, recompute_norm_residuals]),
     Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
@@ -255,5 +257,5 @@ def cast_to_float16(mod: tvm.IRModule, keep: Sequence[str] = ()) -> tvm.IRModule
     kept = matching_layers(layers, keep)
     mod = widen_bfloat16(_used_up_by(mod, "dataflow", "packed", "int8"))
     names = weight_names(mod)  # constant folding loses them
-    mod = narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names, kept)
+    mod = halve_exact_tables(narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names, kept))
     return mod.with_attr(KEPT, list(dict.fromkeys(layers[label] for label in sorted(kept)))) if kept else mod

@@ -168,6 +168,7 @@ TORCH_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "dynamic_scale": lambda value, factor, _: value * factor,
     "residual": lambda value, residual, _: value.add_(residual),
     "quantized_residual": lambda value, residual, step: value.add_((residual.float() - step.args[1]) * step.args[0]),
+    "normalized_residual": lambda value, residual, _: value + residual,
     "multiply": lambda value, factor, _: value.mul_(factor),
     "relu": lambda value, *_: value.relu_(),
     "gelu": lambda value, *_: _functional().gelu(value),

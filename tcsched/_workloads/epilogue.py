@@ -46,10 +46,11 @@ class Operand:
     is_multiplier: bool = False
     has_factor: bool = False  # a tensor of one element follows it, and multiplies it
     is_quantized: bool = False
+    is_normalized: bool = False  # each row's mean and inverse deviation follow it, and then a weight for each channel
 
     def dtype(self, domain: Domain, out: str) -> str:
         """Its dtype where the running value is in `domain`, in a workload whose output is `out`."""
-        if self.is_multiplier:
+        if self.is_multiplier or self.is_normalized:
             return "float32"
         if self.is_quantized:
             return "int8"
@@ -62,6 +63,7 @@ BIAS = Operand("bias", per_channel=True)
 RESIDUAL = Operand("residual", per_channel=False)
 FACTOR = Operand(None, per_channel=False)
 QUANTIZED_RESIDUAL = Operand("residual", per_channel=False, is_quantized=True)
+NORMALIZED_RESIDUAL = Operand(None, per_channel=False, is_normalized=True)
 SCALE = Operand("scale", per_channel=True, is_multiplier=True)
 # Dynamic quantization finds the input's zero point and scale at run time. They are the factors of these two.
 DYNAMIC_BIAS = Operand(None, per_channel=True, has_factor=True)
@@ -129,6 +131,13 @@ STEP_KINDS: dict[str, StepKind] = {
         accepts=(Domain.FLOAT32,),
         signatures=(("SCALE", "ZERO_POINT"),),
         check_constants=_check_zero_point,
+    ),
+    "normalized_residual": StepKind(
+        lambda value, residual, _: value + residual,
+        step_math.add_error,
+        instructions=4,
+        operand=NORMALIZED_RESIDUAL,
+        accepts=(Domain.FLOAT32,),
     ),
     "multiply": StepKind(
         lambda value, factor, _: value * factor,
@@ -238,6 +247,8 @@ class Step:
         """Its operand, from the next of the epilogue's tensors, or of their elements. None if it has none."""
         if self.operand is None:
             return None
+        if self.operand.is_normalized:
+            return (next(tensors) - next(tensors)) * next(tensors) * next(tensors)
         return next(tensors) * next(tensors) if self.operand.has_factor else next(tensors)
 
     @property

@@ -160,3 +160,9 @@ def test_factors_that_are_read_at_run_time(template, ending, split_k):
 )
 def test_a_factor_is_one_element_whatever_the_channels(template, spec):
     assert_right(build(f"{spec},dtype=int8,epilogue=dynamic_bias+dynamic_scale", template))
+
+
+@pytest.mark.parametrize("template", [pytest.param(one, marks=[pytest.mark.slow] * (one != "mma")) for one in GPUS])
+def test_a_residual_is_normalized_with_its_rows_statistics(template):
+    spec = "dense:m=37,n=96,k=128,dynamic=m,out=float32,epilogue=bias+normalized_residual+bias"
+    assert_right(build(spec, template), m=139)

@@ -14,6 +14,7 @@ from tcsched._compiler.epilogue.terms import (
     Clip,
     Divide,
     Multiply,
+    NormalizedResidual,
     Operand,
     QuantizedResidual,
     Residual,
@@ -100,6 +101,20 @@ def _quantized_residual(use: Use) -> Term | None:
     return QuantizedResidual(call.args[0], scale, zero_point) if same_shape(shape_of(call), shape_of(use.var)) else None
 
 
+def _normalized_residual(use: Use) -> Term | None:
+    """(x - mean) * inverse_deviation * weight, as `recompute_norm_residuals` writes it."""
+    graph, shape = use.graph, shape_of(use.var)
+    scaled: Expr = graph.call(use.other_operand(), "multiply")
+    normalized: Expr = graph.call(graph.operand(scaled, "multiply"), "multiply")
+    centred: Expr = graph.call(graph.operand(normalized, "multiply"), "subtract")
+    if centred is None or not shape or dtype_of(use.var) != "float32":
+        return None
+    (x, mean), inverse, weight = centred.args, normalized.args[1], use.per_channel(scaled.args[1])
+    is_by_row = all(same_shape(shape_of(each), [*shape[:-1], 1]) for each in (mean, inverse))
+    fits = is_by_row and same_shape(shape_of(x), shape) and same_shape(shape[-1:], [use.channels])
+    return NormalizedResidual((x, mean, inverse, weight)) if fits and weight is not None else None
+
+
 def _factor(use: Use) -> Operand | None:
     if (other := use.other_operand()) is None or not is_float(dtype_of(use.var)):
         return None
@@ -154,6 +169,7 @@ RELAX_STEPS = {
     "dynamic_scale": Spelling(("multiply",), functools.partial(_dynamic, "dynamic_scale", "float32")),
     "bias": Spelling(("add", "subtract"), _bias),
     "quantized_residual": Spelling(("add",), _quantized_residual),
+    "normalized_residual": Spelling(("add",), _normalized_residual),
     "residual": Spelling(("add", "subtract"), _residual),
     "multiply": Spelling(("multiply",), _multiply),
     "scale": Spelling(("multiply",), _scale),

@@ -122,6 +122,16 @@ class Residual(Term):
 
 
 @dataclass(frozen=True, eq=False)
+class NormalizedResidual(Term):
+    name = "normalized_residual"
+    operands: tuple[Operand, ...]  # the norm's input, each row's mean and inverse deviation, and the weight
+
+    @property
+    def tensors(self) -> list[Operand]:
+        return list(self.operands)
+
+
+@dataclass(frozen=True, eq=False)
 class QuantizedResidual(Residual):
     scale: float
     zero_point: float

@@ -79,7 +79,8 @@ def _access(tensor: TensorSpec, indices: Sequence[Index], axes: _Axes, assumed_s
 def followed_dims(workload: GemmWorkload, tensor: TensorSpec) -> Sequence[int | None]:
     """For each dimension of one of the epilogue's tensors, the output's that it follows. A scalar follows none."""
     if len(tensor.shape) > 1:
-        return range(len(tensor.shape))
+        pairs = enumerate(zip(tensor.shape, workload.result_shape, strict=True))
+        return [dim if own == whole else None for dim, (own, whole) in pairs]
     return [None if tensor.shape == (1,) else workload.channel_axis]
 
 

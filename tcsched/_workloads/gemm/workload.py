@@ -106,6 +106,11 @@ class GemmWorkload(Workload):
                 yield TensorSpec(name, shape, operand.dtype(domain, self.out)), operand
                 if operand.has_factor:
                     yield TensorSpec(f"{name}_factor", (1,), operand.dtype(domain, self.out)), operand
+                if operand.is_normalized:
+                    axis = self.channel_axis
+                    by_row = (*shape[:axis], 1, *shape[axis + 1 :])
+                    for part, own in {"mean": by_row, "inverse_deviation": by_row, "weight": (shape[axis],)}.items():
+                        yield TensorSpec(f"{name}_{part}", own, "float32"), operand
 
     @property
     def operand_dtypes(self) -> tuple[str, str]:

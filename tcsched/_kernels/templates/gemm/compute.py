@@ -165,6 +165,7 @@ def _sigmoid(value: Any) -> Any:
 TIR_STEPS: dict[str, Callable[[Any, Any, Step], Any]] = {
     "bias": lambda v, bias, _: v + bias,
     "residual": lambda v, residual, _: v + residual,
+    "normalized_residual": lambda v, residual, _: v + residual,
     "multiply": lambda v, factor, _: v * factor,
     "quantized_residual": _quantized_residual,
     "relu": lambda v, *_: _clamped(v, 0, None),

@@ -12,7 +12,7 @@ from tcsched._kernels.hardware import CACHE_LINE_BYTES
 from tcsched._kernels.templates.gemm.copies import copy_kind
 from tcsched._kernels.templates.gemm.rules import COMMON_KEYS
 from tcsched._runtime.kernel import Config
-from tcsched._workloads.epilogue import FACTOR, QUANTIZED_RESIDUAL, RESIDUAL, STEP_KINDS, StepKind
+from tcsched._workloads.epilogue import FACTOR, NORMALIZED_RESIDUAL, QUANTIZED_RESIDUAL, RESIDUAL, STEP_KINDS, StepKind
 from tcsched._workloads.gemm.access import Access, Role
 from tcsched._workloads.gemm.pixel_boxes import loads_windows_by_tma, tiled_view
 from tcsched._workloads.gemm.views import GemmView
@@ -47,7 +47,12 @@ def gemm_traits(view: GemmView, gpu: Gpu, configs: Sequence[Config], *, share_of
         min(access.tensor.nbytes_at(workload.extents), batch * extent * depth * size)
         for access, extent in ((view.a, rows), (view.b, columns))
     ]
-    residual_bytes = {RESIDUAL: itemsize(workload.out), FACTOR: itemsize(workload.out), QUANTIZED_RESIDUAL: 1}
+    residual_bytes = {
+        RESIDUAL: itemsize(workload.out),
+        FACTOR: itemsize(workload.out),
+        QUANTIZED_RESIDUAL: 1,
+        NORMALIZED_RESIDUAL: 4,
+    }
     steps = steps_by_column(workload)
 
     def each(value: object) -> np.ndarray:

@@ -57,6 +57,8 @@ def input_registers(view: GemmView, config: Config) -> int:
     for access in view.epilogue_inputs if config["split_k"] == 1 else ():
         if not access.varies_with(Role.ROW):
             total += ceil_div(config["block_n"], 2 * WARP) * ceil_div(2 * access.itemsize, WORD_BYTES)
+        elif not access.varies_with(Role.COLUMN):
+            total += 2 * consumer_rows(config) // WGMMA_M  # a thread has two of each MMA's rows
         elif access.tensor.name != staged:
             total += _UNSTAGED_REGISTERS
     return total
