@@ -39,8 +39,8 @@ from tcsched._compiler.transform.attention import as_attention, decompose_attent
 from tcsched._compiler.transform.attention_scale import scale_scores
 from tcsched._compiler.transform.bfloat16 import widen_bfloat16
 from tcsched._compiler.transform.carried_casts import carry_casts
-from tcsched._compiler.transform.cast import narrow_gemms, weight_names
-from tcsched._compiler.transform.cast_keep import KEPT, matching_layers
+from tcsched._compiler.transform.cast import CAST, narrow_gemms, weight_names
+from tcsched._compiler.transform.cast_keep import KEPT, matching_layers, with_nested_layers
 from tcsched._compiler.transform.cast_tables import halve_exact_tables
 from tcsched._compiler.transform.checks import as_checked_dataflow
 from tcsched._compiler.transform.constant_scatters import scatter_as_gather
@@ -129,6 +129,7 @@ STAGES = (
     ),
     Stage("int8 epilogues", [keep_rounded_results_in_float], only_if=has_8_bit_tensors),
     Stage("merge", [carry_casts, merge_gemms, recognise_rotary_embeddings, recompute_norm_residuals]),
+    Stage("tables", [halve_exact_tables], only_if=lambda mod: CAST in mod.attrs),
     Stage("packed storage", [each_binding(in_fewest_bits)], only_if=has_small_integers),
     # Up to here the module runs on any target, unless it has extra operators that only the fallback defines.
     Stage("offload", [choose_configs, compile_kernels, call_kernels], takes_compilation=True),
@@ -254,8 +255,8 @@ def simplify(mod: tvm.IRModule) -> tvm.IRModule:
 def cast_to_float16(mod: tvm.IRModule, keep: Sequence[str] = ()) -> tvm.IRModule:
     """`--cast float16`, which uses `mod` up. It comes after "simplify", so that weights are rounded once."""
     layers = [layer.name for layer in layers_of(mod)]
-    kept = matching_layers(layers, keep)
+    kept = with_nested_layers(mod, matching_layers(layers, keep))
     mod = widen_bfloat16(_used_up_by(mod, "dataflow", "packed", "int8"))
     names = weight_names(mod)  # constant folding loses them
-    mod = halve_exact_tables(narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names, kept))
+    mod = narrow_gemms(_used_up_by(mod, "dataflow", "simplify"), names, kept)
     return mod.with_attr(KEPT, list(dict.fromkeys(layers[label] for label in sorted(kept)))) if kept else mod

@@ -13,8 +13,9 @@ import tvm
 from tcsched._base.errors import Refused
 from tcsched._compiler.graph.attention import ATTENTION, AttentionCall
 from tcsched._compiler.graph.exprs import op_name
-from tcsched._compiler.graph.layers import label_named, layers_of
+from tcsched._compiler.graph.layers import label_named, label_of, layers_of
 from tcsched._compiler.graph.rewrite import Graph, inspect
+from tcsched._compiler.graph.subgraphs import bodies_of, nested_bindings
 from tcsched._tvm.aliases import Expr
 
 KEPT = "tcsched.kept"  # a module attribute: the names of the layers that the patterns matched
@@ -75,6 +76,14 @@ def _no_match(pattern: str, names: Sequence[str]) -> str:
         examples = ", ".join(map(repr, names[:: len(names) // _MOST_SUGGESTIONS or 1][:_MOST_SUGGESTIONS]))
         hint = f"Its layers have names such as {examples}." if names else "It has none."
     return f"--keep {pattern!r} matches no layer of the model. {hint}"
+
+
+def with_nested_layers(mod: tvm.IRModule, kept: set[int]) -> set[int]:
+    """With the layers in the branches or the body of a kept one."""
+    bindings = nested_bindings(mod, mod["main"].body) if kept else ()
+    bodies = (body for each in bindings if label_of(each.var) in kept for body in bodies_of(mod, each.value))
+    labels = (label_of(each.var) for body in bodies for each in nested_bindings(mod, body))
+    return kept | {label for label in labels if label is not None}
 
 
 def with_folded_layers(mod: tvm.IRModule, kept: Collection[int]) -> set[int]:

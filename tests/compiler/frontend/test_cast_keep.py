@@ -5,6 +5,7 @@ import logging
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -104,6 +105,20 @@ def test_a_kept_activation_reads_and_writes_float32():
     model = net.model(net.op("MatMul", hidden, normal(16, 8)))
     results = [gemm_dtypes(load_model(model, cast="float16", keep=keep))[0][2] for keep in ([], [hidden])]
     assert results == ["float16", "float32"]
+
+
+@pytest.mark.parametrize(("keep", "count"), [("y", 0), ("a", 1), ("c", 2)])
+def test_a_branch_is_kept_with_its_if(keep, count):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        choice (float[8, 8] x, float[8, 8] w, bool flag) => (float[8, 8] y) {
+            c = Not(flag)
+            y = If(c) <
+                then_branch = one () => (float[8, 8] a) { a = MatMul(x, w) },
+                else_branch = other () => (float[8, 8] b) { b = MatMul(w, x) }>
+        }
+    """)
+    assert load_model(model, cast="float16", keep=keep).attrs.get("tcsched.narrowed", 0) == count
 
 
 def overflowing():

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import tcsched
-from tcsched._compiler.frontend.load import load_model
 from tests.compiler.frontend.support import Net, normal, run_onnxruntime
 from tests.compiler.packed.support import constant_bytes, prepared, sites_of
 
@@ -44,21 +43,22 @@ def embedding(table, *, tied=False):
     net = Net()
     weight = net.weight(table.astype(np.float32))
     rows = net.op("Gather", weight, net.input("ids", np.array([0, 4095, 7])))
-    return net.model(rows, *([net.op("Gemm", rows, weight, transB=1)] if tied else [])), net.feeds
+    return net.model(rows, net.op("Gemm", rows, weight if tied else normal(8, 64), transB=1)), net.feeds
 
 
 def test_a_table_is_halved_only_if_no_value_changes():
     table = normal(4096, 64).astype(np.float16).astype(np.float32)
     assert constant_bytes(prepared(embedding(table, tied=True)[0], cast="float16")) < 2.1 * table.size
     table[-1, -1] = 1 + 2**-12
-    assert constant_bytes(load_model(embedding(table)[0], cast="float16")) >= 4 * table.size
+    assert constant_bytes(prepared(embedding(table)[0], cast="float16")) >= 4 * table.size
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(np.float16, marks=pytest.mark.slow), ml_dtypes.bfloat16])
 def test_a_halved_table_gives_its_own_rows(tmp_path, dtype):
-    table = (normal(4096, 64) * 1e-4).astype(dtype)
+    table = (normal(4096, 64) * 1e-2).astype(dtype)
     model, feeds = embedding(table)
-    compiled = tcsched.compile(model, "a100", tmp_path / "model.so", cast="float16")
+    compiled = tcsched.compile(model, "a100", tmp_path / "model.so", cast="float16", check=feeds)
+    assert compiled.report["check"]["tolerance"] == 0.01
     assert compiled.report["memory"]["weights"] < 2.1 * table.size
-    (got,) = compiled(feeds, device="emulator").values()
+    got, _ = compiled(feeds, device="emulator").values()
     np.testing.assert_array_equal(got, table[feeds["ids"]].astype(np.float32), strict=True)
