@@ -48,12 +48,7 @@ from tcsched._compiler.transform.constants import fold_constants, fold_in_numpy,
 from tcsched._compiler.transform.decompose import decompose
 from tcsched._compiler.transform.group_norm import group_norm
 from tcsched._compiler.transform.int8.earlier import quantize_earlier
-from tcsched._compiler.transform.int8.epilogues import (
-    integer_bias,
-    quantized_activation,
-    quantized_residual,
-    spelled_out_quantize,
-)
+from tcsched._compiler.transform.int8.epilogues import integer_bias, quantized_residual, spelled_out_quantize
 from tcsched._compiler.transform.int8.gemms import int8_gemm
 from tcsched._compiler.transform.int8.rounded_results import keep_rounded_results_in_float
 from tcsched._compiler.transform.int8.signed import has_8_bit_tensors, in_int8
@@ -97,7 +92,6 @@ STAGES = (
             each_binding(int8_gemm),
             each_binding(integer_bias),
             each_binding(quantized_residual),
-            each_binding(quantized_activation),
             each_binding(spelled_out_quantize),
         ],
         only_if=has_8_bit_tensors,

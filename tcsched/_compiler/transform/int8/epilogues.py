@@ -5,7 +5,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.exprs import RESHAPES, as_constant, cast, dtype_of, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph
-from tcsched._compiler.transform.int8.padding import ACTIVATIONS, follows_gemm
+from tcsched._compiler.transform.int8.padding import follows_gemm
 from tcsched._compiler.transform.int8.ranges import Bounds, bounds_of
 from tcsched._compiler.transform.int8.tensors import along, combined, is_known, read
 from tcsched._tvm.aliases import Expr
@@ -58,22 +58,6 @@ def quantized_residual(graph: Graph, var: Expr, call: Expr) -> Expr | None:
         if graph.sole_user(fresh) is not None and (rounded := _rounded_in_float32(graph, fresh)) is not None:
             return relax.op.add(rounded, other)
     return None
-
-
-def quantized_activation(graph: Graph, var: Expr, call: Expr) -> Expr | None:
-    """Likewise if it is quantized only for an activation, or for another scale, and is then quantized again."""
-    if op_name(call) != "dequantize" or dtype_of(var) != "float32":
-        return None
-    user = graph.sole_user(var)
-    while user is not None and _is_step(graph, graph.given(user)):
-        user = graph.sole_user(user)
-    is_quantized_again = user is not None and op_name(graph.given(user)) == "quantize" and dtype_of(user) == "int8"
-    return _rounded_in_float32(graph, call) if is_quantized_again else None
-
-
-def _is_step(graph: Graph, call: Expr) -> bool:
-    is_scale = op_name(call) == "multiply" and graph.scalar(call.args[1]) is not None
-    return is_scale or op_name(call) in ACTIVATIONS
 
 
 def _rounded_in_float32(graph: Graph, dequantized: Expr) -> Expr | None:

@@ -20,8 +20,8 @@ from tcsched._tvm.aliases import Expr
 # Beyond this many outputs, reading the corrections (8 MB) takes about as long as a launch that pads.
 _MOST_CORRECTIONS = 2**21
 
-ACTIVATIONS = ("clip", "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh")
-_FUSED_AFTER_A_GEMM = ("add", "multiply", "astype", "quantize", "dequantize", *ACTIVATIONS)
+_ACTIVATIONS = ("clip", "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh")
+_FUSED_AFTER_A_GEMM = ("add", "multiply", "astype", "quantize", "dequantize", *_ACTIVATIONS)
 _LONGEST_EPILOGUE = 12
 
 
