@@ -9,11 +9,10 @@ import onnx
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
-import tcsched
 from tcsched._base.errors import CheckFailed, Refused
 from tcsched._compiler.frontend.load import load_model
-from tcsched._runtime.model.manifest import read_manifest
 from tcsched._runtime.model.usage import launches_of, memory_of
+from tests.compiler.frontend.loop_support import Library, open_axes
 from tests.compiler.frontend.onnx_support import legacy_export
 from tests.compiler.frontend.support import assert_all_close, normal, on_cpu, run_onnxruntime
 from tests.compiler.frontend.test_onnx_errors import parsed
@@ -27,23 +26,10 @@ def with_weights(model, **weights):
     return model
 
 
-def open_axes(model):
-    """Each input's shape as the model declares it."""
-    dims = {each.name: each.type.tensor_type.shape.dim for each in model.graph.input}
-    return {name: [dim.dim_param or dim.dim_value for dim in own] for name, own in dims.items() if own}
-
-
-class Compiled:
-    def __init__(self, model, folder, tolerance=1e-5, **options):
-        library = tcsched.compile(model, "a100", folder / "model.so", **{"shapes": open_axes(model), **options})
-        self.model, self.report, self.tolerance = model, library.report, tolerance
-        self.manifest = read_manifest(library.path)
-        self.loaded = tcsched.load(library.path, "emulator", weights=library.weights)
-
-    def launches(self, **feeds):
-        """By kernel, of a call that agrees with onnxruntime."""
-        assert_all_close(list(self.loaded(feeds).values()), run_onnxruntime(self.model, feeds), self.tolerance)
-        return self.loaded._session.launches
+class Compiled(Library):
+    @property
+    def loaded(self):
+        return self._loaded
 
     def count(self, **feeds):
         return sum(self.launches(**feeds).values())
