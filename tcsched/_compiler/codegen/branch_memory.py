@@ -23,7 +23,6 @@ from tcsched._compiler.graph.subgraphs import (
     nested_bindings,
     subgraph_callee,
     subgraphs_of,
-    without_unused_subgraphs,
 )
 from tcsched._compiler.partition.dynamic import AxisRanges
 from tcsched._tvm.aliases import Expr
@@ -47,8 +46,8 @@ def share_between_branches(mod: tvm.IRModule, compilation: Compilation) -> tvm.I
     bindings = [relax.VarBinding(relax.Var("storage", relax.AnyType()), each) for each in allocations]
     body = sharing.given(main.body, [each.var for each in bindings], {})
     body = relax.SeqExpr([relax.BindingBlock(bindings), *body.blocks], body.body)
-    sharing.builder.update_func(mod.get_global_var("main"), sharing.rebuilt(main, [], body))
-    return without_unused_subgraphs(sharing.builder.get())
+    sharing.update(mod.get_global_var("main"), [], body)
+    return sharing.builder.get()
 
 
 class _Sharing:
@@ -93,18 +92,18 @@ class _Sharing:
                 return call
             params = [relax.Var("storage", relax.AnyType()) for _ in range(count)]
             taken = dict(zip(self._own[call.op], params, strict=False))
-            old = self._mod[call.op]
-            function = self.rebuilt(old, params, self.given(old.body, params[len(taken) :], taken))
-            callee = self.builder.add_func(function, call.op.name_hint)  # the old name would keep the old type
-            return relax.Call(callee, [*call.args, *storages[:count]], ret_ty=call.ty)
+            self.update(call.op, params, self.given(self._mod[call.op].body, params[len(taken) :], taken))
+            return relax.Call(call.op, [*call.args, *storages[:count]], call.attrs, call.ty_args, ret_ty=call.ty)
 
         def rebound(binding: relax.VarBinding) -> relax.VarBinding:
             return relax.VarBinding(binding.var, own[binding.var]) if binding.var in own else binding
 
         return tvm_ffi.structural_map(sequence, [(relax.Call, passed), (relax.VarBinding, rebound)], order="post")
 
-    def rebuilt(self, old: relax.Function, params: list[Expr], body: relax.SeqExpr) -> relax.Function:
-        return self.builder.normalize(relax.Function([*old.params, *params], body, old.ret_ty, old.is_pure, old.attrs))
+    def update(self, name: Expr, params: list[Expr], body: relax.SeqExpr) -> None:
+        old = self._mod[name]
+        function = relax.Function([*old.params, *params], body, old.ret_ty, old.is_pure, old.attrs)
+        self.builder.update_func(name, self.builder.normalize(function))
 
 
 def _largest_of(lists: Iterable[list[Size]]) -> list[Size]:

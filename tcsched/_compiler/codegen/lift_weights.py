@@ -20,7 +20,7 @@ from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.attributes import FUNCTIONS_WITH_PARAMS, PARAMS_TYPE, TRANSFORM_PARAMS, WEIGHTS_APART
 from tcsched._compiler.graph.deferred import STORED, is_deferred, operator_of
 from tcsched._compiler.graph.exprs import dims_of, dtype_of
-from tcsched._compiler.graph.subgraphs import subgraph_callee, subgraphs_of, without_unused_subgraphs
+from tcsched._compiler.graph.subgraphs import subgraph_callee, subgraphs_of
 from tcsched._compiler.transform.recipes import emit_recipe
 from tcsched._runtime.model.manifest import StoredWeight, Transform
 from tcsched._tvm.aliases import Expr
@@ -82,23 +82,24 @@ def _transform_params(kind: relax.TupleType, weights: list[Expr]) -> relax.Funct
 
 def _with_weights_passed_to_subgraphs(mod: tvm.IRModule) -> tvm.IRModule:
     """A subgraph takes its deferred weights as its last parameters, so that only `main` has any."""
-    builder = relax.BlockBuilder(mod)
+    mod = mod.clone()
 
     @functools.cache
-    def taking_weights(name: Expr) -> tuple[Expr, list[Expr]]:
-        """The function that takes its place, since a name keeps its type, and the weights that it takes."""
+    def lifted_from(name: Expr) -> list[Expr]:
         function, lifted = _without_deferred_weights(passing_weights(mod[name]))
         params = [*function.params, *lifted.values()]
-        function = relax.Function(params, function.body, function.ret_ty, function.is_pure, function.attrs)
-        return builder.add_func(function, name.name_hint), [key.key for key in lifted]
+        mod[name] = relax.Function(params, function.body, function.ret_ty, function.is_pure, function.attrs)
+        return [key.key for key in lifted]
 
     def expanded(binding: relax.Binding) -> list[relax.Binding]:
         if subgraph_callee(mod, call := binding.value) is None:
             return [binding]
-        callee, wanted = taking_weights(call.op)
-        weights = [relax.VarBinding(relax.Var("weight", each.ty), each) for each in wanted]
+        weights = [relax.VarBinding(relax.Var("weight", each.ty), each) for each in lifted_from(call.op)]
         args = [*call.args, *(each.var for each in weights)]
-        return [*weights, relax.VarBinding(binding.var, relax.Call(callee, args, ret_ty=call.ty))]
+        return [
+            *weights,
+            relax.VarBinding(binding.var, relax.Call(call.op, args, call.attrs, call.ty_args, ret_ty=call.ty)),
+        ]
 
     def passing_weights(function: relax.Function) -> relax.Function:
         def with_weights(block: relax.BindingBlock) -> relax.BindingBlock:
@@ -106,10 +107,9 @@ def _with_weights_passed_to_subgraphs(mod: tvm.IRModule) -> tvm.IRModule:
 
         return tvm_ffi.structural_map(function, (relax.BindingBlock, with_weights), order="post")
 
-    if not subgraphs_of(mod):
-        return mod.clone()
-    builder.update_func(mod.get_global_var("main"), passing_weights(mod["main"]))
-    return without_unused_subgraphs(builder.get())
+    if subgraphs_of(mod):
+        mod["main"] = passing_weights(mod["main"])
+    return mod
 
 
 def _without_deferred_weights(main: relax.Function) -> tuple[relax.Function, dict[tvm_ffi.StructuralKey, Expr]]:

@@ -48,15 +48,6 @@ def nested_bindings(mod: tvm.IRModule, sequence: relax.SeqExpr) -> Iterator[rela
         yield binding
 
 
-def without_unused_subgraphs(mod: tvm.IRModule) -> tvm.IRModule:
-    """Those that `main` no longer reaches. Unlike TVM's elimination of dead code, it changes no binding."""
-    values = (binding.value for binding in nested_bindings(mod, mod["main"].body))
-    mod, used = mod.clone(), {value.op for value in values if subgraph_callee(mod, value) is not None}
-    for name in subgraphs_of(mod).keys() - used:
-        del mod[name]
-    return mod
-
-
 def inline_subroutines(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM inlines every function that has no symbol, so subgraphs have one meanwhile."""
     mod = mod.clone()
