@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import tcsched
 from tcsched._base.errors import Refused
@@ -122,6 +123,32 @@ def test_suppressions_in_both_branches_of_an_if(tmp_path):
     result = net.op("If", net.op("Less", "least", np.float32(1)), **branches)
     del net.nodes[:-2]
     assert len(check(tmp_path, net, result, others=at_other_thresholds(net))[0]) > 4
+
+
+@pytest.mark.slow
+def test_a_suppression_for_each_label_in_a_loop(tmp_path):
+    """As torchvision's `batched_nms` is for many boxes. The labels that occur depend on data."""
+    net, feeds = Net(), scene(1, 2, 60)
+    boxes, scores = net.input("boxes", feeds["boxes"]), net.input("scores", feeds["scores"][:, :1])
+    labels = net.input("labels", feeds["scores"][0, 1].astype(np.int64))
+    distinct, start = net.op("Unique", labels), len(net.nodes)
+    own = net.op("Reshape", net.op("NonZero", net.op("Equal", labels, net.op("Gather", distinct, "step"))), [-1])
+    chosen = net.op("Gather", boxes, own, axis=1), net.op("Gather", scores, own, axis=2)
+    kept = net.op(
+        "Gather", own, net.op("Gather", net.op("NonMaxSuppression", *chosen, [ALL], np.float32(0.2)), 2, axis=1)
+    )
+    marks = net.op("ScatterElements", "marks", kept, net.op("Expand", True, net.op("Shape", kept)))
+    inputs = [
+        helper.make_tensor_value_info(*each) for each in (("step", 7, []), ("goes_on", 9, []), ("marks", 9, [60]))
+    ]
+    outputs = [
+        helper.make_tensor_value_info(*each) for each in ((net.op("Identity", "goes_on"), 9, []), (marks, 9, [60]))
+    ]
+    body = helper.make_graph(net.nodes[start:], "body", inputs, outputs)
+    result = net.op("NonZero", net.op("Loop", net.op("Size", distinct), True, np.zeros(60, bool), body=body))
+    del net.nodes[start:-3]
+    (found,) = check(tmp_path, net, result, others=[net.feeds | {"labels": np.zeros(60, np.int64)}])
+    assert 10 < found.size < 60
 
 
 @pytest.mark.slow
