@@ -176,13 +176,18 @@ class Interpreter:
         return Formulas(array, x.row_axes)
 
     def _operand(self, tensor: Expr, dims: Sequence[Dim], row_axes: Sequence[int]) -> Operand:
+        """Views of one tensor that differ only in axes of extent 1 give its elements the same numbers."""
+        own = (*[1] * (len(dims) - tensor.ty.ndim), *dims_of(tensor))
+        places = {axis: place for place, axis in enumerate(axis for axis, dim in enumerate(own) if not is_one(dim))}
+        source = self._graph.before(tensor, *RESHAPES)
+        key = (
+            tvm_ffi.StructuralKey(source) if is_constant(source) else source,
+            tuple(Product.of(own[axis]) for axis in places),
+            tuple((places.get(axis), Product.of(dims[axis])) for axis in row_axes),
+        )
         rows = {axis: dims[axis] for axis in row_axes}
-        identity = tvm_ffi.StructuralKey(tensor) if is_constant(tensor) else tensor
-        key = identity, len(dims), tuple((axis, Product.of(dim)) for axis, dim in rows.items())
-        if key not in self._operands:
-            own = (*[1] * (len(dims) - tensor.ty.ndim), *dims_of(tensor))
-            self._operands[key] = Operand(tensor, own, rows, sum(each.numbers.size for each in self.operands))
-        return self._operands[key]
+        operand = Operand(tensor, own, rows, sum(each.numbers.size for each in self.operands))
+        return replace(operand, first=self._operands.setdefault(key, operand).first)
 
     def _moved(self, x: Formulas, call: Expr) -> Formulas | None:
         name, rank = op_name(call), x.array.ndim
