@@ -30,7 +30,8 @@ from tcsched._tvm.aliases import Expr
 
 def legalize_other_operators(mod: tvm.IRModule, _: Compilation | None = None) -> tvm.IRModule:
     """Those that the fallback has no definition of become TVM's PrimFuncs, which it can read."""
-    return relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in DEFINITIONS])(widen_composites(mod))
+    legalize = relax.transform.LegalizeOps(skip_ops=[f"relax.{name}" for name in DEFINITIONS])
+    return tidy(legalize(widen_composites(mod)))  # it binds constants to variables, which hinders fusion
 
 
 def fuse_and_schedule(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:

@@ -91,6 +91,7 @@ def test_the_tutorial_exports_other_families_too(transformers, family, tmp_path)
     wanted = lm(tokens).logits.detach()
     compiled = tcsched.compile(export(lm), "h100", tmp_path / "model.so")
     assert_cache_is_in_place(compiled)
+    assert any("head_norm" in op["workload"] for op in compiled.report["ops"]), "the rotation is not fused"
     for first, end in ((0, 4), (4, 5), (5, 9), (9, 10), (10, 11)):
         found = compiled({"tokens": tokens[:, first:end].numpy()}, device="emulator")["output"]
         assert_logits_agree(found[:, 0], wanted[:, end - 1])

@@ -6,7 +6,7 @@ from tcsched._kernels.hardware import WGMMA_M
 from tcsched._workloads.epilogue import RESIDUAL
 from tcsched._workloads.gemm.packed import PackedDense
 
-MOST_DEFAULT_BYTES = 256 << 20  # of workspace. Weights are packed to save memory, and a vocabulary's may take gigabytes
+_MOST_DEFAULT_BYTES = 256 << 20  # weights are packed to save memory, and a vocabulary's would take gigabytes
 
 
 def widened_bytes(workload: PackedDense) -> int:
@@ -20,7 +20,7 @@ def may_widen_by_default(workload: PackedDense) -> bool:
     a decoder's layer above eight.
     """
     closes_a_layer = not workload.norm and any(step.operand == RESIDUAL for step in workload.epilogue)
-    return workload.m > WGMMA_M and widened_bytes(workload) <= MOST_DEFAULT_BYTES and not closes_a_layer
+    return workload.m > WGMMA_M and widened_bytes(workload) <= _MOST_DEFAULT_BYTES and not closes_a_layer
 
 
 def with_widening_traits(traits: Kernels, workload: PackedDense) -> Kernels:

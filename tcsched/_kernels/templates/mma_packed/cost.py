@@ -35,8 +35,9 @@ _COPY_INSTRUCTIONS = 3
 _VALUE_COPY_INSTRUCTIONS = 8
 _UNALIGNED_COPY_INSTRUCTIONS = 6
 _UNALIGNED_LOAD_INSTRUCTIONS = 13
-# For a vector of x, and the more that a weight in float32 takes, or a mean and a bias.
-_NORM_INSTRUCTIONS, _FLOAT32_WEIGHT_INSTRUCTIONS, _LAYER_NORM_INSTRUCTIONS = 48, 12, 20
+_NORM_INSTRUCTIONS = 48  # for a vector of x
+_NORM_WEIGHT_INSTRUCTIONS = 12  # more, to multiply by the weight in float32
+_LAYER_NORM_INSTRUCTIONS = 20  # more, for the mean and the bias
 
 
 def _arithmetic_instructions(workload: PackedDense) -> float:
@@ -68,9 +69,7 @@ def _norm_instructions(view: GemmView, config: Config) -> float:
     if not ((norm := view.workload.norm) and has_norm_inside(view, config)):
         return 0
     in_float32 = not norm.rounded or norm.offset or norm.float32_weight
-    each = (
-        _NORM_INSTRUCTIONS + _FLOAT32_WEIGHT_INSTRUCTIONS * in_float32 + _LAYER_NORM_INSTRUCTIONS * (norm.kind == LAYER)
-    )
+    each = _NORM_INSTRUCTIONS + _NORM_WEIGHT_INSTRUCTIONS * in_float32 + _LAYER_NORM_INSTRUCTIONS * (norm.kind == LAYER)
     x_bytes = min(view.shape[Role.ROW], config["block_m"]) * config["block_k"] * itemsize(norm.x_dtype)
     return each * ceil_div(x_bytes, WARP * VECTOR_BYTES) * WARP / (config["block_n"] * config["block_k"])
 

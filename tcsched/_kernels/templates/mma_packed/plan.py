@@ -118,10 +118,13 @@ def masks_weights(workload: PackedDense) -> bool:
 
 def masks_values(workload: PackedDense, block_k: int) -> bool:
     """Whether K ends between two runs that share a scale in a K tile. The later one then takes a scale of zero."""
-    shared_by = min(workload.block, block_k) if workload.blocks > 1 else block_k
-    return workload.k % shared_by != 0 and not masks_weights(workload)
+    return workload.k % _k_of_a_value(workload, block_k) != 0 and not masks_weights(workload)
 
 
 def runs_per_value(workload: PackedDense, block_k: int) -> int:
     """How many of a lane's runs in a K tile share one load of a scale."""
-    return max(1, (min(workload.block, block_k) if workload.blocks > 1 else block_k) // QUAD_K)
+    return max(1, _k_of_a_value(workload, block_k) // QUAD_K)
+
+
+def _k_of_a_value(workload: PackedDense, block_k: int) -> int:
+    return min(workload.block, block_k) if workload.blocks > 1 else block_k
