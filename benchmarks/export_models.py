@@ -166,6 +166,12 @@ def _export_bert(batch: int, path: Path) -> None:
     torch.export.save(torch.export.export(module, tuple(map(torch.from_numpy, inputs.values()))), path)
 
 
+def _export_bert_onnx(path: Path) -> None:
+    from benchmarks.families import case, encoders
+
+    case.export(encoders.bert_dynamic(12), "legacy.onnx", path)
+
+
 def _export_gpt2_program(path: Path) -> None:
     import torch
 
@@ -265,6 +271,7 @@ MAKERS: dict[str, Callable[[Path], None]] = {
     "minilm_quantized.onnx": functools.partial(_fetch, MINILM, "onnx/model_quantized.onnx"),
     "minilm_tokenizer.json": functools.partial(_fetch, MINILM, "tokenizer.json"),
     "gpt2_tokenizer.json": functools.partial(_fetch, GPT2, "tokenizer.json"),
+    "bert_float32.onnx": _export_bert_onnx,
     "gpt2_float16.pt2": _export_gpt2_program,
     "gpt2_float32.onnx": _export_gpt2_onnx,
     **{

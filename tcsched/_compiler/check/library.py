@@ -14,7 +14,7 @@ from tcsched._compiler.build import Build
 from tcsched._compiler.check.diagnosis import Diagnosis
 from tcsched._compiler.check.headroom import near_limit
 from tcsched._compiler.check.layer_map import LayerMap
-from tcsched._compiler.check.messages import near_limit_text
+from tcsched._compiler.check.messages import warning_text
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds, compare_outputs
 from tcsched._compiler.check.references import Source, reference_calls
 from tcsched._compiler.check.runs import Library, first_run
@@ -35,10 +35,8 @@ class Check:
 
     def report_on(self, library: Library) -> dict[str, Any]:
         build, manifest, tolerance = self._build, library.manifest, self._tolerance
-        source, device = (
-            Source(build.model, build.shapes, build.state),
-            "emulator" if why_no_gpu(build.gpu.arch) else "gpu",
-        )
+        source = Source(build.model, build.shapes, build.state)
+        device = "emulator" if why_no_gpu(build.gpu.arch) else "gpu"
         # The library runs first, since it names the layer of a bad index, and a reference may crash on a zero divisor.
         calls, found = first_run(library, device, self._given)
         begin_step("running the source model")
@@ -67,18 +65,12 @@ class Check:
         if attempt.ok and not self._layers.narrowed:
             return report
         try:
-            layers = source_layers()
             if attempt.ok:
-                report["near_limit"] = near_limit(attempt, layers)
+                report["near_limit"] = near_limit(attempt, source_layers())
             else:
-                report["fault"] = Diagnosis(attempt, layers, rebuilds).fault()
+                report["fault"] = Diagnosis(attempt, source_layers(), rebuilds).fault()
         except CONVERSION_ERRORS as error:  # the verdict stands without it
             report["undiagnosed"] = cause(error)
-        if attempt.ok and (report["near_limit"] or report["undiagnosed"]):
-            unmeasured = f"the narrowed values could not be measured: {report['undiagnosed']}"
-            warnings.warn(
-                near_limit_text(report["near_limit"]) if report["near_limit"] else unmeasured,
-                TcschedWarning,
-                stacklevel=3,
-            )
+        if attempt.ok and (warning := warning_text(report)):
+            warnings.warn(warning, TcschedWarning, stacklevel=3)
         return report

@@ -59,7 +59,10 @@ def failure_text(check: dict[str, Any], next_step: str) -> str:
     return "\n".join([*lines, f"  {next_step}"])
 
 
-def near_limit_text(entries: list[dict[str, Any]]) -> str:
+def warning_text(check: dict[str, Any]) -> str | None:
+    """Of a check that passed."""
+    if not (entries := check["near_limit"]):
+        return check["undiagnosed"] and f"the narrowed values could not be measured: {check['undiagnosed']}"
     first, *others = entries
     what = f"the input {first['input']!r}" if first["layer"] is None else f"the result of {first['layer']!r}"
     patterns = dict.fromkeys(pattern for entry in entries for pattern in entry["keep"])

@@ -81,7 +81,7 @@ def failing_as_reference(form: str, errors: tuple[type[Exception], ...] = CONVER
 class OnnxSession:
     """`model` is the source's, or a ModelProto that is made from it and has the same external data."""
 
-    def __init__(self, source: Source, model: Any) -> None:
+    def __init__(self, source: Source, model: Any, *, optimizes: bool = True) -> None:
         import onnxruntime
         from onnxruntime.capi import onnxruntime_pybind11_state as states
 
@@ -89,6 +89,8 @@ class OnnxSession:
 
         options = onnxruntime.SessionOptions()
         options.log_severity_level = 4
+        if not optimizes:
+            options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # Without this, int8 matmuls saturate to 16 bits on processors that lack VNNI.
         options.add_session_config_entry("session.x64quantprecision", "1")
         # A QDQ model runs as it is written. With the option above, fusing one may fail where zero points are shared.
@@ -100,9 +102,11 @@ class OnnxSession:
             folder = str(Path(source.model).absolute().parent)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         kinds = (kind for kind in vars(states).values() if isinstance(kind, type))
-        self._errors = tuple(kind for kind in kinds if issubclass(kind, Exception))
+        self._errors = (RuntimeError, *(kind for kind in kinds if issubclass(kind, Exception)))
         with failing_as_reference("onnx", self._errors):
-            self._session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+            # Its fallback would report on standard output, and try the same provider again.
+            providers = ["CPUExecutionProvider"]
+            self._session = onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
         self._names = [each.name for each in self._session.get_outputs()]
         self._dtypes = {each.name: each.type for each in self._session.get_inputs()}
         self._pairs = state_pairs(source.state, self._dtypes, self._names)

@@ -14,14 +14,19 @@ from tcsched._compiler.frontend.load import form_of
 from tcsched._runtime.model.agreement import compare
 
 Results = dict[int, list[np.ndarray]]  # of one call, by layer
-_MASKED = -1e38  # a score at or below this is masked, and no measure of a layer's values
+_MASKED = -9e8  # masks put -1e9 or less in a score's place, which is no measure of a layer's values
 
 
 class SourceLayers:
     def __init__(self, source: Source, calls: Calls, layers: LayerMap) -> None:
         begin_step("running the source model's layers")
         self._trace, self._calls, self._layers = _trace_of(source, calls), calls, layers
-        self._largest: dict[int, float] = {}
+        varying = {*layers.results, *self._multiplying(range(len(layers.names)))}
+        for label, sources in enumerate(layers.sources):
+            if not varying.isdisjoint(sources):
+                varying.add(label)
+        # A layer that only prepares a weight is never at fault, and its result may be huge.
+        self._largest = {label: 0.0 for label in range(len(layers.names)) if label not in varying}
         # For each narrowed operator, by the layer that names it: the layers that can be made to round as it does.
         self.narrowed: dict[int, set[int]] = {}
         self._naming: dict[int, int] = {}

@@ -87,6 +87,53 @@ def test_a_cancellation_outside_any_matmul_is_blamed_on_the_matmuls(capsys):
     assert (fault["layer"], fault["first_difference"]["name"], fault["keep"]) == ("one", "difference", ["one", "other"])
 
 
+@pytest.mark.full
+@pytest.mark.parametrize(("scale", "layer", "cause"), [("x", "shrink", "underflow"), ("w", "fc", "rounding")])
+def test_tiny_activations_are_blamed_on_their_layer_and_tiny_weights_on_their_matmul(capsys, scale, layer, cause):
+    (weight,), _ = weights_of_mlp(1, {})
+    operands = ["tiny" if name == scale else name for name in "xw"]
+    nodes = [
+        helper.make_node("Mul", [scale, "factor"], ["tiny"], "shrink"),
+        helper.make_node("MatMul", operands, ["y"], "fc"),
+    ]
+    save_onnx("net.onnx", nodes, {"w": weight, "factor": np.array(1e-7, "float32")}, {"x": [8, WIDTH]})
+    fault = mended(capsys)
+    assert (fault["layer"], fault["cause"], fault["keep"]) == (layer, cause, ["fc"])
+
+
+@pytest.mark.full
+def test_a_class_that_rounding_changes(capsys):
+    """The two scores are equal in float16, and no float output shows it."""
+    weight = np.ones((WIDTH, 2), "float32") * np.float32([1, 1 + 1e-4])
+    nodes = [
+        helper.make_node("MatMul", ["x", "w"], ["scores"], "fc"),
+        helper.make_node("ArgMax", ["scores"], ["y"], axis=1),
+    ]
+    save_onnx("net.onnx", nodes, {"w": weight}, {"x": [8, WIDTH]})
+    model = onnx.load("net.onnx")
+    model.graph.output[0].type.tensor_type.elem_type = TensorProto.INT64
+    onnx.save(model, "net.onnx")
+    fault = mended(capsys)
+    assert (fault["layer"], fault["first_difference"]["name"]) == ("fc", "y")
+
+
+@pytest.mark.full
+def test_a_residual_convnet_whose_layers_onnxruntime_would_fuse(capsys):
+    generator = np.random.default_rng(0)
+    scales = {"w0": 1e4, "w1": 1e-3, "w2": 0.1}
+    arrays = {name: generator.normal(0, scale, (16, 16, 3, 3)).astype("float32") for name, scale in scales.items()}
+    nodes = [
+        helper.make_node("Conv", ["x", "w0", "b"], ["large"], pads=[1] * 4),
+        helper.make_node("Relu", ["large"], ["a"]),
+        helper.make_node("Conv", ["a", "w1", "b"], ["reader"], pads=[1] * 4),
+        helper.make_node("Add", ["reader", "x"], ["sum"]),
+        helper.make_node("Relu", ["sum"], ["c"]),
+        helper.make_node("Conv", ["c", "w2", "b"], ["y"], pads=[1] * 4),
+    ]
+    save_onnx("net.onnx", nodes, arrays | {"b": np.ones(16, "float32")}, {"x": [1, 16, 6, 6]})
+    assert mended(capsys)["keep"] == ["large", "reader"]
+
+
 @pytest.mark.slow
 def test_state_that_one_call_spoils_for_the_next(capsys):
     weights, _ = weights_of_mlp(3, {0: "overflow"})

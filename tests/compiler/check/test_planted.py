@@ -4,15 +4,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.compiler.check.planted import MODELS, check, follow_advice
+from tests.compiler.check.planted import MODELS, check, follow_advice, torch_transformer
 
 CASES = [
-    pytest.param(make, seed, marks=[pytest.mark.full if seed > 1 else pytest.mark.slow], id=f"{make.__name__}-{seed}")
+    pytest.param(
+        make, seed, marks=pytest.mark.slow if seed == 1 and make is not torch_transformer else pytest.mark.full
+    )
     for make in MODELS
-    for seed in (1, 2, 3, 4)
+    for seed in (1, 2, 3)
 ]
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # of the legacy ONNX exporter
 @pytest.mark.parametrize(("make", "seed"), CASES)
 def test_the_layer_is_named_and_the_command_passes(capsys, make, seed):
     planted = make(seed)

@@ -73,7 +73,8 @@ class OnnxTrace:
             del outputs[self._output_count :]
             given = {each.name for each in outputs}
             outputs.extend(onnx.ValueInfoProto(name=name) for name in added if name not in given)
-            self._session = (added, len(self._flags)), OnnxSession(self._source, self._model)
+            # onnxruntime's fusions of convolutions may remove a value though it is an output.
+            self._session = (added, len(self._flags)), OnnxSession(self._source, self._model, optimizes=not added)
         return self._session[1]
 
     def _add_rounding(self, layers: list[str]) -> None:
