@@ -343,3 +343,8 @@ def test_random_nested_branches_agree_with_onnxruntime(seeds):
             assert_all_close(run(*feeds.values()), wanted)
         compared += len(ran)
     assert compared >= 8 * len(seeds)
+
+
+@pytest.mark.slow
+def test_a_nested_if_whose_results_nothing_reads(tmp_path):
+    Compiled(random_model(331), tmp_path).launches(x=normal(1, 3), y=normal(2, 3), c=NO, d=YES)

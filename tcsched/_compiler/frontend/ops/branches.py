@@ -38,7 +38,7 @@ class Branch(Body):
         """It calls a function of its own, since TVM's memory plan would give one branch the other's storage."""
         subject = f"the layer {layer!r} takes its {side} branch, which"
         if self.failure:
-            # Its value is no tuple, so the caller's match_cast stays, and keeps the call alive if nothing else does.
+            # Its value is no tuple, so the caller's match_cast stays, and keeps the call alive.
             error = host_checks([(tirx.const(False), f"{subject} {self.failure}")])
             return relax.SeqExpr([error], relax.op.null_value())
         call = call_subgraph(layer, self.finished(results), attrs={OF_A_CHOICE: True})
@@ -77,6 +77,9 @@ def join(layer: str, condition: Expr, branches: Sequence[Branch], results: Seque
     An extent in which they differ is a new one, and a tensor whose rank differs has no known shape.
     """
     builder, possible = current_builder(), [each for each in branches if not each.failure]
+    if not results[0]:  # the virtual machine has no register for an empty tuple
+        join(layer, condition, branches, [[relax.const(True)]] * len(results))
+        return []
     _learn_shared_relations(possible)
     new_extents: dict[tuple[str, ...], Dim] = {}
 
