@@ -43,7 +43,9 @@ def why_no_vendor(workload: Workload) -> str | None:
             return "PyTorch's only int8 matmul on a GPU is a 2-D one"
         if workload.m <= 16 or workload.n % 8 or workload.k % 8:
             return "PyTorch's int8 matmul needs m above 16, and n and k in multiples of 8"
-    elif workload.out != workload.dtype and (isinstance(workload, Conv) or workload.accumulate == "float16"):
+    elif workload.out != workload.dtype and (
+        isinstance(workload, Conv) or workload.accumulate == "float16" or workload.out == "int8"
+    ):
         return f"PyTorch would round the accumulator to {workload.dtype}"
     if isinstance(workload, Conv) and workload.pad[: workload.rank] != workload.pad[workload.rank :]:
         return "PyTorch pads both sides alike"

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, ndtr
 
+import tcsched
 from tcsched._runtime.emulated import emulate
 from tcsched._workloads.epilogue import STEP_KINDS
 from tcsched._workloads.samples import reference_of
@@ -166,3 +167,20 @@ def test_a_factor_is_one_element_whatever_the_channels(template, spec):
 def test_a_residual_is_normalized_with_its_rows_statistics(template):
     spec = "dense:m=37,n=96,k=128,dynamic=m,out=float32,epilogue=bias+normalized_residual+bias"
     assert_right(build(spec, template), m=139)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("template", "spec", "split_k"),
+    [
+        *((template, "dense:m=37,n=80,k=256", 1) for template in GPUS),
+        ("mma", "dense:m=5,n=43,k=512,norm=rms(1e-05),dynamic=m", 2),
+        ("mma_packed", "dense:m=5,n=48,k=128,weight_dtype=int4,block=32", 1),
+        ("grouped", "conv2d:n=1,h=6,w=7,ci=32,co=32,groups=4,kernel=3x3,pad=1,kernel_layout=OHWI", 1),
+    ],
+)
+def test_float16_operands_may_be_requantized(template, spec, split_k):
+    given = {"template": template} | ({"split_k": split_k} if split_k > 1 else {})
+    kernel = tcsched.build(f"{spec},epilogue=bias+divide(0.3)+requantize(-7)", GPUS.get(template, ["a100"])[0], given)
+    assert kernel.workload.out == "int8"
+    assert_right(kernel)

@@ -45,7 +45,7 @@ def test_other_operands_are_refused_by_name(spec, dtype, weight_dtype):
         (DENSE + ",dtype=int8,epilogue=requantize+bias", "only relu and clip"),
         (DENSE + ",dtype=int8,dynamic=k", "could overflow"),
         (DENSE + ",out=int8", "float16 or float32"),
-        (DENSE + ",epilogue=requantize", "needs int8 operands"),
+        (DENSE + ",epilogue=requantize,out=float16", "requantize gives int8"),
         ("dense:m=1,n=1,k=131072,dtype=int8", "could overflow int32; the limit is 131,071"),
         (OPERATORS[-1] + ",stride=2,dilation=2", "share a factor"),
     ],

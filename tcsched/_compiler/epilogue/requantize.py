@@ -73,10 +73,17 @@ def without_last_division(terms: Sequence[Term]) -> list[Term]:
     if not (start := max(ends, default=0)):
         return list(terms)
     rest = list(terms[start:])
-    factor = _leading_factor(rest)
-    if are_known(factor) and is_normal(factor) and _rounds_to_8_bits(rest):
-        return [*terms[:start], Scale(factor), *rest]
-    return list(terms)
+    scale, division = _pop(rest, Scale, 0) or Scale(np.array(1.0)), _pop(rest, Divide, 0)
+    if not (division and are_known(scale.factor) and _rounds_to_8_bits(rest)):
+        return list(terms)
+    factor = np.asarray(scale.factor / division.divisor)
+    # Each activation passes a large value on unchanged, and that may be an exact tie.
+    ties = np.arange(0.5, _TIES)[:, None]
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.float32(ties / factor)
+        is_tie = values * scale.factor == ties * division.divisor
+        differs = is_tie & (np.rint(values * np.float32(factor)) != np.rint(ties))
+    return [*terms[:start], Scale(factor), *rest] if is_normal(factor) and not differs.any() else list(terms)
 
 
 def as_one_quantization(terms: Sequence[Term]) -> Quantization:

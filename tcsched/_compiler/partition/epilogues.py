@@ -67,11 +67,13 @@ def _fused(
         raise Unfit
     terms = merged(_terms(dtype_of(match.result), links))
     if dtype_of(match.result) == "int32":
-        terms = without_last_division(without_first_division(terms))
+        terms = without_first_division(terms)
     elif any(isinstance(term, Round) for term in terms):
-        raise Unfit  # it would see the accumulator, where the model has rounded that to float16 first
+        dtypes = {dtype_of(each.result) for each in (match, *links)}
+        if "float16" in dtypes or out != "int8":
+            raise Unfit  # it would see the accumulator, where the model has rounded that to float16 first
     if out == "int8":
-        terms = for_int8_output(terms, match.workload.output_shape[-1])
+        terms = for_int8_output(without_last_division(terms), match.workload.output_shape[-1])
     if out == "float16":
         whole = [*terms, Multiply(result)] if gate else terms  # a gate magnifies errors as that step does
         terms = merged([part for at, term in enumerate(terms) for part in term.for_float16_output(whole[at + 1 :])])

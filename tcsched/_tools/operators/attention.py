@@ -113,6 +113,8 @@ def _plain_workload(options: Options, layouts: Mapping[str, Layout], extents: Ma
     }
     workload = from_text_keys("attention", keys | {key: value for key, value in optional.items() if value is not None})
     require_legal(workload)
+    if workload.out == "int8":
+        raise IllegalWorkload("attention: the operator takes no scales, so it gives float16 or float32, not int8.")
     return workload
 
 

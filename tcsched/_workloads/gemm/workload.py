@@ -64,7 +64,8 @@ class GemmWorkload(Workload):
     def _dtype_defaults(self) -> dict[str, str]:
         if is_integer(self.dtype):
             return {"weight_dtype": self.dtype, "accumulate": "int32", "out": self.domains[-1].name.lower()}
-        return {"weight_dtype": self.dtype, **super()._dtype_defaults()}
+        quantized = {"out": "int8"} if self.domains[-1] == Domain.INT8 else {}
+        return {"weight_dtype": self.dtype, **super()._dtype_defaults(), **quantized}
 
     @property
     def domains(self) -> tuple[Domain, ...]:
@@ -122,8 +123,6 @@ class GemmWorkload(Workload):
     def _check_epilogue(self) -> str | None:
         for step, domain in zip(self.epilogue, self.domains, strict=False):
             kind = step.kind
-            if kind.gives == Domain.INT8 and not is_integer(self.dtype):
-                return f"{step.name} needs int8 operands; float16 ones give float16 or float32."
             if domain not in kind.accepts:
                 if domain == Domain.INT32:
                     return f"{step} needs real numbers, and the accumulator is int32. Put a scale step before it."

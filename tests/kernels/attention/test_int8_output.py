@@ -59,3 +59,9 @@ def test_the_check_notices_a_wrong_step():
     right = np.clip(np.rint(attend_as(workload, operands)[0] * factors[:, None]) + zero_point, low, high).astype("int8")
     assert mismatch(workload, inputs, right, exact=False) is None
     assert mismatch(workload, inputs, right ^ np.int8(1), exact=False)
+
+
+def test_the_operator_refuses_int8():
+    q = np.ones((1, 1, 4, 8), "float16")
+    with pytest.raises(tcsched.IllegalWorkload, match="takes no scales"):
+        tcsched.attention(q, q, q, out_dtype="int8", device="emulator")
