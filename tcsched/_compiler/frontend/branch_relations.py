@@ -48,8 +48,10 @@ class BranchRelations(Relations):
         if isinstance(claim, tirx.And):
             self._assume(claim.a)
             self._assume(claim.b)
-        elif isinstance(claim, (tirx.EQ, tirx.NE, *MARGINS)) and str(claim.a.ty.dtype) == "int64":
+        elif type(claim) in (tirx.EQ, tirx.NE, *MARGINS) and str(claim.a.ty.dtype) == "int64":
             a, b, self.is_stale = self.restated(claim.a), self.restated(claim.b), False
+            if self._terms(a - b) is None:  # from any other claim `equate` would guess
+                return
             with contextlib.suppress(ValueError, Refused, Learned):  # no size meets it, so the branch is never taken
                 if isinstance(claim, tirx.EQ):
                     self.equate(a, b)
@@ -67,8 +69,11 @@ class BranchRelations(Relations):
 
     def equate(self, one: Dim, other: Dim) -> None:
         """Unlike a whole model, a branch may be for one size of a dynamic axis."""
-        terms = self._terms(self.restated(one - other)) or {}
-        constant = terms.pop("", 0)
+        if (terms := self._terms(self.restated(one - other))) is None:
+            if self._may_take_slices_whole(one, other):
+                super().equate(one, other)
+            return
+        constant = terms.pop("")
         if len(terms) == 1:
             ((name, factor),) = terms.items()
             (variable, axis), size = self.axes[name], -constant // factor
@@ -76,6 +81,15 @@ class BranchRelations(Relations):
                 self.fix(variable, size)
                 return
         super().equate(one, other)
+
+    def _may_take_slices_whole(self, one: Dim, other: Dim) -> bool:
+        """It may be for the sizes that cut a slice short, if the extents could not be equal otherwise."""
+        try:
+            with contextlib.suppress(Learned):
+                Relations.equate(BranchRelations(self), one, other)
+        except (ValueError, Refused):
+            return False
+        return True
 
     def expect_equal(self, one: Dim, other: Dim) -> None:
         self.equate(one, other)

@@ -348,3 +348,23 @@ def test_random_nested_branches_agree_with_onnxruntime(seeds):
 @pytest.mark.slow
 def test_a_nested_if_whose_results_nothing_reads(tmp_path):
     Compiled(random_model(331), tmp_path).launches(x=normal(1, 3), y=normal(2, 3), c=NO, d=YES)
+
+
+@pytest.mark.slow
+def test_a_branch_may_be_for_the_sizes_that_cut_a_slice_short():
+    model = with_misfit("s = Slice(x, first, four) a = Squeeze(s, first)")
+    assert_imported_rightly(model, *({"x": normal(n, 3), "c": c} for n in (1, 2, 5) for c in (YES, NO)))
+
+
+@pytest.mark.slow
+def test_a_condition_on_a_slice_does_not_say_that_it_is_whole():
+    model = parsed("""
+        main (float[n] x, float[m] y) => (float[] z) <int64[1] first = {0}, int64[1] four = {4}> {
+            s = Slice(x, first, four)
+            own = Shape(s)
+            other = Shape(y)
+            c = Equal(own, other)
+            z = If(c) <then_branch = g () => (float[] a) { a = Concat<axis = 0>(s, y) },
+                       else_branch = h () => (float[] b) { b = Neg(y) }>
+        }""")
+    assert_imported_rightly(model, *({"x": normal(n), "y": normal(m, seed=1)} for n in (2, 6) for m in (2, 4)))
