@@ -21,7 +21,8 @@ from tcsched._tvm.tensors import OBJECT_HEADER_BYTES
 
 _ALLOC_STORAGE = "vm.builtin.alloc_storage"
 # These copy on the default stream, and wait for it alone.
-READING_BUILTINS = {f"vm.builtin.{name}" for name in ("tensor_to_shape", "to_device", "call_py_func")}
+TENSOR_TO_SHAPE = "vm.builtin.tensor_to_shape"
+READING_BUILTINS = {TENSOR_TO_SHAPE, "vm.builtin.to_device", "vm.builtin.call_py_func"}
 READ_CONDITION = "vm.builtin.read_if_cond"  # so does this, unless the condition is a number
 LIST, LIST_GET, LIST_SET = _LISTS = "ffi.List", "ffi.ListGetItem", "ffi.ListSetItem"  # in which loops keep storage
 WRITTEN_IN_PYTHON = "relax.run."  # as `print` is. Only `import tvm` registers these

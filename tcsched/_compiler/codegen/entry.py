@@ -12,12 +12,13 @@ from tvm import relax, tirx
 
 from tcsched._base.cache import digest
 from tcsched._compiler.compilation import Compilation
-from tcsched._compiler.graph.exprs import is_tensor
+from tcsched._compiler.graph.exprs import is_tensor, op_name
 from tcsched._compiler.graph.rewrite import relax_functions
 from tcsched._compiler.graph.subgraphs import is_subgraph
 from tcsched._runtime.model.manifest import BODY_PREFIX, WAIT
 from tcsched._tvm.aliases import Buffer, Expr, PrimFunc, Stmt
 from tcsched._tvm.statements import is_on_host, require, stack_bytes, wait_for_stream
+from tcsched._tvm.vm import TENSOR_TO_SHAPE
 
 FLAGS = "tcsched_flags"  # an ExternFunc of this name stands for the flags, until a function has them
 _CLEAR, _RAISE = "tcsched_clear_flags", "tcsched_raise_errors"
@@ -64,7 +65,7 @@ def _as_body(name: str, function: relax.Function, flags: Expr, body: Expr) -> re
 
 def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr], compilation: Compilation) -> Expr:
     def rewritten(call: Expr) -> Expr:
-        if getattr(call.op, "global_symbol", None) == _ASSERT:
+        if _symbol_of(call) == _ASSERT:
             # One of a tensor has kept its check alive, and a kernel makes that.
             return _host_check(call, compilation) if tvm.ir.is_prim_expr(call.args[0]) else relax.op.null_value()
         if call.op not in bodies:
@@ -75,10 +76,10 @@ def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr], compilation: 
         return flags if function.global_symbol == FLAGS else function
 
     def after_waiting(binding: relax.Binding) -> list[relax.Binding]:
-        if not isinstance(binding.value, relax.If) or not is_tensor(binding.value.cond):
+        if (tensor := _read_by_host(binding.value)) is None:
             return [binding]
-        compilation.host_functions[WAIT] = _wait_for_condition()
-        wait = relax.Call(relax.ExternFunc(WAIT), [flags, binding.value.cond], ret_ty=relax.AnyType())
+        compilation.host_functions[WAIT] = _wait_for_tensor()
+        wait = relax.Call(relax.ExternFunc(WAIT), [flags, tensor], ret_ty=relax.AnyType())
         return [relax.VarBinding(relax.Var("waited", wait.ty), wait), binding]
 
     def with_waits(block: relax.BindingBlock) -> relax.BindingBlock:
@@ -88,11 +89,23 @@ def _passing_on(flags: Expr, body: Expr, bodies: dict[Expr, Expr], compilation: 
     return tvm_ffi.structural_map(body, rules, order="post")
 
 
-def _wait_for_condition() -> PrimFunc:
+def _read_by_host(value: Expr) -> Expr | None:
+    """The tensor whose values give a condition or a shape."""
+    if isinstance(value, relax.If):
+        return value.cond if is_tensor(value.cond) else None
+    is_shape = op_name(value) == "tensor_to_shape" or _symbol_of(value) == TENSOR_TO_SHAPE
+    return value.args[0] if is_shape else None
+
+
+def _symbol_of(value: Expr) -> str | None:
+    return getattr(value.op, "global_symbol", None) if isinstance(value, relax.Call) else None
+
+
+def _wait_for_tensor() -> PrimFunc:
     """TVM reads it on the default stream. A caller whose flags are on the host sees to that itself."""
-    flags, condition = tirx.Var("flags", "handle"), tirx.Var("condition", "handle")
-    wait = tirx.IfThenElse(tirx.Not(is_on_host(flags)), tirx.SeqStmt(wait_for_stream(condition)), None)
-    return tirx.PrimFunc([flags, condition], wait).with_attr("global_symbol", WAIT)
+    flags, tensor = tirx.Var("flags", "handle"), tirx.Var("tensor", "handle")
+    wait = tirx.IfThenElse(tirx.Not(is_on_host(flags)), tirx.SeqStmt(wait_for_stream(tensor)), None)
+    return tirx.PrimFunc([flags, tensor], wait).with_attr("global_symbol", WAIT)
 
 
 def _host_check(assertion: Expr, compilation: Compilation) -> Expr:

@@ -27,7 +27,7 @@ FUNCTION = "tcsched_manifest"
 INITIAL_STATE = "tcsched_initial_state"  # a function that the model has if any of its state does not start as zeros
 _MARKER = "tcsched-model-manifest "
 _START = f'{_MARKER}{{"format"'.encode()  # no name inside the JSON can hold this, since its quotes would be escaped
-WAIT = "tcsched_wait_for_condition"  # a host function that launches nothing
+WAIT = "tcsched_wait_for_tensor"  # a host function that launches nothing
 BODY_PREFIX = "tcsched_body_of_"  # what the name of each function of a library begins with
 
 

@@ -89,6 +89,13 @@ def test_plain_tvm_reads_a_condition_only_once_the_callers_stream_has_computed_i
     assert_all_close(on_gpu(child_calls_through_plain_tvm, path, arrays), wanted)
 
 
+def test_plain_tvm_reads_a_length_only_once_the_callers_stream_has_computed_it(on_gpu, tmp_path):
+    model = parsed("main (float[n, 4] x) => (int64[2, count] y) { above = Relu(x) y = NonZero(above) }")
+    arrays = [np.float32([[1, -1, 2, 0]] * rows) for rows in (1, 3, 2)]
+    path = tcsched.compile(model, "a100", tmp_path / "model.so", shapes={"x": "n,4"}).path
+    assert_all_close(on_gpu(child_calls_through_plain_tvm, path, arrays), [np.array(np.nonzero(x > 0)) for x in arrays])
+
+
 def layers_that_may_be_skipped(count):
     """Each has an intermediate tensor eight times the size of its input."""
     layer = """x{1} = If(c) <
