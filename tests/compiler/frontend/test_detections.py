@@ -10,7 +10,7 @@ import tcsched
 from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.load import load_model
 from tests.compiler.fallback.test_suppression import ALL, scene
-from tests.compiler.frontend.onnx_support import check, compiled
+from tests.compiler.frontend.onnx_support import check
 from tests.compiler.frontend.support import Net, assert_all_close, operators, run_onnxruntime
 
 torch = pytest.importorskip("torch")
@@ -43,14 +43,12 @@ def test_tensors_that_one_mask_selects_from_have_one_length():
 
 
 @pytest.mark.slow
-def test_a_squeeze_with_no_axes_is_an_error_only_at_one_detection(tmp_path):
+def test_a_squeeze_with_no_axes_drops_the_axis_of_one_detection(tmp_path):
     net = Net()
     x = net.input("x", np.array([0, 3, 0, 5], np.float32))
-    run = compiled(net.model(net.op("Gather", x, net.op("Squeeze", net.op("NonZero", x)))), tmp_path)
-    assert run(net.feeds)[0].tolist() == [3, 5]
-    assert run({"x": np.zeros(4, np.float32)})[0].shape == (0,)
-    with pytest.raises(tcsched.TcschedError, match="meets a length of 1"):
-        run({"x": np.eye(4, dtype=np.float32)[1]})
+    kept = net.op("Gather", x, net.op("Squeeze", net.op("NonZero", x)))
+    others = [{"x": np.zeros(4, np.float32)}, {"x": np.eye(4, dtype=np.float32)[1]}]
+    check(tmp_path, net, kept, net.op("Reshape", net.op("Exp", kept), [-1, 1]), others=others)
 
 
 def kept_rows(net, limit=ALL):

@@ -233,6 +233,21 @@ def test_pytorchs_squeeze_of_a_dynamic_axis(tmp_path):
         assert_all_close(list(compiled.loaded({"x": normal(n, 3)}).values()), in_pytorch(function, normal(n, 3)))
 
 
+def test_a_squeeze_with_no_axes_branches_on_each_dynamic_axis():
+    model = parsed("""
+        main (float[n, 1, m] x, float[k] other) => (float[] y, float[] z, float[] w) <int64[1] flat = {-1}> {
+            y = Squeeze(x)
+            z = Squeeze(other)
+            shape = Shape(y)
+            rank = Size(shape)
+            factor = Cast<to = 1>(rank)
+            scaled = Mul(y, factor)
+            w = Reshape(scaled, flat)
+        }""")
+    sizes = [(1, 1, 1), (1, 3, 2), (2, 1, 1), (2, 3, 4)]
+    assert_imported_rightly(model, *({"x": normal(n, 1, m), "other": normal(k)} for n, m, k in sizes))
+
+
 def test_the_nodes_after_an_if_are_repeated_only_until_the_ranks_agree():
     model = parsed("""
         main (float[n, 3] x, bool c) => (float[] y) <int64[1] first = {0}, int64[1] flat = {-1}> {

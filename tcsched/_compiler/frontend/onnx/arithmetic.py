@@ -170,9 +170,10 @@ def _divide(node: Node, a: Extents, b: Extents) -> Value | None:
     if not is_float(a.dtype):
         return _elementwise(node, lambda x, y: truncated(node, x, y), [a, b], 1) if _can_divide(node, b) else None
     numbers = {value if isinstance(value, int) else 0 for value in b.values.flat}
-    if len(numbers) != 1 or min(numbers) <= 0 or not _is_exact(a):
+    if len(numbers) != 1 or not (number := numbers.pop()) or not _is_exact(a):
         return None
-    return _elementwise(node, lambda x, _: x * b.divisor, [a, b], a.divisor * min(numbers))
+    factor = b.divisor if number > 0 else -b.divisor
+    return _elementwise(node, lambda x, _: x * factor, [a, b], a.divisor * abs(number))
 
 
 def _can_divide(node: Node, divisors: Extents) -> bool:

@@ -27,6 +27,7 @@ from tcsched._compiler.frontend.onnx.extents import (
     settled,
     shape_of_value,
 )
+from tcsched._compiler.frontend.onnx.squeeze import names_no_axes
 from tcsched._compiler.frontend.onnx.steps import EndOfBranch, Steps, names_read
 from tcsched._compiler.frontend.onnx.table import IF
 from tcsched._compiler.frontend.ops.branches import Branch, join, shared_extent
@@ -153,7 +154,7 @@ class _Attempt:
                 f"it, and that makes over {_MOST_COPIES} cases. Fix more axes with --shape."
             )
         step = possible[0].steps.next
-        is_plain = not isinstance(step, EndOfBranch) and operator_name(step) != IF
+        is_plain = not isinstance(step, EndOfBranch) and operator_name(step) != IF and not names_no_axes(step)
         if is_plain and not any(name in side.walker.own_values for name in names_read(step) for side in possible):
             self._walker.advance(possible[0].steps)  # it has no need of the branches, so it is outside them
             for side in possible:

@@ -30,6 +30,7 @@ from tcsched._compiler.frontend.onnx.extents import (
     shape_of_value,
 )
 from tcsched._compiler.frontend.onnx.node import Node, with_halves_widened
+from tcsched._compiler.frontend.onnx.squeeze import in_both_branches, names_no_axes, whether_one
 from tcsched._compiler.frontend.onnx.steps import EndOfBranch, Steps
 from tcsched._compiler.frontend.onnx.table import CONVERTERS, IF, defaults_of, is_converted, require_supported
 from tcsched._compiler.frontend.onnx.weights import sub_byte_tensors, weights_of
@@ -38,6 +39,7 @@ from tcsched._compiler.frontend.ops.tensors import as_dtype
 from tcsched._compiler.frontend.relations import Relations
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.values import current_builder, emit, has_shape
+from tcsched._compiler.graph.exprs import dims_of
 from tcsched._compiler.graph.layers import begin_layer
 from tcsched._tvm.aliases import Expr
 
@@ -95,8 +97,16 @@ class Walker:
             begin_layer(current_builder(), node_name(step))
         if operator_name(step) == IF:
             add_if(step, [self._value(name, f"node {node_name(step)!r} (If)") for name in step.input], self, steps)
+        elif (condition := self._open_question(step)) is not None:
+            add_if(in_both_branches(step), [condition], self, steps)
         else:
             self._add(step, tuple(map(steps.is_needed, step.output)))
+
+    def _open_question(self, node: onnx.NodeProto) -> Expr | None:
+        """A condition that decides the rank of the node's result, and that only a call can settle."""
+        x = self._values.get(node.input[0]) if names_no_axes(node) and node.input else None
+        answers = map(whether_one, dims_of(x) if isinstance(x, relax.Expr) and has_shape(x) else ())
+        return next((each for each in answers if not isinstance(each, bool)), None)
 
     def enter(self, graph: onnx.GraphProto, outputs: Sequence[str], steps: Steps) -> None:
         """The nodes of this branch are the next steps, and its results will have these names."""

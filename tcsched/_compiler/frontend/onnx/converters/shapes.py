@@ -21,22 +21,13 @@ from tcsched._compiler.frontend.onnx.extents import (
     shape_of_value,
 )
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
-from tcsched._compiler.frontend.ops.checks import require
+from tcsched._compiler.frontend.onnx.squeeze import whether_one
 from tcsched._compiler.frontend.ops.slicing import tile
-from tcsched._compiler.frontend.ops.tensors import (
-    broadcast_shape,
-    checked_shape,
-    expanded,
-    like,
-    reshaped,
-    scalar,
-    unstretched,
-)
+from tcsched._compiler.frontend.ops.tensors import broadcast_shape, checked_shape, expanded, like, reshaped, unstretched
 from tcsched._compiler.frontend.values import emit, same_extent
 from tcsched._compiler.graph.exprs import (
     array_in,
     as_constant,
-    axis_names,
     dims_of,
     is_constant,
     is_large,
@@ -125,15 +116,10 @@ def _flatten(node: Node) -> Value:
 def _squeeze(node: Node) -> Value:
     shape, axes = shape_of_value(node.inputs[0]), node.argument("axes", 1)
     if not axes:
-        for extent in shape:
-            if isinstance(extent, int) or node.relations.proves_not_negative(extent - 2):
-                continue
-            if axis_names(extent) <= node.relations.axes.keys():
-                raise ValueError("it names no axes, so its rank would depend on whether a dynamic axis is 1")
-            # No option can fix a length that depends on data, as in `mask.nonzero().squeeze()`.
-            stays = op.not_equal(scalar(extent, "int64"), scalar(1, "int64"))
-            require(stays, "names no axes to squeeze, and meets a length of 1 that depends on data")
-        axes = [axis for axis, extent in enumerate(shape) if is_one(extent)]
+        are_one = list(map(whether_one, shape))
+        if not all(isinstance(each, bool) for each in are_one):
+            raise ValueError("its axes are an empty tensor, so its rank would depend on whether a dynamic axis is 1")
+        axes = [axis for axis, is_dropped in enumerate(are_one) if is_dropped]
     axes = [axis_of(axis, len(shape)) for axis in axes]
     return reshape(node, node.inputs[0], [extent for axis, extent in enumerate(shape) if axis not in axes])
 
