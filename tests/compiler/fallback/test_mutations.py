@@ -12,13 +12,17 @@ import torch
 import tvm
 from torch.nn import functional
 
+from tcsched._compiler.fallback.cuda.suppression import suppression_program
 from tcsched._compiler.fallback.cuda.syntax import PRELUDE
 from tcsched._compiler.pipeline import lower_model
 from tcsched._cuda.nvrtc import compile_cuda
+from tcsched._kernels.toolchain.dependent_launch import with_programmatic_launches
 from tcsched._runtime.arguments import POISON
 from tcsched._runtime.emulated import Emulation
 from tcsched.emulator._run import run
 from tests.compiler.fallback.support import SCHEDULES
+from tests.compiler.fallback.test_suppression import scene
+from tests.compiler.frontend.support import Net, run_onnxruntime
 from tests.compiler.passes.models import A100, model, nn, op, reals
 from tests.emulator.mutants import Mutant, mutants
 from tests.emulator.test_mutations import verdict
@@ -84,6 +88,44 @@ def test_each_mutant_is_caught_or_harmless(case):
     caught = Counter(mutant.kind for mutant, found in verdicts.items() if found.startswith("caught"))
     assert caught["bar.sync"] == kernel.program.source.count("__syncthreads")
     assert caught["bounds"]
+
+
+@pytest.mark.slow
+def test_each_mutant_of_the_suppression_is_caught_or_harmless():
+    """One block takes two classes. The second fills three tiles of the sort, and its list is compared too."""
+    count, limit, threshold = 6700, 150, 0.3
+    boxes, scores = scene(1, 2, count, side=20).values()
+    corners = np.concatenate([boxes[..., :2], np.maximum(boxes[..., :2], boxes[..., 2:]) + 3], 2)
+    scores[0, 0, 70:] = -9
+    settings = [np.array([limit]), np.float32([threshold]), np.float32([-3])]
+    program = with_programmatic_launches(suppression_program(), A100)
+    ptx, (launch,) = compile_cuda(PRELUDE + program.source, A100.arch).ptx, program.launches
+
+    def suppressed(text):
+        outputs = [np.full(2 * limit, -1, np.int32), np.zeros(2, np.int64), np.zeros(count, np.int64)]
+        args = [corners, scores, *settings, *outputs, 1, 2, count, limit, 1]
+        ran = run(text, grid=1, block=launch.block, args=args, threads=1, max_steps=10**7)
+        return Emulation(np.concatenate(outputs), np.empty(0), (ran,))
+
+    original, net = suppressed(ptx), Net()
+    rows = net.op("NonMaxSuppression", net.input("boxes", corners), net.input("scores", scores), *settings)
+    (wanted,), selected = run_onnxruntime(net.model(rows), net.feeds), original.output[: 2 * limit]
+    np.testing.assert_array_equal(selected[selected >= 0], wanted[:, 2])
+
+    def own_verdict(mutant):
+        if found := verdict(suppressed, mutant, original):
+            return found
+        # The emulator looks for no races in global memory within a block, where the lists are.
+        if not np.array_equal(suppressed(mutant.ptx).output, original.output):
+            return "caught: wrong result"
+        return "harmless: every thread stores the same count" if mutant == last else None
+
+    *_, last = tried = sorted(all_mutants(ptx), key=lambda mutant: mutant.start)
+    verdicts = {mutant: own_verdict(mutant) for mutant in tried}
+    print(f"\nsuppression: {dict(Counter(verdicts.values()))}")
+    assert [str(mutant) for mutant, found in verdicts.items() if not found] == []
+    barriers = [found for mutant, found in verdicts.items() if mutant.kind == "bar.sync"]
+    assert len(barriers) >= program.source.count("__syncthreads") and all("caught" in each for each in barriers)
 
 
 def test_every_schedule_of_ours_has_a_case():

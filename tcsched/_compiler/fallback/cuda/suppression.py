@@ -134,7 +134,8 @@ INLINE int select(const float4* boxes, const Key* keys, int count, int limit, fl
     __syncthreads();
     const unsigned alive_before = __ballot_sync(ALL_LANES, is_alive) & earlier_lanes;
     const unsigned rivals = overlapping(staged + 32 * warp, is_alive ? alive_before : 0, own, threshold);
-    // The warps decide in turn, and after each the later ones drop what its choice suppresses.
+    // The warps decide in turn, and after each the later ones drop what its choice suppresses. Nothing reads
+    // `staged` after the last warp's barrier, so the next boxes need no other.
     for (int turn = 0; turn < WARPS && first + 32 * turn < count && kept < limit; ++turn) {
       if (warp == turn) {
         const unsigned chosen = choose_in_warp(is_alive, rivals, limit - kept);
@@ -145,7 +146,6 @@ INLINE int select(const float4* boxes, const Key* keys, int count, int limit, fl
       kept += __popc(chosen_by[turn]);
       if (warp > turn && is_alive) is_alive = !overlapping(staged + 32 * turn, chosen_by[turn], own, threshold);
     }
-    __syncthreads();
   }
   return kept;
 }
