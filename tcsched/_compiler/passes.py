@@ -19,7 +19,7 @@ from tcsched._compiler.codegen.entry import add_wrappers
 from tcsched._compiler.codegen.fallback import fuse_and_schedule, legalize_other_operators, schedule_the_rest
 from tcsched._compiler.codegen.lift_weights import lift_params, lift_weights
 from tcsched._compiler.codegen.link import link
-from tcsched._compiler.codegen.loop_state import own_new_state
+from tcsched._compiler.codegen.loop_state import own_new_state, stop_at_failures
 from tcsched._compiler.codegen.loops import repeat_steps
 from tcsched._compiler.codegen.manifest import list_calls, list_memory
 from tcsched._compiler.codegen.memory_plan import plan_memory
@@ -146,6 +146,7 @@ STAGES = (
             call_suppressions,
             fuse_and_schedule,
             own_new_state,
+            stop_at_failures,
             count_emitted,
             check_plain_kernels,
             order_writes,

@@ -18,7 +18,9 @@ import tcsched
 from tcsched._runtime.model.safetensors import write_safetensors
 from tcsched._tools.cli.cpp import command
 from tcsched.emulator._driver import run_on_mock_driver
+from tests.compiler.frontend.support import run_onnxruntime
 from tests.compiler.frontend.test_onnx_branches import ON_DATA, ON_SIZES, one_or_two_kernels
+from tests.compiler.frontend.test_onnx_loops import until_small
 from tests.compiler.passes.models import integers, model, op
 
 pytestmark = pytest.mark.slow
@@ -175,6 +177,16 @@ def test_a_model_takes_each_of_its_branches(folder, condition):
     tcsched.compile(source, "a100", folder / "branches.so", shapes={"x": "n,4"})
     assert set(run(folder, "load branches.so", *((0, 1, {"x": x}) for x in arrays))) == {"ok"}
     assert [result(folder, line, "y", "float32").tolist() for line in (1, 2)] == [[-2] * 12, [0.5] * 8]
+
+
+def test_a_loop_takes_any_number_of_steps(folder):
+    source = until_small()
+    tcsched.compile(source, "a100", folder / "loop.so", shapes={"x": "n"})
+    rest = {"rate": np.array(0.5, "float32"), "most": np.array(0)}
+    calls = [{"x": np.full(3, size, "float32"), **rest} for size in (40, 1)]
+    assert set(run(folder, "load loop.so", *((0, 1, feeds) for feeds in calls))) == {"ok"}
+    for line, feeds in enumerate(calls, start=1):
+        assert result(folder, line, "rows", "float32").tolist() == run_onnxruntime(source, feeds)[1].ravel().tolist()
 
 
 def test_a_library_that_needs_python_is_refused(folder):

@@ -1,4 +1,4 @@
-"""The pass that puts the next state of a loop in the memory of the step that computes it."""
+"""The passes that copy what a loop's step passes on, where no kernel has left it as the next step needs it."""
 
 from collections.abc import Iterator
 
@@ -6,11 +6,14 @@ import tvm
 from tvm import relax
 
 from tcsched._compiler.codegen.copies import MOST_COPIES, call_copies
+from tcsched._compiler.codegen.entry import FLAGS
 from tcsched._compiler.compilation import Compilation
-from tcsched._compiler.graph.exprs import rebuilt
-from tcsched._compiler.graph.loops import NewState, loops_of, next_state, state_places
+from tcsched._compiler.graph.exprs import op_name, rebuilt
+from tcsched._compiler.graph.loops import ZERO_IF_FAILED, NewState, loops_of, next_state, state_places
 from tcsched._compiler.graph.rewrite import Graph, rewrite
+from tcsched._compiler.graph.subgraphs import bindings_in, nested_bindings
 from tcsched._tvm.aliases import Expr
+from tcsched._tvm.walks import nodes_in
 
 
 def own_new_state(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
@@ -36,6 +39,30 @@ def own_new_state(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
         return next_state(*values) if foreign else None
 
     return rewrite(mod, with_copies) if loops else mod
+
+
+def stop_at_failures(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
+    """Only a loop with a check in it needs a launch for `zero_if_failed`."""
+
+    def has_checks(loop: relax.Function) -> bool:
+        functions = (
+            each for binding in nested_bindings(mod, loop.body) for each in nodes_in(binding.value, relax.ExternFunc)
+        )
+        return any(each.global_symbol == FLAGS for each in functions)
+
+    loops = loops_of(mod).values()
+    checked = {binding.var for loop in filter(has_checks, loops) for binding in bindings_in(loop.body)}
+
+    def lowered(_: Graph, var: Expr, call: Expr) -> Expr | None:
+        if op_name(call) != ZERO_IF_FAILED:
+            return None
+        return (
+            call_copies(mod, compilation, call.args, unless_failed=True, else_zero=True)
+            if var in checked
+            else call.args[0]
+        )
+
+    return rewrite(mod, lowered) if loops else mod
 
 
 def _foreign(loop: relax.Function, state: NewState) -> Iterator[tuple[int, Expr]]:

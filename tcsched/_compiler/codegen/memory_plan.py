@@ -1,13 +1,15 @@
 """Sharing storage between a function's intermediate tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import tvm
+import tvm_ffi
 from tvm import relax
 
 from tcsched._compiler.compilation import Compilation
 from tcsched._compiler.graph.attributes import UPPER_BOUNDS
 from tcsched._compiler.graph.exprs import op_name, simplified
+from tcsched._compiler.graph.loops import loops_of, state_places
 from tcsched._compiler.graph.rewrite import relax_functions
 from tcsched._compiler.graph.subgraphs import bindings_in, is_subgraph
 from tcsched._cuda.gpus.memory import most_memory_bytes
@@ -36,7 +38,7 @@ def plan_memory(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
 
 def _planned(mod: tvm.IRModule) -> tvm.IRModule:
     """TVM lets a tensor use storage that only an earlier branch allocates. Each such branch gets its own."""
-    mod = relax.transform.StaticPlanBlockMemory()(mod)
+    mod = _planned_around_loops(mod)
     allocations: dict[Expr, Expr] = {}
 
     def mended(sequence: relax.SeqExpr, outer: Mapping[Expr, Expr]) -> relax.SeqExpr:
@@ -63,6 +65,42 @@ def _planned(mod: tvm.IRModule) -> tvm.IRModule:
             mod[name] = relax.Function(function.params, body, function.ret_ty, function.is_pure, function.attrs)
             mod[name] = relax.BlockBuilder(mod).normalize(mod[name])
     return mod
+
+
+def _planned_around_loops(mod: tvm.IRModule) -> tvm.IRModule:
+    """TVM reuses no storage that a function has been given, since its result may lie there.
+
+    A loop's results lie only in its own storage, or in its first state. So it is shown as two calls meanwhile: one of
+    the function on that state, and one of a kernel on all its arguments.
+    """
+    if not (loops := loops_of(mod)):
+        return relax.transform.StaticPlanBlockMemory()(mod)
+    names = {name.name_hint: name for name in loops}
+
+    def split(binding: relax.Binding) -> list[relax.Binding]:
+        if not isinstance(call := binding.value, relax.Call) or call.op not in loops:
+            return [binding]
+        on_state = relax.Call(call.op, list(call.args)[state_places(loops[call.op])], ret_ty=call.ty)
+        as_kernel = relax.Call(relax.ExternFunc(call.op.name_hint), call.args, ty_args=[call.ty], ret_ty=call.ty)
+        return [relax.VarBinding(relax.Var("unused", call.ty), on_state), relax.VarBinding(binding.var, as_kernel)]
+
+    def joined(binding: relax.Binding) -> list[relax.Binding]:
+        if not isinstance(call := binding.value, relax.Call):
+            return [binding]
+        if (name := names.get(getattr(call.op, "global_symbol", ""))) is not None:
+            return [relax.VarBinding(binding.var, relax.Call(name, call.args, ret_ty=call.ty))]
+        return [] if call.op in loops else [binding]
+
+    def with_bindings(mod: tvm.IRModule, change: Callable[[relax.Binding], list[relax.Binding]]) -> tvm.IRModule:
+        def changed(block: relax.BindingBlock) -> relax.BindingBlock:
+            return relax.BindingBlock([new for binding in block.bindings for new in change(binding)])
+
+        mod = mod.clone()
+        for name, function in relax_functions(mod).items():
+            mod[name] = tvm_ffi.structural_map(function, (relax.BindingBlock, changed), order="post")
+        return mod
+
+    return with_bindings(relax.transform.StaticPlanBlockMemory()(with_bindings(mod, split)), joined)
 
 
 def _fixed_bytes(function: relax.Function) -> int:

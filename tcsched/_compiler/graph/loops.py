@@ -19,7 +19,7 @@ from tcsched._tvm.operators import define_operator
 
 LOOP = "tcsched.loop"  # an attribute of such a function: how many parameters are state
 STOPS_EARLY = "tcsched.stops_early"  # an attribute too: a step may move the end forward
-APPEND_ROW, NEXT_STATE = "append_row", "next_state"
+APPEND_ROW, NEXT_STATE, ZERO_IF_FAILED = "append_row", "next_state", "zero_if_failed"
 _ROW_ALIGNMENT = 64  # bytes. TVM's functions assume it of a tensor, and a kernel is given a row as one.
 
 
@@ -73,6 +73,11 @@ def next_state(*values: Expr) -> Expr:
     return relax.Call(tvm.ir.Op.get(f"relax.{NEXT_STATE}"), values, ty_args=[relax.AnyType()])
 
 
+def zero_if_failed(condition: Expr) -> Expr:
+    """A tensor of one element, or 0 once a check has failed. The data that would end the loop may then never come."""
+    return relax.Call(tvm.ir.Op.get(f"relax.{ZERO_IF_FAILED}"), [condition], ty_args=[condition.ty])
+
+
 class NewState:
     """What a loop's step returns, and where that lies."""
 
@@ -118,3 +123,4 @@ class NewState:
 
 define_operator(APPEND_ROW)
 define_operator(NEXT_STATE)
+define_operator(ZERO_IF_FAILED)

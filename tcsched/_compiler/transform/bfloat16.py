@@ -9,6 +9,7 @@ from tvm import relax
 
 from tcsched._compiler.graph.deferred import is_deferred
 from tcsched._compiler.graph.exprs import dtype_of, is_constant, op_name, rebuilt
+from tcsched._compiler.graph.loops import APPEND_ROW, NEXT_STATE
 from tcsched._compiler.graph.packed import DEQUANTIZE_PACKED
 from tcsched._compiler.graph.rewrite import Graph, dtypes_in, rewrite
 from tcsched._compiler.graph.state import WRITE_ROWS
@@ -24,9 +25,9 @@ def widen_bfloat16(mod: tvm.IRModule) -> tvm.IRModule:
 def _in_float32(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     name = op_name(call)
     table = graph.value(call.args[0]) if name == "take" else None
-    # A called function has its own dtypes, and so has the model's state.
+    # A called function has its own dtypes, and so has the state of a model or a loop.
     if (
-        name in ("", WRITE_ROWS)
+        name in ("", WRITE_ROWS, APPEND_ROW, NEXT_STATE)
         or name.startswith("call_")
         or is_deferred(call)
         or is_constant(table)

@@ -19,8 +19,8 @@ def _graphs_and_workspace(key):
 
 
 class Library:
-    def __init__(self, model, folder, tolerance=1e-5, **options):
-        library = tcsched.compile(model, "a100", folder / "model.so", **{"shapes": open_axes(model), **options})
+    def __init__(self, model, folder, tolerance=1e-5, gpu="a100", **options):
+        library = tcsched.compile(model, gpu, folder / "model.so", **{"shapes": open_axes(model), **options})
         self.model, self.report, self.tolerance = model, library.report, tolerance
         self.manifest = read_manifest(library.path)
         self._loaded = tcsched.load(library.path, "emulator", weights=library.weights)

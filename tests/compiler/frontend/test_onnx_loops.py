@@ -117,6 +117,31 @@ def test_greedy_decoding_grows_its_tokens_until_data_ends_it(tmp_path):
 
 
 @slow
+def test_a_search_that_runs_past_the_end_of_its_tensor_is_an_error_and_not_endless(tmp_path):
+    body = "at = Gather(x, i) sum = Add(v, at)"
+    nodes = loop("y", "forever, yes, half", "float v", "float sum", body, "Less(at, half)")
+    library = Library(parsed("(float[n] x) => (float y)", nodes), tmp_path)
+    with pytest.raises(CheckFailed, match="index out of range"):
+        library(x=np.zeros(4, np.float32))
+    library.launches(x=np.array([0.1, 0.2, 1, 0], np.float32))
+
+
+@full
+@pytest.mark.parametrize("gpu", ["a100", "h100", "b200"])
+def test_a_convolution_in_a_step_runs_on_tensor_cores(tmp_path, gpu):
+    nodes = """y, all = Scan(h, x) <num_scan_inputs = 1,
+        body = g (float[1, 16, 4, 4] v, float[1, 16, 4, 4] frame)
+        => (float[1, 16, 4, 4] next, float[1, 16, 4, 4] seen) {
+            mixed = Conv <pads = [1, 1, 1, 1]> (v, w) sum = Add(mixed, frame) next = Relu(sum) seen = Identity(next)
+        }>"""
+    signature = "(float[1, 16, 4, 4] h, float[n, 1, 16, 4, 4] x) => (float[1, 16, 4, 4] y, float[n, 1, 16, 4, 4] all)"
+    model = parsed(signature, nodes, w=normal(16, 16, 3, 3, scale=0.05))
+    library = Library(model, tmp_path, tolerance=5e-3, gpu=gpu, cast="float16")
+    assert library.report["tensor_core_share"] == 1
+    library.launches(h=normal(1, 16, 4, 4), x=normal(3, 1, 16, 4, 4))
+
+
+@slow
 def test_loops_and_branches_in_a_loop(tmp_path):
     inner = """w, rows = Loop(i, , v) <body = inner (int64 j, bool more, float[3] u)
         => (bool still, float[3] t, float[3] r) {

@@ -9,6 +9,7 @@ import pytest
 import tcsched
 from tcsched._base.errors import CheckFailed, Refused
 from tcsched._compiler.frontend.load import load_model
+from tcsched._runtime.model.safetensors import write_safetensors
 from tests.compiler.frontend.loop_support import Library
 from tests.compiler.frontend.onnx_support import legacy_export
 from tests.compiler.frontend.support import Net, assert_all_close, normal, run_onnxruntime
@@ -52,6 +53,44 @@ def test_an_lstm_of_2000_steps_holds_little_but_its_input_and_its_output(tmp_pat
     assert needed <= library.workspace() <= needed + 1024
     assert abs(library.listed_workspace(length=2000) - library.workspace()) < 256
     library.launches(x=normal(10, 1, 8))
+
+
+@pytest.mark.slow
+def test_layers_share_the_memory_of_their_projected_inputs(tmp_path):
+    net = Net()
+    x = net.input("x", normal(1, 2, 8), ["length", 2, 8])
+    for _ in range(3):
+        x = net.op("Squeeze", layer(net, "LSTM", x)[0], [1])
+    library = Library(net.model(x), tmp_path)
+    library.launches(x=normal(100, 2, 8))
+    assert library.workspace() < 100 * 2 * 8 * 4 * (4 + 3 + 1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", [(0, 2, 8), (3, 0, 8), (1, 2, 8)])
+def test_fixed_shapes_with_no_loop_to_speak_of(tmp_path, shape):
+    net = Net()
+    model = net.model(*layer(net, "GRU", net.input("x", normal(*shape)), direction="bidirectional"))
+    y, hidden = Library(model, tmp_path, shapes=None)(x=normal(*shape))
+    assert (y.shape, hidden.shape) == ((shape[0], 2, shape[1], 8), (2, shape[1], 8))
+    assert hidden.any() == all(shape)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("dtype", "cast"), [("float16", None), ("bfloat16", "float16")])
+def test_a_pytorch_layer_of_halves_with_its_weights_apart(tmp_path, dtype, cast):
+    torch = pytest.importorskip("torch")
+    from tests.compiler.frontend.torch_support import Function
+
+    network = torch_network("LSTM", bidirectional=True).to(getattr(torch, dtype))
+    model = Function(lambda x: network(x.to(getattr(torch, dtype)))[0].float())
+    model.network, x = network, normal(5, 2, 8)
+    program = torch.export.export(model, (torch.from_numpy(x),))
+    library = tcsched.compile(program, "h100", tmp_path / "model.so", cast=cast, weights=tmp_path / "weights")
+    assert library.report["tensor_core_share"] > 0.5
+    assert_all_close(
+        list(library({"tensors_0": x}, device="emulator").values()), in_pytorch(model, x), 2e-2 if cast else 2e-3
+    )
 
 
 def test_a_fixed_length_imports_to_as_little_as_a_dynamic_one():
@@ -151,8 +190,6 @@ def test_weights_apart(tmp_path):
         weight.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weight), weight.name))
     library = Library(model, tmp_path, weights=tmp_path / "weights.safetensors")
     library.launches(x=normal(4, 2, 8))
-    from tcsched._runtime.model.safetensors import write_safetensors
-
     write_safetensors(
         tmp_path / "other.safetensors",
         {each.name: onnx.numpy_helper.to_array(each) for each in other.graph.initializer},

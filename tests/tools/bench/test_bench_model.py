@@ -23,6 +23,7 @@ from tcsched._tools.bench.results import load_results
 from tcsched._tools.cli.main import main
 from tcsched.emulator._driver import driver_counts
 from tests.compiler.frontend.test_onnx_branches import ON_SIZES, one_or_two_kernels
+from tests.compiler.frontend.test_recurrent import one_layer
 from tests.compiler.passes.models import const, integers, model, named, nn, op
 from tests.release.support import FIRST_RELEASE
 from tests.runtime.on_mock import mock_gpu_fixture
@@ -185,6 +186,17 @@ def test_only_the_branch_that_is_taken_is_estimated_and_measured(on_gpu, tmp_pat
         bench(path, f"--shape=x={rows}x4", "-o", tmp_path / f"estimated{rows}.json")
         for name in ("measured", "estimated"):
             assert sorted(row.layers[-1] for row in load_results(tmp_path / f"{name}{rows}.json").ops) == layers
+
+
+@pytest.mark.slow
+def test_a_launch_in_a_loop_is_one_row_that_counts_every_step(on_gpu, tmp_path):
+    path = tcsched.compile(one_layer(width=16), "h100", tmp_path / "m.so", shapes={"x": "n,2,8"}).path
+    on_gpu(child_measures, path, "--shape=x=7x2x8", "-o", tmp_path / "measured.json")
+    measured = load_results(tmp_path / "measured.json")
+    assert sorted((row.launches, round(row.seconds * 1e3)) for row in measured.ops) == [(1, 1), (7, 7), (7, 7)]
+    assert (measured.model.launches, measured.model.seconds) == (15, pytest.approx(15e-3))
+    short, long = (bench(path, f"--shape=x={length}x2x8", "--json")["ops"][0] for length in (7, 700))
+    assert (long["launches"], long["seconds"]) == (700, pytest.approx(100 * short["seconds"]))
 
 
 def child_repeats_a_short_launch():

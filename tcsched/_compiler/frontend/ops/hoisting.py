@@ -19,6 +19,7 @@ from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.walks import substituted
 
 _ELEMENTWISE = ("astype", "add", "subtract", "multiply", "divide", "negative", "nn.relu", "sigmoid", "tanh")
+_MOST_ROWS_A_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -29,17 +30,17 @@ class _Row:
     position: Expr
 
 
-def hoist_matmuls(body: LoopBody, params: list[Expr], count: Dim) -> None:
-    """They are emitted where the loop will be. `params` are the tensors that it carries."""
-    hoister = _Hoister(body, params, count)
+def hoist_matmuls(body: LoopBody, params: list[Expr], limit: Dim | None) -> None:
+    """They are emitted where the loop will be. It carries `params`, and takes up to `limit` steps."""
+    hoister = _Hoister(body, params, limit)
     for at, binding in enumerate(body.bindings):
         if op_name(binding.value) in GEMMS and (value := hoister.replacement(binding.var)) is not None:
             body.bindings[at] = relax.VarBinding(binding.var, current_builder().normalize(value))
 
 
 class _Hoister:
-    def __init__(self, body: LoopBody, params: list[Expr], count: Dim) -> None:
-        self._body, self._count = body, count
+    def __init__(self, body: LoopBody, params: list[Expr], limit: Dim | None) -> None:
+        self._body, self._limit = body, limit
         self._values = {binding.var: binding.value for binding in body.bindings}
         self._varying = set(params)
         self._rows: set[Expr] = set()
@@ -89,9 +90,9 @@ class _Hoister:
             if position.ty.ndim or host_number(check.args[0] if op_name(check) == CHECK_INDEX else position) is None:
                 return False
         extent = dims_of(x)[int(take.attrs.axis)]
-        return same_extent(extent, self._count) or not self._body.relations.proves_not_negative(
-            extent - 4 * self._count
-        )
+        if self._limit is None or same_extent(extent, self._limit):
+            return True
+        return not self._body.relations.proves_not_negative(extent // _MOST_ROWS_A_STEP - self._limit)
 
     def _emit_outside(self, expr: Expr) -> Expr:
         if expr not in self._values:

@@ -23,6 +23,7 @@ from tcsched._compiler.frontend.ops.slicing import concatenate
 from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped, scalar
 from tcsched._compiler.frontend.values import current_builder, same_extent
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_one, is_static, same_shape, simplified, size_of
+from tcsched._compiler.graph.loops import zero_if_failed
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.walks import substituted
 
@@ -133,9 +134,9 @@ def repeat(loop: Loop, initial: Sequence[Expr], *, is_first_step: bool = True) -
     if not all(body.is_invariant(dim) for item in result.items for dim in dims_of(item)):
         raise ValueError("the tensors that it appends to a sequence may differ in shape")
     count = _most_steps(loop)
-    hoist_matmuls(body, list(walk.params.values()), count if loop.limit is None else loop.limit)
+    hoist_matmuls(body, list(walk.params.values()), loop.limit)
     with body.resumed():
-        goes_on = None if walk.condition is True else _on_host(walk.condition)
+        goes_on = None if walk.condition is True else _on_host(walk.condition, is_of_a_step=True)
     taken, last, stacks = body.repeated(loop.layer, count, walk.new_values, [*result.rows, *result.items], goes_on)
     tensors, numbers = dict(zip(walk.params, last, strict=True)), [value.at(taken) for value, *_ in guesses]
     return [tensors[at] if at in tensors else _number_like(x, numbers[at]) for at, x in enumerate(initial)], stacks
@@ -150,11 +151,12 @@ def _number_like(tensor: Expr, number: Dim) -> Expr:
     return reshaped(scalar(number, dtype_of(tensor)), dims_of(tensor))
 
 
-def _on_host(condition: bool | Expr) -> bool | PrimExpr:
+def _on_host(condition: bool | Expr, *, is_of_a_step: bool = False) -> bool | PrimExpr:
     """Of what `as_condition` gave. For a tensor, the host waits for the GPU."""
     if isinstance(condition, bool) or tvm.ir.is_prim_expr(condition):
         return condition
-    return read_back(as_dtype(reshaped(condition, []), "bool"))[0] > 0
+    flag = as_dtype(as_dtype(reshaped(condition, [1]), "bool"), "int64")
+    return read_back(zero_if_failed(flag) if is_of_a_step else flag)[0] > 0
 
 
 def _most_steps(loop: Loop) -> Dim:

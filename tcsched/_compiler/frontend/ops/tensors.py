@@ -61,6 +61,8 @@ def reshaped(x: Expr, shape: Sequence[Dim]) -> Expr:
     x = emit(x)
     if same_shape(dims_of(x), shape):
         return x
+    if any(isinstance(extent, int) and not extent for extent in shape):  # Relax would copy an extent of `x` there
+        return emit(relax.op.zeros(relax.ShapeExpr([*map(as_index, shape)]), dtype_of(x)))
     return emit(relax.op.reshape(x, relax.ShapeExpr([*map(as_index, shape)])))
 
 

@@ -42,13 +42,12 @@ class _Steps:
     None if there is none, and then the body's other outputs.
     """
 
-    def __init__(
-        self, node: Node, walk: Callable[[Dim, list[Value], int], list[Value]], initial: list[Value], first: int
-    ) -> None:
-        """`first` is the place of the first carried value among the body's inputs."""
+    def __init__(self, node: Node, walk: Callable[[Dim, list[Value], int], list[Value]], initial: list[Value]) -> None:
         self._node, self._walk, self._initial = node, walk, initial
         body = node.attributes["body"]
-        inputs, outputs = ([each.name for each in names] for names in (body.input[first:], body.output[first // 2 :]))
+        inputs, outputs = ([each.name for each in infos] for infos in (body.input, body.output))
+        if node.op == "Loop":  # whose body first takes the step's number and a condition, and first gives a condition
+            inputs, outputs = inputs[2:], outputs[1:]
         if len(outputs) < len(initial):
             raise ValueError("its body gives fewer values than it carries")
         if _depth(body) >= MOST_NESTED_LOOPS:
@@ -195,7 +194,7 @@ def _loop(node: Node) -> list[Value]:
         condition, *results = node.walk(node.attributes["body"], [from_extents(number), holds, *carried], count)
         return [None if starts is None else condition, *results]
 
-    return _Steps(node, walk, node.inputs[2:], 2).results(limit, starts)
+    return _Steps(node, walk, node.inputs[2:]).results(limit, starts)
 
 
 def _row(node: Node, value: Value, axis: int, position: Dim) -> Value:
@@ -243,7 +242,7 @@ def _scanned(
         rows = [_row(node, *each) for each in zip(inputs, axes, positions, strict=True)]
         return [None, *node.walk(node.attributes["body"], [*carried, *rows], count)]
 
-    return _Steps(node, walk, states, 0).results(length)
+    return _Steps(node, walk, states).results(length)
 
 
 def _scan_of_a_batch(node: Node, count: int) -> list[Value]:
