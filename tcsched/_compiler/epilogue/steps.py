@@ -25,7 +25,7 @@ from tcsched._compiler.epilogue.terms import (
     is_power_of_two,
 )
 from tcsched._compiler.graph.deferred import is_weight
-from tcsched._compiler.graph.exprs import dtype_of, is_float, is_one, is_static, op_name, same_shape, shape_of
+from tcsched._compiler.graph.exprs import RESHAPES, dtype_of, is_float, is_one, is_static, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph
 from tcsched._tvm.aliases import Dim, Expr
 
@@ -81,8 +81,14 @@ def _bias(use: Use) -> Term | None:
     return Bias(values)
 
 
+def _is_row_of_a_step(graph: Graph, x: Expr) -> bool:
+    """To be a residual it would be copied by a launch of its own. The kernel after the GEMM can read it in place."""
+    take = graph.call(graph.before(x, *RESHAPES, "strided_slice"), "take")
+    return take is not None and not shape_of(take.args[1]) and graph.constant(take.args[1]) is None
+
+
 def _residual(use: Use) -> Term | None:
-    if (other := use.other_operand()) is None:
+    if (other := use.other_operand()) is None or _is_row_of_a_step(use.graph, other):
         return None
     shape, array, negated = shape_of(use.var), use.graph.weight(other), op_name(use.call) == "subtract"
     if array is not None and shape and is_static(shape) and math.prod(shape) <= max(array.size, _LARGEST_BROADCAST):

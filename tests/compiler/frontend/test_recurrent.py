@@ -170,12 +170,13 @@ def test_a_length_beyond_the_input_is_an_error(tmp_path):
         pytest.param("float32", {"cast": "float16"}, "LSTM", "forward", marks=pytest.mark.slow),
         pytest.param("float16", {}, "LSTM", "bidirectional", marks=pytest.mark.full),
         pytest.param("float16", {}, "GRU", "forward", marks=pytest.mark.full),
+        pytest.param("float16", {}, "RNN", "forward", marks=pytest.mark.full),
         pytest.param("float32", {"cast": "float16"}, "GRU", "bidirectional", marks=pytest.mark.full),
     ],
 )
 def test_both_gemms_run_on_tensor_cores_in_float16(tmp_path, dtype, options, kind, direction):
     model = one_layer(kind, dtype, width=16, direction=direction, **{"linear_before_reset": 1} if kind == "GRU" else {})
-    library = Library(model, tmp_path, tolerance=4e-3, shapes={"x": "length:1..16x2x8"}, **options)
+    library = Library(model, tmp_path, tolerance=4e-3, shapes={"x": "length:1..16,batch:1..2,8"}, **options)
     assert library.report["tensor_core_share"] == 1
     directions = 1 + (direction == "bidirectional")
     assert library.report["macs"] == 16 * 2 * directions * GATES[kind] * 16 * (8 + 16)

@@ -29,26 +29,35 @@ class Linear:
     weight: Expr
     bias: Expr | None = None
 
-    def __call__(self, state: Expr) -> Expr:
+    def __call__(self, state: Expr, gates: int = 1) -> list[Expr]:
+        """Each gate gets its bias apart, in the kernel that reads it. A batched GEMM could not add it."""
         (directions, outputs, inputs), batch = dims_of(self.weight), dims_of(state)[1]
         if is_one(directions):
-            return reshaped(self.of_all_directions(reshaped(state, [batch, inputs])), [1, batch, outputs])
-        return self._product(state, transposed(self.weight, [0, 2, 1]), [directions, 1, outputs])
+            product = _matmul(
+                reshaped(state, [batch, inputs]), transposed(reshaped(self.weight, [outputs, inputs]), [1, 0])
+            )
+        else:
+            product = _matmul(state, transposed(self.weight, [0, 2, 1]))
+        products = _gates(reshaped(product, [directions, batch, outputs]), gates)
+        if self.bias is None:
+            return products
+        biases = _gates(reshaped(widened(self.bias), [directions, 1, outputs]), gates)
+        return [emit(product + bias) for product, bias in zip(products, biases, strict=True)]
 
     def of_all_directions(self, x: Expr) -> Expr:
         """They follow one another along the last axis."""
         directions, outputs, inputs = dims_of(self.weight)
-        weight = transposed(reshaped(self.weight, [directions * outputs, inputs]), [1, 0])
-        return self._product(x, weight, [directions * outputs])
-
-    def _product(self, x: Expr, weight: Expr, bias_shape: list[Dim]) -> Expr:
-        result = emit(op.matmul(as_dtype(x, dtype_of(weight)), weight, out_dtype=wide_dtype(dtype_of(weight))))
-        return result if self.bias is None else emit(result + reshaped(widened(self.bias), bias_shape))
+        product = _matmul(x, transposed(reshaped(self.weight, [directions * outputs, inputs]), [1, 0]))
+        return product if self.bias is None else emit(product + reshaped(widened(self.bias), [directions * outputs]))
 
     def part(self, first: int, outputs: int) -> "Linear":
         return Linear(
             *(None if each is None else slice_at(each, 1, first, outputs) for each in (self.weight, self.bias))
         )
+
+
+def _matmul(x: Expr, weight: Expr) -> Expr:
+    return emit(op.matmul(as_dtype(x, dtype_of(weight)), weight, out_dtype=wide_dtype(dtype_of(weight))))
 
 
 def _gates(x: Expr, count: int) -> list[Expr]:
@@ -57,7 +66,7 @@ def _gates(x: Expr, count: int) -> list[Expr]:
 
 
 def plain_cell(recurrence: Linear, activation: Activation) -> Cell:
-    return lambda own, states: [activation(emit(own[0] + recurrence(states[0])))]
+    return lambda own, states: [activation(emit(own[0] + recurrence(states[0])[0]))]
 
 
 def gru_cell(
@@ -68,12 +77,12 @@ def gru_cell(
     def cell(own: list[Expr], states: list[Expr]) -> list[Expr]:
         (hidden,), width = states, dims_of(states[0])[-1]
         count = 3 if linear_before_reset else 2
-        recurred = _gates(recurrence.part(0, count * width)(hidden), count)
+        recurred = recurrence.part(0, count * width)(hidden, count)
         reset, update = (activations[0](emit(own[at] + recurred[at])) for at in ((1, 0) if update_first else (0, 1)))
         if linear_before_reset:
             recalled = reset * recurred[2]
         else:
-            recalled = recurrence.part(2 * width, width)(emit(reset * hidden))
+            (recalled,) = recurrence.part(2 * width, width)(emit(reset * hidden))
         return [emit((like(update, 1) - update) * activations[1](emit(own[2] + recalled)) + update * hidden)]
 
     return cell
@@ -92,7 +101,7 @@ def lstm_cell(
 
     def cell(own: list[Expr], states: list[Expr]) -> list[Expr]:
         hidden, memory = states
-        sums = {name: emit(x + y) for name, x, y in zip(order, own, _gates(recurrence(hidden), 4), strict=True)}
+        sums = {name: emit(x + y) for name, x, y in zip(order, own, recurrence(hidden, 4), strict=True)}
 
         def gate(name: str, seen: Expr) -> Expr:
             if peepholes is None:
@@ -104,7 +113,7 @@ def lstm_cell(
         kept = like(admitted, 1) - admitted if couples_input_and_forget else gate("f", memory)
         memory = emit(kept * memory + admitted * activations[1](sums["c"]))
         hidden = emit(gate("o", memory) * activations[2](memory))
-        return [hidden if projection is None else projection(hidden), memory]
+        return [hidden if projection is None else projection(hidden)[0], memory]
 
     return cell
 
