@@ -58,7 +58,7 @@ def launches_at(model: onnx.ModelProto, path: Path, lengths: tuple[int, ...], to
         for length in lengths:
             feeds = {"x": np.random.default_rng(length).standard_normal((length, 1, width)).astype("float32")}
             np.testing.assert_allclose(loaded(feeds)["y"], reference.run(None, feeds)[0], atol=tolerance)
-            counts.append(sum(loaded._session.launches.values()))  # type: ignore[attr-defined]
+            counts.append(sum(loaded._session.launches.values()))
     return counts
 
 
@@ -66,7 +66,7 @@ def launches_at(model: onnx.ModelProto, path: Path, lengths: tuple[int, ...], to
 @click.option("--width", default=32, show_default=True, type=click.IntRange(min=8), help="Of the input and the state.")
 @click.option("--gpu", default="a100", show_default=True)
 def main(width: int, gpu: str) -> None:
-    rows, met = [], True
+    rows, misses = [], []
     cases = [("LSTM", "forward", None), ("LSTM", "forward", "float16"), ("GRU", "bidirectional", None)]
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.so")
@@ -83,11 +83,16 @@ def main(width: int, gpu: str) -> None:
             rows.append(
                 (f"{kind}, {direction}", cast or "float32", *times, short, long, f"{a_step:g}", f"{workspace:,}")
             )
-            met = met and max(seconds) <= MOST_SLOWDOWN * seconds[0] and round(a_step, 2) <= MOST_LAUNCHES_A_STEP
+            if (slowdown := max(seconds) / seconds[0]) > MOST_SLOWDOWN:
+                misses.append(f"{kind} in {cast or 'float32'} compiles {slowdown:.1f} times as slowly as a short one.")
+            if a_step > MOST_LAUNCHES_A_STEP:
+                misses.append(f"{kind} in {cast or 'float32'} takes {a_step:g} launches a step.")
     compiles = (f"compile s, {length} steps" for length in (SHORT, LONG, "any"))
     launches = (f"launches, {length} steps" for length in (SHORT, LONG))
     print_table(("layer", "GEMMs", *compiles, *launches, "a step", f"workspace bytes, {LONG} steps"), rows)
-    sys.exit(not met)
+    for miss in misses:
+        click.echo(f"Missed: {miss}")
+    sys.exit(bool(misses))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,11 @@ def begin_layer(builder: relax.BlockBuilder, name: str) -> None:
     builder.emit(tvm.ir.StringImm(name), _MARK)
 
 
+def layer_begun_by(binding: relax.Binding) -> str | None:
+    is_mark = binding.var.name.startswith(_MARK) and isinstance(binding.value, tvm.ir.StringImm)
+    return str(binding.value.value) if is_mark else None
+
+
 def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = False) -> tvm.IRModule:
     """Name the entry function's variables after their layers. With `by_variable`, each binding is a layer."""
     layers: list[Layer] = []
@@ -40,9 +45,9 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
     def label(sequence: relax.SeqExpr, own: int | None) -> None:
         for binding in bindings_in(sequence):
             var, value = binding.var, binding.value
-            if var.name.startswith(_MARK) and isinstance(value, tvm.ir.StringImm):
+            if (begun := layer_begun_by(binding)) is not None:
                 own = len(layers)
-                layers.append(Layer(str(value.value), []))
+                layers.append(Layer(begun, []))
             elif isinstance(value, relax.Var) and value in labels:
                 labels[var] = labels[value]
             else:

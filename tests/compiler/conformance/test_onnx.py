@@ -10,7 +10,7 @@ pytestmark = pytest.mark.conformance
 
 PARTS = 4  # so that several processes can share the work
 # As docs/importing.md gives them, for onnx 1.24. A later release has more cases.
-LEAST_RIGHT, LEAST_RIGHT_WITH_ALL_INPUTS = 1179, 673
+LEAST_RIGHT, LEAST_RIGHT_WITH_ALL_INPUTS = 1181, 675
 REFUSED_OPERATORS = {"DeformConv", "DequantizePacked", "Det", "ImageDecoder", "MelWeightMatrix", "TfIdfVectorizer"}
 REFUSED_CASES = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",

@@ -9,6 +9,7 @@ import pytest
 from tcsched._base.errors import CheckFailed, Failed, Refused
 from tcsched._compiler.frontend.load import load_model
 from tcsched._compiler.graph.loops import loops_of
+from tcsched._compiler.transform.cast import NARROWED
 from tests.compiler.frontend.loop_support import Library, open_axes
 from tests.compiler.frontend.onnx_support import legacy_export
 from tests.compiler.frontend.support import assert_all_close, normal, on_cpu, run_onnxruntime
@@ -286,6 +287,12 @@ def test_a_scan_multiplies_all_its_rows_by_a_weight_at_once(tmp_path, seed):
     for length in (1, 6):
         library.launches(**feeds(length))
     assert sorted(str(call.steps) for call in library.manifest.calls if "matmul" in call.operators) == ["1", "n"]
+
+
+def test_a_matmul_that_leaves_its_loop_keeps_its_name():
+    model = random_scan(0)[0]
+    assert load_model(model, open_axes(model), "float16").attrs[NARROWED] == 1
+    assert NARROWED not in load_model(model, open_axes(model), "float16", keep="own").attrs
 
 
 @full

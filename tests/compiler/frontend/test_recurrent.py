@@ -128,8 +128,8 @@ def random_layer(seed):
 @pytest.mark.parametrize(
     "seed",
     [
-        *(pytest.param(at, marks=pytest.mark.slow) for at in range(6)),
-        *(pytest.param(at, marks=pytest.mark.full) for at in range(6, 36)),
+        *(pytest.param(at, marks=pytest.mark.slow) for at in range(3)),
+        *(pytest.param(at, marks=pytest.mark.full) for at in range(3, 36)),
     ],
 )
 def test_random_layers(tmp_path, seed):

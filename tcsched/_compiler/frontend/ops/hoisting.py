@@ -15,6 +15,7 @@ from tcsched._compiler.frontend.ops.tensors import reshaped, transposed
 from tcsched._compiler.frontend.values import current_builder, emit, same_extent
 from tcsched._compiler.graph.checks import CHECK_INDEX, CHECK_NONZERO
 from tcsched._compiler.graph.exprs import GEMMS, RESHAPES, dims_of, op_name, rebuilt, same_shape, shape_of
+from tcsched._compiler.graph.layers import begin_layer, layer_begun_by
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.walks import substituted
 
@@ -30,12 +31,15 @@ class _Row:
     position: Expr
 
 
-def hoist_matmuls(body: LoopBody, params: list[Expr], limit: Dim | None) -> None:
+def hoist_matmuls(layer: str, body: LoopBody, params: list[Expr], limit: Dim | None) -> None:
     """They are emitted where the loop will be. It carries `params`, and takes up to `limit` steps."""
-    hoister = _Hoister(body, params, limit)
+    hoister, builder, own_layer = _Hoister(body, params, limit), current_builder(), layer
     for at, binding in enumerate(body.bindings):
-        if op_name(binding.value) in GEMMS and (value := hoister.replacement(binding.var)) is not None:
-            body.bindings[at] = relax.VarBinding(binding.var, current_builder().normalize(value))
+        own_layer = layer_begun_by(binding) or own_layer
+        if op_name(binding.value) in GEMMS and hoister.can_replace(binding.var):
+            begin_layer(builder, own_layer)  # by which `--keep` and the report know it
+            body.bindings[at] = relax.VarBinding(binding.var, builder.normalize(hoister.replacement(binding.var)))
+            begin_layer(builder, layer)
 
 
 class _Hoister:
@@ -51,11 +55,12 @@ class _Hoister:
                     self._rows.add(binding.var)
         self._outside, self._row = functools.cache(self._emit_outside), functools.cache(self._emit_row)
 
-    def replacement(self, var: Expr) -> Expr | None:
+    def can_replace(self, var: Expr) -> bool:
+        return var not in self._varying or var in self._rows
+
+    def replacement(self, var: Expr) -> Expr:
         if var not in self._varying:
             return self._outside(var)
-        if var not in self._rows:
-            return None
         return relax.op.take(self._row(var).whole, self._row(var).position, 0, mode="clip")
 
     def _is_invariant(self, value: Expr) -> bool:
@@ -86,7 +91,7 @@ class _Hoister:
         if take.attrs.axis is None or take.attrs.mode != "clip":
             return False
         if not tvm.ir.is_prim_expr(position):
-            check = self._values.get(position)
+            check: Expr = self._values.get(position)
             if position.ty.ndim or host_number(check.args[0] if op_name(check) == CHECK_INDEX else position) is None:
                 return False
         extent = dims_of(x)[int(take.attrs.axis)]

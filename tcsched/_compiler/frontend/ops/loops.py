@@ -8,6 +8,7 @@ unknown. So a counter costs no kernel, and a cache that grows by a row in each s
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import tvm
 from tvm import tirx
@@ -134,7 +135,7 @@ def repeat(loop: Loop, initial: Sequence[Expr], *, is_first_step: bool = True) -
     if not all(body.is_invariant(dim) for item in result.items for dim in dims_of(item)):
         raise ValueError("the tensors that it appends to a sequence may differ in shape")
     count = _most_steps(loop)
-    hoist_matmuls(body, list(walk.params.values()), loop.limit)
+    hoist_matmuls(loop.layer, body, list(walk.params.values()), loop.limit)
     with body.resumed():
         goes_on = None if walk.condition is True else _on_host(walk.condition, is_of_a_step=True)
     taken, last, stacks = body.repeated(loop.layer, count, walk.new_values, [*result.rows, *result.items], goes_on)
@@ -169,20 +170,24 @@ def _most_steps(loop: Loop) -> Dim:
     return relations.simplified(tirx.Select(loop.starts, as_index(count), as_index(0)))
 
 
+def _margin(condition: Any) -> PrimExpr | None:
+    """Of a comparison of sizes: what is not negative just where it holds."""
+    is_of_sizes = type(condition) in MARGINS and str(condition.a.ty.dtype) == "int64"
+    return MARGINS[type(condition)](condition.a, condition.b) if is_of_sizes else None
+
+
 def _as_counted(loop: Loop, walk: _Walk) -> Loop | None:
     """The same loop with no condition, if that holds until a counter passes a bound."""
     relations, step, condition = walk.body.relations, walk.body.step, walk.condition
     if condition is False:
         count, starts = 1, loop.starts
-    elif type(condition) in MARGINS and str(condition.a.ty.dtype) == "int64":
-        margin = MARGINS[type(condition)](condition.a, condition.b)  # another step follows until it is negative
-        first, decrease = (substituted(margin, {step: at}) for at in (as_index(0), step + 1))
-        first, decrease = simplified(first), simplified(margin - decrease)
+    elif (margin := _margin(condition)) is not None:
+        first, following = (substituted(margin, {step: at}) for at in (as_index(0), step + 1))
+        first, decrease = simplified(first), simplified(margin - following)
         if not (isinstance(decrease, int) and decrease > 0 and walk.body.is_invariant(first)):
             return None
         count, starts = first // decrease + 2, loop.starts
-        before = MARGINS[type(starts)](starts.a, starts.b) if type(starts) in MARGINS else None
-        if before is not None and same_extent(before, first + decrease):  # as in a `while` loop
+        if (before := _margin(starts)) is not None and same_extent(before, first + decrease):  # as in a `while` loop
             starts = True
         elif not relations.proves_not_negative(count - 1):
             count = tvm.te.max(count, as_index(1))

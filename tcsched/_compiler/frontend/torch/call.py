@@ -27,6 +27,8 @@ Converter = Callable[..., Any]
 
 CONVERTERS: dict[Any, Converter] = {}
 CONVERTERS_BY_NAME: dict[str, Converter] = {}  # of other libraries' operators
+# These say where a result lies, and in which dtype. The dtype is read from the result itself.
+_OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format")
 
 
 def converter_of(op: Any) -> Converter | None:
@@ -93,6 +95,25 @@ def enter_in(table: dict[Any, Converter], names: str, *bound: Any) -> Callable[[
 
 
 converts = functools.partial(enter_in, CONVERTERS)  # A converter takes the `AtenCall`, then the operator's arguments.
+
+
+def plain(value: Any) -> Any:
+    """With lists in place of tuples and of the graph's immutable lists."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items()}
+    return [plain(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def by_schema(op: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Every argument, with defaults filled in; by position, unless the schema has it by keyword only."""
+    args, named = list(args), {}
+    for argument in op._schema.arguments[len(args) :]:
+        value = kwargs.get(argument.name, argument.default_value)
+        if not argument.kwarg_only:
+            args.append(value)
+        elif argument.name not in _OF_THE_RESULT:
+            named[argument.name] = value
+    return args, named
 
 
 def dtype_name(dtype: torch.dtype) -> str:

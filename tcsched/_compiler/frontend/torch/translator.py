@@ -25,7 +25,15 @@ from tcsched._compiler.frontend.ops.tensors import as_dtype, like, scalar, with_
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
-from tcsched._compiler.frontend.torch.call import AtenCall, converter_of, dtype_name, is_value, operators
+from tcsched._compiler.frontend.torch.call import (
+    AtenCall,
+    by_schema,
+    converter_of,
+    dtype_name,
+    is_value,
+    operators,
+    plain,
+)
 from tcsched._compiler.frontend.torch.extents import SYMBOLIC, DataDependent, SymbolicSizes
 from tcsched._compiler.frontend.torch.failures import layer_name
 from tcsched._compiler.frontend.torch.loops import LOOPS
@@ -36,8 +44,6 @@ from tcsched._compiler.graph.layers import begin_layer
 from tcsched._compiler.graph.limits import MOST_COMPUTED_ELEMENTS
 from tcsched._tvm.aliases import Dim
 
-# These say where a result lies, and in which dtype. The dtype is read from the result itself.
-_OF_THE_RESULT = ("dtype", "layout", "device", "pin_memory", "memory_format")
 # Python's operators, on numbers that `item()` took out of tensors.
 _ON_NUMBERS = {
     operator.add: relax.op.add,
@@ -96,7 +102,7 @@ class Translator:
             elif node.op == "call_function":
                 begin_layer(current_builder(), layer_name(node))
                 try:
-                    args, kwargs = _plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
+                    args, kwargs = plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
                     values[node] = self._value(node, args, kwargs)
                 except CONVERSION_ERRORS as error:
                     self.failures.append((node, cause(error).rstrip(".")))
@@ -142,7 +148,7 @@ class Translator:
         elif converter := converter_of(op):
             for tensor in pytree.tree_leaves(example):
                 constants.require_dtype(getattr(tensor, "dtype", torch.int64))
-            args, kwargs = _by_schema(op, args, kwargs)
+            args, kwargs = by_schema(op, args, kwargs)
             kwargs = {name: self.as_relax(value) for name, value in kwargs.items()}
             result = converter(AtenCall(self._extents, node), *self.as_relax(args), **kwargs)
         else:
@@ -311,22 +317,3 @@ def _needed_nodes(module: fx.GraphModule, outputs: Sequence[Any]) -> list[fx.Nod
         if node in needed:
             needed.update(node.all_input_nodes)
     return [node for node in module.graph.nodes if node in needed]
-
-
-def _plain(value: Any) -> Any:
-    """With lists in place of tuples and of the graph's immutable lists."""
-    if isinstance(value, dict):
-        return {key: _plain(each) for key, each in value.items()}
-    return [_plain(each) for each in value] if isinstance(value, list | tuple) else value
-
-
-def _by_schema(op: Any, args: list[Any], kwargs: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
-    """Every argument, with defaults filled in; by position, unless the schema has it by keyword only."""
-    args, named = list(args), {}
-    for argument in op._schema.arguments[len(args) :]:
-        value = kwargs.get(argument.name, argument.default_value)
-        if not argument.kwarg_only:
-            args.append(value)
-        elif argument.name not in _OF_THE_RESULT:
-            named[argument.name] = value
-    return args, named
