@@ -42,6 +42,20 @@ def test_a_while_loop_on_a_counter_is_counted_by_the_host(tmp_path, start):
 
 
 @pytest.mark.full
+def test_a_while_loop_may_index_by_its_counter(tmp_path):
+    def function(x):
+        def step(n, out):
+            torch._check((at := n.item()) >= 0)
+            torch._check(at < x.shape[0])
+            (out := out.clone())[at] = x[at] + out.sum(0)
+            return n + 1, out
+
+        return while_loop(lambda n, out: n < x.shape[0], step, (torch.tensor(0), torch.zeros_like(x)))[1]
+
+    check(tmp_path, function, normal(4, 3), dynamic=[LENGTH], others=[(normal(7, 3),)])
+
+
+@pytest.mark.full
 def test_a_scan_and_a_map(tmp_path):
     def function(x, h, of_input, of_state):
         def step(v, row):

@@ -1,6 +1,7 @@
 """Walking a decomposed program, node by node."""
 
 import contextlib
+import functools
 import math
 import operator
 from collections.abc import Sequence
@@ -64,6 +65,7 @@ _ON_NUMBERS = {
     torch.sym_not: lambda x: relax.op.equal(x, like(x, 0)),
     torch.sym_max: relax.op.maximum,
     torch.sym_min: relax.op.minimum,
+    torch.sym_sum: lambda *terms: functools.reduce(relax.op.add, terms),
 }
 _ASSERTIONS = operators("_assert_async _assert_async.msg _assert_scalar")
 # The value of a node that could not be imported, where not even its shape is known.
@@ -230,11 +232,12 @@ class Translator:
         return "it is not supported, so export the model without it"
 
     def _on_numbers(self, node: fx.Node, args: list[Any]) -> Any:
-        if all(isinstance(arg, int | float) for arg in args):
+        numbers = pytree.tree_leaves(args)  # a sum takes a list
+        if all(isinstance(number, int | float) for number in numbers):
             return node.target(*args)
-        examples = fx.map_arg((node, *node.args), lambda each: each.meta["val"])
+        examples = pytree.tree_leaves(fx.map_arg((node, *node.args), lambda each: each.meta["val"]))
         dtype = "float64" if any(isinstance(each, float | torch.SymFloat) for each in examples) else "int64"
-        operands = AtenCall(self._extents, node).promoted(*args, dtype=dtype)
+        operands = AtenCall(self._extents, node).promoted(*numbers, dtype=dtype)
         return emit(_ON_NUMBERS[node.target](*operands))
 
     def _either_branch(
