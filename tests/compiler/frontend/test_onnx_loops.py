@@ -253,6 +253,44 @@ def test_refusals(nodes, words):
         imported(parsed("(float[2] x) => (float[?] y)", nodes, steps=count(10**6)))
 
 
+def random_loop(seed):
+    """Its results are any of its values: carried, captured, constant, viewed, chosen by a branch, or another loop's."""
+    rng, values, nodes = random.Random(seed), ["a", "b", "c", "x", "w"], []
+    forms = [
+        "{0} = Tanh({1})",
+        "{0} = Sub({1}, {2})",
+        "{0} = Transpose({1})",
+        "{0}m = MatMul({1}, w) {0} = Sin({0}m)",
+        "{0} = Softmax({1})",
+        "{0}f = Flatten <axis = 0> ({1}) {0}s = Shape({1}) {0} = Reshape({0}f, {0}s)",
+        "{0}r = Mod(i, two) {0}g = Gather(pair, {0}r) {0} = MatMul({0}g, w)",
+        """{0}r = Mod(i, two) {0}e = Equal({0}r, one) {0} = If({0}e) <then_branch = t () => (float[3, 3] {0}t) {{
+            {0}t = Cos({1}) }}, else_branch = o () => (float[3, 3] {0}o) {{ {0}o = Identity({2}) }}>""",
+        """{0}r = Mod(i, two) {0} = Loop({0}r, , {1}) <body = n (int64 {0}j, bool {0}g, float[3, 3] {0}v)
+            => (bool {0}h, float[3, 3] {0}n) {{ {0}h = Identity({0}g) {0}n = Mul({0}v, {2}) }}>""",
+    ]
+    for at in range(rng.randrange(1, 6)):
+        nodes.append(rng.choice(forms).format(f"v{at}", *rng.choices(values, k=2)))
+        values += [f"v{at}"] * 2
+    nodes += [f"r{at} = Identity({rng.choice(values)})" for at in range(5)]
+    nodes.append("size = ReduceSum <keepdims = 0> (r0) low = Less(size, bound)")
+    carried, results = (
+        ", ".join(f"float[3, 3] {name}" for name in names) for names in ("abc", [f"r{at}" for at in range(5)])
+    )
+    condition = rng.choice(["Identity(go)", "Identity(low)"])
+    body = loop("p, q, r, s, t", "n, yes, x, w, x", carried, results, " ".join(nodes), condition)
+    outputs = "float[3, 3] p, float[3, 3] q, float[3, 3] r, float[?, 3, 3] s, float[?, 3, 3] t"
+    signature = f"(int64 n, float bound, float[3, 3] x, float[2, 3, 3] pair) => ({outputs})"
+    return parsed(signature, body, w=normal(3, 3, seed=1, scale=0.5))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(at, marks=slow if at < 2 else full) for at in range(24)])
+def test_no_step_overwrites_what_another_reads(tmp_path, seed):
+    library = Library(random_loop(seed), tmp_path, tolerance=1e-4)
+    for steps, bound in ((6, 1e9), (1, 1e9), (5, 1.5), (0, 0)):
+        library.launches(n=count(steps), bound=np.array(bound, np.float32), x=normal(3, 3) / 2, pair=normal(2, 3, 3))
+
+
 def random_scan(seed):
     rng = random.Random(seed)
     axes, out_axes = [rng.randrange(-3, 3), rng.randrange(2)], [rng.randrange(-3, 3), 0]
