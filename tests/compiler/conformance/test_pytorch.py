@@ -11,7 +11,8 @@ from tests.compiler.frontend.support import normal
 pytest.importorskip("torch")
 pytest.importorskip("expecttest")  # OpInfo imports it
 
-from tcsched._compiler.frontend.torch.translator import CONVERTERS
+from tcsched._compiler.frontend.torch.call import CONVERTERS
+from tcsched._compiler.frontend.torch.converters import layers  # noqa: F401 (fills CONVERTERS)
 
 pytestmark = pytest.mark.conformance
 

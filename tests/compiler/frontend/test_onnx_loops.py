@@ -253,6 +253,19 @@ def test_refusals(nodes, words):
         imported(parsed("(float[2] x) => (float[?] y)", nodes, steps=count(10**6)))
 
 
+@full
+def test_a_loop_reads_and_computes_a_models_state(tmp_path):
+    body = """at = Unsqueeze(i, first) place = Unsqueeze(at, first) row = Gather(x, at)
+        written = ScatterND(past, place, row) next = Add(v, written)"""
+    nodes = loop("present", "n, , past", "float[4, 2] v", "float[4, 2] next", body) + " y = Identity(past)"
+    model = parsed("(float[3, 2] x, int64 n, float[4, 2] past) => (float[4, 2] y, float[4, 2] present)", nodes)
+    library, past = Library(model, tmp_path, state={"past": "present"}), np.zeros((4, 2), np.float32)
+    for steps in (2, 0, 3, 1, 0):
+        feeds = {"x": normal(3, 2, seed=steps), "n": count(steps)}
+        y, past = run_onnxruntime(model, {**feeds, "past": past})
+        assert_all_close(library(**feeds), [y])
+
+
 def random_loop(seed):
     """Its results are any of its values: carried, captured, constant, viewed, chosen by a branch, or another loop's."""
     rng, values, nodes = random.Random(seed), ["a", "b", "c", "x", "w"], []

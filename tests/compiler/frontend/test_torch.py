@@ -194,7 +194,8 @@ def test_what_would_not_be_right_is_refused_on_import(function, reason):
 
 
 def test_a_converter_that_gives_another_shape_is_caught(monkeypatch):
-    from tcsched._compiler.frontend.torch.translator import CONVERTERS
+    from tcsched._compiler.frontend.torch.call import CONVERTERS
+    from tcsched._compiler.frontend.torch.converters import layers  # noqa: F401 (fills CONVERTERS)
 
     monkeypatch.setitem(CONVERTERS, torch.ops.aten.cumsum.default, lambda call, x, axis: relax.op.concat([x, x]))
     for dynamic in (None, ({0: torch.export.Dim.DYNAMIC},)):

@@ -28,10 +28,13 @@ from tcsched._tvm.aliases import Dim, Expr
 
 
 def is_state(x: Expr) -> bool:
-    """Whether it is a parameter that the model changes, or comes from one by views and writes."""
+    """Whether it is a parameter that the model changes, or comes from one by views and writes.
+
+    In a branch or a loop it is a tensor like any other, since only `main` writes in place.
+    """
     while op_name(value := bound_value(x)) in (*RESHAPES, "permute_dims", "strided_slice", WRITE_ROWS):
         x = value.args[0]
-    return isinstance(x, relax.Var) and x in current_builder().changed
+    return isinstance(x, relax.Var) and x in current_builder().changed and current_builder().always_runs
 
 
 def write_run(x: Expr, rows: Expr, starts: Expr, axis: int, *, wraps: bool = False) -> Expr:
