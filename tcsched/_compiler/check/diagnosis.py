@@ -18,7 +18,7 @@ from tcsched._compiler.check.differences import Agreements, Difference, compare_
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds
 from tcsched._compiler.check.search import fewest, pattern_for
 from tcsched._compiler.check.source_layers import SourceLayers
-from tcsched._compiler.check.ties import may_have_ties, ties_in
+from tcsched._compiler.check.ties import judged
 from tcsched._compiler.graph.exprs import dtype_of
 from tcsched._compiler.transform.cast_exemptions import FLOAT16_MAX
 
@@ -83,7 +83,7 @@ class Diagnosis:
             if not added <= kept:
                 kept |= added
                 attempt = self._rebuilds.keeping(self._failed.build, self._patterns(kept))
-                if attempt.ok or (may_have_ties(attempt) and ties_in(attempt, self._source, self._rebuilds)):
+                if judged(attempt, lambda: self._source, self._rebuilds)[0].ok:
                     return kept
         return None
 

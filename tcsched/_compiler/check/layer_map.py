@@ -12,6 +12,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from tcsched._compiler.check.rankings import rankings_in
 from tcsched._compiler.graph.attention import ATTENTION
 from tcsched._compiler.graph.attributes import INPUT_NAMES, OUTPUT_NAMES
 from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_float, is_known_dtype, op_name, shape_of, with_axes
@@ -54,6 +55,7 @@ class LayerMap:
         self.results = {label: _as_stored(graph, var) for label, var in results.items()}
         # The layers that round floats to 8 bits.
         self.quantizing = [label for label, var in results.items() if _is_quantized(graph, var)]
+        self.rankings = rankings_in(graph, results, self.sources)
         readers = _narrowing_readers(graph, labels, {label for own in self.narrowed for label in own})
         # The narrowed layers that read a layer's result, or an input, as float16.
         values: dict[int | str, Expr] = {**self.inputs, **results}  # type: ignore[dict-item]
@@ -72,6 +74,14 @@ class LayerMap:
                 pending += self.sources[label]
         return found
 
+    def descendants(self, labels: Iterable[int]) -> set[int]:
+        """These layers, and all that depend on them."""
+        found = set(labels)
+        for label, sources in enumerate(self.sources):
+            if not found.isdisjoint(sources):
+                found.add(label)
+        return found
+
     def launches(self, manifest: Manifest) -> dict[int, int]:
         """The number of the call that computes each layer. A layer's own number, negated, stands in for none."""
         numbers = {name: number for number, call in reversed(list(enumerate(manifest.calls))) for name in call.layers}
@@ -86,7 +96,7 @@ class LayerMap:
             for source in sources
             if launches[source] >= 0 and launches[source] != launches[label]
         }
-        return sorted({*read, *self.outputs, *self.updates, *self.enclosing.values()} & set(self.results))
+        return sorted(set(self.results) & {*read, *self.outputs, *self.updates, *self.enclosing.values()})
 
     def batches(self, labels: Iterable[int], inputs: Mapping[str, np.ndarray]) -> list[list[int]]:
         """The layers in order, in groups whose results fit in memory together."""
@@ -149,7 +159,7 @@ def _graph_of(function: relax.Function) -> Graph:
 
 def _results(graph: Graph, params: Sequence[Expr]) -> dict[int, Expr]:
     """Each layer's last tensor. What weights alone give is left out, since a library may hold it packed or folded."""
-    varying, scaled, results = set(params), _scaled_for_attention(graph), {}
+    varying, scaled, results = set(params), _scaled_for_attention(graph), dict[int, Expr]()
     for var, value in ((binding.var, binding.value) for binding in graph.bindings):
         if not varying.isdisjoint(variables_in(value)):
             varying.add(var)

@@ -1,6 +1,5 @@
 """`--check`: running a compiled model and its source on the same inputs."""
 
-import contextlib
 import dataclasses
 import functools
 import warnings
@@ -8,7 +7,7 @@ from typing import Any
 
 import tvm
 
-from tcsched._base.errors import Failed, TcschedError, TcschedWarning
+from tcsched._base.errors import Failed, TcschedWarning
 from tcsched._base.steps import begin_step
 from tcsched._compiler.build import Build
 from tcsched._compiler.check.diagnosis import Diagnosis
@@ -19,7 +18,7 @@ from tcsched._compiler.check.rebuilds import Attempt, Rebuilds, compare_outputs
 from tcsched._compiler.check.references import Source, reference_calls
 from tcsched._compiler.check.runs import Library, first_run
 from tcsched._compiler.check.source_layers import SourceLayers
-from tcsched._compiler.check.ties import as_passed, may_have_ties, ties_in
+from tcsched._compiler.check.ties import judged
 from tcsched._compiler.check.tolerance import tolerance_for
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._runtime.serve.model import why_no_gpu
@@ -40,24 +39,21 @@ class Check:
         # The library runs first, since it names the layer of a bad index, and a reference may crash on a zero divisor.
         calls, found = first_run(library, device, self._given)
         begin_step("running the source model")
-        reference, wanted = reference_calls(source, calls.inputs, calls.first_state, manifest.written_inputs)
+        reference, wanted = reference_calls(source, calls.inputs, calls.first_state.items(), manifest.written_inputs)
         if len(found[0]) != len(wanted[0]):
             raise Failed(f"the compiled model has {len(found[0])} outputs, and {reference} gives {len(wanted[0])}.")
         outputs = compare_outputs(found, wanted, tolerance)
         attempt = Attempt(build, self._layers, manifest, tolerance, self._tolerance_of_floats, found, outputs)
-        rebuilds, ties = Rebuilds(calls, wanted, library.path), None
+        rebuilds = Rebuilds(calls, wanted, library.path)
         source_layers = functools.cache(lambda: SourceLayers(source, calls, self._layers))
-        if may_have_ties(attempt):
-            with contextlib.suppress(TcschedError):  # the verdict stands without it
-                ties = ties_in(attempt, source_layers(), rebuilds)
-        attempt = as_passed(attempt) if ties else attempt
+        attempt, ties = judged(attempt, source_layers, rebuilds)
         report: dict[str, Any] = {
             "ok": attempt.ok,
             "reference": reference,
             "device": device,
             "tolerance": tolerance,
             "outputs": [dataclasses.asdict(output) for call in attempt.outputs for output in call],
-            "ties": ties,
+            **ties,
             "fault": None,
             "near_limit": [],
             "undiagnosed": None,

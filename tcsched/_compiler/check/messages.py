@@ -3,10 +3,12 @@
 import shlex
 from typing import Any
 
+import msgspec
+
 from tcsched._base.errors import Failed
 from tcsched._base.text import number_of
 from tcsched._compiler.transform.cast_exemptions import FLOAT16_MAX
-from tcsched._runtime.model.agreement import Agreement, Summary, infinities_text, nans_text
+from tcsched._runtime.model.agreement import Agreement, infinities_text, nans_text
 
 _CAUSES = {
     "overflow": f"Its values reach {{reaches:.3g}}, and float16 ends at {FLOAT16_MAX:g}.",
@@ -74,7 +76,7 @@ def warning_text(check: dict[str, Any]) -> str | None:
 
 
 def _agreement(entry: dict[str, Any]) -> Agreement:
-    return Agreement(**entry | {side: Summary(**entry[side]) for side in ("found", "wanted")})
+    return msgspec.convert(entry, Agreement)
 
 
 def _figures(entry: dict[str, Any], reference: str) -> str:

@@ -9,6 +9,7 @@ from tcsched._base.steps import begin_step
 from tcsched._compiler.check.layer_map import LayerMap
 from tcsched._compiler.check.references import Source
 from tcsched._compiler.check.runs import Calls
+from tcsched._compiler.check.tolerance import compare_scores
 from tcsched._compiler.check.traces.base import Trace
 from tcsched._compiler.frontend.load import form_of
 from tcsched._runtime.model.agreement import compare
@@ -21,12 +22,10 @@ class SourceLayers:
     def __init__(self, source: Source, calls: Calls, layers: LayerMap) -> None:
         begin_step("running the source model's layers")
         self._trace, self._calls, self._layers = _trace_of(source, calls), calls, layers
-        varying = {*layers.results, *self._multiplying(range(len(layers.names)))}
-        for label, sources in enumerate(layers.sources):
-            if not varying.isdisjoint(sources):
-                varying.add(label)
+        varying = layers.descendants([*layers.results, *self._multiplying(range(len(layers.names)))])
         # A layer that only prepares a weight is never at fault, and its result may be huge.
         self._largest = {label: 0.0 for label in range(len(layers.names)) if label not in varying}
+        self._in_place_of_outputs = _before_final_rankings(layers)
         # For each narrowed operator, by the layer that names it: the layers that can be made to round as it does.
         self.narrowed: dict[int, set[int]] = {}
         self._naming: dict[int, int] = {}
@@ -70,16 +69,25 @@ class SourceLayers:
 
     def agrees(self, rounding: Iterable[int], tolerance: float) -> bool:
         """Whether its outputs stay within the tolerance when these narrowed operators round."""
-        exact = self._exact_outputs
-        return all(
-            compare("", found, wanted, tolerance).ok
-            for run, outputs in zip(self._trace.run((), self._rounded(rounding)), exact, strict=True)
-            for found, wanted in zip(run.outputs, outputs, strict=True)
+        pairs = (
+            pair
+            for calls in zip(self._watched(rounding), self._exact, strict=True)
+            for pair in zip(*calls, strict=True)
         )
+        comparison = compare_scores if self._in_place_of_outputs else compare
+        return all(comparison("", found, wanted, tolerance).ok for found, wanted in pairs)
 
     @functools.cached_property
-    def _exact_outputs(self) -> list[list[np.ndarray]]:
-        return [run.outputs for run in self._trace.run(())]
+    def _exact(self) -> list[list[np.ndarray]]:
+        return self._watched(())
+
+    def _watched(self, rounding: Iterable[int]) -> list[list[np.ndarray]]:
+        if not self._in_place_of_outputs:
+            return [run.outputs for run in self._trace.run((), self._rounded(rounding))]
+        return [
+            [array for own in call.values() for array in own]
+            for call in self.results(self._in_place_of_outputs, rounding)
+        ]
 
     def _rounded(self, rounding: Iterable[int]) -> set[str]:
         return {self._layers.names[label] for each in rounding for label in self.narrowed[each]}
@@ -90,6 +98,15 @@ class SourceLayers:
     def _folded_into(self, labels: Collection[int]) -> set[int]:
         """A convolution that has taken in its batch norm has that layer's label."""
         return self._layers.ancestors(labels, lambda label: label in labels or label not in self._layers.present)
+
+
+def _before_final_rankings(layers: LayerMap) -> set[int]:
+    """Any rounding may reorder what a model ranks last, so these layers must agree in place of its outputs."""
+    finals = {label: ranking for label, ranking in layers.rankings.items() if ranking.is_final and ranking.scores}
+    chosen, ends = layers.descendants(finals), {each for each in (*layers.outputs, *layers.updates) if each is not None}
+    if chosen.isdisjoint(ends):
+        return set()
+    return ends.union(*(ranking.scores for ranking in finals.values())) - chosen
 
 
 def _largest_in(arrays: Sequence[np.ndarray]) -> float:

@@ -126,7 +126,7 @@ def _fell_back(ops: list[dict[str, Any]], reasons: list[str], verbose: bool) -> 
 
 def _check(check: dict[str, Any], verbose: bool) -> list[str]:
     """The worst outputs come first. Where ties explain a difference, the figures are those without it."""
-    compared = check["ties"] or check
+    compared = check["ties"] or check["ranks"] or check
 
     def line(output: dict[str, Any]) -> str:
         verdict = f"{output['name']!r} {'agrees' if output['ok'] else 'DISAGREES'} with {check['reference']}"
@@ -136,7 +136,16 @@ def _check(check: dict[str, Any], verbose: bool) -> list[str]:
         return f"{verdict} on the {check['device']} ({figures}; cosine {output['cosine']:.6f})"
 
     outputs = sorted(compared["outputs"], key=lambda output: (output["ok"], -(output["relative_error"] or 0)))
-    return _few(list(map(line, outputs)), verbose) + ([_ties(check)] if check["ties"] else [])
+    notes = [explain(check) for key, explain in (("ties", _ties), ("ranks", _ranks)) if check[key]]
+    return _few(list(map(line, outputs)), verbose) + notes
+
+
+def _ranks(check: dict[str, Any]) -> str:
+    worst = max(check["ranks"]["scores"], key=lambda each: each["relative_error"])
+    return printable(
+        f"For this, {check['reference']} went on from the library's scores, which agree with its own to "
+        f"{worst['relative_error']:.1e}, in {worst['name']!r}. On its own it ranks some close ones differently."
+    )
 
 
 def _ties(check: dict[str, Any]) -> str:

@@ -102,22 +102,6 @@ def test_tiny_activations_are_blamed_on_their_layer_and_tiny_weights_on_their_ma
 
 
 @pytest.mark.full
-def test_a_class_that_rounding_changes(capsys):
-    """The two scores are equal in float16, and no float output shows it."""
-    weight = np.ones((WIDTH, 2), "float32") * np.float32([1, 1 + 1e-4])
-    nodes = [
-        helper.make_node("MatMul", ["x", "w"], ["scores"], "fc"),
-        helper.make_node("ArgMax", ["scores"], ["y"], axis=1),
-    ]
-    save_onnx("net.onnx", nodes, {"w": weight}, {"x": [8, WIDTH]})
-    model = onnx.load("net.onnx")
-    model.graph.output[0].type.tensor_type.elem_type = TensorProto.INT64
-    onnx.save(model, "net.onnx")
-    fault = mended(capsys)
-    assert (fault["layer"], fault["first_difference"]["name"]) == ("fc", "y")
-
-
-@pytest.mark.full
 def test_a_residual_convnet_whose_layers_onnxruntime_would_fuse(capsys):
     generator = np.random.default_rng(0)
     scales = {"w0": 1e4, "w1": 1e-3, "w2": 0.1}

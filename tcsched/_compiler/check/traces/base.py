@@ -14,7 +14,10 @@ class Traced(NamedTuple):
 
 
 class Trace(Protocol):
-    multiplying: Collection[str]  # the layers whose operands it can round
+    @property
+    def multiplying(self) -> Collection[str]:
+        """The layers whose operands it can round."""
+        ...
 
     def run(self, layers: Collection[str], rounded: Collection[str] = ()) -> Iterator[Traced]:
         """Make the check's calls, from the first state. The layers in `rounded` round their operands to float16."""
