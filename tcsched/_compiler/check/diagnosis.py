@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcsched._base.errors import TcschedError
 from tcsched._base.steps import begin_step
 from tcsched._compiler.check.differences import Agreements, Difference, compare_layers, first_difference
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds
 from tcsched._compiler.check.search import fewest, pattern_for
 from tcsched._compiler.check.source_layers import SourceLayers
 from tcsched._compiler.check.ties import judged
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS
 from tcsched._compiler.graph.exprs import dtype_of
 from tcsched._compiler.transform.cast_exemptions import FLOAT16_MAX
 
@@ -186,6 +186,6 @@ class Diagnosis:
         labels = labels.intersection(self._layers.results)
         if labels <= {difference.layer} and not is_simulated:
             return {difference.layer: difference.agreement}
-        with contextlib.suppress(TcschedError):  # what has been found is still worth telling
+        with contextlib.suppress(*CONVERSION_ERRORS):  # what has been found is still worth telling
             return self._compared(self._failed, labels)[difference.call]
         return {}

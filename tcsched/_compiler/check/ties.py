@@ -15,21 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from tcsched._base.errors import TcschedError
 from tcsched._base.steps import begin_step
 from tcsched._compiler.check.rebuilds import Attempt, Rebuilds, compare_outputs
 from tcsched._compiler.check.source_layers import SourceLayers
 from tcsched._compiler.check.tolerance import compare_scores
+from tcsched._compiler.frontend.signature import CONVERSION_ERRORS
 
 _NOTABLE_ERROR = 1e-2  # a smaller one is not worth a second build
 # A relative error of e moves a value by about 100 e steps, and so moves that share of all values across a tie.
 _STEPS = 100
+_MOST_DIFFERING = 0.1  # whatever the tolerance; a wrong zero point or rounding mode moves half or more
 
 
 def judged(attempt: Attempt, source: Callable[[], SourceLayers], rebuilds: Rebuilds) -> tuple[Attempt, dict[str, Any]]:
     """The attempt, passed if ties explain its difference, and the report's entries on those."""
     ties = ranks = None
-    with contextlib.suppress(TcschedError):  # the verdict stands without them
+    with contextlib.suppress(*CONVERSION_ERRORS):  # the verdict stands without them
         if _may_have_ties(attempt):
             ties = _ties_in(attempt, source(), rebuilds)
         if not ties and _may_be_reordered(attempt):
@@ -58,7 +59,7 @@ def _ties_in(attempt: Attempt, source: SourceLayers, rebuilds: Rebuilds) -> dict
                 return None
             steps = abs(array.astype(np.int16) - other)
             count = int(np.count_nonzero(steps))
-            if steps.max(initial=0) > 1 or count > max(_STEPS * tolerance * array.size, 1):
+            if steps.max(initial=0) > 1 or count > max(min(_STEPS * tolerance, _MOST_DIFFERING) * array.size, 1):
                 return None
             values, differing = values + array.size, differing + count
             first = attempt.layers.names[label] if count and first is None else first

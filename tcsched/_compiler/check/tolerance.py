@@ -1,5 +1,7 @@
 """How far a compiled model may be from its source."""
 
+import dataclasses
+
 import numpy as np
 import tvm
 
@@ -23,9 +25,16 @@ def tolerance_for(mod: tvm.IRModule, *, only_floats: bool = False) -> float:
 
 
 def compare_scores(name: str, found: np.ndarray, wanted: np.ndarray, tolerance: float) -> Agreement:
-    """An offset that all scores share has no bearing on their order, so their error counts against their spread."""
-    finite = wanted[np.isfinite(wanted)].astype(np.float64)
-    if finite.size < 2 or not is_float(wanted.dtype.name):
+    """Neither an offset that all scores share nor a mask's huge values may hide that their order is lost."""
+    finite = np.isfinite(wanted)
+    if np.count_nonzero(finite) < 2 or not is_float(wanted.dtype.name):
         return compare(name, found, wanted, tolerance)
-    mean = finite.mean()
-    return compare(name, found.astype(np.float64) - mean, wanted.astype(np.float64) - mean, tolerance)
+    found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+    mean = wanted[finite].mean()
+    if not (agreement := compare(name, found - mean, wanted - mean, tolerance)).ok:
+        return agreement
+    levels, first_places = np.unique(wanted[finite], return_index=True)
+    ranks = np.arange(levels.size)
+    shifts = np.interp(found[finite][first_places], levels, ranks) - ranks
+    keeps_order = np.sqrt(np.mean(shifts**2)) <= 1 + tolerance * levels.size
+    return agreement if keeps_order else dataclasses.replace(agreement, ok=False, mismatch="values")

@@ -9,6 +9,7 @@ from torch import nn
 
 import tcsched
 from tcsched._base.errors import Failed
+from tcsched._compiler.check.tolerance import compare_scores
 from tcsched._compiler.fallback.operators import DEFINITIONS
 from tcsched._tools.cli.compile_summary import _check
 from tests.compiler.check.planted import WIDTH, check, follow_advice, mlp_nodes, save_onnx, weights_of_mlp
@@ -78,6 +79,17 @@ def test_a_wrong_choice_from_right_scores_fails(monkeypatch):
     save_classifier(weights_of_mlp(1, {})[0][0])
     with pytest.raises(Failed, match="at fault is 'best'"):
         tcsched.compile("net.onnx", "a100", check=True)
+
+
+@pytest.mark.parametrize("fill", [-300, -1e4, -1e9, np.finfo("float32").min, -np.inf])
+def test_a_mask_does_not_hide_that_the_order_is_lost(fill):
+    generator = np.random.default_rng(0)
+    scores, is_seen = generator.standard_normal(200).astype("float32"), generator.random(200) < 0.3
+
+    def agrees(found):
+        return compare_scores("s", np.where(is_seen, found, fill), np.where(is_seen, scores, fill), 0.01).ok
+
+    assert agrees(scores.astype("float16").astype("float32")) and not agrees(-scores)
 
 
 class Retrieving(nn.Linear):

@@ -67,3 +67,15 @@ def test_a_small_fault_before_or_after_the_quantization_is_one(tmp_path, monkeyp
     multiply_result(monkeypatch, operator, 1.001)
     with pytest.raises(Failed, match="disagrees"):
         tcsched.compile(in_onnx(), "a100", tmp_path / "model.so", check={"x": X})
+
+
+@pytest.mark.slow
+def test_most_values_one_step_off_are_a_fault_even_at_the_tolerance_of_float16(tmp_path, monkeypatch):
+    right, net, parameters = DEFINITIONS["log"], Net(), (SCALE, np.int8(0))
+    monkeypatch.setitem(
+        DEFINITIONS, "log", lambda call: mapped(call.dtype, lambda x: x + 0.9 * float(SCALE), right(call))
+    )
+    steps = net.op("QuantizeLinear", net.op("Log", net.op("Exp", net.input("x", X))), *parameters)
+    errors = net.op("Sub", net.op("DequantizeLinear", steps, *parameters), "x")
+    with pytest.raises(Failed, match="disagrees"):
+        tcsched.compile(net.model(net.op("Cast", errors, to=10)), "a100", tmp_path / "model.so", check={"x": X})
