@@ -7,7 +7,7 @@ keep variables' names, and a model's own text never reaches generated code.
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 
 import tvm
 import tvm_ffi
@@ -25,16 +25,19 @@ _LABEL = re.compile(r"layer(\d+)")
 class Layer:
     name: str
     sources: list[int]  # the layers whose results it reads
+    inner: list[str] = field(default_factory=list)  # the names of the layers in its branches or its body
 
 
-def begin_layer(builder: relax.BlockBuilder, name: str) -> None:
+def begin_layer(builder: relax.BlockBuilder, name: str, inner: Iterable[str] = ()) -> None:
     """What `builder` emits from here on belongs to this layer. The mark is dead code, which `label_layers` reads."""
-    builder.emit(tvm.ir.StringImm(name), _MARK)
+    builder.emit(tvm.ir.StringImm(json.dumps([name, *inner])), _MARK)
 
 
-def layer_begun_by(binding: relax.Binding) -> str | None:
-    is_mark = binding.var.name.startswith(_MARK) and isinstance(binding.value, tvm.ir.StringImm)
-    return str(binding.value.value) if is_mark else None
+def layer_begun_by(binding: relax.Binding) -> Layer | None:
+    if not (binding.var.name.startswith(_MARK) and isinstance(binding.value, tvm.ir.StringImm)):
+        return None
+    name, *inner = json.loads(str(binding.value.value))
+    return Layer(name, [], inner)
 
 
 def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = False) -> tvm.IRModule:
@@ -47,7 +50,7 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
             var, value = binding.var, binding.value
             if (begun := layer_begun_by(binding)) is not None:
                 own = len(layers)
-                layers.append(Layer(begun, []))
+                layers.append(begun)
             elif isinstance(value, relax.Var) and value in labels:
                 labels[var] = labels[value]
             else:
@@ -63,7 +66,7 @@ def label_layers(mod: tvm.IRModule, entry: str = "main", *, by_variable: bool = 
 
     label(mod[entry].body, None)
     renamed = {var: type(var)(name_for(index), var.ty) for var, index in labels.items()}
-    mod = mod.clone().with_attr(LAYERS, json.dumps([(layer.name, layer.sources) for layer in layers]))
+    mod = mod.clone().with_attr(LAYERS, json.dumps(list(map(astuple, layers))))
     for name in (entry, *subgraphs_of(mod)):
         mod[name] = tvm_ffi.structural_map(mod[name], (relax.Var, lambda var: renamed.get(var, var)))
     return mod

@@ -7,7 +7,6 @@ from the start. Softmax, normalisations, masks and the model's outputs are never
 
 import functools
 import json
-import shlex
 from collections.abc import Collection, Container, Iterable, Sequence
 
 import ml_dtypes
@@ -16,6 +15,7 @@ import tvm
 from tvm import relax
 
 from tcsched._base.errors import Refused
+from tcsched._base.text import shell_command
 from tcsched._compiler.epilogue.steps import ACTIVATION_OPERATORS
 from tcsched._compiler.graph.attention import ATTENTION, AttentionCall
 from tcsched._compiler.graph.blocks import parts_of
@@ -121,7 +121,7 @@ class _Narrowing:
         if not _fits(weight):
             shown = repr(name) if name else f"of shape {tuple(shape) or weight.shape}"
             largest = max(float(abs(part[np.isfinite(part)]).max(initial=0)) for part in parts_of(weight))
-            layer = shlex.quote(self._layers[self._labels[var][0]]) if self._labels[var] else "LAYER"
+            layer = shell_command([self._layers[self._labels[var][0]]]) if self._labels[var] else "LAYER"
             self.overflows.append(
                 f"--cast float16 would overflow the weight {shown}: with "
                 f"any batch norm folded in, it reaches {largest:g}, and float16 ends at {FLOAT16_MAX:g}. "

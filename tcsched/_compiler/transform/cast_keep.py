@@ -79,7 +79,16 @@ def _no_match(pattern: str, names: Sequence[str]) -> str:
 
 
 def with_nested_layers(mod: tvm.IRModule, kept: set[int]) -> set[int]:
-    """With the layers in the branches or the body of a kept one."""
+    """With the layers in the branches or the body of a kept one.
+
+    A branch that is known to run, a loop's first step and a matmul that was taken out of its loop are in no body any
+    more. They follow their outer layer in the table.
+    """
+    layers, kept = layers_of(mod), set(kept)
+    for label in [label for label in kept if layers[label].inner]:
+        own = {layers[label].name, *layers[label].inner}
+        end = next((at for at in range(label, len(layers)) if layers[at].name not in own), len(layers))
+        kept.update(range(label, end))
     bindings = nested_bindings(mod, mod["main"].body) if kept else ()
     bodies = (body for each in bindings if label_of(each.var) in kept for body in bodies_of(mod, each.value))
     labels = (label_of(each.var) for body in bodies for each in nested_bindings(mod, body))

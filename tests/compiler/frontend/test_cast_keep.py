@@ -121,6 +121,50 @@ def test_a_branch_is_kept_with_its_if(keep, count):
     assert load_model(model, cast="float16", keep=keep).attrs.get("tcsched.narrowed", 0) == count
 
 
+def test_a_branch_that_is_known_to_run_is_kept_with_its_if():
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["" : 18]>
+        choice (float[8, 8] x, float[8, 8] w) => (float[8, 8] z) {
+            c = Constant <value = bool {1}> ()
+            y = If(c) <
+                then_branch = one () => (float[8, 8] a) { a = MatMul(x, w) },
+                else_branch = other () => (float[8, 8] b) { b = MatMul(w, x) }>
+            z = MatMul(y, w)
+        }
+    """)
+    assert wide_gemms(model, "y") == [0]
+
+
+@pytest.mark.parametrize(("steps", "keep", "count"), [(5, "last", 1), (1, "last", 1), (5, "of_row", 3)])
+def test_a_matmul_outside_its_loop_is_kept_with_it(steps, keep, count):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 18]>
+        scanning (float[8, 8] first, float[{steps}, 8, 8] xs, float[8, 8] w) => (float[8, 8] y) {{
+            last = Scan(first, xs) <num_scan_inputs=1, body = step (float[8, 8] h, float[8, 8] x) => (float[8, 8] s) {{
+                of_row = MatMul(x, w)
+                carried = MatMul(h, w)
+                invariant = MatMul(w, w)
+                s = Sum(of_row, carried, invariant)
+            }}>
+            y = MatMul(last, w)
+        }}
+    """)
+    assert load_model(model, cast="float16", keep=keep).attrs["tcsched.narrowed"] == count
+
+
+@pytest.mark.slow
+def test_a_programs_scan_is_kept_whole_and_alone():
+    torch = pytest.importorskip("torch")
+    from torch._higher_order_ops.scan import scan
+
+    class Scanning(torch.nn.Module):
+        def forward(self, first, xs, w):
+            return scan(lambda h, x: (x @ w + h @ w, h.clone()), first, xs)[0].tanh() @ w
+
+    program = torch.export.export(Scanning(), (torch.randn(8, 8), torch.randn(5, 8, 8), torch.randn(8, 8)))
+    assert load_model(program, cast="float16", keep="scan").attrs["tcsched.narrowed"] == 1
+
+
 def overflowing():
     """`mix` reads values beyond float16, and shares them with no other GEMM. `side` shares `up`'s input."""
     net = Net()

@@ -12,6 +12,7 @@ from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.onnx.arithmetic import evaluated, fold
 from tcsched._compiler.frontend.onnx.branches import CapturedValues, add_if
 from tcsched._compiler.frontend.onnx.definitions import (
+    all_nodes,
     attribute_value,
     function_body,
     node_name,
@@ -94,7 +95,8 @@ class Walker:
             self._values.update(step.shadowed | dict(zip(step.output, results, strict=True)))
             return
         if self._names_layers:
-            begin_layer(current_builder(), node_name(step))
+            inner = (node_name(node) for node in all_nodes([step]) if node is not step)
+            begin_layer(current_builder(), node_name(step), inner)
         if operator_name(step) == IF:
             add_if(step, [self._value(name, f"node {node_name(step)!r} (If)") for name in step.input], self, steps)
         elif (condition := self._open_question(step)) is not None:

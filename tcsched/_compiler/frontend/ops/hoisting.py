@@ -35,7 +35,7 @@ def hoist_matmuls(layer: str, body: LoopBody, params: list[Expr], limit: Dim | N
     """They are emitted where the loop will be. It carries `params`, and takes up to `limit` steps."""
     hoister, builder, own_layer = _Hoister(body, params, limit), current_builder(), layer
     for at, binding in enumerate(body.bindings):
-        own_layer = layer_begun_by(binding) or own_layer
+        own_layer = begun.name if (begun := layer_begun_by(binding)) else own_layer
         if op_name(binding.value) in GEMMS and hoister.can_replace(binding.var):
             begin_layer(builder, own_layer)  # by which `--keep` and the report know it
             body.bindings[at] = relax.VarBinding(binding.var, builder.normalize(hoister.replacement(binding.var)))

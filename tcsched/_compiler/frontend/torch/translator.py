@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
 from tcsched._compiler.frontend.torch.call import (
     AtenCall,
+    all_nodes,
     by_schema,
     converter_of,
     dtype_name,
@@ -102,7 +103,7 @@ class Translator:
             if node.op == "get_attr":
                 values[node] = operator.attrgetter(node.target)(module)
             elif node.op == "call_function":
-                begin_layer(current_builder(), layer_name(node))
+                begin_layer(current_builder(), layer_name(node), _inner_layers(node, values))
                 try:
                     args, kwargs = plain(fx.map_arg((node.args, node.kwargs), values.__getitem__))
                     values[node] = self._value(node, args, kwargs)
@@ -311,6 +312,12 @@ def _assertions(module: fx.GraphModule, is_branch: bool) -> list[fx.Node]:
         return not isinstance(claim, SYMBOLIC) or has_free_unbacked_symbols(claim)
 
     return [node for node in module.graph.nodes if node.target in _ASSERTIONS and (is_branch or depends_on_data(node))]
+
+
+def _inner_layers(node: fx.Node, values: Mapping[fx.Node, Any]) -> list[str]:
+    """Of a branch or a loop."""
+    bodies = (values[each] for each in node.all_input_nodes if isinstance(values.get(each), fx.GraphModule))
+    return [layer_name(each) for body in bodies for each in all_nodes(body) if each.op == "call_function"]
 
 
 def _needed_nodes(module: fx.GraphModule, outputs: Sequence[Any]) -> list[fx.Node]:

@@ -9,6 +9,7 @@ import math
 import numpy as np
 from tvm import relax
 
+from tcsched._compiler.epilogue.steps import ACTIVATION_OPERATORS
 from tcsched._compiler.graph.deferred import Weight
 from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_static, op_name
 from tcsched._compiler.graph.layouts import spatial_letters
@@ -20,8 +21,7 @@ from tcsched._tvm.aliases import Expr
 # Beyond this many outputs, reading the corrections (8 MB) takes about as long as a launch that pads.
 _MOST_CORRECTIONS = 2**21
 
-_ACTIVATIONS = ("clip", "nn.relu", "nn.gelu", "nn.gelu_tanh", "nn.silu", "sigmoid", "tanh")
-_FUSED_AFTER_A_GEMM = ("add", "multiply", "astype", "quantize", "dequantize", *_ACTIVATIONS)
+_FUSED_AFTER_A_GEMM = ("add", "multiply", "astype", "quantize", "dequantize", "clip", *ACTIVATION_OPERATORS)
 _LONGEST_EPILOGUE = 12
 
 
