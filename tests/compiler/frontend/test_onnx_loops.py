@@ -240,13 +240,16 @@ def test_what_a_loop_would_not_know_is_unrolled(nodes):
 @pytest.mark.parametrize(
     ("nodes", "words"),
     [
-        (ONLY_UNROLLED[2], "may differ in shape. Nor can it be unrolled, since it has more than 1,024 steps"),
-        (ONLY_UNROLLED[3], "by more than appending to it. Nor can it be unrolled"),
+        (ONLY_UNROLLED[2].replace("0> (all)", "0, new_axis = 1> (all)"), "can only be concatenated along that"),
+        (
+            ONLY_UNROLLED[3].replace("SequenceInsert(s, new)", "SequenceErase(s)"),
+            "appends nothing to it. Nor can it be unrolled, since it has more than 1,024 steps",
+        ),
         (loop("y", ", , x", "float[2] v", "float[2] next", "next = Neg(v)"), "never ends"),
         (loop("y", "steps, , x", "float[2] v", "int64[2] next", "next = Cast <to = 7> (v)"), "changes the dtype"),
         (loop("y, z", "steps, , x, x", "float[2] v, float[2] w", "float[2] next", "next = Neg(v)"), "gives fewer"),
     ],
-    ids=["ragged", "read", "endless", "dtype", "outputs"],
+    ids=["ragged", "erased", "endless", "dtype", "outputs"],
 )
 def test_refusals(nodes, words):
     with pytest.raises(Refused, match=words):

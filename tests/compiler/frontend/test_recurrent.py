@@ -155,6 +155,15 @@ def test_the_batch_may_come_first(tmp_path):
 
 
 @pytest.mark.slow
+def test_an_empty_sequence_ends_with_states_of_zero(tmp_path):
+    net = Net()
+    x, lengths = net.input("x", normal(3, 3, 8)), net.input("lengths", np.array([0, 2, 3], np.int32))
+    initial = [net.input(name, normal(2, 3, 8)) for name in "hc"]
+    model = net.model(*layer(net, "LSTM", x, lengths=lengths, initial=initial, direction="bidirectional"))
+    Library(model, tmp_path).launches(**net.feeds)
+
+
+@pytest.mark.slow
 def test_a_length_beyond_the_input_is_an_error(tmp_path):
     net = Net()
     x, lengths = net.input("x", normal(3, 2, 8)), net.input("lengths", np.array([3, 1], np.int32))

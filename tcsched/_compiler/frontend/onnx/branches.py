@@ -4,7 +4,7 @@ Then each branch goes on through those nodes, until the two agree or the graph e
 """
 
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Protocol
 
@@ -16,7 +16,9 @@ from tcsched._compiler.frontend.branch_relations import BranchRelations
 from tcsched._compiler.frontend.onnx.definitions import node_name, operator_name
 from tcsched._compiler.frontend.onnx.extents import (
     Extents,
+    Stacked,
     SubByteTensor,
+    Unstacked,
     Value,
     as_tensor,
     dtype_of_value,
@@ -180,7 +182,7 @@ class _Attempt:
     def _difference(self, one: Value, other: Value) -> _Difference:
         if isinstance(one, tuple) and isinstance(other, tuple) and len(one) == len(other):
             return max(map(self._difference, one, other), default=_Difference.NONE)
-        if self._known([one, other]) is not None:
+        if self._known([one, other]) is not None or _are_stacked_alike([one, other]):
             return _Difference.NONE
         if not all(map(_has_shape, (one, other))) or len(shape_of_value(one)) != len(shape_of_value(other)):
             return _Difference.FORM
@@ -211,7 +213,7 @@ class _Attempt:
     def _require_a_result(self) -> None:
         """No tensor can stand for an empty optional, so a branch that returns one is an error."""
         for name in list(self._live_names()) if len(self._possible) == 2 else ():
-            are_empty = [not (isinstance(value, tuple) or _is_tensor(value)) for value in self._values(name)]
+            are_empty = [not (isinstance(value, tuple | Stacked) or _is_tensor(value)) for value in self._values(name)]
             if sum(are_empty) == 1:
                 self._possible[are_empty.index(True)].branch.failure = f"leaves the optional {name!r} empty."
         if not self._possible:
@@ -225,6 +227,8 @@ class _Attempt:
                 return known[0]
             if all(isinstance(value, tuple) for value in values) and len(set(map(len, values))) == 1:
                 return tuple(merged(name, *items) for items in zip(*values, strict=True))
+            if _are_stacked_alike(values):
+                return replace(values[0], tensor=merged(name, *(value.tensor for value in values)))
             if not all(map(_is_tensor, values)) or len(set(map(dtype_of_value, values))) > 1:
                 raise ValueError(f"its branches give {name!r} different types, or sequences of different lengths")
             for side, own, value in zip(self._possible, results, values, strict=True):
@@ -235,6 +239,8 @@ class _Attempt:
         def filled(value: Any) -> Value:
             if isinstance(value, tuple):
                 return tuple(map(filled, value))
+            if isinstance(value, Stacked):
+                return replace(value, tensor=filled(value.tensor))
             return tensors[value.index] if isinstance(value, _Result) else value
 
         values = {name: merged(name, *self._values(name)) for name in reversed(list(self._live_names()))}
@@ -266,7 +272,12 @@ class CapturedValues(dict[str, Value]):
 
     def _captured(self, value: Value) -> Value:
         if isinstance(value, tuple):
-            return tuple(map(self._captured, value))
+            items = type(value)(map(self._captured, value))
+            if isinstance(value, Unstacked) and isinstance(items, Unstacked):
+                items.tensor = self._captured(value.tensor)
+            return items
+        if isinstance(value, Stacked):
+            return replace(value, tensor=self._captured(value.tensor))
         if isinstance(value, Extents):
             return from_extents(each(self._branch.relations.restated, value.values), value.dtype, value.divisor)
         return settled(self._branch.captured(value)) if isinstance(value, relax.Expr) and has_shape(value) else value
@@ -274,6 +285,10 @@ class CapturedValues(dict[str, Value]):
 
 def _is_tensor(value: Value) -> bool:
     return isinstance(value, relax.Expr | Extents | SubByteTensor)
+
+
+def _are_stacked_alike(values: Sequence[Value]) -> bool:
+    return all(isinstance(value, Stacked) and value.joined_axis == values[0].joined_axis for value in values)
 
 
 def _has_shape(value: Value) -> bool:

@@ -64,9 +64,13 @@ class SubByteTensor:
 
 @dataclass(frozen=True, eq=False)
 class Stacked:
-    """A sequence of any length, as one tensor whose first axis counts its items."""
+    """A sequence of any length, as one tensor whose first axis counts its items.
+
+    Items that may differ along one axis are joined along that instead, and can no longer be told apart.
+    """
 
     tensor: Expr
+    joined_axis: int | None = None
 
 
 class Unstacked(tuple[Value, ...]):

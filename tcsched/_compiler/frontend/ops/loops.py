@@ -30,6 +30,8 @@ from tcsched._tvm.walks import substituted
 
 _NO_LIMIT = 2**63 - 1
 _MOST_SHAPE_ELEMENTS = 64
+# Of a counter in one step. The host's do not wrap around, as a hash or a random number generator's state must.
+_MOST_CHANGE = {"int32": 2**8, "int64": 2**31}
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class _Guess:
 
     first: Dim
     change: Dim | None = 0
+    most_change: int = _NO_LIMIT
 
     def at(self, step: Dim) -> Dim | None:
         return None if self.change is None else simplified(self.first + step * self.change)
@@ -71,7 +74,8 @@ class _Guess:
         if self.change is None or (found is not None and same_extent(found, self.at(body.step + 1))):
             return self
         is_first_miss = found is not None and same_extent(self.change, 0) and body.is_invariant(found)
-        return _Guess(self.first, simplified(found - self.first) if is_first_miss else None)
+        change = simplified(found - self.first) if is_first_miss else None
+        return _Guess(self.first, None if isinstance(change, int) and abs(change) > self.most_change else change)
 
 
 class _Walk:
@@ -144,8 +148,9 @@ def repeat(loop: Loop, initial: Sequence[Expr], *, is_first_step: bool = True) -
 
 
 def _first_guesses(tensor: Expr) -> list[_Guess]:
-    value = host_number(tensor)
-    return [_Guess(0, None) if value is None else _Guess(value), *map(_Guess, dims_of(tensor))]
+    number = host_number(tensor)
+    value = _Guess(0, None) if number is None else _Guess(number, 0, _MOST_CHANGE[dtype_of(tensor)])
+    return [value, *map(_Guess, dims_of(tensor))]
 
 
 def _number_like(tensor: Expr, number: Dim) -> Expr:
@@ -176,25 +181,36 @@ def _margin(condition: Any) -> PrimExpr | None:
     return MARGINS[type(condition)](condition.a, condition.b) if is_of_sizes else None
 
 
+def _conjuncts(condition: Any) -> list[Any]:
+    return [*_conjuncts(condition.a), *_conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
+
+
 def _as_counted(loop: Loop, walk: _Walk) -> Loop | None:
-    """The same loop with no condition, if that holds until a counter passes a bound."""
-    relations, step, condition = walk.body.relations, walk.body.step, walk.condition
-    if condition is False:
-        count, starts = 1, loop.starts
-    elif (margin := _margin(condition)) is not None:
+    """The same loop with no condition, if that holds until one of some counters passes its bound."""
+    relations, step, starts = walk.body.relations, walk.body.step, _conjuncts(loop.starts)
+    counts: list[Dim] = [] if loop.limit is None else [loop.limit]
+    for condition in _conjuncts(walk.condition):
+        if condition is False:
+            counts.append(1)
+            continue
+        if (margin := _margin(condition)) is None:
+            return None
         first, following = (substituted(margin, {step: at}) for at in (as_index(0), step + 1))
         first, decrease = simplified(first), simplified(margin - following)
         if not (isinstance(decrease, int) and decrease > 0 and walk.body.is_invariant(first)):
             return None
-        count, starts = first // decrease + 2, loop.starts
-        if (before := _margin(starts)) is not None and same_extent(before, first + decrease):  # as in a `while` loop
-            starts = True
-        elif not relations.proves_not_negative(count - 1):
+        count = first // decrease + 2
+        # A `while` loop asks the same before its first step, and then the count is not positive where that fails.
+        others = [each for each in starts if _margin(each) is None or not same_extent(_margin(each), first + decrease)]
+        if len(others) == len(starts) and not relations.proves_not_negative(count - 1):
             count = tvm.te.max(count, as_index(1))
-    else:
-        return None
-    limit = relations.simplified(count if loop.limit is None else tvm.te.min(as_index(count), as_index(loop.limit)))
-    return replace(loop, step=lambda *args: replace(loop.step(*args), condition=None), limit=limit, starts=starts)
+        counts, starts = [*counts, count], others
+    return replace(
+        loop,
+        step=lambda *args: replace(loop.step(*args), condition=None),
+        limit=relations.simplified(functools.reduce(tvm.te.min, map(as_index, counts))),
+        starts=functools.reduce(tirx.And, starts) if starts else True,
+    )
 
 
 def _settles_after_one_step(loop: Loop, initial: Sequence[Expr], walk: _Walk) -> bool:

@@ -1,8 +1,9 @@
 """Loop and Scan. Each runs as a loop, unless only unrolling can import it, as when its sequences change."""
 
 import contextlib
+import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,12 +11,14 @@ import onnx
 from tvm import relax
 
 from tcsched._compiler.frontend.limits import MOST_NESTED_LOOPS, MOST_NESTED_STEPS, MOST_STEPS
-from tcsched._compiler.frontend.onnx.converters.sequences import as_sequence, stack, with_first_axis_at
+from tcsched._compiler.frontend.onnx.converters.loop_sequences import as_one_tensor
+from tcsched._compiler.frontend.onnx.converters.sequences import Probe, as_sequence, stack, with_first_axis_at
 from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, reshape
 from tcsched._compiler.frontend.onnx.converters.slicing import part
 from tcsched._compiler.frontend.onnx.definitions import all_nodes
 from tcsched._compiler.frontend.onnx.extents import (
     Extents,
+    Stacked,
     Value,
     as_tensor,
     from_extents,
@@ -69,7 +72,29 @@ class _Steps:
         try:
             return self._unrolled(limit, starts)
         except _CannotUnroll as error:
-            raise ValueError(f"{str(reason).rstrip('.')}. Nor can it be unrolled, since {error}") from None
+            why_not_unrolled = error
+        if sequences := [at for at, each in enumerate(self._initial) if isinstance(each, tuple)]:
+            try:
+                return self._with_sequences_carried(loop, [at for at in sequences if not self._is_unchanged(at)])
+            except ValueError as error:
+                reason = error
+        raise ValueError(f"{str(reason).rstrip('.')}. Nor can it be unrolled, since {why_not_unrolled}")
+
+    def _with_sequences_carried(self, loop: Loop, places: list[int]) -> list[Value]:
+        def walk(at: int, number: Dim, sequence: Value) -> object:
+            return self._walk(number, [*self._initial[:at], sequence, *self._initial[at + 1 :]], 1)
+
+        for at in places:
+            whole = as_one_tensor(self._node, self._initial[at], functools.partial(walk, at))
+            if whole.joined_axis is not None or not self._is_appended(at):
+                self._initial = [*self._initial[:at], whole, *self._initial[at + 1 :]]
+        return self._as_loop(loop)
+
+    def _as_values(self, tensors: list[Expr]) -> Iterator[tuple[int, Value]]:
+        """Each carried tensor's place, and the value that it stands for."""
+        for at, tensor in zip(self._carried, tensors, strict=True):
+            first = self._initial[at]
+            yield at, replace(first, tensor=tensor) if isinstance(first, Stacked) else _as_value(tensor)
 
     def _is_unchanged(self, at: int) -> bool:
         return self._wiring.origin(self._names[at][1]) == self._names[at][0]
@@ -83,9 +108,12 @@ class _Steps:
 
     def _step(self, number: Dim, tensors: list[Expr]) -> Step:
         appended = list(filter(self._is_appended, range(len(self._initial))))
-        values = dict(enumerate(self._initial)) | dict.fromkeys(appended, ())
-        values |= zip(self._carried, map(_as_value, tensors), strict=True)
+        values = dict(enumerate(self._initial))
+        values |= {at: Probe() if isinstance(values[at], Probe) else () for at in appended}
+        values |= self._as_values(tensors)
         condition, *results = self._walk(number, list(values.values()), 1)
+        if any(len({getattr(each[at], "joined_axis", None) for each in (values, results)}) > 1 for at in self._carried):
+            raise ValueError("it replaces a sequence by one whose tensors differ along another axis")
         return Step(
             _as_tensors([results[at] for at in self._carried]),
             _as_tensors([results[at] for at in range(len(values), len(results)) if self._node.uses(at)]),
@@ -97,7 +125,7 @@ class _Steps:
         last, stacks = repeat(loop, _as_tensors([self._initial[at] for at in self._carried]))
         results, count = [*self._initial, *[None] * self._row_count], len(self._initial)
         used = [at for at in range(count, len(results)) if self._node.uses(at)]
-        for at, value in zip([*self._carried, *used], [*map(_as_value, last), *stacks], strict=False):
+        for at, value in (*self._as_values(last), *zip(used, stacks, strict=False)):
             results[at] = value
         for at, items in zip(filter(self._is_appended, range(count)), stacks[len(used) :], strict=True):
             before = [stack(self._node, list(self._initial[at]), 0)] if self._initial[at] else []
@@ -167,6 +195,7 @@ class _Wiring:
 
 
 def _as_tensors(values: Sequence[Value]) -> list[Expr]:
+    values = [value.tensor if isinstance(value, Stacked) else value for value in values]
     if not all(isinstance(value, relax.Expr | Extents) for value in values):
         raise ValueError("it changes an optional, or a sequence by more than appending to it")
     return list(map(as_tensor, values))

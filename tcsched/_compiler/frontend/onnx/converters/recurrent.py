@@ -20,7 +20,7 @@ from tcsched._compiler.frontend.ops.recurrent import (
     plain_cell,
 )
 from tcsched._compiler.frontend.ops.slicing import concatenate, slice_at
-from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, transposed
+from tcsched._compiler.frontend.ops.tensors import as_dtype, expanded, like, reshaped, transposed
 from tcsched._compiler.frontend.values import emit
 from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_static
 from tcsched._tvm.aliases import Dim, Expr
@@ -120,6 +120,12 @@ def _recurrent(
         cell = make_cell(node, recurrence, _activations(node, defaults, directions))
         layer = RecurrentLayer(node.name, projection, gates, cell, reverses)
         output, last = layer(x, time_axis, initial, lengths=lengths, has_output=node.uses(0))
+        if lengths is not None:  # as in onnxruntime, an empty sequence ends with states of 0
+            is_empty = emit(op.equal(reshaped(lengths, [batch, 1]), like(lengths, 0)))
+            last = [
+                state if first is None else emit(op.where(is_empty, like(state, 0), state))
+                for state, first in zip(last, given, strict=True)
+            ]
         output = transposed(output, [2, 0, 1, 3]) if time_axis and output is not None else output
         return [output, *(as_dtype(in_layout(state), dtype_of(x)) for state in last)]
 

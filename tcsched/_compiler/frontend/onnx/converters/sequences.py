@@ -1,5 +1,7 @@
 """Sequences and optionals, which exist only while importing: a sequence is a tuple of values, or a stack."""
 
+from dataclasses import replace
+
 import numpy as np
 from tvm.relax import op
 
@@ -8,13 +10,23 @@ from tcsched._compiler.frontend.onnx.converters.shapes import concatenate, resha
 from tcsched._compiler.frontend.onnx.converters.slicing import split
 from tcsched._compiler.frontend.onnx.extents import Stacked, Unstacked, Value, as_tensor, from_extents, shape_of_value
 from tcsched._compiler.frontend.onnx.node import Converter, Node, axis_of
+from tcsched._compiler.frontend.ops import slicing
 from tcsched._compiler.frontend.ops.checks import checked_indices
 from tcsched._compiler.frontend.ops.tensors import transposed
 from tcsched._compiler.frontend.values import emit
-from tcsched._compiler.graph.exprs import as_constant, dims_of, is_one, is_static, size_of
+from tcsched._compiler.graph.exprs import as_constant, dims_of, is_one, is_static, same_shape, size_of
 from tcsched._tvm.aliases import Dim, Expr
 
 _NO_ELEMENT = object()
+
+
+class Probe(tuple[Value, ...]):
+    """A sequence that raises `Appended` with the first item that is inserted. Only its items' shapes count."""
+
+
+class Appended(Exception):
+    def __init__(self, item: Value) -> None:
+        self.item = item
 
 
 def _items(node: Node) -> tuple[Value, ...]:
@@ -23,8 +35,17 @@ def _items(node: Node) -> tuple[Value, ...]:
     return node.inputs[0]
 
 
+def _stack_of(sequence: Stacked | Unstacked) -> Expr:
+    if isinstance(sequence, Stacked) and sequence.joined_axis is not None:
+        raise ValueError(
+            f"a loop appends tensors to its sequence that may differ along axis {sequence.joined_axis}, "
+            "so they can only be concatenated along that"
+        )
+    return sequence.tensor
+
+
 def _length(sequence: Value) -> Dim:
-    return dims_of(sequence.tensor)[0] if isinstance(sequence, Stacked) else len(sequence)
+    return dims_of(_stack_of(sequence))[0] if isinstance(sequence, Stacked) else len(sequence)
 
 
 def _position(node: Node, index: int, default: int, *, beyond: int = 0) -> int:
@@ -35,7 +56,19 @@ def _position(node: Node, index: int, default: int, *, beyond: int = 0) -> int:
     return position + length if position < 0 else position
 
 
-def _insert(node: Node) -> tuple[Value, ...]:
+def appended(node: Node, sequence: Stacked, item: Value) -> Stacked:
+    if (axis := sequence.joined_axis) is None:
+        axis, item = 0, reshape(node, item, [1, *shape_of_value(item)])
+    if not same_shape(*(dims[:axis] + dims[axis + 1 :] for dims in map(shape_of_value, (item, sequence.tensor)))):
+        raise ValueError("the tensors of a sequence whose length is not fixed may differ in shape")
+    return replace(sequence, tensor=slicing.concatenate([sequence.tensor, as_tensor(item)], axis))
+
+
+def _insert(node: Node) -> Value:
+    if isinstance(node.inputs[0], Probe):
+        raise Appended(node.inputs[1])
+    if isinstance(node.inputs[0], Stacked) and node.value(2) is None:
+        return appended(node, *node.inputs[:2])
     items, position = _items(node), _position(node, 2, len(_items(node)), beyond=1)
     return (*items[:position], node.inputs[1], *items[position:])
 
@@ -86,13 +119,19 @@ def _join(node: Node) -> Value:
     sequence, axis, is_new = node.inputs[0], node.attributes["axis"], node.attributes["new_axis"]
     if not isinstance(sequence, Stacked | Unstacked):
         return (stack if is_new else concatenate)(node, list(sequence), axis)
-    axis = axis if is_new else axis_of(axis, sequence.tensor.ty.ndim - 1)
-    shape = dims_of(x := with_first_axis_at(sequence.tensor, axis))
+    rank = sequence.tensor.ty.ndim
+    if isinstance(sequence, Stacked) and not is_new and sequence.joined_axis == axis_of(axis, rank):
+        return sequence.tensor
+    x = _stack_of(sequence)
+    axis = axis if is_new else axis_of(axis, rank - 1)
+    shape = dims_of(x := with_first_axis_at(x, axis))
     return x if is_new else reshape(node, x, [*shape[:axis], size_of(shape[axis : axis + 2]), *shape[axis + 2 :]])
 
 
 def _item(node: Node) -> Value:
     sequence, known = node.inputs[0], node.integers(1)
+    if isinstance(sequence, Probe) and sequence:
+        return sequence[-1]
     if not isinstance(sequence, Stacked) and (not isinstance(sequence, Unstacked) or (known and is_static(known))):
         return sequence[_position(node, 1, 0)]
     position = checked_indices(reshape(node, node.tensor(1), []), _length(sequence))
