@@ -6,6 +6,7 @@ import pytest
 import tcsched
 from tcsched._compiler.frontend.load import load_model
 from tcsched._compiler.passes import run_stages
+from tcsched._runtime.model.run import run_model
 from tests.compiler.frontend.support import gemm_dtypes, normal, on_cpu, operators
 from tests.compiler.int8.support import INT8_GEMM, integers
 
@@ -15,6 +16,7 @@ from torch.nn import functional  # noqa: E402
 
 from tests.compiler.frontend.torch_support import exported, in_pytorch  # noqa: E402
 from tests.compiler.pt2e.support import INT8, REDUCED, UINT8, ops, through_8_bits  # noqa: E402
+from tests.compiler.weights.support import saved  # noqa: E402
 
 
 def weight(*shape):
@@ -116,3 +118,29 @@ def test_each_convolution_writes_int8_whatever_comes_before_its_quantize(tmp_pat
     assert ["+requantize" in each for each in workloads] == [True] * 3 and "+clip(-0.1:0.2)" in workloads[2]
     assert len(model.report["fallback"]) == 4  # the two ends, the pool and the concat
     np.testing.assert_array_equal(*model({"tensors_0": x}, device="emulator").values(), *in_pytorch(function, x))
+
+
+class Quantized(torch.nn.Module):
+    def __init__(self, by_channel, by_tensor):
+        super().__init__()
+        self.register_buffer("by_channel", torch.from_numpy(integers("int8", 16, 16, seed=by_channel)))
+        self.register_buffer("scales", torch.linspace(1, 2 + by_channel, 16) / 1000)
+        self.register_buffer("zero_points", torch.zeros(16, dtype=torch.int64))
+        self.register_buffer("by_tensor", torch.from_numpy(integers("int8", 8, 16, seed=by_tensor)))
+
+    def forward(self, x):
+        first = ops.dequantize_per_channel(self.by_channel, self.scales, self.zero_points, 0, *INT8)
+        x = through_8_bits(functional.linear(through_8_bits(x, 0.03, 99, UINT8), first), 0.02, 1, INT8)
+        return functional.linear(x, ops.dequantize_per_tensor(self.by_tensor, 0.01, 0, *INT8))
+
+
+@pytest.mark.slow
+def test_a_checkpoint_gives_only_the_weights_whose_scales_it_has(tmp_path):
+    x = normal(5, 16)
+    program = torch.export.export(Quantized(0, 0), (torch.from_numpy(x),))
+    model = tcsched.compile(program, "a100", tmp_path / "model.so", weights=tmp_path / "first.safetensors")
+    assert ["dtype=int8" in op["workload"] for op in model.report["ops"]] == [True] * 2
+    run = run_model(model.path, {"x": x}, "emulator", saved(Quantized(1, 0), tmp_path / "second.safetensors"))
+    np.testing.assert_allclose(*run.outputs.values(), *in_pytorch(Quantized(1, 0), x), atol=1e-5)
+    with pytest.raises(tcsched.TcschedError, match="by_tensor"):
+        run_model(model.path, {"x": x}, "emulator", saved(Quantized(1, 1), tmp_path / "third.safetensors"))

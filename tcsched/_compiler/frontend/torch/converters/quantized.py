@@ -59,7 +59,7 @@ def _dequantize_per_channel(
     difference = _promoted(dtype_of(x), dtype_of(zero_points))
     product = _promoted(difference, dtype_of(scales))
     own = _as_zero_point_of(x, zero_points)
-    may_wrap = difference in _EIGHT_BIT and not np.array_equal(array_of(own), 0)
+    may_wrap = difference in _EIGHT_BIT and _one_number(zero_points) != 0
     if own is not None and not may_wrap and call.dtype != "float64":
         scales, own = (_one_or_each(each, x, axis) for each in (_in_float32(scales), own))
         return dequantized(x, scales, own, axis, call.dtype if product in ("float32", "float64") else product)
