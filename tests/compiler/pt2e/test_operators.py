@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tcsched._base.errors import Refused
 from tcsched._compiler.frontend.load import load_model
 from tcsched._compiler.passes import prepare
 from tests.compiler.frontend.support import normal, on_cpu
@@ -121,3 +122,8 @@ def test_a_weight_that_was_left_in_floats_is_quantized_on_import():
 
     x = np.zeros(weight.shape, np.int8)
     np.testing.assert_array_equal(on_cpu(prepare(load_model(exported(function, x))))(x), in_pytorch(function, x))
+
+
+def test_a_model_that_was_prepared_but_not_converted_is_told_so():
+    with pytest.raises(Refused, match=r"fake_quantize.*convert_pt2e"):
+        load_model(exported(lambda x: torch.fake_quantize_per_tensor_affine(x, SCALE, 0, -128, 127), normal(3)))

@@ -63,7 +63,7 @@ class OnnxTrace:
         flags = dict.fromkeys(self._flags.values(), np.array(False))
         pairs = zip(self._calls.inputs, results, strict=True)
         calls = [inputs | flags | {read[name]: given[name] for name in read} for inputs, given in pairs]
-        session = OnnxSession(self._source, model)
+        session = OnnxSession(self._source, model, optimizes=False)
         for values in session.run(calls, self._calls.first_state):
             yield Traced(session.returned(values, self._output_count), {name: [values[own[name]]] for name in own})
 

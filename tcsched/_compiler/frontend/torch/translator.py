@@ -227,6 +227,8 @@ class Translator:
     def _why_unsupported(self, node: fx.Node) -> str:
         if constants.is_random(node.target):
             return "its result is random; if that is dropout, export model.eval()"
+        if "fake_quant" in str(node.target):
+            return "it only simulates quantization, for training; export what convert_pt2e makes of the model"
         has_dynamic_output = torch.Tag.dynamic_output_shape in getattr(node.target, "tags", ())
         if has_dynamic_output and None in self._shapes(node.meta.get("val")):
             return str(DataDependent())
