@@ -1,6 +1,6 @@
-"""Not storing a float32 layer norm that only a float16 GEMM and a later GEMM's residual read, as in BERT.
+"""Not storing a float32 layer norm that only a float16 or int8 GEMM and a later GEMM's residual read, as in BERT.
 
-The norm's input is in memory anyway. So its launch writes the float16 operand and each row's two statistics, and the
+The norm's input is in memory anyway. So its launch writes the narrow operand and each row's two statistics, and the
 later GEMM's epilogue normalizes the input again, in the step `normalized_residual`.
 """
 
@@ -13,6 +13,8 @@ from tcsched._compiler.fallback.ir.reductions import LONGEST_ROW
 from tcsched._compiler.graph.exprs import RESHAPES, dtype_of, op_name, same_shape, shape_of
 from tcsched._compiler.graph.rewrite import Graph, rewrite
 from tcsched._tvm.aliases import Expr
+
+_QUANTIZING = ("multiply", "divide", "round", "add", "clip")
 
 
 def recompute_norm_residuals(mod: tvm.IRModule) -> tvm.IRModule:
@@ -54,7 +56,9 @@ def _residual_add(graph: Graph, norm: Expr) -> tuple[Expr, Expr] | None:
     if op_name(add) != "add":
         return None
     other = add.args[add.args[0].same_as(norm)]
-    fits = same_shape(shape_of(other), shape_of(norm)) and _is_of_half_matmul(graph, other)
+    fits = same_shape(shape_of(other), shape_of(norm)) and (
+        _is_of_half_matmul(graph, other) or _is_of_int8_matmul(graph, other)
+    )
     return (wide[0], other) if fits else None
 
 
@@ -62,7 +66,10 @@ def _is_narrowing(graph: Graph, var: Expr) -> bool:
     name = op_name(graph.given(var))
     if name in RESHAPES and isinstance(var, relax.DataflowVar):
         return all(_is_narrowing(graph, user) for user in graph.users(var))
-    return name == "astype" and dtype_of(var) == "float16"
+    if name in _QUANTIZING and (user := graph.sole_user(var)) is not None:
+        has_constants = sum(graph.weight(arg) is None for arg in graph.given(var).args) == 1
+        return has_constants and _is_narrowing(graph, user) and dtype_of(user) != "float16"
+    return name == "astype" and dtype_of(var) in ("float16", "int8")
 
 
 def _is_of_half_matmul(graph: Graph, expr: Expr) -> bool:
@@ -71,3 +78,13 @@ def _is_of_half_matmul(graph: Graph, expr: Expr) -> bool:
     terms = add.args if (add := graph.call(expr, "add")) is not None else [expr]
     operands = (graph.operand(graph.before(term, *RESHAPES), "matmul") for term in terms)
     return any(operand is not None and dtype_of(operand) == "float16" for operand in operands)
+
+
+def _is_of_int8_matmul(graph: Graph, expr: Expr) -> bool:
+    """Whether it is one's result, with constant biases and scales."""
+    while (call := graph.call(expr, "add", "multiply", "astype", *RESHAPES)) is not None:
+        tensors = [arg for arg in call.args if dtype_of(arg) and graph.weight(arg) is None]
+        if len(tensors) != 1:
+            return False
+        (expr,) = tensors
+    return (operand := graph.operand(expr, "matmul")) is not None and dtype_of(operand) == "int8"

@@ -55,6 +55,7 @@ def test_a_layer_has_five_tensor_core_kernels(tmp_path, how, options):
     assert [each.dtype for each in workloads] == ["int8", "float16", "int8", "int8", "int8"]
     assert (qkv.out, attention.out, up.out) == ("float16", "int8", "int8")
     assert [step.name for step in up.epilogue[-2:]] == ["gelu", "requantize"]
+    assert sum("normalized_residual" in str(each) for each in workloads) == (2 if how == "recipe" else 0)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +73,7 @@ def test_a_layer_is_seven_launches_and_agrees(tmp_path, how, options, shapes):
     compiled = tcsched.compile(model, "a100", tmp_path / "model.so", shapes=shapes, cast="float16")
     # Besides the layer's two norms, there are the embedding and the mask.
     fallbacks = [each["operators"] for each in compiled.report["fallback"] if "zeros" not in each["operators"]]
-    assert len(fallbacks) == 4 and sum("nn.layer_norm" in each for each in fallbacks) == 3
+    assert len(fallbacks) == 4 and sum("nn.layer_norm" in each or "rsqrt" in each for each in fallbacks) == 3
     assert compiled.report["int8"]["float16_seconds"] is None
     for feeds in (FEEDS, encoder_feeds(1, 5)) if shapes is DYNAMIC else (FEEDS,):
         assert_agrees(compiled, model, feeds)
