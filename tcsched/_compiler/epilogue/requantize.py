@@ -86,13 +86,13 @@ def without_last_division(terms: Sequence[Term]) -> list[Term]:
     return [*terms[:start], Scale(factor), *rest] if is_normal(factor) and not differs.any() else list(terms)
 
 
-def as_one_quantization(terms: Sequence[Term]) -> Quantization:
+def as_one_quantization(terms: Sequence[Term], channels: int) -> Quantization:
     """For a value that is approximate, so that its factors may be merged. Raises Unfit for any other terms."""
     rest = merged(terms)
     factor, before = _leading_factor(rest), _pop(rest, Clip, 0) or Clip()
     if are_known(factor) and not is_normal(factor):
         raise Unfit
-    requantize, *after = for_int8_output(rest, channels=1)
+    requantize, *after = for_int8_output(rest, channels)
     # PyTorch scales and clamps, and then quantizes by 1.
     if not (isinstance(requantize, Requantize) and are_known(requantize.factor) and (requantize.factor == 1).all()):
         raise Unfit

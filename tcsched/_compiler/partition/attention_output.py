@@ -64,6 +64,6 @@ def _outputs(graph: Graph, var: Expr, shape: Sequence[Dim], ends: Container[Expr
 
 
 def _quantization(terms: Sequence[Term], heads: int, width: int) -> tuple[Expr, Expr]:
-    factor, *zero_point_and_range = as_one_quantization(terms)
+    factor, *zero_point_and_range = as_one_quantization(terms, heads * width)
     factors = np.broadcast_to(factor, heads * width).reshape(heads, width)
     return as_constant(factors, "float32"), as_constant(np.array(zero_point_and_range, np.int8))

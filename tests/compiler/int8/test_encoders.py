@@ -143,6 +143,9 @@ APART = {
     "by query": lambda net, x: [to_int8(net, heads_last(net, x), BY_CHANNEL[:5], axis=1)],
     "after a bias": lambda net, x: [to_int8(net, net.op("Add", x, np.float32(0.3)))],
     "after a relu": lambda net, x: [to_int8(net, net.op("Relu", x))],
+    "by channel after a relu": lambda net, x: [
+        to_int8(net, net.op("Mul", net.op("Relu", heads_last(net, x)), 1 / BY_CHANNEL), 1)
+    ],
     "with another reader": lambda net, x: [to_int8(net, x), x],
     "by a run-time factor": lambda net, x: [to_int8(net, net.op("Mul", x, net.input("f", np.float32([40]))), 1)],
 }
