@@ -14,7 +14,7 @@ from tvm import relax
 from tcsched._base.errors import Failed
 from tcsched._compiler.codegen.copies import MOST_COPIES, call_copies
 from tcsched._compiler.compilation import Compilation
-from tcsched._compiler.graph.exprs import RESHAPES, op_name
+from tcsched._compiler.graph.exprs import RESHAPES, memory_source, op_name
 from tcsched._compiler.graph.layers import bindings_of
 from tcsched._compiler.graph.rewrite import Graph, rewrite
 from tcsched._compiler.graph.state import IN_PLACE, WRITE_ROWS, Changes, in_place, scatter_rows
@@ -149,15 +149,7 @@ class _Body:
 
     def _source(self, expr: Expr) -> Expr:
         """The variable that gives `expr` its memory: a parameter, a write, or a kernel's result."""
-        while expr in self._values:
-            value = self._values[expr]
-            whole = self.value(value.tuple_value) if isinstance(value, relax.TupleGetItem) else None
-            if isinstance(whole, relax.Tuple):
-                value = whole.fields[value.index]
-            if not isinstance(value, relax.Var | tvm.ir.Constant) and op_name(value) not in RESHAPES:
-                break
-            expr = value.args[0] if op_name(value) else value
-        return expr
+        return memory_source(expr, self._values)
 
     def _chain(self, expr: Expr) -> list[Expr]:
         """The writes that lead to `expr`, from the last, and then what the first of them writes into."""

@@ -7,6 +7,7 @@ enters the branch, and a call that takes the other branch need not meet them.
 import contextlib
 import copy
 from collections.abc import Iterator
+from typing import Any
 
 import tvm
 import tvm_ffi
@@ -19,13 +20,22 @@ from tcsched._compiler.graph.exprs import same_shape, simplified
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.sizes import as_tir, truth
 
-# What is not negative where each comparison holds.
-MARGINS = {
+_MARGINS = {
     tirx.LT: lambda a, b: b - a - 1,
     tirx.LE: lambda a, b: b - a,
     tirx.GT: lambda a, b: a - b - 1,
     tirx.GE: lambda a, b: a - b,
 }
+
+
+def margin_of(condition: Any) -> PrimExpr | None:
+    """Of an inequality of sizes: what is not negative just where it holds."""
+    is_of_sizes = type(condition) in _MARGINS and str(condition.a.ty.dtype) == "int64"
+    return _MARGINS[type(condition)](condition.a, condition.b) if is_of_sizes else None
+
+
+def conjuncts(condition: Any) -> list[Any]:
+    return [*conjuncts(condition.a), *conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
 
 
 class BranchRelations(Relations):
@@ -41,14 +51,12 @@ class BranchRelations(Relations):
         if tvm.ir.is_prim_expr(condition):
             opposite = self.simplified(tirx.Not(condition))
             self.taken[tvm_ffi.StructuralKey(opposite)] = not is_true
-            self._assume(condition if is_true else opposite)
+            for claim in conjuncts(condition if is_true else opposite):
+                self._assume(claim)
         self._known = BranchRelations(self)
 
     def _assume(self, claim: PrimExpr) -> None:
-        if isinstance(claim, tirx.And):
-            self._assume(claim.a)
-            self._assume(claim.b)
-        elif type(claim) in (tirx.EQ, tirx.NE, *MARGINS) and str(claim.a.ty.dtype) == "int64":
+        if type(claim) in (tirx.EQ, tirx.NE, *_MARGINS) and str(claim.a.ty.dtype) == "int64":
             a, b, self.is_stale = self.restated(claim.a), self.restated(claim.b), False
             if self._terms(a - b) is None:  # from any other claim `equate` would guess
                 return
@@ -58,7 +66,7 @@ class BranchRelations(Relations):
                 elif isinstance(claim, tirx.NE):
                     for gap in filter(self.proves_not_negative, (a - b, b - a)):
                         self.require_not_negative(gap - 1)
-                elif self.proves_not_negative(-(margin := MARGINS[type(claim)](a, b))):
+                elif self.proves_not_negative(-(margin := _MARGINS[type(claim)](a, b))):
                     self.equate(margin, 0)
                 else:
                     self.require_not_negative(margin)

@@ -219,3 +219,16 @@ def named(constant: Expr, name: str) -> Expr:
 
 def name_of(weight: Expr) -> str | None:
     return None if weight.span is None else weight.span.source_name.name
+
+
+def memory_source(expr: Expr, values: Mapping[Expr, Expr]) -> Expr:
+    """The variable or the constant that gives `expr` its memory, once reshapes are views. `values` are the bindings."""
+    while expr in values:
+        value = values[expr]
+        if isinstance(value, relax.TupleGetItem):
+            whole = values.get(memory_source(value.tuple_value, values))
+            value = whole.fields[value.index] if isinstance(whole, relax.Tuple) else value
+        if not isinstance(value, relax.Var | tvm.ir.Constant) and op_name(value) not in RESHAPES:
+            break
+        expr = value.args[0] if op_name(value) else value
+    return expr

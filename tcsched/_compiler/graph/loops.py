@@ -12,7 +12,7 @@ import tvm
 from tvm import relax
 
 from tcsched._base.sizes import NOMINAL_AXIS
-from tcsched._compiler.graph.exprs import RESHAPES, dims_of, dtype_of, op_name, simplified, size_of
+from tcsched._compiler.graph.exprs import dims_of, dtype_of, memory_source, op_name, simplified, size_of
 from tcsched._compiler.graph.subgraphs import bindings_in
 from tcsched._tvm.aliases import Dim, Expr
 from tcsched._tvm.operators import define_operator
@@ -87,16 +87,7 @@ class NewState:
         self.values: list[Expr] = list(self.bound[self.variable].args)
 
     def source(self, expr: Expr) -> Expr:
-        """The variable or the constant that gives `expr` its memory."""
-        while expr in self.bound:
-            value = self.bound[expr]
-            if isinstance(value, relax.TupleGetItem):
-                whole = self.bound.get(self.source(value.tuple_value))
-                value = whole.fields[value.index] if isinstance(whole, relax.Tuple) else value
-            if not isinstance(value, relax.Var | tvm.ir.Constant) and op_name(value) not in RESHAPES:
-                break
-            expr = value.args[0] if op_name(value) else value
-        return expr
+        return memory_source(expr, self.bound)
 
     def append(self, value: Expr) -> Expr | None:
         """The `append_row` that gives one of the values, if that is a stack."""

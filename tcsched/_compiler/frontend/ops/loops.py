@@ -8,12 +8,11 @@ unknown. So a counter costs no kernel, and a cache that grows by a row in each s
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import tvm
 from tvm import tirx
 
-from tcsched._compiler.frontend.branch_relations import MARGINS
+from tcsched._compiler.frontend.branch_relations import conjuncts, margin_of
 from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import as_index
 from tcsched._compiler.frontend.ops.conditions import as_condition, host_number
@@ -175,25 +174,15 @@ def _most_steps(loop: Loop) -> Dim:
     return relations.simplified(tirx.Select(loop.starts, as_index(count), as_index(0)))
 
 
-def _margin(condition: Any) -> PrimExpr | None:
-    """Of a comparison of sizes: what is not negative just where it holds."""
-    is_of_sizes = type(condition) in MARGINS and str(condition.a.ty.dtype) == "int64"
-    return MARGINS[type(condition)](condition.a, condition.b) if is_of_sizes else None
-
-
-def _conjuncts(condition: Any) -> list[Any]:
-    return [*_conjuncts(condition.a), *_conjuncts(condition.b)] if isinstance(condition, tirx.And) else [condition]
-
-
 def _as_counted(loop: Loop, walk: _Walk) -> Loop | None:
     """The same loop with no condition, if that holds until one of some counters passes its bound."""
-    relations, step, starts = walk.body.relations, walk.body.step, _conjuncts(loop.starts)
+    relations, step, starts = walk.body.relations, walk.body.step, conjuncts(loop.starts)
     counts: list[Dim] = [] if loop.limit is None else [loop.limit]
-    for condition in _conjuncts(walk.condition):
+    for condition in conjuncts(walk.condition):
         if condition is False:
             counts.append(1)
             continue
-        if (margin := _margin(condition)) is None:
+        if (margin := margin_of(condition)) is None:
             return None
         first, following = (substituted(margin, {step: at}) for at in (as_index(0), step + 1))
         first, decrease = simplified(first), simplified(margin - following)
@@ -201,7 +190,7 @@ def _as_counted(loop: Loop, walk: _Walk) -> Loop | None:
             return None
         count = first // decrease + 2
         # A `while` loop asks the same before its first step, and then the count is not positive where that fails.
-        others = [each for each in starts if _margin(each) is None or not same_extent(_margin(each), first + decrease)]
+        others = [one for one in starts if (own := margin_of(one)) is None or not same_extent(own, first + decrease)]
         if len(others) == len(starts) and not relations.proves_not_negative(count - 1):
             count = tvm.te.max(count, as_index(1))
         counts, starts = [*counts, count], others
