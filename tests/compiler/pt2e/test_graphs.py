@@ -94,7 +94,7 @@ def test_dynamic_quantization_multiplies_in_int8(tmp_path, quantize):
     program = exported(function, x, dynamic=[{1: torch.export.Dim("length", max=16)}])
     assert gemm_dtypes(run_stages(load_model(program), "packed", "int8")) == [INT8_GEMM]
     model = tcsched.compile(program, "a100", tmp_path / "model.so")
-    assert model.report["tensor_core_share"] == 1
+    assert model.report["tensor_core_share"] == 1 and len(model.report["fallback"]) <= 2
     for each in (x, normal(3, 1, 48), normal(3, 16, 48, scale=30)):
         (found,), (wanted,) = model({"tensors_0": each}, device="emulator").values(), in_pytorch(function, each)
         np.testing.assert_allclose(found, wanted, atol=1e-6 * abs(wanted).max())

@@ -108,7 +108,11 @@ def _matmul(graph: Graph, call: Expr) -> Expr | None:
         x_axes, w_axes = [x.rank - 1], [w.rank - 2]
     accumulator = _int32_gemm(graph, call, x.data, w.data)
     if not is_zero(x.zero_point):
-        accumulator = _less(graph, accumulator, x.zero_point, _centred_sums(graph, w, w_axes))
+        sums = _centred_sums(graph, w, w_axes)
+        if x.scale is None or is_scalar(x.scale):
+            accumulator = _less(graph, accumulator, x.zero_point, sums)
+        else:  # No epilogue takes a difference, so it joins the kernel that scales each row, and is never stored.
+            accumulator = combined(graph, "subtract", accumulator, combined(graph, "multiply", x.zero_point, sums))
     if not is_zero(w.zero_point):
         accumulator = _less(graph, accumulator, w.zero_point, summed(graph, x.data, x_axes))
     result = accumulator if x.scale is None else _scaled(graph, accumulator, x.scale, w.scale)

@@ -4,7 +4,7 @@ PyTorch's `quantize` has a product and perhaps a clip before it, so the whole ch
 """
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,14 +25,17 @@ def quantized(real: np.ndarray, scale: np.ndarray, zero_point: np.ndarray) -> np
 
 
 def source_of_round_trip(
-    graph: Graph, real: Expr, scale: float, zero_point: float, selections: Collection[str]
+    graph: Graph, real: Expr, scale: float, zero_point: float, origin: Callable[[Expr], Expr]
 ) -> Expr | None:
-    """The int8 tensor that quantizing `real` gives, if the graph has it. A zero or a huge scale loses some values."""
+    """The int8 tensor that quantizing `real` gives, if the graph has it. A zero or a huge scale loses some values.
+
+    `origin` gives the earliest tensor that a tensor's values are picked from.
+    """
     real, steps = steps_before(graph, real)
     call = graph.call(real, "dequantize")
     if call is None or dtype_of(call.args[0]) != "int8" or None in (given := [*map(graph.scalar, call.args[1:])]):
         return None
-    values = _possible_values(graph, graph.before(call.args[0], *selections))
+    values = _possible_values(graph, origin(call.args[0]))
     with np.errstate(all="ignore"):
         dequantized = ((values - np.float32(given[1])) * np.float32(given[0])).astype(dtype_of(call))
         if not np.isfinite(dequantized).all():

@@ -4,6 +4,8 @@ Taking 128 from a uint8 tensor and from its zero point changes no value that it 
 the value "an int8 tensor, plus 128", which its readers then see through, so that only a model's output is shifted back.
 """
 
+import functools
+
 import numpy as np
 import tvm
 from tvm import relax
@@ -122,10 +124,20 @@ def _quantize(graph: Graph, call: Expr, dtype: str) -> Expr:
         scale, zero_point = (along(graph, values, call.attrs.axis, real.ndim) for values in (scale, zero_point))
         return as_constant(elementwise(quantized, [real, scale, zero_point], "int8"))
     if all(is_known(each) and each.size == 1 for each in (scale, zero_point)):
-        source = source_of_round_trip(graph, call.args[0], scale.item(), zero_point.item(), SELECTIONS)
+        source = source_of_round_trip(
+            graph, call.args[0], scale.item(), zero_point.item(), functools.partial(_origin, graph)
+        )
         if source is not None:
             return source
     return relax.op.quantize(call.args[0], call.args[1], as_expr(zero_point), call.attrs.axis, "int8")
+
+
+def _origin(graph: Graph, data: Expr) -> Expr:
+    while (call := graph.call(data, *SELECTIONS)) is not None:
+        if op_name(call) in MAX_POOLS and may_hold_only_padding(call):
+            break
+        data = call.args[0]
+    return data
 
 
 def may_hold_only_padding(pool: Expr) -> bool:
