@@ -69,7 +69,7 @@ def _fused(
     if dtype_of(match.result) == "int32":
         terms = without_first_division(terms)
     elif any(isinstance(term, Round) for term in terms):
-        dtypes = {dtype_of(each.result) for each in (match, *links)}
+        dtypes = {dtype_of(match.result), *(dtype_of(link.result) for link in links)}
         if "float16" in dtypes or out != "int8":
             raise Unfit  # it would see the accumulator, where the model has rounded that to float16 first
     if out == "int8":

@@ -67,7 +67,7 @@ def _is_narrowing(graph: Graph, var: Expr) -> bool:
     if name in RESHAPES and isinstance(var, relax.DataflowVar):
         return all(_is_narrowing(graph, user) for user in graph.users(var))
     if name in _QUANTIZING and (user := graph.sole_user(var)) is not None:
-        has_constants = sum(graph.weight(arg) is None for arg in graph.given(var).args) == 1
+        has_constants = sum(graph.weight(arg) is None for arg in graph.arguments(graph.given(var))) == 1
         return has_constants and _is_narrowing(graph, user) and dtype_of(user) != "float16"
     return name == "astype" and dtype_of(var) in ("float16", "int8")
 

@@ -47,7 +47,7 @@ def assert_agrees(compiled, model, feeds):
     assert np.linalg.norm(found - expected) < 0.01 * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize(("how", "options"), [("recipe", {}), ("dense", UINT8)])
+@pytest.mark.parametrize(("how", "options"), [("recipe", {}), pytest.param("dense", UINT8, **SLOW)])
 def test_a_layer_has_five_tensor_core_kernels(tmp_path, how, options):
     sites = sites_of(quantized_encoder(tmp_path, how, **options), DYNAMIC)
     assert not any(site.declined for site in sites)
