@@ -43,7 +43,7 @@ class Graph:
 
     def next_gemm(self, gemm: onnx.NodeProto) -> onnx.NodeProto | None:
         """The one that alone reads this one's result, after its bias and activation."""
-        ends, pending = {}, list(self.readers[gemm.output[0]])
+        ends, pending = dict[str, onnx.NodeProto](), list(self.readers[gemm.output[0]])
         while pending and len(ends) < 2:
             if (node := pending.pop()).op_type in BETWEEN:
                 pending += self.readers[node.output[0]]

@@ -171,7 +171,7 @@ def _results(graph: Graph, params: Sequence[Expr]) -> dict[int, Expr]:
 
 def _scaled_for_attention(graph: Graph) -> set[Expr]:
     """`scale_scores` moves a factor across the views before an attention, which then differ from their layers."""
-    scaled = set()
+    scaled: set[Expr] = set()
     attentions = (binding.value for binding in graph.bindings if op_name(binding.value) == ATTENTION)
     for var in (arg for call in attentions for arg in call.args[:2]):
         views = []

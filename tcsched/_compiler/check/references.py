@@ -102,7 +102,7 @@ class OnnxSession:
             folder = str(Path(source.model).absolute().parent)
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
         kinds = (kind for kind in vars(states).values() if isinstance(kind, type))
-        self._errors = (RuntimeError, *(kind for kind in kinds if issubclass(kind, Exception)))
+        self._errors = tuple(kind for kind in (RuntimeError, *kinds) if issubclass(kind, Exception))
         with failing_as_reference("onnx", self._errors):
             # Its fallback would report on standard output, and try the same provider again.
             providers = ["CPUExecutionProvider"]
