@@ -25,7 +25,7 @@ def random_pair_that_widens_first(seed):
     rng, template = random.Random(f"widened {seed}"), ("wgmma", "tcgen05")[seed % 2]
     k, gpu = 8 * rng.randint(1, 60), on_few_sms(rng.choice(GPUS[template]))
     endings = [f"n={8 * rng.randint(1, 30)}{ending}" for ending in rng.sample(FLOAT16_ENDINGS, 2)]
-    endings += [f"n={16 * rng.randint(1, 15)},gate=silu", "n=128,rotary=halves,heads=2,heads_kv=1,cache=2x200"]
+    endings += [f"n={16 + 16 * rng.randint(1, 15)},gate=silu", "n=128,rotary=halves,heads=2,heads_kv=1,cache=2x200"]
     spec = f"dense:m={rng.randint(1, 200)},k={k},{rng.choice(endings)},{random_format(rng, k)}"
     spec += rng.choice(("", ",norm=rms(1e-05)")) + rng.choice(("", ",dynamic=m"))
     return spec, gpu, rng.choice(legal_configs(as_workload(spec), gpu, [shipped_space(template)]))
