@@ -1,7 +1,6 @@
 """Walking a decomposed program, node by node."""
 
 import contextlib
-import functools
 import math
 import operator
 from collections.abc import Mapping, Sequence
@@ -17,12 +16,11 @@ from tvm import relax
 
 import tcsched._compiler.frontend.torch.converters  # noqa: F401 (fills CONVERTERS)
 from tcsched._compiler.frontend.branch_relations import BranchRelations
-from tcsched._compiler.frontend.ops import arithmetic
 from tcsched._compiler.frontend.ops.branches import Branch, join
 from tcsched._compiler.frontend.ops.checks import require
 from tcsched._compiler.frontend.ops.compute import as_index
 from tcsched._compiler.frontend.ops.conditions import as_condition
-from tcsched._compiler.frontend.ops.tensors import as_dtype, like, scalar, with_shape
+from tcsched._compiler.frontend.ops.tensors import as_dtype, scalar, with_shape
 from tcsched._compiler.frontend.relations import Learned
 from tcsched._compiler.frontend.signature import CONVERSION_ERRORS, cause
 from tcsched._compiler.frontend.torch import constants
@@ -39,35 +37,14 @@ from tcsched._compiler.frontend.torch.call import (
 from tcsched._compiler.frontend.torch.extents import SYMBOLIC, DataDependent, SymbolicSizes
 from tcsched._compiler.frontend.torch.failures import layer_name
 from tcsched._compiler.frontend.torch.loops import LOOPS
-from tcsched._compiler.frontend.values import current_builder, emit
+from tcsched._compiler.frontend.torch.scalars import ON_NUMBERS, on_numbers
+from tcsched._compiler.frontend.values import current_builder
 from tcsched._compiler.graph.checks import failed_assertion
 from tcsched._compiler.graph.exprs import analyzer_for, dims_of, is_static
 from tcsched._compiler.graph.layers import begin_layer
 from tcsched._compiler.graph.limits import MOST_COMPUTED_ELEMENTS
 from tcsched._tvm.aliases import Dim
 
-# Python's operators, on numbers that `item()` took out of tensors.
-_ON_NUMBERS = {
-    operator.add: relax.op.add,
-    operator.sub: relax.op.subtract,
-    operator.mul: relax.op.multiply,
-    operator.truediv: relax.op.divide,
-    operator.floordiv: arithmetic.floor_divide,
-    operator.mod: arithmetic.remainder,
-    operator.neg: relax.op.negative,
-    operator.eq: relax.op.equal,
-    operator.ne: relax.op.not_equal,
-    operator.lt: relax.op.less,
-    operator.le: relax.op.less_equal,
-    operator.gt: relax.op.greater,
-    operator.ge: relax.op.greater_equal,
-    operator.and_: relax.op.bitwise_and,
-    operator.or_: relax.op.bitwise_or,
-    torch.sym_not: lambda x: relax.op.equal(x, like(x, 0)),
-    torch.sym_max: relax.op.maximum,
-    torch.sym_min: relax.op.minimum,
-    torch.sym_sum: lambda *terms: functools.reduce(relax.op.add, terms),
-}
 _ASSERTIONS = operators("_assert_async _assert_async.msg _assert_scalar")
 # The value of a node that could not be imported, where not even its shape is known.
 _UNKNOWN = object()
@@ -138,8 +115,8 @@ class Translator:
             return pytree.tree_map(self._stand_in, example)
         if op in _ASSERTIONS:
             return self._assert(node, *args)
-        if op in _ON_NUMBERS:
-            return self._on_numbers(node, args)
+        if op in ON_NUMBERS:
+            return on_numbers(self._extents, node, args)
         if op is torch.ops.higher_order.cond:
             result = self._either_branch(node, *args)
         elif op in LOOPS:
@@ -233,15 +210,6 @@ class Translator:
         if has_dynamic_output and None in self._shapes(node.meta.get("val")):
             return str(DataDependent())
         return "it is not supported, so export the model without it"
-
-    def _on_numbers(self, node: fx.Node, args: list[Any]) -> Any:
-        numbers = pytree.tree_leaves(args)  # a sum takes a list
-        if all(isinstance(number, int | float) for number in numbers):
-            return node.target(*args)
-        examples = pytree.tree_leaves(fx.map_arg((node, *node.args), lambda each: each.meta["val"]))
-        dtype = "float64" if any(isinstance(each, float | torch.SymFloat) for each in examples) else "int64"
-        operands = AtenCall(self._extents, node).promoted(*numbers, dtype=dtype)
-        return emit(_ON_NUMBERS[node.target](*operands))
 
     def _either_branch(
         self, node: fx.Node, condition: Any, then: fx.GraphModule, otherwise: fx.GraphModule, operands: list[Any]
