@@ -1,6 +1,7 @@
 """Building and running a model again, to see inside it or to try a remedy. The files are thrown away."""
 
 import dataclasses
+import itertools
 import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -38,12 +39,13 @@ class Attempt:
 
 
 def compare_outputs(found: list[Arrays], wanted: list[list[np.ndarray]], tolerance: float) -> list[list[Agreement]]:
+    suffixes = itertools.chain(("", " (second call)"), (f" (call {number})" for number in itertools.count(3)))
     return [
         [
             compare(name + suffix, array, right, tolerance)
             for (name, array), right in zip(ours.items(), theirs, strict=True)
         ]
-        for suffix, ours, theirs in zip(("", " (second call)"), found, wanted, strict=False)
+        for suffix, ours, theirs in zip(suffixes, found, wanted, strict=False)
     ]
 
 

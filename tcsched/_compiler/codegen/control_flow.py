@@ -9,7 +9,16 @@ from tvm import relax, tirx
 
 from tcsched._base.sizes import Size, Symbolic, symbol
 from tcsched._compiler.compilation import Compilation
-from tcsched._compiler.graph.exprs import dtype_of, is_float, is_one, is_tensor, op_name, shape_of
+from tcsched._compiler.graph.exprs import (
+    array_in,
+    dtype_of,
+    is_constant,
+    is_float,
+    is_one,
+    is_tensor,
+    op_name,
+    shape_of,
+)
 from tcsched._compiler.graph.layers import label_of, layers_of
 from tcsched._compiler.graph.loops import is_loop, typical_steps
 from tcsched._compiler.graph.rewrite import expressions_in
@@ -20,6 +29,10 @@ from tcsched._tvm.sizes import from_tir
 _OPERATORS = {
     **{tirx.EQ: "==", tirx.NE: "!=", tirx.LT: "<", tirx.LE: "<=", tirx.GT: ">", tirx.GE: ">="},
     **{tirx.And: "and", tirx.Or: "or"},
+}
+_COMPARISONS = {  # with the distances from the constant that are worth trying
+    **dict.fromkeys(("equal", "not_equal"), (0,)),
+    **dict.fromkeys(("less", "less_equal", "greater", "greater_equal"), (-1, 1)),
 }
 _DATA = -1  # among the places of the parameters that a value follows from, it stands for anything else
 
@@ -44,6 +57,8 @@ def note_branches(mod: tvm.IRModule, compilation: Compilation) -> tvm.IRModule:
             }
         )
     read = set().union(*(places for _, _, places in found))
+    compared = {inputs[at].name: own for at, own in _values_compared_with(mod, sources).items() if at in read}
+    compilation.manifest = replace(compilation.manifest, condition_values=compared)
     if _DATA not in read and {choice for _, choice, _ in found} >= set(choices):
         compilation.manifest = replace(compilation.manifest, condition_inputs=[inputs[at].name for at in sorted(read)])
     return mod
@@ -85,6 +100,18 @@ def _choices_with_sources(
                 sources[param] = sources_of(arg if OF_A_CHOICE in callee.attrs else value)
         for body in bodies_of(mod, value):
             yield from _choices_with_sources(mod, body, sources)
+
+
+def _values_compared_with(mod: tvm.IRModule, sources: Mapping[Expr, frozenset[int]]) -> dict[int, list[int]]:
+    """By an integer input's place, the values at which a comparison of it with a constant changes its result."""
+    values: dict[int, set[int]] = {}
+    for call in (each for each in expressions_in(mod) if op_name(each) in _COMPARISONS):
+        for tensor, constant in (call.args, call.args[::-1]):
+            places = sources.get(tensor, frozenset())
+            if len(places) == 1 and _DATA not in places and is_constant(constant) and _is_a_switch(constant):
+                value = int(array_in(constant).item())
+                values.setdefault(min(places), set()).update(value + step for step in _COMPARISONS[op_name(call)])
+    return {at: sorted(own) for at, own in values.items()}
 
 
 def _is_repeatable(mod: tvm.IRModule, value: Expr) -> bool:

@@ -142,6 +142,9 @@ class Manifest:
     reads_conditions: bool = True  # false if sizes choose every branch
     # If the conditions follow from sizes and from the values of a few inputs of one element alone, those inputs.
     condition_inputs: list[str] | None = None
+    condition_values: dict[str, list[int]] = field(
+        default_factory=dict
+    )  # by input, values that may take other branches
     checksum: str = UNSET
 
     @property

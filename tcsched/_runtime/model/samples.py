@@ -1,6 +1,6 @@
 """Made-up inputs for a compiled model."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from tcsched._runtime.model.manifest import Manifest, TensorInfo
 from tcsched._runtime.model.relations import admitted_sizes, with_derived_axes
 
 _DYNAMIC_SIZES = (2, 19, 5, 11)
+_MOST_CASES = 10
 
 
 def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> dict[str, np.ndarray]:
@@ -18,9 +19,10 @@ def sample_inputs(manifest: Manifest, sizes: dict[str, int] | None = None) -> di
 
 
 def sample_cases(manifest: Manifest) -> list[Iterator[dict[str, np.ndarray]]]:
-    """Inputs with all those that choose branches at 1, and then at 0. Each case has them at some sizes, to try in turn.
+    """Inputs with all those that choose branches at 1, then at 0, and then with each at each of its own values.
 
-    What a branch needs of the axes is not in the manifest. Most often it is that some are equal.
+    Each case has them at some sizes, to try in turn, since what a branch needs of the axes is not in the manifest.
+    Most often it is that some are equal.
     """
     sizes = [small_sizes(manifest)]
     has_branches = manifest.reads_conditions or manifest.condition_inputs is not None
@@ -30,11 +32,20 @@ def sample_cases(manifest: Manifest) -> list[Iterator[dict[str, np.ndarray]]]:
             equal = {axis: min(max(length, low), high or 2**31) for axis, (low, high) in ranges.items()}
             sizes += [each for each in [admitted_sizes(manifest, equal)] if each not in sizes]
 
-    def case(switches: Sequence[str]) -> Iterator[dict[str, np.ndarray]]:
+    def case(switches: Mapping[str, int]) -> Iterator[dict[str, np.ndarray]]:
         for inputs in (sample_inputs(manifest, each) for each in sizes):
-            yield inputs | {name: np.zeros_like(inputs[name]) for name in switches}
+            yield inputs | {name: np.full_like(inputs[name], value) for name, value in switches.items()}
 
-    return [case(()), *([case(manifest.condition_inputs)] if manifest.condition_inputs else [])]
+    zeros = [dict.fromkeys(manifest.condition_inputs, 0)] if manifest.condition_inputs else []
+    others = [
+        {each.name: value}
+        for each in manifest.inputs
+        for value in manifest.condition_values.get(each.name, ())
+        if each.dtype != "bool"
+        and value not in (0, 1)
+        and np.iinfo(each.dtype).min <= value <= np.iinfo(each.dtype).max
+    ]
+    return list(map(case, [{}, *zeros, *others][:_MOST_CASES]))
 
 
 def small_sizes(manifest: Manifest, lengths: Mapping[str, int] | None = None) -> dict[str, int]:

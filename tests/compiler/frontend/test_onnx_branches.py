@@ -9,6 +9,7 @@ import onnx
 import pytest
 from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
+import tcsched
 from tcsched._base.errors import CheckFailed, Refused
 from tcsched._compiler.frontend.load import load_model
 from tcsched._runtime.model.usage import launches_of, memory_of
@@ -166,6 +167,21 @@ def test_a_check_takes_each_branch_that_some_sizes_fit(tmp_path, nodes, calls):
         }}""")
     check = Compiled(model, tmp_path, check=True).report["check"]
     assert [output["ok"] for output in check["outputs"]] == [True] * calls
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("test", ["Equal", "Greater"])
+def test_a_check_takes_the_branch_that_only_a_large_value_chooses(tmp_path, test):
+    """That branch alone overflows."""
+    model = parsed(f"""
+        main (float[4, 16] x, float[16, 16] w, int64 rate) => (float[] y)
+            <int64 high = {{16000}}, float big = {{1e6}}> {{
+            c = {test}(rate, high)
+            y = If(c) <then_branch = g () => (float[] a) {{ large = Mul(x, big) a = MatMul(large, w) }},
+                       else_branch = h () => (float[] b) {{ b = Neg(x) }}>
+        }}""")
+    with pytest.raises(tcsched.TcschedError, match=r"'y \(call [34]\)' disagrees"):
+        Compiled(model, tmp_path, cast="float16", check=True)
 
 
 @pytest.mark.slow
