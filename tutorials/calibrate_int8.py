@@ -33,6 +33,8 @@ class Samples(quantization.CalibrationDataReader):
 def quantize(source: Path, target: Path, samples: Sequence[Inputs], **options: Any) -> None:
     """`samples` are typical inputs. `options` go to onnxruntime's `quantize_static`, in place of those below."""
     model = onnx.load(source)
+    if any(opset.domain in ("", "ai.onnx") and opset.version < 13 for opset in model.opset_import):
+        model = onnx.version_converter.convert_version(model, 13)  # the first with a scale for each channel
     if not (dense := dense_layers(model)):
         raise ValueError(f"{source} has no MatMul or Gemm whose weight is an initializer. Fold its constants first.")
     smooth(model, dense, largest_by_channel(model, dense, samples))

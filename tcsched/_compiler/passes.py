@@ -35,7 +35,7 @@ from tcsched._compiler.graph.subgraphs import inline_subroutines
 from tcsched._compiler.partition.choice import choose_configs, sites_to_tune
 from tcsched._compiler.partition.sites import Site
 from tcsched._compiler.transform.activations import recognise_activations
-from tcsched._compiler.transform.attention import as_attention, decompose_attention
+from tcsched._compiler.transform.attention import as_attention, decompose_attention, unflattened_softmax
 from tcsched._compiler.transform.attention_scale import scale_scores
 from tcsched._compiler.transform.bfloat16 import widen_bfloat16
 from tcsched._compiler.transform.carried_casts import carry_casts
@@ -105,6 +105,7 @@ STAGES = (
             fold_constants,
             each_binding(recognise_activations),
             each_binding(recognise_layer_norms),
+            each_binding(unflattened_softmax),
             each_binding(as_attention),
             scale_scores,
         ],

@@ -34,6 +34,18 @@ def as_attention(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     return AttentionCall(query, transposed_key, call.args[1], found.steps, dtype_of(var)).as_call()
 
 
+def unflattened_softmax(graph: Graph, var: Expr, call: Expr) -> Expr | None:
+    """ONNX's version converter makes a matrix of a softmax's rows, and gives the result its shape again."""
+    softmax = graph.call(call.args[0], "nn.softmax") if op_name(call) in RESHAPES else None
+    if softmax is None or (scores := graph.operand(softmax.args[0], *RESHAPES)) is None:
+        return None
+    shape, rows = shape_of(var), shape_of(softmax)
+    if not shape or not rows or softmax.attrs.axis % len(rows) != len(rows) - 1:
+        return None
+    is_undone = same_shape(shape_of(scores), shape) and same_shape(rows[-1:], shape[-1:])
+    return relax.op.nn.softmax(scores, -1) if is_undone else None
+
+
 def decompose_attention(graph: Graph, var: Expr, call: Expr) -> Expr | None:
     return AttentionCall.of(call).decomposed(graph.builder, var.name)[-1] if op_name(call) == ATTENTION else None
 

@@ -184,3 +184,26 @@ def test_rounded_results_of_merged_projections_are_exact(tmp_path, is_rounded):
     model = net.model(net.op("Concat", *parts, axis=0))
     (found,) = tcsched.compile(model, "a100", tmp_path / "model.so")(net.feeds, device="emulator").values()
     np.testing.assert_array_equal(found, *run_onnxruntime(model, net.feeds))
+
+
+@pytest.mark.slow
+def test_the_recipe_takes_a_model_of_opset_11(tmp_path):
+    """Its softmax gets a Flatten and a Reshape when the recipe converts it, since the rank is not inferred."""
+    net = Net(opset=11)
+    x = net.input("x", normal(2, 5, 16))
+    shape = net.op("Concat", net.op("Slice", net.op("Shape", x), [0], [2]), [2, 8], axis=0)
+    q, k, v = (
+        net.op(
+            "Transpose", net.op("Reshape", net.op("MatMul", x, normal(16, 16, seed=seed, scale=0.2)), shape), perm=perm
+        )
+        for seed, perm in enumerate(([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]))
+    )
+    scores = net.op("Reshape", product := net.op("MatMul", q, k), net.op("Shape", product))
+    onnx.save(source := typed(net.model(net.op("MatMul", net.op("Softmax", scores, axis=3), v))), tmp_path / "old.onnx")
+    quantize(tmp_path / "old.onnx", tmp_path / "int8.onnx", [net.feeds])
+    model = onnx.load(tmp_path / "int8.onnx")
+    assert "Flatten" in {node.op_type for node in model.graph.node}
+    compiled = tcsched.compile(model, "a100", tmp_path / "model.so", cast="float16")
+    assert [op["workload"].partition(":")[0] for op in compiled.report["ops"]] == ["dense", "attention"]
+    assert_agrees(compiled, model, net.feeds)
+    np.testing.assert_allclose(*run_onnxruntime(model, net.feeds), *run_onnxruntime(source, net.feeds), atol=0.1)
