@@ -74,7 +74,6 @@ def filled(net, *shape, value=ONE):
         (lambda net: net.op("DFT", net.input("x", normal(1, 8, 1)), BILLION, name="it"), "limit is 1,048,576"),
         (lambda net: net.op("STFT", filled(net, 1, BILLION, 1), 1, None, BILLION, name="it"), "limit is 1,048,576"),
         (lambda net: net.op("SplitToSequence", filled(net, BILLION), name="it"), "limit is 4,096"),
-        (lambda net: net.op("SplitToSequence", filled(net, BILLION), keepdims=0, name="it"), "limit is 4,096"),
         (lambda net: net.op("Split", filled(net, BILLION), num_outputs=BILLION, name="it"), "limit is 4,096"),
         (lambda net: net.op("Reshape", ONE, filled(net, BILLION, value=1), name="it"), "limit is 4,096"),
         (lambda net: net.op("ConstantOfShape", filled(net, BILLION, value=1), name="it"), "limit is 4,096"),
@@ -84,6 +83,14 @@ def test_a_node_that_asks_for_too_much_is_named(make, words):
     net = Net(opset=20)
     with pytest.raises(Refused, match=f"node 'it'.*{words}"):
         load_model(net.model(make(net)))
+
+
+def test_a_sequence_that_is_too_long_to_be_an_output_is_named():
+    """Within a model it stays one tensor, so it may have any length there."""
+    net = Net(opset=20)
+    parts = net.op("SplitToSequence", filled(net, BILLION), keepdims=0)
+    with pytest.raises(Refused, match=f"the output '{parts}' is a sequence.*limit is 4,096"):
+        load_model(net.model(parts))
 
 
 @pytest.mark.parametrize(

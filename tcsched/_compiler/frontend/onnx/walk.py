@@ -9,6 +9,7 @@ import onnx
 from tvm import relax
 
 from tcsched._base.errors import Refused
+from tcsched._compiler.frontend.limits import MOST_PARTS
 from tcsched._compiler.frontend.onnx.arithmetic import evaluated, fold
 from tcsched._compiler.frontend.onnx.branches import CapturedValues, add_if
 from tcsched._compiler.frontend.onnx.definitions import (
@@ -58,17 +59,19 @@ class Walker:
         """Of the model's own graph, whose inputs and weights are among the values."""
         self._names_layers = True
         values = self._walk(graph.node, [info.name for info in graph.output], sub_byte_tensors(graph, self._values))
-        return [self._output(value) for value in values]
+        return [self._output(info.name, value) for info, value in zip(graph.output, values, strict=True)]
 
-    def _output(self, value: Value) -> Expr:
+    def _output(self, name: str, value: Value) -> Expr:
         if isinstance(value, tuple):
-            return relax.Tuple(list(map(self._output, value)))
+            return relax.Tuple([self._output(name, each) for each in value])
         if isinstance(value, Stacked):
-            raise Refused("one of the model's outputs is a sequence whose length is not fixed, or is too great.")
+            raise Refused(
+                f"the output {name!r} is a sequence, so its length must be fixed, and the limit is {MOST_PARTS:,}."
+            )
         if isinstance(value, SubByteTensor):
-            raise Refused(f"one of the model's outputs is a tensor of {value.dtype}, which cannot be compiled.")
+            raise Refused(f"the output {name!r} is a tensor of {value.dtype}, which cannot be compiled.")
         if not isinstance(value, relax.Expr | Extents):
-            raise Refused("one of the model's outputs is an empty optional, which cannot be compiled.")
+            raise Refused(f"the output {name!r} is an empty optional, which cannot be compiled.")
         return as_tensor(value)
 
     def _subgraph(self, graph: onnx.GraphProto, inputs: list[Value], steps: int) -> list[Value]:
