@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tvm import relax
+
 from tcsched._compiler.graph.attention import ATTENTION
 from tcsched._compiler.graph.exprs import GEMMS, dtype_of, is_float, op_name
 from tcsched._compiler.graph.extra_operators import NON_MAX_SUPPRESSION
@@ -31,7 +33,8 @@ def rankings_in(graph: Graph, results: Mapping[int, Expr], sources: Sequence[lis
     for var, value in ((binding.var, binding.value) for binding in reversed(graph.bindings)):
         name, label = op_name(value), label_of(var)
         operators[label].add(name)
-        if name in (*GEMMS, ATTENTION) or var in multiplied:
+        is_subgraph = isinstance(value, relax.Call) and not name  # a branch or a loop, which may hold any layers
+        if name in (*GEMMS, ATTENTION) or is_subgraph or var in multiplied:
             multiplied.update(variables_in(value))
         chooses = name in _BY_RANK or (name in _BY_THRESHOLD and var not in multiplied)
         if chooses and label is not None and is_float(dtype_of(value.args[0])):

@@ -42,7 +42,7 @@ def break_replay():
     from tcsched._runtime.serve import gpu
 
     graph = gpu.Graph
-    gpu.Graph = lambda handle, _inputs, _weights, _staging, results: graph(handle, [], [], [], results)
+    gpu.Graph = lambda handle, _inputs, _weights, _staging, *rest: graph(handle, [], [], [], *rest)
 
 
 def break_driver():
