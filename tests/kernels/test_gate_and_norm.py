@@ -131,7 +131,7 @@ def test_a_cluster_shares_both_halves_of_the_weight(template, config):
 )
 def test_a_sampled_check_follows_the_norm_the_gate_and_split_k(config, launches):
     kernel = build(
-        "dense:m=15,n=376,k=520,norm=rms(1e-05)+rounded,epilogue=bias,gate=gelu", "mma", block_k=32, **config
+        "dense:m=15,n=1000,k=8200,norm=rms(1e-05)+rounded,epilogue=bias,gate=gelu", "mma", block_k=32, **config
     )
     assert len(kernel.launches) == launches
     check = check_kernel(kernel, macs=2**18)
