@@ -41,9 +41,7 @@ def sample_cases(manifest: Manifest) -> list[Iterator[dict[str, np.ndarray]]]:
         {each.name: value}
         for each in manifest.inputs
         for value in manifest.condition_values.get(each.name, ())
-        if each.dtype != "bool"
-        and value not in (0, 1)
-        and np.iinfo(each.dtype).min <= value <= np.iinfo(each.dtype).max
+        if value not in (0, 1) and np.array(value).astype(each.dtype) == value
     ]
     return list(map(case, [{}, *zeros, *others][:_MOST_CASES]))
 
