@@ -42,6 +42,15 @@ def test_integers_that_wrap_around_are_no_counters(tmp_path):
     library.launches(x=normal(6))
 
 
+@pytest.mark.slow
+def test_an_int32_that_wraps_around_by_small_steps_is_no_counter(tmp_path):
+    body = "sum = Add(a, unit) is_negative = Less(sum, none)"
+    nodes = LENGTH + loop("p, signs", "n, , high", "int32 a", "int32 sum, bool is_negative", body)
+    numbers = {"high": int32(2**31 - 3), "unit": int32(1), "none": int32(0)}
+    library = Library(parsed("(float[n] x) => (int32 p, bool[?] signs)", nodes, **numbers), tmp_path, 0)
+    library.launches(x=normal(6))
+
+
 def chunks(x):
     parts = []
     for start in range(0, x.size(0), 4):

@@ -22,7 +22,16 @@ from tcsched._compiler.frontend.ops.selection import read_back
 from tcsched._compiler.frontend.ops.slicing import concatenate
 from tcsched._compiler.frontend.ops.tensors import as_dtype, reshaped, scalar
 from tcsched._compiler.frontend.values import current_builder, same_extent
-from tcsched._compiler.graph.exprs import dims_of, dtype_of, is_one, is_static, same_shape, simplified, size_of
+from tcsched._compiler.graph.exprs import (
+    analyzer_for,
+    dims_of,
+    dtype_of,
+    is_one,
+    is_static,
+    same_shape,
+    simplified,
+    size_of,
+)
 from tcsched._compiler.graph.loops import zero_if_failed
 from tcsched._tvm.aliases import Dim, Expr, PrimExpr
 from tcsched._tvm.walks import substituted
@@ -126,9 +135,13 @@ def repeat(loop: Loop, initial: Sequence[Expr], *, is_first_step: bool = True) -
     walk = _Walk(loop, initial, list(map(_first_guesses, initial)))
     if is_first_step and _settles_after_one_step(loop, initial, walk):
         return _with_first_step_apart(loop, initial)
-    while (guesses := walk.revised_guesses()) != walk.guesses:
+    while True:
+        if (guesses := walk.revised_guesses()) == walk.guesses:
+            counted = _as_counted(loop, walk)
+            if (guesses := _without_wrapping(initial, guesses, (counted or loop).limit)) == walk.guesses:
+                break
         walk = _Walk(loop, initial, guesses)
-    if (counted := _as_counted(loop, walk)) is not None:
+    if counted is not None:
         return repeat(counted, initial, is_first_step=is_first_step)
     if loop.limit is None and walk.condition is True:
         raise ValueError("it never ends")
@@ -150,6 +163,24 @@ def _first_guesses(tensor: Expr) -> list[_Guess]:
     number = host_number(tensor)
     value = _Guess(0, None) if number is None else _Guess(number, 0, _MOST_CHANGE[dtype_of(tensor)])
     return [value, *map(_Guess, dims_of(tensor))]
+
+
+def _without_wrapping(initial: Sequence[Expr], guesses: list[list[_Guess]], limit: Dim | None) -> list[list[_Guess]]:
+    """The host counts in int64, so an int32 that may wrap around within the loop's limit stays a tensor."""
+
+    def may_wrap(value: _Guess) -> bool:
+        if value.change is None or same_extent(value.change, 0):
+            return False
+        if limit is None:
+            return True
+        last = as_index(value.first) + tvm.te.max(as_index(limit), as_index(0)) * value.change
+        bounds = analyzer_for(last).const_int_bound(last)
+        return not -(2**31) <= bounds.min_value <= bounds.max_value < 2**31
+
+    return [
+        [_Guess(value.first, None) if dtype_of(tensor) == "int32" and may_wrap(value) else value, *extents]
+        for tensor, (value, *extents) in zip(initial, guesses, strict=True)
+    ]
 
 
 def _number_like(tensor: Expr, number: Dim) -> Expr:
